@@ -1,0 +1,39 @@
+"""Test an explanation of a transformer before you trust it.
+
+The names in `__all__` are public and stay compatible. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lesion._version import __version__
+from lesion.errors import LesionError
+
+if TYPE_CHECKING:
+    from lesion.engine.loading import load, wrap
+    from lesion.engine.model import Model
+    from lesion.methods.backups import find_backups
+    from lesion.results.result import Result, load_result
+
+__all__ = ["LesionError", "Model", "Result", "__version__", "find_backups", "load", "load_result", "wrap"]
+
+# Imported on first use, so that `lesion --help` and opening a result do not wait for torch.
+_HOMES = {
+    "Model": "engine.model",
+    "Result": "results.result",
+    "find_backups": "methods.backups",
+    "load": "engine.loading",
+    "load_result": "results.result",
+    "wrap": "engine.loading",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'lesion' has no attribute {name!r}")
+        return getattr(import_module(f"lesion.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,98 @@
+"""What every command shares: flags, loading the model, and delivering the result."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+from lesion.errors import printable
+
+if TYPE_CHECKING:
+    from lesion.engine.model import Model
+    from lesion.results.result import Result
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub name, such as openai-community/gpt2, or a folder.")
+]
+Task = Annotated[str | None, typer.Option(metavar="NAME", help="Built-in prompts: ioi or ioi-coax.")]
+Prompts = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="CSV, TSV, JSON or JSON Lines with a prompt column and, optionally, answer, wrong_answer and "
+        "counterfactual. Or one prompt a line.",
+    ),
+]
+Ablation = Annotated[str, typer.Option(metavar="zero|mean|resample", help="What replaces a head's output.")]
+Holdout = Annotated[
+    float,
+    typer.Option(metavar="FRACTION", help="Share of the prompts kept for the causal check. 0 skips it."),
+]
+Bos = Annotated[
+    bool, typer.Option("--bos", help="Start prompts with a BOS token, if the tokenizer does not.")
+]
+NoText = Annotated[
+    bool, typer.Option("--no-text", help="Keep the prompts' text and tokens out of the result.")
+]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The result's folder. By default, one under runs/.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a result that is already in --out.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="Fixes the built-in prompts and every random draw.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda.")]
+Dtype = Annotated[str, typer.Option(metavar="float32|bfloat16|float16", help="The precision to run in.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
+
+
+def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
+    """Print text that may hold a user's, without letting it control the terminal."""
+    encoding = stream.encoding or "utf-8"
+    text = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    if wrap and stream.isatty():
+        text = textwrap.fill(text, min(shutil.get_terminal_size().columns, 100), break_on_hyphens=False)
+    print(text, file=stream, flush=True)
+
+
+def check_out(out: Path | None, overwrite: bool) -> None:
+    from lesion.results.folder import check_destination
+
+    check_destination((out or Path("runs")).expanduser(), overwrite=overwrite or out is None)
+
+
+def load_model(name: str, device: str, dtype: str) -> "Model":
+    say(f"Loading {name}...", sys.stderr)
+    # The libraries' notes and retry logs would bury the one message that matters.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from lesion.engine.loading import load
+
+    return load(name, device=device, dtype=dtype)
+
+
+def deliver(result: "Result", out: Path | None, *, overwrite: bool, as_json: bool) -> None:
+    folder = result.save(out or _default_folder(result), overwrite=overwrite or out is None)
+    for warning in result.warnings:
+        say(f"Warning: {warning}", sys.stderr, wrap=True)
+    if as_json:
+        print(json.dumps(result.summary, indent=2))
+    else:
+        say(result.summary["finding"], sys.stdout, wrap=True)
+    say(f"Report: {folder / 'report.html'}", sys.stderr if as_json else sys.stdout)
+
+
+def _default_folder(result: "Result") -> Path:
+    """Named from all that decides the result, so that a repeat replaces only itself."""
+    model, settings = result.provenance["model"], result.settings
+    identity = json.dumps([model, result.provenance["inputs"], settings], sort_keys=True)
+    words = (result.kind, Path(model["name"]).name, settings["task"] or Path(settings["prompts"]).stem)
+    name = "-".join(re.sub(r"[^\w.-]+", "_", word)[:40] for word in words)
+    return Path("runs") / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"

@@ -1,0 +1,117 @@
+"""From records with named fields to prompts."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+
+import numpy as np
+import pandas as pd
+
+from lesion.data.prompts import Prompt
+from lesion.errors import LesionError, quote
+
+Record = tuple[str, Mapping[object, object]]
+"""Where a row stands, and its fields."""
+
+MAX_PROMPTS = 100_000
+# Each column's own name, then those that other tools use. The first one present wins.
+_NAMES = {
+    "prompt": ("prompt", "prompts", "clean", "clean_prompt", "text"),
+    "answer": ("answer", "answers", "correct", "correct_answer"),
+    "wrong_answer": ("wrong_answer", "wrong_answers", "wrong", "incorrect", "incorrect_answer"),
+    "counterfactual": ("counterfactual", "counterfactuals", "corrupted", "corrupted_prompt", "corrupt"),
+}
+
+
+def normalise(name: object) -> str:
+    """`Wrong Answer` and `wrongAnswer` → `wrong_answer`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name).strip())
+    return re.sub(r"[\s_-]+", "_", words).lower()
+
+
+def is_prompt_column(name: object) -> bool:
+    return normalise(name) in _NAMES["prompt"]
+
+
+def check_distinct(names: Iterable[object], source: str) -> None:
+    """Refuse a header in which two columns would be read as the same one."""
+    known = [normalise(name) for name in names]
+    for name in (name for spellings in _NAMES.values() for name in spellings):
+        if known.count(name) > 1:
+            raise LesionError(f"{source} has two columns named {name!r}. Remove or rename one.")
+
+
+def to_prompts(records: Iterable[Record], source: str) -> list[Prompt]:
+    rows: list[tuple[str, dict[str, object]]] = []
+    for place, fields in records:
+        check_distinct(fields, source)
+        row = {normalise(name): value for name, value in fields.items() if not _blank(value)}
+        if row:
+            rows.append((place, row))
+        if len(rows) > MAX_PROMPTS:
+            raise LesionError(f"{source} holds more than {MAX_PROMPTS:,} prompts. Use a sample of it.")
+    if not rows:
+        raise LesionError(f"{source} is empty: it holds no prompts.")
+
+    present = dict.fromkeys(name for _, row in rows for name in row)
+    columns = {role: name for role, names in _NAMES.items() for name in reversed(names) if name in present}
+    if "prompt" not in columns:
+        raise LesionError(
+            f"{source} has no prompts under 'prompt'. Its columns are {quote(list(present), 200)}."
+        )
+    if "wrong_answer" in columns and "answer" not in columns:
+        raise LesionError(f"{source} has wrong answers but no right ones. Add a column named 'answer'.")
+    return [_to_prompt(place, row, columns) for place, row in rows]
+
+
+def _to_prompt(place: str, row: dict[str, object], columns: dict[str, str]) -> Prompt:
+    for name in columns.values():
+        if name not in row:
+            raise LesionError(
+                f"There is no {name!r} at {place}, though other rows have one. Fill it in or remove the row."
+            )
+
+    def one(role: str) -> str:
+        return _text(row[columns[role]], columns[role], place)
+
+    def several(role: str) -> tuple[str, ...]:
+        if role not in columns:
+            return ()
+        value = row[columns[role]]
+        values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+        return tuple(_text(item, columns[role], place) for item in values)
+
+    return Prompt(
+        text=one("prompt"),
+        answers=several("answer"),
+        wrong_answers=several("wrong_answer"),
+        counterfactual=one("counterfactual") if "counterfactual" in columns else None,
+        labels={name: _label(value) for name, value in row.items() if name not in columns.values()},
+        place=place,
+    )
+
+
+def _blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    if isinstance(value, list | tuple | np.ndarray):
+        return len(value) == 0
+    return value is None or value is pd.NA or (isinstance(value, Real) and value != value)
+
+
+def _text(value: object, column: str, place: str) -> str:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str) or not value.strip():
+        raise LesionError(f"The {column!r} at {place} is {quote(value)}. Write it as text, in quotes.")
+    if re.search(r"[\ud800-\udfff]", value):
+        raise LesionError(f"The {column!r} at {place} holds half of a Unicode character: {quote(value)}.")
+    return str(value)
+
+
+def _label(value: object) -> str:
+    text = (
+        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+    )
+    return text.encode(errors="replace").decode()

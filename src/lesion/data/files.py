@@ -1,0 +1,169 @@
+"""The formats of prompt files: CSV and TSV, JSON, JSON Lines, and one prompt a line."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+
+from lesion.data.columns import Record, check_distinct, is_prompt_column
+from lesion.errors import LesionError, quote
+
+_DELIMITERS = ",\t;|"
+_TITLE_LINES = 20
+
+
+def parse(text: str, name: str, warnings: list[str]) -> Iterator[Record]:
+    """The records of a file called `name`. Its content decides the format where the ending does not."""
+    ending = name.rpartition(".")[2].lower()
+    if not text.strip():
+        return iter(())
+    if ending in ("json", "jsonl", "ndjson") or re.match(r'\s*(\{\s*"|\[\s*["{])', text):
+        return _json(text, name)
+    lines = text.split("\n")
+    is_table = ending in ("csv", "tsv", "tab")
+    if header := _find_header(lines, is_table):
+        return _table(lines, *header, name, warnings)
+    first = next(line for line in lines if line.strip())
+    if is_table:
+        raise LesionError(
+            f"{name} has no column named 'prompt': it starts with {quote(first)}. "
+            "Add a header row such as prompt,answer, or end its name in .txt for one prompt a line."
+        )
+    if all("\t" in line.strip() for line in lines if line.strip()):
+        warnings.append(f"Every line of {name} holds a tab. With no header row, each was read as one prompt.")
+    return ((f"line {number} of {name}", {"prompt": line}) for number, line in enumerate(lines, 1))
+
+
+def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
+    """The header's line (from 0) and the delimiter. Titles and Excel's `sep=` line may come first."""
+    filled = ((number, line) for number, line in enumerate(lines) if line.strip())
+    found = []
+    for number, line in islice(filled, _TITLE_LINES if is_table else 4):
+        for delimiter in _DELIMITERS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                # In a list of prompts, a sentence may happen to hold ", text," too.
+                names_only = is_table or all(len(cell.split()) <= 2 for cell in cells)
+                if names_only and any(map(is_prompt_column, cells)):
+                    found.append((number, delimiter, sum(bool(cell.strip()) for cell in cells), len(cells)))
+    if not found:
+        return None
+    # A title such as "Prompts" looks like a header of one column, so prefer a wider one below it.
+    number, delimiter, _, width = max(found, key=lambda match: (match[2] > 1, -match[0], match[3]))
+    if not is_table and width == 1 and any(line.strip() for line in lines[:number]):
+        return None
+    return number, delimiter
+
+
+def _rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
+    # Spaces after a delimiter are data, unless the header shows that they are layout.
+    padded = f"{delimiter} " in lines[start]
+    stream = io.StringIO("\n".join(lines[start:]))
+    reader = csv.reader(stream, delimiter=delimiter, strict=True, skipinitialspace=padded)
+    number = start + 1
+    rows = []
+    try:
+        for cells in reader:
+            rows.append((number, cells))
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise LesionError(
+                f"A cell at line {number} of {name} is longer than {csv.field_size_limit():,} characters. "
+                "Close its quotation mark, or use JSON Lines for prompts this long."
+            ) from None
+        if delimiter != "\t":
+            raise LesionError(
+                f"The quotation marks at line {number} of {name} do not match. "
+                'Put the whole cell in quotes, and double each " inside it.'
+            ) from None
+        # Many programs write TSV with no quoting at all.
+        rows = [(number, line.split("\t")) for number, line in enumerate(lines[start:], start + 1)]
+    return iter(rows)
+
+
+def _table(lines: list[str], start: int, delimiter: str, name: str, warnings: list[str]) -> Iterator[Record]:
+    rows = _rows(lines, start, delimiter, name)
+    header = [cell.strip() for cell in next(rows)[1]]
+    check_distinct(header, name)
+    while not header[-1]:
+        header.pop()
+    columns = [column or f"column_{place}" for place, column in enumerate(header, 1)]
+    for number, cells in rows:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise LesionError(
+                f"Line {number} of {name} has {len(cells)} cells, but the header has {len(header)}. "
+                f"Put quotes around any cell that holds {delimiter!r}."
+            )
+        if [cell.strip() for cell in cells[: len(header)]] == header:
+            warnings.append(f"Line {number} of {name} repeats the header, and was skipped.")
+        else:
+            yield f"line {number} of {name}", dict(zip(columns, cells, strict=False))
+
+
+def _json(text: str, name: str) -> Iterator[Record]:
+    """One document, or several in a row as in JSON Lines."""
+
+    def fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        check_distinct((key for key, _ in pairs), name)
+        return dict(pairs)
+
+    # Numbers stay as they were written: the answer 1.50 is not 1.5.
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=fields)
+    start_of_value = re.compile(r"\S")
+    documents: list[tuple[int, object]] = []
+    line, counted, end = 1, 0, 0
+    while found := start_of_value.search(text, end):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except json.JSONDecodeError as error:
+            raise LesionError(f"Line {error.lineno} of {name} is not valid JSON: {error.msg}.") from None
+        except RecursionError:
+            raise LesionError(f"Line {line} of {name} is nested too deeply to be prompts.") from None
+        documents.append((line, value))
+
+    if len(documents) == 1:
+        return items(_unwrap(documents[0][1], name), name)
+    return (_record(value, f"line {line} of {name}") for line, value in documents)
+
+
+def _unwrap(document: object, name: str) -> list[object]:
+    if isinstance(document, dict):
+        return from_mapping(document, name)
+    return document if isinstance(document, list) else [document]
+
+
+def from_mapping(mapping: Mapping[str, object], name: str) -> list[object]:
+    """The rows of one record, of a record of columns, or of a record that wraps a list of records."""
+    prompts = next((value for key, value in mapping.items() if is_prompt_column(key)), None)
+    wrapped = [v for v in mapping.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(wrapped) == 1 and not isinstance(prompts, str):
+        return wrapped[0]
+    if isinstance(prompts, dict):  # What pandas writes by default: column → row label → value.
+        columns = {key: value for key, value in mapping.items() if isinstance(value, dict)}
+        return [{key: column.get(row) for key, column in columns.items()} for row in prompts]
+    if not isinstance(prompts, list | tuple):
+        return [mapping]
+    lists = {key: value for key, value in mapping.items() if isinstance(value, list | tuple)}
+    shared = {key: value for key, value in mapping.items() if key not in lists}
+    for key, column in lists.items():
+        if len(column) != len(prompts):
+            raise LesionError(f"{name} has {len(prompts)} prompts but {len(column)} values of {quote(key)}.")
+    return [shared | dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+
+
+def items(values: list[object], name: str) -> Iterator[Record]:
+    """Records from a list of strings or mappings."""
+    return (_record(value, f"item {number} of {name}") for number, value in enumerate(values, 1))
+
+
+def _record(value: object, place: str) -> Record:
+    if isinstance(value, str):
+        return place, {"prompt": value}
+    if isinstance(value, Mapping):
+        return place, value
+    raise LesionError(f"Expected a prompt or a record with a 'prompt' at {place}, but found {quote(value)}.")

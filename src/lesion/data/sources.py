@@ -1,0 +1,71 @@
+"""Where prompts come from: a built-in task, a file, or Python objects."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lesion.data import columns, files, ioi, text
+from lesion.data.prompts import Prompt
+from lesion.errors import LesionError, quote
+
+PromptsLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Mapping[str, Any]]
+
+_TASKS: dict[str, Callable[[int, ioi.CountTokens], list[Prompt]]] = {"ioi": ioi.ioi, "ioi-coax": ioi.ioi_coax}
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    prompts: list[Prompt]
+    path: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        """SHA-256 of the prompts themselves, however the file spelled them."""
+        rows = [(p.text, p.answers, p.wrong_answers, p.counterfactual) for p in self.prompts]
+        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def check_choice(prompts: object, task: str | None) -> None:
+    if (prompts is None) == (task is None):
+        raise LesionError(
+            "Give either prompts (--prompts FILE) or a built-in task (--task ioi), and not both."
+        )
+    if task is not None and task not in _TASKS:
+        raise LesionError(f"There is no task {quote(task)}. The built-in tasks are: {', '.join(_TASKS)}.")
+
+
+def task_prompts(task: str, seed: int, count_tokens: ioi.CountTokens) -> PromptSet:
+    prompts = _TASKS[task](seed, count_tokens)
+    return PromptSet([replace(p, place=f"prompt {i} of the task {task}") for i, p in enumerate(prompts, 1)])
+
+
+def read_prompts(source: PromptsLike | PromptSet) -> PromptSet:
+    """A string is a path. Anything else is a table, or an iterable of strings or records."""
+    if isinstance(source, PromptSet):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path, warnings = Path(source).expanduser(), list[str]()
+        content = text.decode(text.read_bytes(path), path.name, warnings)
+        prompts = columns.to_prompts(files.parse(content, path.name, warnings), path.name)
+        return PromptSet(prompts, os.fspath(source), tuple(warnings))
+
+    name = "the input"
+    rows: list[object]
+    if isinstance(source, pd.DataFrame):
+        columns.check_distinct(source.columns, name)
+        rows = list(source.to_dict("records"))
+    elif isinstance(source, Mapping):
+        rows = files.from_mapping(source, name)
+    elif isinstance(source, Iterable):
+        rows = list(islice(source, columns.MAX_PROMPTS + 1))
+    else:
+        raise LesionError(f"Prompts must be a path, a DataFrame or an iterable, not {quote(source)}.")
+    return PromptSet(columns.to_prompts(files.items(rows, name), name.capitalize()))

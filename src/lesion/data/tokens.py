@@ -1,0 +1,150 @@
+"""Prompts to token ids, exactly as the model's tokenizer would write them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from lesion.data.examples import Example, Tokens
+from lesion.data.prompts import Prompt
+from lesion.errors import LesionError, quote
+
+_UNSPACED_SCRIPTS = (
+    "CJK",
+    "HIRAGANA",
+    "KATAKANA",
+    "THAI",
+    "LAO",
+    "KHMER",
+    "MYANMAR",
+    "TIBETAN",
+    "IDEOGRAPHIC",
+    "FULLWIDTH",
+    "HALFWIDTH",
+)
+
+
+def continuation(prompt: str, answer: str) -> str:
+    """The answer as it follows the prompt once the prompt's trailing spaces are cut."""
+    if answer[0].isspace():
+        return answer
+    if prompt.endswith(" "):
+        return f" {answer}"
+    last, first = prompt[-1], answer[0]
+    joined = (
+        last.isspace()
+        or (first.isdigit() and re.search(r"\d\.?\Z", prompt) is not None)
+        or unicodedata.category(last) in ("Ps", "Pi", "Sc")  # After an opening bracket or a currency sign.
+        or last in "-/_@#"
+        or (last in "\"'" and (prompt[-2:-1] or " ") in " \n([{=:")
+        or unicodedata.category(first) in ("Pe", "Pf")
+        or (first in ".,;:!?%'" and not answer[1:2].isdigit())
+        or any(unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS) for char in (last, first))
+    )
+    return answer if joined else f" {answer}"
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    bos: bool
+    """Start each prompt with a BOS token, if the tokenizer does not."""
+    max_tokens: int | None
+    vocabulary: int
+
+    def count(self, text: str) -> int:
+        return len(self._raw(text))
+
+    def pieces(self, tokens: Tokens) -> list[str]:
+        """Tokens as text. Those that hold parts of one character are shown as one piece."""
+        pieces: list[str] = []
+        start = 0
+        for end in range(1, len(tokens) + 1):
+            piece = self.tokenizer.decode(tokens[start:end], clean_up_tokenization_spaces=False)
+            if not piece.endswith("\ufffd") or end - start >= 8 or end == len(tokens):
+                pieces.append(piece)
+                start = end
+        return pieces
+
+    def examples(self, prompts: Sequence[Prompt], warnings: list[str]) -> list[Example]:
+        examples = [self._example(row, prompt) for row, prompt in enumerate(prompts)]
+        merged = [
+            prompt.place
+            for prompt, example in zip(prompts, examples, strict=True)
+            if example.answers and len(example.context) < len(self._encode(prompt.text.rstrip(" ")))
+        ]
+        if merged:
+            warnings.append(
+                f"In {len(merged)} of the prompts (first at {merged[0]}), the last characters share a token "
+                "with an answer. They were scored as part of the answer."
+            )
+        return examples
+
+    def _raw(self, text: str) -> Tokens:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @cached_property
+    def _prefix(self) -> Tokens:
+        """What the tokenizer puts before a text. What it puts after would end the prompt."""
+        bare, full = self._raw("a"), tuple(self.tokenizer.encode("a"))
+        own = next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), ())
+        if own or not self.bos:
+            return own
+        if self.tokenizer.bos_token_id is None:
+            raise LesionError("This model's tokenizer has no BOS token. Leave out --bos.")
+        return (self.tokenizer.bos_token_id,)
+
+    def _encode(self, text: str) -> Tokens:
+        tokens = self._raw(text)
+        return tokens if tokens[: len(self._prefix)] == self._prefix else self._prefix + tokens
+
+    def _example(self, row: int, prompt: Prompt) -> Example:
+        answers = prompt.answers + prompt.wrong_answers
+
+        def trimmed(text: str) -> str:
+            return text.rstrip(" ") if answers else text
+
+        # Tokenised together, since a token can span the join.
+        wholes = [
+            self._encode(trimmed(prompt.text) + continuation(prompt.text, a.rstrip(" "))) for a in answers
+        ]
+        columns = zip(self._encode(trimmed(prompt.text)), *wholes, strict=False)
+        context = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+        tails = [whole[len(context) :] for whole in wholes]
+        right, wrong = tails[: len(prompt.answers)], tails[len(prompt.answers) :]
+        donor = None if prompt.counterfactual is None else self._encode(trimmed(prompt.counterfactual))
+        if not context or not all(tails) or donor == ():
+            raise LesionError(
+                f"The prompt at {prompt.place}, {quote(prompt.text)}, or a text beside it leaves no token "
+                "of its own. Lengthen it, or start the answer with a space."
+            )
+        if set(right) & set(wrong):
+            raise LesionError(f"The answer and the wrong answer at {prompt.place} are the same tokens.")
+        example = Example(row, context, _disjoint(right), _disjoint(wrong), donor)
+        self._check_fits(example, prompt.place)
+        return example
+
+    def _check_fits(self, example: Example, place: str) -> None:
+        for what, length in (("prompt", example.length), ("counterfactual", len(example.donor or ()))):
+            if self.max_tokens is not None and length > self.max_tokens:
+                raise LesionError(
+                    f"The {what} at {place} needs {length:,} tokens, which is longer than the model's "
+                    f"context of {self.max_tokens:,}. Shorten it or remove it."
+                )
+        top = max(
+            map(max, (example.context, example.donor or (0,), *example.answers, *example.wrong_answers))
+        )
+        if top >= self.vocabulary:
+            raise LesionError(
+                f"The row at {place} holds token {top}, but the model has only {self.vocabulary:,}. "
+                "Use the tokenizer that belongs to the model."
+            )
+
+
+def _disjoint(answers: list[Tokens]) -> tuple[Tokens, ...]:
+    """Drop answers that begin with another, whose probability already includes theirs."""
+    distinct = dict.fromkeys(answers)
+    return tuple(a for a in distinct if not any(a[:end] in distinct for end in range(1, len(a))))

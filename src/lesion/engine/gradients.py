@@ -1,0 +1,119 @@
+"""First-order estimates for all heads at once.
+
+Each head of each example gets a gate g, and outputs `a + g · (replacement − a)`. At g = 0 the pass is
+unchanged, and the gradient with respect to g estimates the effect of going to g = 1, the ablation.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lesion.data.examples import Example
+from lesion.engine.batching import split_blocks
+from lesion.engine.edits import INTACT, Edits, Replacement
+from lesion.engine.layout import Block, pack, unshared
+from lesion.engine.readout import Readout
+from lesion.engine.replacements import Replacer
+from lesion.engine.runner import Runner
+from lesion.progress import SILENT, Progress
+from lesion.stats.seeds import stream
+
+
+def estimate_energies(
+    runner: Runner,
+    examples: Sequence[Example],
+    base: Edits,
+    replacement: Replacement,
+    *,
+    draws: int,
+    seed: int,
+    progress: Progress = SILENT,
+) -> NDArray[np.float64]:
+    """Estimate the energy of ablating each head, intact and under `base`: [2, layers, heads, examples].
+
+    The energy of a small change d in the logits is dᵀFd, with F the Fisher matrix of the intact
+    distribution. For a random v with covariance F, (v · d)² has that mean, and one backward pass gives
+    v · d for every head. Both states use the same v, so much of the noise cancels in their ratio.
+    """
+    model = runner.model
+    energies = np.zeros((2, model.n_layers, model.n_heads, len(examples)))
+    replacements = {replacement} | {edit.replacement for edit in base}
+    for indices, block in _blocks(runner, examples, progress):
+        replacer = Replacer(runner, block, replacements)
+        for state, edits in enumerate((INTACT, base)):
+            logits, gates = _gated_pass(runner, block, replacer, edits, replacement)
+            if state == 0:
+                probabilities = logits[: len(indices)].detach().softmax(-1)
+            for draw in range(draws):
+                direction = torch.zeros_like(logits)
+                direction[: len(indices)] = _fisher_direction(probabilities, block.examples, seed, draw)
+                (slopes,) = torch.autograd.grad(logits, gates, direction, retain_graph=draw < draws - 1)
+                energies[state][..., indices] += _by_head(slopes) ** 2 / draws
+    return energies
+
+
+def direct_effects(
+    runner: Runner, examples: Sequence[Example], replacement: Replacement, progress: Progress = SILENT
+) -> NDArray[np.float64]:
+    """First-order change in the answer's score from ablating each head: [layers, heads, examples].
+
+    Only the path from the head straight to the logits counts, so later layers cannot mask the effect.
+    It is negative for a head that writes the answer.
+    """
+    model = runner.model
+    effects = np.zeros((model.n_layers, model.n_heads, len(examples)))
+    for indices, block in _blocks(runner, examples, progress):
+        replacer = Replacer(runner, block, {replacement})
+        logits, gates = _gated_pass(runner, block, replacer, INTACT, replacement, direct=True)
+        with torch.enable_grad():
+            score = Readout(block, logits).answer_score(logits).sum()
+        effects[..., indices] = _by_head(torch.autograd.grad(score, gates)[0])
+    return effects
+
+
+def _blocks(
+    runner: Runner, examples: Sequence[Example], progress: Progress
+) -> Iterator[tuple[list[int], Block]]:
+    blocks = split_blocks(runner, examples, gradients=True)
+    for indices in progress.track(blocks, len(blocks)):
+        # A shared token would mix the gradients of the examples that share it.
+        yield indices, pack([examples[i] for i in indices], runner.model.device, unshared)
+
+
+def _gated_pass(
+    runner: Runner,
+    block: Block,
+    replacer: Replacer,
+    edits: Edits,
+    replacement: Replacement,
+    *,
+    direct: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """[R, vocabulary] logits, and the [layers, examples, heads] gates that they depend on."""
+    model = runner.model
+    shape = (model.n_layers, len(block.examples), model.n_heads)
+    gates = torch.zeros(shape, device=model.device, requires_grad=True)
+    edited = replacer.rewrite(edits)
+
+    def gated(layer: int, heads: Tensor) -> Tensor:
+        heads = edited(layer, heads)
+        step = replacer.values(replacement, layer, heads) - heads.detach()
+        return heads + (gates[layer, block.owners, :, None] * step).to(heads.dtype)
+
+    with torch.enable_grad():
+        return runner.forward(block, gated, direct=direct), gates
+
+
+def _fisher_direction(probabilities: Tensor, examples: Sequence[Example], seed: int, draw: int) -> Tensor:
+    """[B, vocabulary] random vectors with covariance diag(p) − p pᵀ."""
+    size = probabilities.shape[1]
+    bits = [stream(seed, f"signs {draw}", e.row).integers(2, size=size, dtype=np.int8) for e in examples]
+    scaled = probabilities.sqrt() * torch.from_numpy(2 * np.stack(bits) - 1).to(probabilities.device)
+    return scaled - probabilities * scaled.sum(-1, keepdim=True)
+
+
+def _by_head(slopes: Tensor) -> NDArray[np.float64]:
+    return slopes.permute(0, 2, 1).cpu().double().numpy()

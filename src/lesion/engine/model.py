@@ -1,0 +1,82 @@
+"""A Hugging Face model, with what the engine has learned about it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lesion.engine.anatomy import Anatomy
+from lesion.errors import LesionError
+from lesion.units import Head
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A language model that passed the self-check. Get one from `lesion.load` or `lesion.wrap`."""
+
+    hf_model: Any
+    tokenizer: Any
+    name: str
+    anatomy: Anatomy
+    revision: str | None = None
+    """The hub commit, where it is known."""
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.anatomy.layers)
+
+    @property
+    def n_heads(self) -> int:
+        """Query heads in each layer."""
+        return self.anatomy.n_heads
+
+    @property
+    def heads(self) -> list[Head]:
+        return [Head(layer, index) for layer in range(self.n_layers) for index in range(self.n_heads)]
+
+    @property
+    def device(self) -> torch.device:
+        return input_device(self.hf_model)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.hf_model.dtype
+        return dtype
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest sequence that can be run exactly."""
+        config = self.hf_model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length the rotary table depends on the longest prompt in the batch.
+            return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
+        return getattr(config, "max_position_embeddings", None)
+
+    def check_heads(self, heads: list[Head]) -> None:
+        for head in heads:
+            if not (0 <= head.layer < self.n_layers and 0 <= head.index < self.n_heads):
+                raise LesionError(
+                    f"The head {head} is out of range: {self.name} has layers 0 to {self.n_layers - 1}, "
+                    f"each with heads 0 to {self.n_heads - 1}."
+                )
+
+    def describe(self) -> dict[str, Any]:
+        """What a result records about the model."""
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "architecture": self.hf_model.config.model_type,
+            "n_layers": self.n_layers,
+            "n_heads": self.n_heads,
+            "device": str(self.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
+
+    def __repr__(self) -> str:
+        return f"<lesion.Model {self.name}: {self.n_layers} layers × {self.n_heads} heads on {self.device}>"
+
+
+def input_device(hf_model: Any) -> torch.device:
+    device: torch.device = hf_model.get_input_embeddings().weight.device
+    return device

@@ -1,0 +1,81 @@
+"""From a block's logits to one number an example."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lesion.data.examples import Metric, Tokens
+from lesion.engine.layout import Block
+
+
+class _Answers:
+    """Where the tokens of each example's answers are predicted, padded to [B, answers, tokens]."""
+
+    def __init__(self, block: Block, answers: Sequence[tuple[Tokens, ...]]) -> None:
+        most = max(map(len, answers))
+        longest = max(len(answer) for own in answers for answer in own)
+        table = [[[(0, 0, 0)] * longest for _ in range(most)] for _ in answers]
+        for owner, own in enumerate(answers):
+            for choice, answer in enumerate(own):
+                for step, token in enumerate(answer):
+                    table[owner][choice][step] = (block.read_index[owner, answer[:step]], token, 1)
+        self._reads, self._tokens, real = torch.tensor(table, device=block.tokens.device).unbind(-1)
+        self._real = real.bool()
+
+    def log_probability(self, logits: Tensor, normaliser: Tensor) -> Tensor:
+        """[B] log of the answers' total probability."""
+        steps = (logits[self._reads, self._tokens] - normaliser[self._reads]).where(self._real, 0)
+        return steps.sum(-1).where(self._real[..., 0], -torch.inf).logsumexp(-1)
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        """[B] whether greedy decoding gives one of the answers."""
+        steps = (logits.argmax(-1)[self._reads] == self._tokens) | ~self._real
+        return (steps.all(-1) & self._real[..., 0]).any(-1)
+
+
+class Readout:
+    """Scores [R, vocabulary] logits against the intact model's, `clean`."""
+
+    def __init__(self, block: Block, clean: Tensor) -> None:
+        examples = block.examples
+        self._metric = examples[0].metric
+        self._clean = clean[: len(examples)].detach()
+        self.probabilities = self._clean.softmax(-1)
+        """[B, vocabulary] the intact model's next-token distribution."""
+        # Without answers, the intact model's own choice stands in for one.
+        answers = [example.answers for example in examples]
+        if self._metric is Metric.KL:
+            answers = [((token,),) for token in self._clean.argmax(-1).tolist()]
+        self._right = _Answers(block, answers)
+        self._wrong = None
+        if self._metric is Metric.LOGIT_DIFFERENCE:
+            self._wrong = _Answers(block, [example.wrong_answers for example in examples])
+
+    def answer_score(self, logits: Tensor) -> Tensor:
+        """[B] log P(answer), less log P(wrong answer) where there is one. Differentiable."""
+        normaliser = logits.logsumexp(-1)
+        score = self._right.log_probability(logits, normaliser)
+        return score if self._wrong is None else score - self._wrong.log_probability(logits, normaliser)
+
+    def metric(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """[B] the metric, and [B] whether the answer wins: over the wrong one, or else over all tokens."""
+        if self._metric is Metric.KL:
+            gap = self._clean.log_softmax(-1) - logits.log_softmax(-1)
+            return gap.mul_(self.probabilities).sum(-1), self._right.greedy(logits)
+        score = self.answer_score(logits)
+        return score, self._right.greedy(logits) if self._wrong is None else score > 0
+
+    def energy(self, logits: Tensor, base: Tensor) -> Tensor:
+        """[B] the variance of `logits − base` at the context's end, under the intact distribution."""
+        rows = len(self.probabilities)
+        energies = []
+        # A few rows at a time stay in the cache.
+        step = 4 if logits.device.type == "cpu" else rows
+        for p, after, before in zip(
+            *(x[:rows].split(step) for x in (self.probabilities, logits, base)), strict=True
+        ):
+            change = after - before
+            change -= (p * change).sum(-1, keepdim=True)
+            energies.append(change.square_().mul_(p).sum(-1))
+        return torch.cat(energies)

@@ -1,0 +1,40 @@
+"""Hold the fast path against a plain forward pass, on the user's own model."""
+
+import torch
+
+from lesion.data.examples import Example
+from lesion.engine import plain
+from lesion.engine.anatomy import UnknownAnatomyError
+from lesion.engine.edits import Zero, ablate
+from lesion.engine.layout import pack
+from lesion.engine.model import Model
+from lesion.engine.replacements import Replacer
+from lesion.engine.runner import Trace, running
+from lesion.units import Head
+
+# Largest error allowed, as a share of the spread of the logits. Half precision rounds at every step.
+_TOLERANCE = {torch.float16: 0.1, torch.bfloat16: 0.3}
+_FULL_PRECISION = 5e-3
+
+
+def self_check(model: Model) -> None:
+    """Raises `UnknownAnatomyError` unless prefix sharing, editing and resuming all give the plain logits."""
+    size = model.hf_model.get_input_embeddings().weight.shape[0]
+    a, b, c, d, e, f = ((size // 97 * step + step) % size for step in range(1, 7))
+    examples = [Example(0, (a, b, c, d, e)), Example(1, (a, b, f)), Example(2, (c, e, d, b))]
+    start = (model.n_layers - 1) // 2
+    edits = ablate([Head(start, 0), Head(model.n_layers - 1, model.n_heads - 1)], Zero())
+
+    expected = torch.stack([plain.logits(model, example, edits)[-1] for example in examples])
+    if not expected.isfinite().all():
+        raise UnknownAnatomyError("its own forward pass gives logits that are not finite")
+    with running(model) as runner:
+        block, trace = pack(examples, model.device), Trace()
+        runner.forward(block, trace=trace)
+        found = runner.forward(block, Replacer(runner, block, ()).rewrite(edits), trace=trace, start=start)
+
+    error = found.cpu().double() - expected
+    # A shift of all logits changes no probability, and large logits are mostly such a shift.
+    gap = float(error.std(-1).max())
+    if not gap <= _TOLERANCE.get(model.dtype, _FULL_PRECISION) * float(expected.std(-1).mean()):
+        raise UnknownAnatomyError(f"the fast path's logits are {gap:.2g} away from a plain forward pass")

@@ -1,0 +1,43 @@
+"""Changes to a user's model that are undone on the way out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+
+@contextmanager
+def attribute(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an instance attribute, then restore it or remove it again."""
+    own = vars(owner)
+    had, before = name in own, own.get(name)
+    try:
+        own[name] = value
+        yield
+    finally:
+        if had:
+            own[name] = before
+        else:
+            own.pop(name, None)
+
+
+@contextmanager
+def around(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Route a module's calls through `wrapper(forward, *args, **kwargs)`. Its hooks still fire."""
+    with attribute(module, "forward", partial(wrapper, module.forward)):
+        yield
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """No dropout, and no activations kept for the sake of parameter gradients."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(attribute(module, "training", False))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                stack.callback(parameter.requires_grad_, True)
+                parameter.requires_grad_(False)
+        yield

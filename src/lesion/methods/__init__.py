@@ -1,0 +1,1 @@
+"""The analyses. Each composes edits, has the engine run them, and returns a result."""

@@ -1,0 +1,100 @@
+"""The causal check: on fresh prompts, do the backups matter more than other heads of their layers?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.data.examples import Example
+from lesion.engine import sweep
+from lesion.engine.edits import Replacement, ablate
+from lesion.engine.runner import Runner
+from lesion.engine.work import Trial
+from lesion.progress import Progress
+from lesion.stats.bootstrap import DRAWS, LEVEL, Bootstrap
+from lesion.stats.controls import matched_heads
+from lesion.stats.seeds import stream
+from lesion.units import Head
+
+# With 40, one random set may do as much damage as the backups and p is still under 0.05.
+_CONTROLS = 40
+
+
+@dataclass(frozen=True)
+class Knockout:
+    summary: dict[str, Any]
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+def knock_out(
+    runner: Runner,
+    examples: Sequence[Example],
+    primary: list[Head],
+    backups: list[Head],
+    replacement: Replacement,
+    seed: int,
+    progress: Progress,
+) -> Knockout:
+    pool = [head for head in runner.model.heads if head not in primary + backups]
+    for impossible, reason in (
+        (not backups, "there are no backups to test"),
+        (not examples, "no prompts were held out"),
+        (len(examples) < 2, "only one prompt was held out"),
+        (len(pool) < len(backups), "too few other heads are left to compare with"),
+    ):
+        if impossible:
+            return Knockout({"verdict": "skipped", "reason": reason})
+
+    conditions = {"nothing": [], "backups": backups, "primary": primary, "primary+backups": primary + backups}
+    controls = [matched_heads(backups, pool, stream(seed, "controls", draw)) for draw in range(_CONTROLS)]
+    removed = [*conditions.values(), *(primary + heads for heads, _ in controls)]
+    trials = [Trial(ablate(heads, replacement)) for heads in removed]
+    values = sweep.measure(runner, examples, trials, progress.at("Checking on held-out prompts"))
+
+    bootstrap, n = Bootstrap([example.row for example in examples], seed), len(conditions)
+    # The random sets are a sample too, so the intervals resample them along with the prompts.
+    mixture = stream(seed, "control weights").dirichlet(np.ones(_CONTROLS), size=DRAWS).T
+    table = pd.DataFrame({"removed": [*conditions, "primary+random"]})
+    draws = {}
+    for name, per_prompt in (("metric", values.metric), ("accuracy", values.correct)):
+        means = bootstrap.means(per_prompt)
+        draws[name] = np.vstack([means[:n], (means[n:] * mixture).sum(0)])
+        table[name] = [*per_prompt[:n].mean(1), per_prompt[n:].mean()]
+        table[f"{name}_low"], table[f"{name}_high"] = bootstrap.interval(draws[name])
+
+    better = examples[0].metric.better
+    with_backups, with_random = values.metric[n - 1].mean(), values.metric[n:].mean(1)
+    low, high = bootstrap.interval(better * (draws["metric"][n] - draws["metric"][n - 1]))
+    as_damaging = int((better * with_random <= better * with_backups).sum())
+    p_value = (1 + as_damaging) / (1 + _CONTROLS)
+    verdict = (
+        "confirmed" if low > 0 and p_value < 1 - LEVEL else "contradicted" if high < 0 else "inconclusive"
+    )
+    mismatched = controls[0][1]
+    summary = {
+        "verdict": verdict,
+        "metric_without_primary": float(values.metric[n - 2].mean()),
+        "metric_without_backups_too": float(with_backups),
+        "metric_without_random_too": float(with_random.mean()),
+        "extra_damage": float(better * (with_random.mean() - with_backups)),
+        "extra_damage_low": float(low),
+        "extra_damage_high": float(high),
+        "n_controls": _CONTROLS,
+        "n_controls_as_damaging": as_damaging,
+        "n_mismatched": mismatched,
+    }
+    random_sets = pd.DataFrame(
+        {
+            "units": [" ".join(map(str, heads)) for heads, _ in controls],
+            "metric": with_random,
+            "accuracy": values.correct[n:].mean(1),
+        }
+    )
+    warning = (
+        f"The backups' layers have too few other heads, so {mismatched} of the {len(backups)} heads in each "
+        "random set came from the nearest layers instead."
+    )
+    return Knockout(summary, {"knockout": table, "controls": random_sets}, (warning,) if mismatched else ())

@@ -1,0 +1,76 @@
+"""From per-prompt energies to a ranking and a list of backups. Nothing here knows a head's layer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lesion.stats.bootstrap import Bootstrap, Floats
+
+FLOOR_SHARE = 0.005
+# Energies below this are the rounding of float32 logits.
+ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Gains:
+    """How many times more each candidate matters once the primaries are gone.
+
+    The gain is the geometric mean over prompts of `(conditional + floor) / (single + floor)`. A ratio
+    finds heads that wake up, where a difference favours heads that were large anyway. The floor keeps
+    out heads that go from nothing to almost nothing. The geometric mean keeps a few prompts with huge
+    energies from deciding.
+    """
+
+    logs: Floats
+    """[candidates, prompts] log gains."""
+    floor: float
+    typical: float
+    """The median candidate's factor. Removing heads shrinks the residual, and norms then amplify all."""
+    threshold: float
+    bound: Floats
+    """[candidates] lower bounds on the gain that hold together with 95% confidence."""
+    clears: NDArray[np.bool_]
+    """[candidates] whether the bound is above the threshold, and the mean energy grew."""
+
+    @property
+    def order(self) -> NDArray[np.intp]:
+        """Candidates, best first."""
+        return np.argsort(-self.logs.mean(1), kind="stable")
+
+
+def score_gains(
+    single: Floats, conditional: Floats, primary_energy: float, min_gain: float, bootstrap: Bootstrap
+) -> Gains:
+    """`single` and `conditional` are [candidates, prompts]."""
+    # A perfect backup hides the primaries' own energy, and then sets the scale in its place.
+    scale = max(primary_energy, float((conditional - 2 * single).mean(1).max()))
+    floor = max(FLOOR_SHARE * scale, ROUNDING)
+    logs = np.log((conditional + floor) / (single + floor))
+    typical = float(np.exp(np.median(np.log((conditional + ROUNDING) / (single + ROUNDING)).mean(1))))
+    threshold = min_gain * max(typical, 1.0)
+    bound = np.exp(bootstrap.lower_bound(logs.mean(1), bootstrap.means(logs), comparisons=len(logs)))
+    clears = (bound > threshold) & ((conditional - single).mean(1) > 0)
+    return Gains(logs, floor, typical, threshold, bound, clears)
+
+
+def score_columns(single: Floats, conditional: Floats, gains: Gains, bootstrap: Bootstrap) -> pd.DataFrame:
+    """Each candidate's scores, with 95% intervals in `NAME_low` and `NAME_high`."""
+
+    def scores(alone: Floats, after: Floats, logs: Floats) -> dict[str, Floats]:
+        return {
+            "single": alone,
+            "conditional": after,
+            "growth": after - alone,
+            "ratio": after / alone,
+            "gain": np.exp(logs),
+        }
+
+    per_prompt = np.stack([single, conditional, gains.logs])
+    # A head with no effect at all has no finite ratio.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        columns = scores(*per_prompt.mean(-1))
+        for name, draws in scores(*bootstrap.means(per_prompt)).items():
+            columns[f"{name}_low"], columns[f"{name}_high"] = bootstrap.interval(draws)
+    return pd.DataFrame(columns | {"gain_bound": gains.bound})

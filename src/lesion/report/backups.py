@@ -1,0 +1,189 @@
+"""The figures of a `backups` result."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+
+from lesion.data.examples import Metric
+from lesion.report.style import ACCENT, CONTROL, INK, MUTED
+from lesion.results.result import Result
+from lesion.units import parse_head
+
+_WIDTH = 9.4
+_TIMES = FuncFormatter(lambda value, _: f"{value:.3g}×")
+
+
+def leaders(result: Result) -> pd.DataFrame:
+    """The rows worth drawing: the top of the ranking, down to the last backup."""
+    scores = result.tables["scores"]
+    return scores[(scores["rank"] <= 16) | scores["backup"]].head(48)
+
+
+def figures(result: Result) -> dict[str, Figure]:
+    drawn = {"maps": _maps(result), "ranking": _ranking(result)}
+    if "knockout" in result.tables:
+        drawn["knockout"] = _knockout(result)
+    if "screen" in result.tables:
+        drawn["screen"] = _screen(result)
+    return drawn
+
+
+def _maps(result: Result) -> Figure:
+    scores, model = result.tables["scores"], result.provenance["model"]
+    shape = model["n_layers"], model["n_heads"]
+    figure = Figure(figsize=(_WIDTH, 1.3 + float(np.clip(2.6 * shape[0] / shape[1], 1.6, 4.6))))
+    panels = figure.subplots(1, 3, sharey=True)
+    top = max(scores[["single", "conditional"]].quantile(0.99).max(), 1e-9)
+    energy = LogNorm(top / 300, top, clip=True)
+    reach = max(scores["gain"].max(), 2.0)
+    meshes = [
+        _map(panels[0], result, "single", "Energy in the intact model", "Blues", energy),
+        _map(panels[1], result, "conditional", "Energy without the primaries", "Blues", energy),
+        _map(panels[2], result, "gain", "Gain", "RdBu_r", LogNorm(1 / reach, reach, clip=True)),
+    ]
+    panels[0].set_ylabel("Layer")
+    figure.colorbar(meshes[0], ax=list(panels[:2]), location="bottom", shrink=0.5, aspect=28, format="%g")
+    bar = figure.colorbar(meshes[2], ax=panels[2], location="bottom", aspect=28, format=_TIMES)
+    step = 2.0 ** np.floor(np.log2(reach))
+    bar.set_ticks([1 / step, 1, step])
+    bar.minorticks_off()
+    for unit in result.summary["backups"]:
+        head = parse_head(unit)
+        corner = head.index - 0.5, head.layer - 0.5
+        panels[2].add_patch(Rectangle(corner, 1, 1, fill=False, edgecolor=INK, linewidth=1.2, clip_on=False))
+    return figure
+
+
+def _map(axes: Axes, result: Result, column: str, title: str, colours: str, norm: Normalize) -> QuadMesh:
+    scores, model = result.tables["scores"], result.provenance["model"]
+    grid = np.full((model["n_layers"], model["n_heads"]), np.nan)
+    for head, value in zip(map(parse_head, scores["unit"]), scores[column], strict=True):
+        grid[head.layer, head.index] = max(value, 1e-30)
+    edges = [np.arange(size + 1) - 0.5 for size in grid.shape]
+    mesh = axes.pcolormesh(
+        edges[1], edges[0], grid, cmap=colours, norm=norm, edgecolor="white", linewidth=0.4
+    )
+    primary = [parse_head(unit) for unit in result.summary["primary"]]
+    size = min(36, 5000 / max(grid.shape) ** 2 + 6)
+    axes.scatter(
+        [h.index for h in primary], [h.layer for h in primary], size, INK, marker="x", linewidths=1.2
+    )
+    axes.set(title=title, xlabel="Head", ylim=(grid.shape[0] - 0.5, -0.5))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(12, integer=True))
+    axes.tick_params(length=0, labelsize=8)
+    axes.spines[:].set_visible(False)
+    return mesh
+
+
+def _ranking(result: Result) -> Figure:
+    rows, threshold = leaders(result), result.summary["gain_threshold"]
+    figure = Figure(figsize=(_WIDTH, 1.1 + 0.215 * len(rows)))
+    left, right = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+    places = np.arange(len(rows))
+    colours = [ACCENT if backup else MUTED for backup in rows["backup"]]
+    for axes, name in ((left, "gain"), (right, "growth")):
+        axes.hlines(places, rows[f"{name}_low"], rows[f"{name}_high"], colors=colours, linewidth=1.6)
+        axes.scatter(rows[name], places, 26, colours, zorder=3)
+        axes.grid(axis="y")
+        axes.tick_params(axis="y", length=0)
+    left.scatter(rows["gain_bound"], places, 30, colours, marker="|", linewidths=1)
+    left.axvline(threshold, color=INK, linestyle=(0, (4, 3)), linewidth=0.9)
+    left.set(xscale="log", xlabel="Gain (log scale)", ylim=(len(rows) - 0.4, -0.8))
+    left.annotate(
+        f"threshold {threshold:.2f}×",
+        (threshold, 1),
+        xycoords=("data", "axes fraction"),
+        ha="center",
+        va="bottom",
+        fontsize=8.5,
+    )
+    low, high = min(left.get_xlim()[0], 1.0), left.get_xlim()[1]
+    ticks = (
+        [0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8, 12]
+        if high / low < 16
+        else [10.0**k * m for k in range(-3, 9) for m in (1, 3)]
+    )
+    left.set_xticks([tick for tick in ticks if low <= tick <= high])
+    left.xaxis.set_major_formatter(_TIMES)
+    left.xaxis.set_minor_locator(NullLocator())
+    left.set_yticks(places, rows["unit"])
+    right.axvline(0, color=MUTED, linewidth=0.8)
+    right.set_xlabel("Growth in energy")
+    return figure
+
+
+def _knockout(result: Result) -> Figure:
+    table, controls = result.tables["knockout"].set_index("removed"), result.tables["controls"]
+    n = len(result.summary["backups"])
+    rows = {
+        "nothing": ("Intact", MUTED),
+        "backups": ("Without the backups only", MUTED),
+        "primary": ("Without the primaries", INK),
+        "primary+random": (f"… and {n} random head{'s' * (n > 1)}", CONTROL),
+        "primary+backups": (f"… and the {n} backups" if n > 1 else "… and the backup", ACCENT),
+    }
+    table, metric = table.loc[list(rows)], Metric(result.summary["metric"])
+    labels, colours = zip(*rows.values(), strict=True)
+    figure = Figure(figsize=(_WIDTH, 2.7))
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+    places = np.arange(len(rows))
+    jitter = 3.22 + 0.2 * (np.arange(len(controls)) * 0.618 % 1)
+    for axes, name, form in zip(panels, ("metric", "accuracy"), ("{:.2f}", "{:.0%}"), strict=True):
+        axes.scatter(controls[name], jitter, 7, CONTROL, alpha=0.4, linewidths=0)
+        axes.hlines(places, table[f"{name}_low"], table[f"{name}_high"], colors=colours, linewidth=1.8)
+        axes.scatter(table[name], places, 34, colours, zorder=3)
+        for place, value in enumerate(table[name]):
+            axes.annotate(
+                form.format(value),
+                (value, place),
+                (0, 5),
+                textcoords="offset points",
+                ha="center",
+                fontsize=8.5,
+            )
+        axes.grid(axis="y")
+        axes.tick_params(axis="y", length=0)
+    panels[0].set(xlabel=metric.label[0].upper() + metric.label[1:], ylim=(len(rows) - 0.5, -0.8))
+    panels[0].set_yticks(places, labels)
+    wins = {
+        Metric.LOGIT_DIFFERENCE: "Answer beats the wrong one",
+        Metric.LOG_PROBABILITY: "Answer is the top choice",
+        Metric.KL: "Top token is unchanged",
+    }
+    panels[1].set(xlabel=wins[metric], xlim=(-0.05, 1.08))
+    panels[1].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
+    return figure
+
+
+def _screen(result: Result) -> Figure:
+    table = result.tables["screen"]
+    figure = Figure(figsize=(_WIDTH, 3.1))
+    panels = figure.subplots(1, 2)
+    tiny = result.summary["energy_floor"] / 100
+    single, conditional = (table[[f"{n}_estimate", n]].to_numpy() + tiny for n in ("single", "conditional"))
+    for axes, pairs, title in (
+        (panels[0], conditional, "Energy without the primaries"),
+        (panels[1], conditional / single, "Ratio of the two energies"),
+    ):
+        span = pairs.min() / 1.4, pairs.max() * 1.4
+        axes.plot(span, span, color=MUTED, linewidth=0.8)
+        for random, label, colour in ((False, "leader", INK), (True, "random spot check", CONTROL)):
+            chosen = pairs[table["spot_check"].to_numpy() == random]
+            axes.scatter(
+                chosen[:, 0], chosen[:, 1], 18, colour, marker="s" if random else "o", label=label, zorder=3
+            )
+        axes.set(title=title, xlabel="Estimate", ylabel="Exact", xlim=span, ylim=span)
+        base = 2 if span[1] / span[0] < 100 else 10
+        axes.set_xscale("log", base=base)
+        axes.set_yscale("log", base=base)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+            axis.set_minor_locator(NullLocator())
+    panels[0].legend(loc="upper left", handletextpad=0.2)
+    return figure

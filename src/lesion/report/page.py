@@ -1,0 +1,43 @@
+"""A result as one HTML page."""
+
+import json
+import math
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from lesion.data.examples import Metric
+from lesion.errors import LesionError, printable, quote
+from lesion.report import backups, repeat, style
+from lesion.results.result import Result
+from lesion.units import join
+
+
+def figures(result: Result) -> dict[str, Figure]:
+    if result.kind != "backups":
+        raise LesionError(f"This release cannot draw a result of kind {quote(result.kind)}. Upgrade lesion.")
+    with style.styled():
+        return backups.figures(result)
+
+
+def render(result: Result) -> str:
+    images = {name: style.data_url(figure) for name, figure in figures(result).items()}
+    environment = Environment(
+        loader=PackageLoader("lesion.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": _number, "listed": join, "parsed": json.loads, "printable": printable}
+    return environment.get_template(f"{result.kind}.html").render(
+        **vars(result),
+        images=images,
+        metric=Metric(result.summary["metric"]),
+        leaders=backups.leaders(result).to_dict("records"),
+        command=repeat.command(result),
+    )
+
+
+def _number(value: float, form: str = ".2f") -> str:
+    return "–" if math.isnan(value) else format(value, form).replace("-", "−").replace("inf", "∞")

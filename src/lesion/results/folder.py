@@ -1,0 +1,71 @@
+"""Put a result's files in place all at once, and destroy nothing else."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lesion.errors import LesionError
+from lesion.results import storage
+
+
+def check_destination(target: Path, *, overwrite: bool) -> None:
+    """Raise now what saving would raise, before a long run and not after it."""
+    with _writing(target):
+        if target.exists() and not target.is_dir():
+            raise LesionError(f"{target} is a file. Give a folder for the result.")
+        if not overwrite and target.exists() and any(target.iterdir()):
+            raise LesionError(
+                f"The folder {target} is not empty. Choose another, or pass --overwrite "
+                "(overwrite=True from Python) to replace the result in it."
+            )
+        nearest = next(path for path in (target.resolve(), *target.resolve().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+            raise LesionError(f"Cannot write to {target}: {nearest} is not a folder that you can write in.")
+
+
+@contextmanager
+def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Yield an empty folder under `TARGET.partial`. If all goes well, its files become the target's."""
+    check_destination(target, overwrite=overwrite)
+    real = target.resolve()
+    # Beside a mount point, or in a parent that is not ours, a rename would fail.
+    inside = real.is_dir() and (os.path.ismount(real) or not os.access(real.parent, os.W_OK))
+    partial = (real if inside else real.parent) / f"{real.name}.partial"
+    staging = partial / uuid.uuid4().hex
+    try:
+        with _writing(target):
+            staging.mkdir(parents=True)
+            yield staging
+            if not real.exists():
+                staging.rename(real)
+                return
+            if not inside:  # Another run may have finished meanwhile.
+                check_destination(target, overwrite=overwrite)
+            _replace_files(staging, real)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        with suppress(OSError):
+            partial.rmdir()
+
+
+def _replace_files(staging: Path, target: Path) -> None:
+    """The index leaves first and arrives last, so that a mixture of two results never opens."""
+    new = sorted(staging.iterdir(), key=lambda path: path.name == storage.INDEX)
+    for path in new:
+        if (target / path.name).is_dir():
+            raise LesionError(f"{target / path.name} is a folder, where the result needs a file. Move it.")
+    for name in storage.own_files(target):
+        (target / name).unlink(missing_ok=True)
+    for path in new:
+        path.replace(target / path.name)
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LesionError(f"Cannot write to {target}: {error.strerror or error}.") from error

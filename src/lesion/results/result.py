@@ -1,0 +1,68 @@
+"""What every method returns."""
+
+import html
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from lesion.results import folder, storage
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Result:
+    """The outcome of one analysis. It needs no model to be read, drawn or saved."""
+
+    kind: str
+    """The analysis, named as its command."""
+    summary: dict[str, Any]
+    """The headline values. `finding` gives them in plain words."""
+    settings: dict[str, Any]
+    provenance: dict[str, Any]
+    """The model, the input's hash, library versions and the seed."""
+    warnings: list[str] = field(default_factory=list)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Per-prompt values."""
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Write the result and its `report.html` as a folder, whole or not at all. Returns the folder.
+
+        A folder that is not empty needs `overwrite`. Even then only a result's own files are replaced.
+        """
+        target = Path(path).expanduser()
+        with folder.staged(target, overwrite=overwrite) as staging:
+            storage.write(staging, vars(self))
+            (staging / storage.REPORT).write_text(self.to_html(), encoding="utf-8")
+        return target
+
+    def to_html(self) -> str:
+        """The report, as one page that needs no network."""
+        from lesion import report
+
+        return report.render(self)
+
+    def figures(self) -> "dict[str, Figure]":
+        """The report's figures, by name."""
+        from lesion import report
+
+        return report.figures(self)
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the report's styles out of the notebook's.
+        page = html.escape(self.to_html())
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"<lesion.Result {self.kind}: {self.summary.get('finding', '')}>"
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Open a folder that `Result.save` or a command wrote, in this or any earlier release."""
+    return Result(**storage.read(Path(path).expanduser()))

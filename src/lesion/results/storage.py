@@ -1,0 +1,91 @@
+"""The saved format: `result.json`, one CSV a table, and safetensors for arrays."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
+
+from lesion.errors import LesionError, first_line, quote
+from lesion.results.tables import read_table, write_table
+
+FORMAT = 1
+INDEX = "result.json"
+ARRAYS = "arrays.safetensors"
+REPORT = "report.html"
+_FIELDS = {"kind": str, "summary": dict, "settings": dict, "warnings": list, "provenance": dict}
+
+
+def write(folder: Path, result: dict[str, Any]) -> None:
+    """`result` holds the fields of a `Result`."""
+    index = {"format": FORMAT} | {name: result[name] for name in _FIELDS}
+    index["tables"] = {
+        name: {"rows": len(table), "columns": write_table(table, folder / _table_file(name))}
+        for name, table in result["tables"].items()
+    }
+    arrays = {name: np.ascontiguousarray(array) for name, array in result["arrays"].items()}
+    (folder / ARRAYS).write_bytes(safetensors.save(arrays))
+    (folder / INDEX).write_text(json.dumps(index, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """The fields of a `Result`."""
+    index = _read_index(folder)
+    tables = {}
+    for name, saved in index["tables"].items():
+        with _reading(path := folder / _table_file(name)):
+            tables[name] = read_table(path, saved["columns"])
+            if len(tables[name]) != saved["rows"]:
+                raise ValueError(f"it has {len(tables[name])} of the {saved['rows']} rows that were saved")
+    with _reading(folder / ARRAYS):
+        arrays = safetensors.load((folder / ARRAYS).read_bytes())
+    return {name: index[name] for name in _FIELDS} | {"tables": tables, "arrays": arrays}
+
+
+def own_files(folder: Path) -> list[str]:
+    """The files of the result in a folder, or none if it holds no readable result."""
+    try:
+        return [INDEX, ARRAYS, REPORT, *map(_table_file, _read_index(folder)["tables"])]
+    except LesionError:
+        return []
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    path = folder / INDEX
+    if not path.is_file():
+        raise LesionError(f"{folder} is not a saved result: give the folder that holds {INDEX}.")
+    with _reading(path):
+        index: dict[str, Any] = json.loads(path.read_bytes())
+        if type(index["format"]) is not int or index["format"] < 1:
+            raise ValueError(f"its format is {quote(index['format'])}")
+        if index["format"] > FORMAT:
+            raise LesionError(
+                f"{folder} was saved in format {index['format']}, and this release of lesion reads up to "
+                f"format {FORMAT}. Upgrade lesion to open it."
+            )
+        for name, kind in (_FIELDS | {"tables": dict}).items():
+            if not isinstance(index[name], kind):
+                raise ValueError(f"{name!r} is not a {kind.__name__}")
+    return index
+
+
+def _table_file(name: str) -> str:
+    # The name comes from a file, and must not lead out of the folder.
+    if not re.fullmatch(r"\w[\w-]*", name):
+        raise LesionError(f"{quote(name)} cannot name a table. Use letters, digits, _ and -.")
+    return f"{name}.csv"
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, csv.Error, SafetensorError) as error:
+        cause = f"unexpected or missing {error}" if isinstance(error, KeyError) else first_line(error)
+        raise LesionError(f"{path} is missing or was changed after it was saved ({cause}).") from error

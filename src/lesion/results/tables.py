@@ -1,0 +1,67 @@
+"""Tables as CSV files that load back exactly, and whose text a spreadsheet will not run."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+# Text that a spreadsheet would take for a formula gets an apostrophe. So does text that starts with
+# one, which makes the rule reversible.
+_GUARDED = re.compile(r"\s*[=+\-@]|['\t\r\n]")
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "bool": lambda cell: {"true": True, "false": False}[cell.lower()],
+    "int64": int,
+    "float64": lambda cell: float(cell or "nan"),
+    "str": lambda cell: cell.removeprefix("'"),
+}
+
+
+def _guard(text: str) -> str:
+    return f"'{text}" if _GUARDED.match(text) else text
+
+
+def _format(value: Any, kind: str) -> str:
+    if pd.isna(value):
+        return ""
+    return _guard(str(value)) if kind == "str" else repr(value)
+
+
+def write_table(table: pd.DataFrame, path: Path) -> dict[str, str]:
+    """Returns each column's type, which `read_table` needs."""
+    names = {"b": "bool", "i": "int64", "u": "int64", "f": "float64"}
+    types = {str(name): names.get(column.dtype.kind, "str") for name, column in table.items()}
+    columns = [
+        [_format(value, types[str(name)]) for value in column.tolist()] for name, column in table.items()
+    ]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([[_guard(name) for name in types], *zip(*columns, strict=True)])
+    return types
+
+
+def read_table(path: Path, types: dict[str, str]) -> pd.DataFrame:
+    """Raises `ValueError`, `KeyError` or `csv.Error` if the file does not fit the types."""
+    with path.open(encoding="utf-8-sig", newline="") as file, _long_cells():
+        header, *rows = [row for row in csv.reader(file) if row]
+    if [name.removeprefix("'") for name in header] != list(types):
+        raise ValueError("its columns are not those that were saved")
+    if any(len(row) != len(header) for row in rows):
+        raise ValueError("a row has too few or too many cells")
+    return pd.DataFrame(
+        {
+            name: pd.Series([_PARSERS[kind](row[place]) for row in rows], dtype=kind)
+            for place, (name, kind) in enumerate(types.items())
+        }
+    )
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    before = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)

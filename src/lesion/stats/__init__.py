@@ -1,0 +1,1 @@
+"""Random draws tied to rows, intervals, and matched controls."""

@@ -1,0 +1,60 @@
+"""Intervals over prompts, by the Bayesian bootstrap (Rubin 1981).
+
+Each row draws its own weights, so no interval depends on which other rows came before it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtr, stdtrit
+
+from lesion.stats.seeds import stream
+
+Floats = NDArray[np.float64]
+
+DRAWS = 2000
+LEVEL = 0.95
+
+
+class Bootstrap:
+    """Reweightings of n rows. Every statistic gets the same ones, so differences are paired."""
+
+    def __init__(self, rows: Sequence[int], seed: int) -> None:
+        self._rows, self._seed, self._n = rows, seed, len(rows)
+
+    def means(self, values: Floats) -> Floats:
+        """[..., n] per-row values → [..., DRAWS] resampled means."""
+        sums, totals = np.zeros((*values.shape[:-1], DRAWS)), np.zeros(DRAWS)
+        for start in range(0, self._n, 1024):  # In pieces, so that memory does not grow with n.
+            rows = self._rows[start : start + 1024]
+            weights = np.stack([stream(self._seed, "bootstrap", row).exponential(size=DRAWS) for row in rows])
+            sums += values[..., start : start + 1024] @ weights
+            totals += weights.sum(0)
+        return sums / totals
+
+    def interval(self, draws: Floats) -> tuple[Floats, Floats]:
+        """[..., DRAWS] → the 95% percentile interval, widened for few rows. NaN for a single row."""
+        if self._n < 2:
+            return np.full(draws.shape[:-1], np.nan), np.full(draws.shape[:-1], np.nan)
+        tail = ndtr(-self._reach((1 - LEVEL) / 2))
+        low, high = np.quantile(draws, [tail, 1 - tail], axis=-1)
+        return low, high
+
+    def summarise(self, values: Floats) -> tuple[Floats, Floats, Floats]:
+        """[..., n] per-row values → their mean, and its interval."""
+        return values.mean(-1), *self.interval(self.means(values))
+
+    def lower_bound(self, estimate: Floats, draws: Floats, comparisons: int) -> Floats:
+        """A one-sided 95% bound that holds for `comparisons` statistics at once (Bonferroni).
+
+        That tail is too thin to read off the draws, so it comes from their spread and Student's t.
+        """
+        if self._n < 2:
+            return np.full(estimate.shape, np.nan)
+        bound: Floats = estimate - self._reach((1 - LEVEL) / comparisons) * draws.std(-1)
+        return bound
+
+    def _reach(self, tail: float) -> float:
+        """Student's quantile in units of the draws' spread, which is too small by √((n − 1)/(n + 1))."""
+        return float(-stdtrit(self._n - 1, tail) * np.sqrt((self._n + 1) / (self._n - 1)))
