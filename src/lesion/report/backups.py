@@ -10,7 +10,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from lesion.data.examples import Metric
-from lesion.report.style import ACCENT, CONTROL, INK, MUTED
+from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED
 from lesion.results.result import Result
 from lesion.units import parse_head
 
@@ -105,10 +105,14 @@ def _ranking(result: Result) -> Figure:
     )
     low, high = min(left.get_xlim()[0], 1.0), left.get_xlim()[1]
     ticks = (
-        [0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8, 12]
+        [0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12]
         if high / low < 16
         else [10.0**k * m for k in range(-3, 9) for m in (1, 3)]
     )
+    left.axvspan(
+        low, min(result.summary["outlier_gain"], high), color=FAINT, alpha=0.6, linewidth=0, zorder=0
+    )
+    left.set_xlim(low, high)
     left.set_xticks([tick for tick in ticks if low <= tick <= high])
     left.xaxis.set_major_formatter(_TIMES)
     left.xaxis.set_minor_locator(NullLocator())

@@ -45,7 +45,7 @@ def find_backups(
 
     Each other head is ablated twice, in the intact model and without the primaries, and scored by how
     far the next-token distribution moves. A backup moves it more the second time. The score has no
-    sign, so a knock-out on held-out prompts then tests whether these heads carry the behaviour. Heads
+    sign, so a knock-out on held-out prompts then tests whether these heads help the answer. Heads
     that cover for each other completely are missed, since removing one of them still changes nothing.
 
     Args:
@@ -113,6 +113,7 @@ def find_backups(
         "energy_floor": gains.floor,
         "typical_gain": gains.typical,
         "gain_threshold": gains.threshold,
+        "outlier_gain": gains.ordinary,
         "screen": None if agreement is None else summarise_agreement(agreement),
         "knockout": check.summary,
     }

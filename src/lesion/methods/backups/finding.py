@@ -32,14 +32,15 @@ def describe(summary: dict[str, Any]) -> str:
     )
     check = summary["knockout"]
     if check["verdict"] != "skipped":
+        them = "them" if len(backups) > 1 else "it"
         outcome = {
-            "confirmed": "confirms that they carry the behaviour",
+            "confirmed": "confirms the takeover",
             "inconclusive": "is inconclusive",
-            "contradicted": "shows that they do not carry the behaviour",
+            "contradicted": "contradicts a takeover",
         }[check["verdict"]]
         sentences.append(
-            f"A knock-out on {summary['n_held_out']} held-out prompts {outcome}: removing them as well takes "
-            f"the {metric} from {check['metric_without_primary']:.2f} to "
+            f"A knock-out on {summary['n_held_out']} held-out prompts {outcome}: removing "
+            f"{them} as well takes the {metric} from {check['metric_without_primary']:.2f} to "
             f"{check['metric_without_backups_too']:.2f}, against {check['metric_without_random_too']:.2f} "
             "for random heads matched by layer."
         )

@@ -68,11 +68,15 @@ def knock_out(
     better = examples[0].metric.better
     with_backups, with_random = values.metric[n - 1].mean(), values.metric[n:].mean(1)
     low, high = bootstrap.interval(better * (draws["metric"][n] - draws["metric"][n - 1]))
+    # A head that always helps is no backup: the damage must be larger once the primaries are gone.
+    contrast = better * np.array([-1.0, 1.0, 1.0, -1.0])
+    interaction, interaction_low, interaction_high = bootstrap.summarise(contrast @ values.metric[:n])
     as_damaging = int((better * with_random <= better * with_backups).sum())
     p_value = (1 + as_damaging) / (1 + _CONTROLS)
-    verdict = (
-        "confirmed" if low > 0 and p_value < 1 - LEVEL else "contradicted" if high < 0 else "inconclusive"
-    )
+    if low > 0 and interaction_low > 0 and p_value < 1 - LEVEL:
+        verdict = "confirmed"
+    else:
+        verdict = "contradicted" if high < 0 or interaction_high < 0 else "inconclusive"
     mismatched = controls[0][1]
     summary = {
         "verdict": verdict,
@@ -82,6 +86,10 @@ def knock_out(
         "extra_damage": float(better * (with_random.mean() - with_backups)),
         "extra_damage_low": float(low),
         "extra_damage_high": float(high),
+        "interaction": float(interaction),
+        "interaction_low": float(interaction_low),
+        "interaction_high": float(interaction_high),
+        "accuracy_without_backups_too": float(values.correct[n - 1].mean()),
         "n_controls": _CONTROLS,
         "n_controls_as_damaging": as_damaging,
         "n_mismatched": mismatched,

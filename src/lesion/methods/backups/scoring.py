@@ -7,6 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.outliers import outlier_level
 
 FLOOR_SHARE = 0.005
 # Energies below this are the rounding of float32 logits.
@@ -31,8 +32,10 @@ class Gains:
     threshold: float
     bound: Floats
     """[candidates] lower bounds on the gain that hold together with 95% confidence."""
+    ordinary: float
+    """The largest gain to expect from the scatter among candidates. Removing anything disturbs all heads."""
     clears: NDArray[np.bool_]
-    """[candidates] whether the bound is above the threshold, and the mean energy grew."""
+    """[candidates] whether the bound beats the threshold, the gain is not ordinary, and the energy grew."""
 
     @property
     def order(self) -> NDArray[np.intp]:
@@ -51,8 +54,9 @@ def score_gains(
     typical = float(np.exp(np.median(np.log((conditional + ROUNDING) / (single + ROUNDING)).mean(1))))
     threshold = min_gain * max(typical, 1.0)
     bound = np.exp(bootstrap.lower_bound(logs.mean(1), bootstrap.means(logs), comparisons=len(logs)))
-    clears = (bound > threshold) & ((conditional - single).mean(1) > 0)
-    return Gains(logs, floor, typical, threshold, bound, clears)
+    ordinary = outlier_level(logs.mean(1))
+    clears = (bound > threshold) & (logs.mean(1) > ordinary) & ((conditional - single).mean(1) > 0)
+    return Gains(logs, floor, typical, threshold, bound, float(np.exp(ordinary)), clears)
 
 
 def score_columns(single: Floats, conditional: Floats, gains: Gains, bootstrap: Bootstrap) -> pd.DataFrame:

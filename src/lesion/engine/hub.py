@@ -1,0 +1,76 @@
+"""Where a model's files are, and why they could not be had."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+from lesion.errors import LesionError, first_line, quote
+
+_NETWORK_ERRORS = {"OfflineModeIsEnabled", "TransportError", "ConnectionError"}
+
+
+def revision(source: str) -> str | None:
+    """The cache keeps each commit's files in a folder named after it."""
+    cached = None if Path(source).is_dir() else try_to_load_from_cache(source, "config.json")
+    return Path(cached).parent.name if isinstance(cached, str) else None
+
+
+def check_source(name: str) -> str:
+    path = Path(name).expanduser()
+    if not name.strip():
+        raise LesionError("The model's name is empty. Give a hub name or a folder.")
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        if not (path / "config.json").is_file():
+            raise LesionError(f"The folder {quote(name, 200)} holds no model: it has no config.json.")
+        return str(path)
+    if os.path.exists(path):  # noqa: PTH110
+        raise LesionError(
+            f"{quote(name, 200)} is a file. Give the folder that holds the model's config.json."
+        )
+    if path.is_absolute() or name.startswith(".") or name.count("/") > 1:
+        raise LesionError(f"The model folder {quote(name, 200)} does not exist.")
+    return name
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _kinds(error: BaseException) -> set[str]:
+    """Class names, since the hub's HTTP library differs between its releases."""
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+
+
+def is_down(source: str) -> bool:
+    """Ask once. transformers would retry file after file, for minutes, before it used the cache."""
+    try:
+        if not Path(source).is_dir():
+            get_hf_file_metadata(hf_hub_url(source, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:  # Any other trouble comes up again in loading, and is explained there.
+        return bool(_kinds(error) & _NETWORK_ERRORS)
+    return False
+
+
+def explain(name: str, error: Exception) -> str:
+    shown = quote(name, 200)
+    kinds = _kinds(error)
+    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in _causes(error)}
+    if "GatedRepoError" in kinds:
+        return f"The model {shown} is gated. Accept its terms on the hub, then run `hf auth login`."
+    if kinds & {"RepositoryNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
+        return (
+            f"The model {shown} was not found: it is no folder here, and the hub does not offer it. "
+            "Check the spelling, or run `hf auth login` if it is private."
+        )
+    if kinds & (_NETWORK_ERRORS | {"LocalEntryNotFoundError"}):
+        return (
+            f"The model {shown} is not in the local cache, and the hub cannot be reached. "
+            "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
+        )
+    if "trust_remote_code" in str(error):
+        return f"The model {shown} needs its own code to run. Load it yourself and use lesion.wrap."
+    return f"The model {shown} could not be loaded: {first_line(error)}"
