@@ -1,0 +1,121 @@
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import lesion
+from lesion.report.repeat import command
+from tests.planted import key_prompts
+
+
+@pytest.fixture
+def backups(cli, planted_folder):
+    pd.DataFrame(key_prompts(24)).assign(note="marker").to_csv("my prompts.csv", index=False)
+    return lambda *arguments: cli("backups", planted_folder, "--prompts", "my prompts.csv", *arguments)
+
+
+def test_it_prints_the_finding_and_the_reports_path_and_can_be_repeated(backups):
+    status, out, err = backups("--primary", "2.0")
+    finding, report = out.splitlines()
+    assert status == 0
+    assert finding.startswith("2 heads matter more once L2H0 is removed")
+    assert Path(report.removeprefix("Report: ")).is_file()
+    assert "Screening" in err
+    assert backups("--primary", "L2H0")[:2] == (0, out)
+    assert backups("--primary", "L2H0", "--seed", "1")[0] == 0
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_the_reports_command_repeats_the_result(backups, cli):
+    options = ["--primary", "L2H0", "--primary", "L1H1", "--ablation", "mean", "--exact", "--holdout", "0"]
+    status, out, _ = backups(*options, "--bos", "--min-gain", "2", "--seed", "3", "--json", "--out", "a")
+    first = lesion.load_result("a")
+    assert (status, json.loads(out)) == (0, first.summary)
+    assert first.summary["primary"] == ["L2H0", "L1H1"]
+    assert cli(*shlex.split(command(first))[1:], "--out", "b")[0] == 0
+    assert Path("a/result.json").read_bytes() == Path("b/result.json").read_bytes()
+
+
+def test_no_text_writes_none_of_the_input(backups):
+    assert backups("--no-text", "--out", "r")[0] == 0
+    assert "token_ids" not in lesion.load_result("r").tables["prompts"]
+    for path in Path("r").iterdir():
+        assert b"marker" not in path.read_bytes()
+        assert b"<s>" not in path.read_bytes()
+        assert b"&lt;s&gt;" not in path.read_bytes()
+
+
+def assert_refused(status, out, err, message):
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert "Traceback" not in err
+    assert not [path for path in Path().iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (None, ["--primary", "L2H6"], "L2H6 is out of range"),
+        (None, ["--primary", "\x1b[2Jnine"], "'\\x1b[2Jnine' is not a head"),
+        (None, ["--holdout", "25"], "holdout is 25"),
+        (None, ["--device", "abacus"], "device 'abacus'"),
+        (None, ["--dtype", "int8"], "dtype 'int8'"),
+        (None, ["--prompts", "absent.csv"], "absent.csv does not exist"),
+        (None, ["--out", "."], "not empty"),
+        (None, ["--out", "my prompts.csv/r"], "Cannot write"),
+        ("", [], "my prompts.csv is empty"),
+        ("prompt\nk1\n" + "w1 " * 33, [], "line 3 of my prompts.csv needs 33 tokens"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause_and_writes_nothing(backups, content, arguments, message):
+    if content is not None:
+        Path("my prompts.csv").write_text(content)
+    assert_refused(*backups(*arguments), message)
+
+
+def run_against_hub(port, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "NO_PROXY": "127.0.0.1"}
+    environment |= {"HF_HOME": str(tmp_path.with_name(f"{tmp_path.name}-cache"))}
+    arguments = [sys.executable, "-m", "lesion", "backups", "nobody/nothing", "--task", "ioi"]
+    done = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=300)
+    assert len(done.stderr.splitlines()) == 2
+    return done.returncode, done.stdout, done.stderr
+
+
+def test_an_unknown_model(tmp_path, monkeypatch):
+    class EmptyHub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        outcome = run_against_hub(hub.server_port, tmp_path, monkeypatch)
+        hub.shutdown()
+    assert_refused(*outcome, "'nobody/nothing' was not found")
+
+
+def test_no_network(tmp_path, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert_refused(*run_against_hub(deaf.getsockname()[1], tmp_path, monkeypatch), "cannot be reached")
+
+
+def test_help_does_not_import_torch():
+    arguments = [sys.executable, "-X", "importtime", "-m", "lesion", "backups", "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "--primary" in done.stdout
+    assert not {"torch", "pandas"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}

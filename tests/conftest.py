@@ -1,0 +1,44 @@
+import pytest
+
+import lesion
+from lesion.cli import main
+from tests.planted import key_prompts, planted_model, word_tokenizer
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return lesion.load("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def planted():
+    """The primary is L2H0, and its backups are L0H3 and L4H1."""
+    network = planted_model("L2H0", waking=["L4H1"], relaying=["L0H3"], helpers=["L5H2"], whisperers=["L5H5"])
+    return lesion.wrap(network, word_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def planted_folder(planted, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "planted"
+    planted.hf_model.save_pretrained(folder)
+    planted.tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def result(planted):
+    return lesion.find_backups(planted, key_prompts(48), progress=False)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Run the command line in an empty folder. Gives (exit status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

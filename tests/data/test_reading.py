@@ -1,0 +1,123 @@
+import csv
+import io
+import json
+import random
+
+import pandas as pd
+import pytest
+
+from lesion import LesionError
+from lesion.data.sources import read_prompts
+
+ROWS = [('Zoë said, "hi"  to', " None", "NA"), ("Agent", "007", "1.50"), (" two\nlines ", "é", "null")]
+HEADER = ("prompt", "answer", "wrong_answer")
+RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+
+
+def table(header=HEADER, rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+def read(tmp_path, name, content):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_prompts(path)
+
+
+def values(source):
+    return [(p.text, *p.answers, *p.wrong_answers) for p in source.prompts]
+
+
+SAVED = {
+    "clean.csv": table(),
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.tsv": table(delimiter="\t"),
+    "tabs.txt": table(delimiter="\t"),
+    "quoted.CSV": table(quoting=csv.QUOTE_ALL),
+    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "mac.csv": table().replace("\n", "\r"),
+    "bom.csv": table().encode("utf-8-sig"),
+    "utf16.csv": table().encode("utf-16"),
+    "utf16 with no mark.csv": table().encode("utf-16-be"),
+    "header case.csv": table(("Prompt ", "ANSWER", "Wrong Answer")),
+    "other tool.csv": table(("clean", "correct", "incorrect")),
+    "title.csv": "Prompts,,\n\n" + table(),
+    "excel.csv": "sep=;\n" + table(delimiter=";"),
+    "blank rows.csv": table(rows=[(), ROWS[0], ("", "", ""), *ROWS[1:], ()]),
+    "spare columns.csv": table((*HEADER, "", ""), [(*row, "", "") for row in ROWS]),
+    "joined.csv": table(rows=[ROWS[0], HEADER, *ROWS[1:]]),
+    "pandas.csv": pd.DataFrame(RECORDS).to_csv(),
+    "list.json": json.dumps(RECORDS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "prompts": RECORDS}),
+    "columns.json": json.dumps(pd.DataFrame(RECORDS).to_dict("list")),
+    "pandas.json": pd.DataFrame(RECORDS).to_json(),
+    "numbers.json": json.dumps(RECORDS).replace('"1.50"', "1.50"),
+    "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
+    "no ending": "\n".join(map(json.dumps, RECORDS)),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_prompts(tmp_path, name):
+    assert values(read(tmp_path, name, SAVED[name])) == ROWS
+
+
+@pytest.mark.parametrize("source", [RECORDS, pd.DataFrame(RECORDS), pd.DataFrame(RECORDS).to_dict("list")])
+def test_python_objects_give_the_same_prompts(source):
+    assert values(read_prompts(source)) == ROWS
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_text_survives_a_table(tmp_path, seed):
+    rng = random.Random(seed)
+    rows = [tuple("".join(rng.choices(" ,;\t|\"'\n=é語\\", k=5)) + "x" for _ in HEADER) for _ in range(6)]
+    assert values(read(tmp_path, "p.csv", table(rows=rows, delimiter=rng.choice(",;\t|")))) == rows
+
+
+def test_a_text_file_is_one_prompt_a_line(tmp_path):
+    lines = ['"Well", she said; so', "  indented, text, and more words here ", "[1] A note"]
+    assert values(read(tmp_path, "p.txt", "\r\n\r\n".join(lines))) == [(line,) for line in lines]
+
+
+def test_characters_that_are_easy_to_overlook_are_kept_with_a_warning(tmp_path):
+    source = read(tmp_path, "p.txt", "a b\na\xa0b\na b \n")
+    assert values(source) == [("a b",), ("a\xa0b",), ("a b ",)]
+    assert "(U+00A0) at line 2" in source.warnings[0]
+    assert "line 3" in source.warnings[1]
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
+    assert values(read(tmp_path, "p.tsv", 'prompt\tanswer\n"Go," said\tAnn\n')) == [('"Go," said', "Ann")]
+
+
+def test_lists_of_answers_and_labels_are_kept():
+    (prompt,) = read_prompts([{"prompt": "a", "answer": ["b", 17], "Group": 3}]).prompts
+    assert (prompt.answers, prompt.labels) == (("b", "17"), {"group": "3"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.csv", "", "p.csv is empty"),
+        ("p.txt", " \n\n", "is empty"),
+        ("p.csv", "prompt,answer\n", "is empty"),
+        ("p.json", "[]", "is empty"),
+        ("p.csv", "sentence,label\na,b\n", "no column named 'prompt'"),
+        ("p.csv", "prompt,answer\na,b\nWell, then,c\n", "Line 3 of p.csv has 3 cells"),
+        ("p.csv", 'prompt,answer\n"a\nb",c\nd,\n', "no 'answer' at line 4"),
+        ("p.csv", 'prompt,answer\n"open,b\nc,d\n', "quotation marks at line 2"),
+        ("p.csv", "prompt,Prompt\na,b\n", "two columns named 'prompt'"),
+        ("p.csv", "prompt,wrong_answer\na,b\n", "no right ones"),
+        ("p.csv", "prompt\n日本の首都は\n".encode("shift_jis"), "Line 2 of p.csv is not valid UTF-8"),
+        ("p.csv", "prompt\nСтолица России это город\n".encode("cp1251"), "not valid UTF-8"),  # noqa: RUF001
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": }\n', "Line 2 of p.jsonl is not valid JSON"),
+        ("p.json", '[{"prompt": [{"role": "user"}]}]', "item 1 of p.json"),
+        ("p.json", '[{"prompt": "\\ud800"}]', "half of a Unicode character"),
+        ("p.xlsx", b"PK\x03\x04", "workbook"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_its_cause(tmp_path, name, content, message):
+    with pytest.raises(LesionError, match=message):
+        read(tmp_path, name, content)

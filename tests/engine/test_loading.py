@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import lesion
+from tests import tiny
+from tests.planted import key_prompts, word_tokenizer
+
+
+def state_of(network):
+    return (
+        [
+            (sorted(vars(m)), m.training, len(m._forward_hooks), len(m._forward_pre_hooks))
+            for m in network.modules()
+        ],
+        [(p.requires_grad, p.grad, p.detach().sum().item()) for p in network.parameters()],
+        network.config._attn_implementation,
+    )
+
+
+def search(model):
+    return lesion.find_backups(model, key_prompts(6), primary="L1H0", progress=False)
+
+
+@pytest.mark.parametrize("interrupt_after", [None, 1, 3, 9])
+def test_a_wrapped_model_is_left_as_it_was(interrupt_after):
+    network, calls = tiny.network("gpt2", hidden_size=256).train(), []
+    network.transformer.wpe.weight.requires_grad_(False)
+    stop = [None]
+
+    def users_hook(*_):
+        calls.append(None)
+        if len(calls) == stop[0]:
+            raise KeyboardInterrupt
+
+    network.transformer.ln_f.register_forward_hook(users_hook)
+    before = state_of(network)
+    model = lesion.wrap(network, word_tokenizer())
+    if interrupt_after:
+        stop[0] = len(calls) + interrupt_after
+        with pytest.raises(KeyboardInterrupt):
+            search(model)
+    else:
+        # Equal results also show that dropout was off.
+        assert search(model).tables["scores"].equals(search(model).tables["scores"])
+    assert state_of(network) == before
+    count = len(calls)
+    network(torch.tensor([[1, 2]]))
+    assert len(calls) == count + 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_screen_works_where_the_caller_turned_gradients_off(mode):
+    expected = search(tiny.model("gpt2")).tables["scores"]
+    with mode():
+        assert search(tiny.model("gpt2")).tables["scores"].equals(expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("bloom", {}), ("gpt_neo", {"attention_types": [[["global"], 4]]}), ("bert", {})]
+)
+def test_an_architecture_that_cannot_be_run_exactly_is_refused_by_name(family, changes):
+    with pytest.raises(lesion.LesionError, match=f"architecture {family}"):
+        lesion.wrap(tiny.network(family, **changes), word_tokenizer())
+
+
+def test_the_self_check_catches_tokens_that_mix_outside_attention():
+    network = tiny.network("llama")
+    network.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output.cumsum(1))
+    with pytest.raises(lesion.LesionError, match="away from a plain forward pass"):
+        lesion.wrap(network, word_tokenizer())
+
+
+def test_wrap_names_a_wrong_argument():
+    network = tiny.network("gpt2")
+    with pytest.raises(lesion.LesionError, match="AutoModelForCausalLM"):
+        lesion.wrap(network.transformer, word_tokenizer())
+    with pytest.raises(lesion.LesionError, match="not a str"):
+        lesion.wrap(network, "gpt2")
+
+
+def test_half_precision_runs_and_warns():
+    result = search(lesion.wrap(tiny.network("llama").to(torch.bfloat16), word_tokenizer()))
+    assert result.tables["scores"]["gain"].notna().all()
+    assert any("bfloat16" in warning for warning in result.warnings)
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["transformer.h.1.mlp.c_fc.weight"]
+    save_file(weights, folder / "other")
+    (folder / "other").replace(folder / "model.safetensors")
+
+
+def ask_for_own_code(folder):
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.C"}})
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (drop_a_weight, "lacks 1 of the weights"),
+        (ask_for_own_code, "needs its own code"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "could not be loaded"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+    ],
+)
+def test_a_damaged_folder_is_refused(planted_folder, tmp_path, damage, message):
+    folder = shutil.copytree(planted_folder, tmp_path / "model")
+    damage(folder)
+    with pytest.raises(lesion.LesionError, match=message):
+        lesion.load(folder)
+    assert not (folder / "ran").exists()

@@ -1,0 +1,136 @@
+import copy
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import lesion
+from lesion.data.examples import Example
+from lesion.engine import kernels, plain, sweep
+from lesion.engine.batching import split_blocks
+from lesion.engine.edits import INTACT, Resample, Zero, ablate
+from lesion.engine.layout import pack
+from lesion.engine.replacements import mean_outputs
+from lesion.engine.runner import running
+from lesion.engine.work import Trial, merge
+from lesion.units import Head
+from tests import tiny
+from tests.planted import word_tokenizer
+
+
+def trials_for(replacement):
+    base = ablate([Head(1, 2), Head(2, 0)], replacement)
+    singles = [ablate([head], replacement) for head in (Head(0, 1), Head(1, 3), Head(3, 3))]
+    return [Trial(INTACT), Trial(base), *(Trial(edit, b) for b in (INTACT, base) for edit in singles)]
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    np.testing.assert_allclose(found.energy, expected.energy, atol=tolerance, rtol=0, equal_nan=False)
+    np.testing.assert_allclose(found.metric, expected.metric, atol=tolerance, rtol=0, equal_nan=False)
+    np.testing.assert_array_equal(found.correct, expected.correct)
+
+
+@pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_sweep_equals_its_plain_twin(family, ablation):
+    model, examples = tiny.model(family), tiny.examples(5, seed=len(family))
+    with running(model) as runner:
+        replacement = {"zero": Zero(), "mean": mean_outputs(runner, examples), "resample": Resample()}[
+            ablation
+        ]
+        found = sweep.measure(runner, examples, trials_for(replacement))
+    assert found.energy[1:].mean(1).min() > 2e-4
+    assert_same(found, plain.measure(model, examples, trials_for(replacement)))
+
+
+@pytest.mark.parametrize("answers", [0, 1, 2])
+@pytest.mark.parametrize("seed", range(3))
+def test_every_metric_equals_the_twin_under_mixed_edits(answers, seed):
+    model, examples = tiny.model("gpt2"), tiny.examples(7, seed, answers)
+    with running(model) as runner:
+        mixed = ablate([Head(0, 0)], mean_outputs(runner, examples)) | ablate([Head(0, 1)], Resample())
+        trials = [Trial(mixed), Trial(ablate([Head(2, 2)], Zero()), mixed)]
+        found = sweep.measure(runner, examples, trials)
+    assert_same(found, plain.measure(model, examples, trials))
+
+
+def test_a_model_wide_enough_for_the_fast_kernels_equals_the_twin(monkeypatch):
+    model = lesion.wrap(tiny.network("gpt2", hidden_size=256), word_tokenizer())
+    examples, trials = tiny.examples(4), trials_for(Zero())
+    expected = plain.measure(model, examples, trials)
+    for room in (2**30, 0):
+        monkeypatch.setattr(kernels, "_PACKED_BYTES", room)
+        with running(model) as runner:
+            assert_same(sweep.measure(runner, examples, trials), expected)
+
+
+def test_ablation_equals_zeroing_the_projections_columns():
+    model = tiny.model("llama")  # Its heads are 16 wide, not 32 / 4.
+    cut = copy.deepcopy(model.hf_model)
+    cut.model.layers[1].self_attn.o_proj.weight.data[:, 32:48] = 0
+    expected = cut(torch.tensor([[5, 0, 7, 8]])).logits[0, -1].log_softmax(-1)[9].item()
+    with running(model) as runner:
+        found = sweep.measure(
+            runner, [Example(0, (5, 0, 7, 8), ((9,),))], [Trial(ablate([Head(1, 2)], Zero()))]
+        )
+    assert found.metric[0, 0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_resampling_every_head_gives_the_donors_metric():
+    model = tiny.model("gpt2")
+    example = Example(0, (3, 4, 5, 9), ((7,),), donor=(6, 1, 2, 9))
+    with running(model) as runner:
+        patched = sweep.measure(runner, [example], [Trial(ablate(model.heads, Resample()))])
+        donor = sweep.measure(runner, [replace(example, context=example.donor)], [Trial(INTACT)])
+    assert patched.metric == pytest.approx(donor.metric, abs=1e-5)
+
+
+def test_the_mean_is_by_distance_from_the_end_and_keeps_the_first_token_apart():
+    model, seen = tiny.model("gpt2"), []
+    contexts = [(1, 2, 3), (4, 5, 6), (7, 8, 9, 10, 11)]
+    projection = model.hf_model.transformer.h[2].attn.c_proj
+    with projection.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])), torch.no_grad():
+        for context in contexts:
+            model.hf_model(torch.tensor([context]))
+    with running(model) as runner:
+        table = mean_outputs(runner, [Example(row, context) for row, context in enumerate(contexts)]).table
+    slots = [[x[:1] for x in seen], [x[-1:] for x in seen], [x[1:-1] for x in seen]]
+    torch.testing.assert_close(table[2].flatten(1), torch.stack([torch.cat(s).mean(0) for s in slots]))
+
+
+def test_batching_order_and_splitting_the_work_change_no_number():
+    model, examples, trials = tiny.model("mistral"), tiny.examples(12), trials_for(Resample())
+    with running(model) as runner:
+        assert len(split_blocks(runner, examples)) == 1
+        whole = sweep.measure(runner, examples, trials)
+    outcomes = []
+    for worker in range(2):
+        with running(model, memory=150_000) as runner:
+            assert 2 < len(split_blocks(runner, examples)) < 12
+            items = sweep.plan(runner, examples, trials)[worker::2]
+            items.sort(key=lambda item: (item.examples, random.Random(item.trial).random()))
+            outcomes += sweep.execute(runner, examples, trials, items)
+    assert_same(merge(reversed(outcomes), len(trials), len(examples)), whole, tolerance=2e-5)
+
+
+def test_a_block_holds_each_prefix_once_and_no_padding():
+    examples = [Example(0, (1, 2, 3)), Example(1, (1, 2, 4, 5, 6)), Example(2, (1, 2, 3)), Example(3, (2,))]
+    block = pack(examples, torch.device("cpu"))
+    assert block.tokens.tolist() == [1, 2, 3, 4, 5, 6, 2]
+    assert block.positions.tolist() == [0, 1, 2, 2, 3, 4, 0]
+    assert block.reads.tolist() == [2, 5, 2, 6]
+
+
+def test_no_layer_is_computed_twice_for_the_same_edits():
+    model, calls = lesion.wrap(tiny.network("gpt2"), word_tokenizer()), []
+    for index, block in enumerate(model.hf_model.transformer.h):
+        block.mlp.c_fc.register_forward_pre_hook(lambda _, args, i=index: calls.append((i, args[0].shape[1])))
+    base, edit = ablate([Head(3, 0)], Zero()), ablate([Head(1, 0)], Zero())
+    with running(model) as runner:
+        sweep.measure(
+            runner, [Example(0, (1, 2, 3)), Example(1, (1, 2, 4))], [Trial(edit, base), Trial(edit)]
+        )
+    intact, last = [(0, 4), (1, 4), (2, 4), (3, 2)], [(3, 2)]
+    assert calls == intact + last + intact[1:] + last

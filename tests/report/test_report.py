@@ -1,0 +1,55 @@
+import html
+from html.parser import HTMLParser
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+import lesion
+from tests.planted import key_prompts, planted_model, word_tokenizer
+
+MARKUP = "<script>alert(1)</script>"
+
+
+def elements(page):
+    found = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(page)
+    return found
+
+
+def test_the_page_holds_the_finding_and_every_figure_and_needs_no_network(result):
+    page = result.to_html()
+    assert result.summary["finding"] in html.unescape(page)
+    links = [
+        value
+        for _, attributes in elements(page)
+        for key, value in attributes.items()
+        if key in ("src", "href")
+    ]
+    assert all(link.startswith("data:") for link in links)
+    assert sum(link.startswith("data:image/svg") for link in links) == len(result.figures()) == 4
+
+
+def test_the_maps_put_each_head_in_its_cell(result):
+    settings = dict(matplotlib.rcParams)
+    figure = result.figures()["maps"]
+    assert isinstance(figure, Figure)
+    gains = figure.axes[2].collections[0].get_array()
+    assert gains[0, 3] == result.tables["scores"].set_index("unit").loc["L0H3", "gain"]
+    assert gains[2, 0] is np.ma.masked
+    assert dict(matplotlib.rcParams) == settings
+
+
+def test_users_text_stays_text():
+    network, tokenizer = planted_model("L1H0"), word_tokenizer()
+    network.config.name_or_path = MARKUP
+    network.resize_token_embeddings(len(tokenizer) + tokenizer.add_tokens([MARKUP]), mean_resizing=False)
+    prompts = [row | {"prompt": f"{MARKUP} {row['prompt']}"} for row in key_prompts(4)]
+    result = lesion.find_backups(lesion.wrap(network, tokenizer), prompts, progress=False)
+    result.warnings.append(MARKUP)
+    assert f'">{html.escape(MARKUP)}</span>' in result.to_html()
+    assert "script" not in {tag for tag, _ in elements(result.to_html())}
+    ((tag, frame),) = elements(result._repr_html_())
+    assert (tag, frame["srcdoc"]) == ("iframe", result.to_html())

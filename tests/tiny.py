@@ -1,0 +1,66 @@
+"""Tiny random models of real architectures, and awkward examples for them."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import lesion
+from lesion.data.examples import Example
+from tests.planted import word_tokenizer
+
+VOCABULARY = 50
+_GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
+FAMILIES = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"intermediate_size": 48},
+    "llama": _GROUPED | {"head_dim": 16},
+    "mistral": _GROUPED | {"sliding_window": 4},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED | {"head_dim": 16},
+    "qwen3_moe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma2": _GROUPED
+    | {"head_dim": 16, "sliding_window": 4, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GROUPED
+    | {"head_dim": 16, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "olmo2": _GROUPED,
+    "olmo3": _GROUPED | {"sliding_window": 4},
+    "phi3": _GROUPED,
+}
+
+
+@torch.no_grad()
+def network(family, **changes):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
+    special = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+    config = AutoConfig.for_model(family, **(sizes | special | FAMILIES.get(family, {}) | changes))
+    model = AutoModelForCausalLM.from_config(config).eval()
+    # Gains that start at one and biases that start at zero would hide mistakes.
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) * (
+            0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
+        )
+    return model
+
+
+@cache
+def model(family):
+    return lesion.wrap(network(family), word_tokenizer())
+
+
+def examples(n, seed=0, answers=2):
+    """Unequal lengths, shared prefixes, repeats, answers of several tokens, and donors of any length."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(low, high):
+        return tuple(rng.integers(VOCABULARY, size=rng.integers(low, high + 1)).tolist())
+
+    stem, made = tokens(10, 10), []
+    for row in range(n):
+        context = stem[: rng.integers(1, 11)] + tokens(0, 2)
+        donor = stem[:2] + tokens(len(context), len(context)) if row % 2 else tokens(1, 9)
+        sets = [tuple(tokens(1, 3) for _ in range(rng.integers(1, 3))) for _ in range(answers)]
+        made.append(Example(row, context, *sets, donor=donor[: len(context)] if row % 2 else donor))
+    return made
