@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test install lint bench
+
+demo: install
+	$(BIN)/lesion backups openai-community/gpt2 --task ioi --primary L9H9,L9H6,L10H0
+
+test: install
+	$(BIN)/pytest
+
+install: .venv/.installed
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv-peers/.installed
+	.venv-peers/bin/python benchmarks/speed.py
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lesion needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# The peers limit which transformers can be used, so they get an environment of their own.
+.venv-peers/.installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r benchmarks/requirements.txt -e .
+	touch $@
