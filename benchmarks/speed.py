@@ -1,7 +1,8 @@
 """Time GPT-2 head sweeps beside TransformerLens, nnsight and a hook loop, in one process. See `make bench`.
 
-lesion runs whole, set-up included. The others are timed on one head of every layer, after a warm-up,
-and scaled to all heads. Loading is not timed. All must give the same energies.
+lesion runs whole, set-up included, and the median of three runs counts. The others are timed on one head
+of every layer, after a warm-up, and scaled to all heads. Loading is not timed.
+All must give the same energies.
 """
 
 import platform
@@ -88,22 +89,28 @@ def compare(title: str, model: lesion.Model, texts: list[str]) -> None:
     examples = [Example(row, tuple(ids)) for row, ids in enumerate(tokens.tolist())]
     print(f"\n{title}: {tokens.shape[0]} prompts × {tokens.shape[1]} tokens", flush=True)
 
-    rates = multiply_rates()
-    ours, energies = timed(lambda: exact_sweep(model, examples))
-    rates = {name: max(rate, rates[name]) for name, rate in multiply_rates().items()}
-    search, _ = timed(lambda: lesion.find_backups(model, texts, primary=PRIMARY, holdout=0, progress=False))
+    # A shared machine drifts, so lesion is timed again before each of the others.
+    sweeps, searches, rates, others = [], [], [], {}
+    for name, make in OTHERS.items():
+        rates.append(multiply_rates())
+        seconds, energies = timed(lambda: exact_sweep(model, examples))
+        sweeps.append(seconds)
+        searches.append(
+            timed(lambda: lesion.find_backups(model, texts, primary=PRIMARY, holdout=0, progress=False))[0]
+        )
+        others[name] = sample_sweep(make, tokens)
     with mock.patch.object(kernels, "onednn_works", return_value=False):
         without, _ = timed(lambda: exact_sweep(model, examples))
+    ours, search = np.median(sweeps), np.median(searches)
+    print(f"  lesion: sweep {ours:.1f} s {np.round(sweeps, 1)}, {without:.1f} s without oneDNN")
+    print(f"  lesion: default search {search:.1f} s {np.round(searches, 1)}")
     reached = sweep_gflop(model, examples) / ours
-    print(f"  lesion: sweep {ours:.1f} s ({without:.1f} s without oneDNN), default search {search:.1f} s")
-    print(
-        f"  {reached:.0f} GFLOP/s: "
-        + ", ".join(f"{reached / r:.0%} of {n} ({r:.0f})" for n, r in rates.items())
-    )
+    for library in rates[0]:
+        best = max(rate[library] for rate in rates)
+        print(f"  {reached:.0f} GFLOP/s is {reached / best:.0%} of {library}'s best, {best:.0f}")
 
     expected = energies[[model.heads.index(head) for head in SAMPLE]]
-    for name, make in OTHERS.items():
-        each, found = sample_sweep(make, tokens)
+    for name, (each, found) in others.items():
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
         one, two = each * len(model.heads), 2 * each * (len(model.heads) - len(PRIMARY))
         print(

@@ -36,5 +36,6 @@ def _costs(runner: Runner, gradients: bool) -> tuple[int, int]:
     anatomy = runner.model.anatomy
     heads = anatomy.n_heads * anatomy.head_width
     working = 3 * anatomy.inner_width + 4 * anatomy.width + 6 * heads
-    kept = working if gradients else anatomy.width + 2 * heads
+    # The screen holds two graphs, which share their first layers.
+    kept = 3 * working // 2 if gradients else anatomy.width + 2 * heads
     return runner.model.dtype.itemsize * (working + kept * len(anatomy.layers)), 4 * 6 * anatomy.vocabulary

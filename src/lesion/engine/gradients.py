@@ -17,7 +17,7 @@ from lesion.engine.edits import INTACT, Edits, Replacement
 from lesion.engine.layout import Block, pack, unshared
 from lesion.engine.readout import Readout
 from lesion.engine.replacements import Replacer
-from lesion.engine.runner import Runner
+from lesion.engine.runner import Runner, Trace
 from lesion.progress import SILENT, Progress
 from lesion.stats.seeds import stream
 
@@ -40,18 +40,18 @@ def estimate_energies(
     """
     model = runner.model
     energies = np.zeros((2, model.n_layers, model.n_heads, len(examples)))
-    replacements = {replacement} | {edit.replacement for edit in base}
     for indices, block in _blocks(runner, examples, progress):
-        replacer = Replacer(runner, block, replacements)
-        for state, edits in enumerate((INTACT, base)):
-            logits, gates = _gated_pass(runner, block, replacer, edits, replacement)
-            if state == 0:
-                probabilities = logits[: len(indices)].detach().softmax(-1)
-            for draw in range(draws):
-                direction = torch.zeros_like(logits)
-                direction[: len(indices)] = _fisher_direction(probabilities, block.examples, seed, draw)
-                (slopes,) = torch.autograd.grad(logits, gates, direction, retain_graph=draw < draws - 1)
+        gated, rows = _Gated(runner, block, replacement, base), len(indices)
+        # The second pass reuses the first one's layers, and their graph, up to the first edit.
+        states = [gated.forward(INTACT), gated.forward(base, start=min(edit.target.layer for edit in base))]
+        probabilities = states[0][:rows].detach().softmax(-1)
+        for draw in range(draws):
+            direction = torch.zeros_like(states[0])
+            direction[:rows] = _fisher_direction(probabilities, block.examples, seed, draw)
+            for state in range(2):
+                (slopes,) = torch.autograd.grad(states[state], gated.gates, direction, retain_graph=True)
                 energies[state][..., indices] += _by_head(slopes) ** 2 / draws
+        del gated, states  # Free this block's graph before the next is built.
     return energies
 
 
@@ -66,11 +66,11 @@ def direct_effects(
     model = runner.model
     effects = np.zeros((model.n_layers, model.n_heads, len(examples)))
     for indices, block in _blocks(runner, examples, progress):
-        replacer = Replacer(runner, block, {replacement})
-        logits, gates = _gated_pass(runner, block, replacer, INTACT, replacement, direct=True)
+        gated = _Gated(runner, block, replacement, INTACT)
+        logits = gated.forward(INTACT, direct=True)
         with torch.enable_grad():
             score = Readout(block, logits).answer_score(logits).sum()
-        effects[..., indices] = _by_head(torch.autograd.grad(score, gates)[0])
+        effects[..., indices] = _by_head(torch.autograd.grad(score, gated.gates)[0])
     return effects
 
 
@@ -83,28 +83,26 @@ def _blocks(
         yield indices, pack([examples[i] for i in indices], runner.model.device, unshared)
 
 
-def _gated_pass(
-    runner: Runner,
-    block: Block,
-    replacer: Replacer,
-    edits: Edits,
-    replacement: Replacement,
-    *,
-    direct: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """[R, vocabulary] logits, and the [layers, examples, heads] gates that they depend on."""
-    model = runner.model
-    shape = (model.n_layers, len(block.examples), model.n_heads)
-    gates = torch.zeros(shape, device=model.device, requires_grad=True)
-    edited = replacer.rewrite(edits)
+class _Gated:
+    """Passes over one block whose logits depend on `gates`, which is [layers, examples, heads]."""
 
-    def gated(layer: int, heads: Tensor) -> Tensor:
-        heads = edited(layer, heads)
-        step = replacer.values(replacement, layer, heads) - heads.detach()
-        return heads + (gates[layer, block.owners, :, None] * step).to(heads.dtype)
+    def __init__(self, runner: Runner, block: Block, replacement: Replacement, base: Edits) -> None:
+        model = runner.model
+        self._runner, self._block, self._replacement, self._trace = runner, block, replacement, Trace()
+        self._replacer = Replacer(runner, block, {replacement} | {edit.replacement for edit in base})
+        shape = (model.n_layers, len(block.examples), model.n_heads)
+        self.gates = torch.zeros(shape, device=model.device, requires_grad=True)
 
-    with torch.enable_grad():
-        return runner.forward(block, gated, direct=direct), gates
+    def forward(self, edits: Edits, *, start: int = -1, direct: bool = False) -> Tensor:
+        edited = self._replacer.rewrite(edits)
+
+        def gated(layer: int, heads: Tensor) -> Tensor:
+            heads = edited(layer, heads)
+            step = self._replacer.values(self._replacement, layer, heads) - heads.detach()
+            return heads + (self.gates[layer, self._block.owners, :, None] * step).to(heads.dtype)
+
+        with torch.enable_grad():
+            return self._runner.forward(self._block, gated, trace=self._trace, start=start, direct=direct)
 
 
 def _fisher_direction(probabilities: Tensor, examples: Sequence[Example], seed: int, draw: int) -> Tensor:

@@ -83,8 +83,6 @@ def find_backups(
             heads, extra_tables["proposal"] = propose_primaries(
                 runner, study.search, replacement, seed, shown
             )
-        overall = sweep.measure(runner, study.examples, [Trial(INTACT), Trial(ablate(heads, replacement))])
-        check_finite(overall.metric)
         search = Search(
             runner, study.search, heads, replacement, min_gain=min_gain, seed=seed, progress=shown
         )
@@ -94,8 +92,13 @@ def find_backups(
             search.screen_and_verify()
         gains = search.gains()
         backups = [search.candidates[index] for index in gains.order if gains.clears[index]]
+        held_out = sweep.measure(runner, study.held_out, [Trial(INTACT), Trial(ablate(heads, replacement))])
         check = knock_out(runner, study.held_out, heads, backups, replacement, seed, shown)
 
+    by_row = np.argsort([example.row for example in study.search + study.held_out])
+    metric = np.hstack([search.states.metric, held_out.metric])[:, by_row]
+    accuracy = np.hstack([search.states.correct, held_out.correct]).mean(1)
+    check_finite(metric)
     if (agreement := search.agreement()) is not None:
         extra_tables["screen"] = agreement
     summary = {
@@ -103,10 +106,10 @@ def find_backups(
         "primary": [str(head) for head in heads],
         "primary_proposed": given is None,
         "metric": study.metric.value,
-        "metric_clean": float(overall.metric[0].mean()),
-        "metric_without_primary": float(overall.metric[1].mean()),
-        "accuracy_clean": float(overall.correct[0].mean()),
-        "accuracy_without_primary": float(overall.correct[1].mean()),
+        "metric_clean": float(metric[0].mean()),
+        "metric_without_primary": float(metric[1].mean()),
+        "accuracy_clean": float(accuracy[0]),
+        "accuracy_without_primary": float(accuracy[1]),
         "n_prompts": len(study.source.prompts),
         "n_held_out": len(study.held_out),
         "primary_energy": search.primary_energy,
@@ -145,7 +148,7 @@ def find_backups(
             **check.tables,
             **extra_tables,
             "prompts": study.table(keep_text=keep_text).assign(
-                metric_clean=overall.metric[0], metric_without_primary=overall.metric[1]
+                metric_clean=metric[0], metric_without_primary=metric[1]
             ),
         },
         arrays={

@@ -10,7 +10,7 @@ from lesion.data.examples import Example
 from lesion.engine import gradients, sweep
 from lesion.engine.edits import INTACT, Replacement, ablate
 from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
+from lesion.engine.work import Measurements, Trial
 from lesion.errors import LesionError
 from lesion.methods.backups.scoring import ROUNDING, Gains, score_gains
 from lesion.progress import Progress
@@ -23,8 +23,8 @@ _LEADERS = 16
 _SPARE = 2
 _BY_GROWTH = 4
 _SPOT_CHECKS = 4
-# Prompts × draws of the screen. Few prompts get more draws each, for the same noise at the same cost.
-_SAMPLES = 192
+# Prompts × draws of the screen. Few prompts get more draws each, up to 8, to keep the noise down.
+_SAMPLES = 128
 
 
 class Search:
@@ -51,8 +51,14 @@ class Search:
         self.energies = np.zeros((2, len(self.candidates), len(examples)))
         self.effects = np.full_like(self.energies, np.nan)
         """The metric after ablating the candidate, minus before. NaN where it was not measured."""
+        self.states = Measurements(*np.zeros((3, 2, len(examples))))
+        """[2, prompts] with no candidate ablated."""
         self.exact = np.zeros(len(self.candidates), dtype=bool)
-        self.primary_energy = 0.0
+
+    @property
+    def primary_energy(self) -> float:
+        """Of removing the primaries. 0 until something is measured."""
+        return float(self.states.energy[1].mean())
 
     def gains(self) -> Gains:
         single, conditional = self.energies
@@ -68,7 +74,7 @@ class Search:
             self._examples,
             self._base,
             self._replacement,
-            draws=min(max(math.ceil(_SAMPLES / len(self._examples)), 2), 16),
+            draws=min(max(math.ceil(_SAMPLES / len(self._examples)), 2), 8),
             seed=self._seed,
             progress=self._progress.at(f"Screening {len(self.candidates)} heads with gradients"),
         )
@@ -104,7 +110,7 @@ class Search:
         self.energies[:, indices] = values.energy[:-2].reshape(shape)
         self.effects[:, indices] = values.metric[:-2].reshape(shape) - values.metric[-2:, None]
         self.exact[indices] = True
-        self.primary_energy = float(values.energy[-1].mean())
+        self.states = Measurements(values.energy[-2:], values.metric[-2:], values.correct[-2:])
 
     def agreement(self) -> pd.DataFrame | None:
         """The screen's estimate beside the exact value, for each verified head. None without a screen."""
