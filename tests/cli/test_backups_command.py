@@ -13,7 +13,7 @@ import pytest
 
 import lesion
 from lesion.report.repeat import command
-from tests.planted import key_prompts
+from tests.planted import key_prompts, planted_model
 
 
 @pytest.fixture
@@ -42,6 +42,23 @@ def test_the_reports_command_repeats_the_result(backups, cli):
     assert first.summary["primary"] == ["L2H0", "L1H1"]
     assert cli(*shlex.split(command(first))[1:], "--out", "b")[0] == 0
     assert Path("a/result.json").read_bytes() == Path("b/result.json").read_bytes()
+
+
+def test_overwrite_never_takes_the_users_own_file(backups):
+    Path("mine").mkdir()
+    content = Path("my prompts.csv").rename("mine/prompts.csv").read_bytes()
+    status, _, err = backups("--prompts", "mine/prompts.csv", "--out", "mine", "--overwrite")
+    assert (status, Path("mine/prompts.csv").read_bytes()) == (2, content)
+    assert err.startswith("Error: mine/prompts.csv is not part of an earlier result")
+
+
+def test_new_weights_in_the_same_folder_do_not_replace_the_old_result(cli, planted):
+    Path("p.txt").write_text("<s> k1 ?\n<s> k2 ?")
+    planted.tokenizer.save_pretrained("model")
+    for seed in range(2):
+        planted_model("L1H0", seed=seed).save_pretrained("model")
+        assert cli("backups", "model", "--prompts", "p.txt")[0] == 0
+    assert len(list(Path("runs").iterdir())) == 2
 
 
 def test_no_text_writes_none_of_the_input(backups):

@@ -64,7 +64,7 @@ def test_a_file_as_people_save_it_gives_the_clean_prompts(tmp_path, name):
     assert values(read(tmp_path, name, SAVED[name])) == ROWS
 
 
-@pytest.mark.parametrize("source", [RECORDS, pd.DataFrame(RECORDS), pd.DataFrame(RECORDS).to_dict("list")])
+@pytest.mark.parametrize("source", [RECORDS, pd.DataFrame(RECORDS), pd.DataFrame(RECORDS).to_dict("series")])
 def test_python_objects_give_the_same_prompts(source):
     assert values(read_prompts(source)) == ROWS
 
@@ -86,6 +86,27 @@ def test_characters_that_are_easy_to_overlook_are_kept_with_a_warning(tmp_path):
     assert values(source) == [("a b",), ("a\xa0b",), ("a b ",)]
     assert "(U+00A0) at line 2" in source.warnings[0]
     assert "line 3" in source.warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected", "warning"),
+    [
+        ("p.txt", "hot, cold\ndirty, clean\n", [("hot, cold",), ("dirty, clean",)], None),
+        ("p.txt", "prompt,answer,name of group\na,b,c\n", [("a", "b")], None),
+        ("p.tsv", "prompt\nYou can call, text, or\n", [("You can call, text, or",)], None),
+        ("p.json", '{"prompt": "def f():", "answer": "\\n"}', [("def f():", "\n")], None),
+        ("p.csv", "prompt,correct\na,True\n", [("a",)], None),
+        ("p.csv", "prompt,target\na,b\n", [("a",)], "'target' was kept as a label"),
+        ("p.csv", "prompt,answer,wrong_anwser\na,b,c\n", [("a", "b")], "'wrong_answer' column"),
+        ("p.csv", "prompt,answer\na,['b']\n", [("a", "['b']")], "looks like a list"),
+        ("p.csv", "Title\nprompt\na\n", [("a",)], "Line 2 of p.csv was taken as the header"),
+        ("p.tsv", 'prompt\tanswer\n"a\tb\nc"\td\n', [("a\tb\nc", "d")], "joined several lines"),
+    ],
+)
+def test_input_that_could_be_misread(tmp_path, name, content, expected, warning):
+    source = read(tmp_path, name, content)
+    assert values(source) == expected
+    assert [warning in text for text in source.warnings] == ([True] if warning else [])
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(tmp_path):
@@ -115,6 +136,7 @@ def test_lists_of_answers_and_labels_are_kept():
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": }\n', "Line 2 of p.jsonl is not valid JSON"),
         ("p.json", '[{"prompt": [{"role": "user"}]}]', "item 1 of p.json"),
         ("p.json", '[{"prompt": "\\ud800"}]', "half of a Unicode character"),
+        ("p.csv", "question,answer\nhot,cold\ndirty,clean\nup,down\n", "no column named 'prompt'"),
         ("p.xlsx", b"PK\x03\x04", "workbook"),
     ],
 )

@@ -30,6 +30,7 @@ def encode(encoder, text, *answers):
         ("to the year 17", "35", "to the year 1735"),
         ("It costs $", "5", "It costs $5"),
         ('He said "', "no", 'He said "no'),
+        ('say("hello', '"', 'say("hello"'),
         ("Answer:", "yes", "Answer: yes"),
         ("Answer:\n", "yes", "Answer:\nyes"),
         ("日本の首都は", "東京", "日本の首都は東京"),
@@ -43,9 +44,13 @@ def test_prompt_and_answer_are_tokenised_as_one_text(encoder, text, answer, whol
 
 def test_a_token_that_spans_the_join_goes_to_the_answer_with_a_warning(encoder):
     warnings = []
-    (example,) = encoder.examples([Prompt("In the year 19", ("99",), place="line 7")], warnings)
+    (example,) = encoder.examples(
+        [Prompt("In the year 19", ("99",), (), "On the day 19", place="line 7")], warnings
+    )
     assert encoder.pieces(example.answers[0]) == [" 1999"]
+    assert encoder.pieces(example.donor) == ["On", " the", " day"]
     assert "line 7" in warnings[0]
+    assert "continues the last number" in warnings[1]
 
 
 def test_answers_that_share_a_first_token_stay_distinct(encoder):

@@ -74,6 +74,33 @@ def test_the_self_check_catches_tokens_that_mix_outside_attention():
         lesion.wrap(network, word_tokenizer())
 
 
+def test_modules_and_hooks_added_after_wrapping_are_taken_into_account():
+    network = tiny.network("llama")
+    stale = lesion.wrap(network, word_tokenizer())
+
+    class Adapted(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.extra = base, torch.nn.Linear(64, 32)
+
+        def forward(self, x):
+            return self.base(x) + self.extra(x)
+
+    for layer in network.model.layers:
+        layer.self_attn.o_proj = Adapted(layer.self_attn.o_proj)
+        layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0] * 2)
+    assert (
+        search(stale).tables["scores"].equals(search(lesion.wrap(network, word_tokenizer())).tables["scores"])
+    )
+
+
+def test_a_model_made_in_inference_mode_is_refused():
+    with torch.inference_mode():
+        network = tiny.network("gpt2")
+    with pytest.raises(lesion.LesionError, match="inference_mode"):
+        lesion.wrap(network, word_tokenizer())
+
+
 def test_wrap_names_a_wrong_argument():
     network = tiny.network("gpt2")
     with pytest.raises(lesion.LesionError, match="AutoModelForCausalLM"):

@@ -4,7 +4,12 @@ import pytest
 import torch
 
 import lesion
+from lesion.engine.edits import Zero
+from lesion.engine.runner import running
+from lesion.methods.backups.knockout import knock_out
 from lesion.methods.backups.scoring import score_gains
+from lesion.methods.study import prepare
+from lesion.progress import SILENT
 from lesion.stats.bootstrap import Bootstrap
 from lesion.units import parse_head
 from tests import tiny
@@ -49,8 +54,32 @@ def test_a_head_that_wakes_up_against_the_answer_is_not_confirmed():
     network = planted_model("L1H0", waking=["L3H0"])
     network.transformer.h[3].attn.c_proj.weight.data[:8] *= -1
     result = find(lesion.wrap(network, word_tokenizer()), key_prompts(48), primary="L1H0")
-    assert result.summary["backups"] == ["L3H0"]
+    assert result.summary["backups"] == result.summary["opposing"] == ["L3H0"]
+    assert "L3H0 works against the answer" in result.summary["finding"]
     assert result.summary["knockout"]["verdict"] == "contradicted"
+
+
+def test_the_knockout_does_not_confirm_a_head_that_always_helps(planted):
+    examples = prepare(planted, key_prompts(24), None, ablation="zero", holdout=0, bos=False, seed=0).examples
+    with running(planted) as runner:
+        check = knock_out(runner, examples, [parse_head("L2H0")], [parse_head("L5H2")], Zero(), 0, SILENT)
+    assert check.summary["extra_damage_low"] > 0.5
+    assert check.summary["verdict"] != "confirmed"
+    assert "only 5 different random sets" in check.warnings[0]
+
+
+def test_a_backup_for_a_few_prompts_is_pointed_out():
+    network = planted_model("L1H0", waking=["L3H0"])
+    network.transformer.h[3].attn.c_proj.weight.data[1:8] = 0
+    result = find(lesion.wrap(network, word_tokenizer()), key_prompts(48), primary="L1H0")
+    assert result.summary["backups"] == []
+    assert any("L3H0 more than tripled" in warning for warning in result.warnings)
+
+
+def test_among_very_few_candidates_most_may_be_backups():
+    single = np.random.default_rng(0).lognormal(size=(3, 40))
+    conditional = single * [[50], [1], [60]]
+    assert score_gains(single, conditional, 1.0, 1.25, Bootstrap(range(40), 0)).clears.tolist() == [1, 0, 1]
 
 
 def test_primaries_are_proposed_and_the_finding_says_so(result):
@@ -99,6 +128,7 @@ def test_leaders_are_exact_and_the_rest_are_labelled_estimates(result):
     assert not scores["exact"].all()
     assert scores["effect_single"].notna().equals(scores["exact"])
     assert result.tables["screen"]["spot_check"].sum() == 4
+    assert [f"L{layer}H{index}" for layer, index in result.arrays["heads"]] == scores["unit"].tolist()
     np.testing.assert_allclose(result.arrays["conditional"].mean(1), scores["conditional"])
     for name in ("single", "conditional", "growth", "ratio", "gain"):
         assert scores[name].between(scores[f"{name}_low"], scores[f"{name}_high"]).all()

@@ -1,4 +1,5 @@
 import html
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import matplotlib
@@ -6,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import lesion
+from lesion.report.repeat import command
 from tests.planted import key_prompts, planted_model, word_tokenizer
 
 MARKUP = "<script>alert(1)</script>"
@@ -30,6 +32,12 @@ def test_the_page_holds_the_finding_and_every_figure_and_needs_no_network(result
     ]
     assert all(link.startswith("data:") for link in links)
     assert sum(link.startswith("data:image/svg") for link in links) == len(result.figures()) == 4
+
+
+def test_a_wrapped_model_is_repeated_by_a_python_call(result):
+    assert command(replace(result, settings=result.settings | {"task": "ioi"})).startswith(
+        "lesion.find_backups(model, task='ioi', "
+    )
 
 
 def test_the_maps_put_each_head_in_its_cell(result):

@@ -58,6 +58,13 @@ def test_overwriting_must_be_asked_for_and_spares_other_files(result, tmp_path):
     assert lesion.load_result(folder).summary["screen"] is None
 
 
+def test_a_file_that_no_result_wrote_is_never_replaced(result, tmp_path):
+    (tmp_path / "scores.csv").write_text("mine")
+    with pytest.raises(lesion.LesionError, match="would be lost"):
+        result.save(tmp_path, overwrite=True)
+    assert contents(tmp_path) == {"scores.csv": b"mine"}
+
+
 def test_a_full_disk_leaves_no_partial_result_and_keeps_the_old_one(result, tmp_path, monkeypatch):
     before = contents(result.save(tmp_path / "old"))
 

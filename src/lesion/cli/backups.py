@@ -48,7 +48,7 @@ def backups(
     options.check_min_gain(min_gain)
     heads = [str(head) for head in parse_heads(",".join(primary))] if primary else None
     source = None if prompts is None else sources.read_prompts(prompts)
-    common.check_out(out, overwrite)
+    common.check_out(out, overwrite, ["scores", "knockout", "controls", "proposal", "screen", "prompts"])
     loaded = common.load_model(model, device, dtype)
 
     from lesion.methods.backups import find_backups

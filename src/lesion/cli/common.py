@@ -60,10 +60,14 @@ def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
     print(text, file=stream, flush=True)
 
 
-def check_out(out: Path | None, overwrite: bool) -> None:
+def check_out(out: Path | None, overwrite: bool, tables: list[str]) -> None:
     from lesion.results.folder import check_destination
+    from lesion.results.storage import file_names
 
-    check_destination((out or Path("runs")).expanduser(), overwrite=overwrite or out is None)
+    if out is None:
+        check_destination(Path("runs"), overwrite=True)
+    else:
+        check_destination(out.expanduser(), overwrite=overwrite, files=file_names(tables))
 
 
 def load_model(name: str, device: str, dtype: str) -> "Model":

@@ -18,8 +18,15 @@ MAX_PROMPTS = 100_000
 # Each column's own name, then those that other tools use. The first one present wins.
 _NAMES = {
     "prompt": ("prompt", "prompts", "clean", "clean_prompt", "text"),
-    "answer": ("answer", "answers", "correct", "correct_answer"),
-    "wrong_answer": ("wrong_answer", "wrong_answers", "wrong", "incorrect", "incorrect_answer"),
+    "answer": ("answer", "answers", "correct", "correct_answer", "correct_answers"),
+    "wrong_answer": (
+        "wrong_answer",
+        "wrong_answers",
+        "wrong",
+        "incorrect",
+        "incorrect_answer",
+        "incorrect_answers",
+    ),
     "counterfactual": ("counterfactual", "counterfactuals", "corrupted", "corrupted_prompt", "corrupt"),
 }
 
@@ -30,8 +37,9 @@ def normalise(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", words).lower()
 
 
-def is_prompt_column(name: object) -> bool:
-    return normalise(name) in _NAMES["prompt"]
+def role_of(name: object) -> str | None:
+    known = normalise(name)
+    return next((role for role, names in _NAMES.items() if known in names), None)
 
 
 def check_distinct(names: Iterable[object], source: str) -> None:
@@ -47,7 +55,7 @@ def to_prompts(records: Iterable[Record], source: str) -> list[Prompt]:
     for place, fields in records:
         check_distinct(fields, source)
         row = {normalise(name): value for name, value in fields.items() if not _blank(value)}
-        if row:
+        if any(str(value).strip() for value in row.values()):
             rows.append((place, row))
         if len(rows) > MAX_PROMPTS:
             raise LesionError(f"{source} holds more than {MAX_PROMPTS:,} prompts. Use a sample of it.")
@@ -55,6 +63,8 @@ def to_prompts(records: Iterable[Record], source: str) -> list[Prompt]:
         raise LesionError(f"{source} is empty: it holds no prompts.")
 
     present = dict.fromkeys(name for _, row in rows for name in row)
+    if {str(row.get("correct")).lower() for _, row in rows} <= {"true", "false"}:
+        present.pop("correct")  # A mark for each row, not its answer.
     columns = {role: name for role, names in _NAMES.items() for name in reversed(names) if name in present}
     if "prompt" not in columns:
         raise LesionError(
@@ -94,7 +104,7 @@ def _to_prompt(place: str, row: dict[str, object], columns: dict[str, str]) -> P
 
 def _blank(value: object) -> bool:
     if isinstance(value, str):
-        return not value.strip()
+        return not value.strip(" \xa0")  # A line break can be an answer.
     if isinstance(value, list | tuple | np.ndarray):
         return len(value) == 0
     return value is None or value is pd.NA or (isinstance(value, Real) and value != value)
@@ -103,7 +113,7 @@ def _blank(value: object) -> bool:
 def _text(value: object, column: str, place: str) -> str:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return str(value)
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or _blank(value):
         raise LesionError(f"The {column!r} at {place} is {quote(value)}. Write it as text, in quotes.")
     if re.search(r"[\ud800-\udfff]", value):
         raise LesionError(f"The {column!r} at {place} holds half of a Unicode character: {quote(value)}.")

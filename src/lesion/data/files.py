@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
-from lesion.data.columns import Record, check_distinct, is_prompt_column
+import numpy as np
+import pandas as pd
+
+from lesion.data.columns import Record, check_distinct, normalise, role_of
 from lesion.errors import LesionError, quote
 
-_DELIMITERS = ",\t;|"
 _TITLE_LINES = 20
 
 
@@ -24,7 +26,7 @@ def parse(text: str, name: str, warnings: list[str]) -> Iterator[Record]:
         return _json(text, name)
     lines = text.split("\n")
     is_table = ending in ("csv", "tsv", "tab")
-    if header := _find_header(lines, is_table):
+    if header := _find_header(lines, is_table, "\t,;|" if ending in ("tsv", "tab") else ",\t;|"):
         return _table(lines, *header, name, warnings)
     first = next(line for line in lines if line.strip())
     if is_table:
@@ -37,25 +39,31 @@ def parse(text: str, name: str, warnings: list[str]) -> Iterator[Record]:
     return ((f"line {number} of {name}", {"prompt": line}) for number, line in enumerate(lines, 1))
 
 
-def _find_header(lines: list[str], is_table: bool) -> tuple[int, str] | None:
+def _find_header(lines: list[str], is_table: bool, delimiters: str) -> tuple[int, str] | None:
     """The header's line (from 0) and the delimiter. Titles and Excel's `sep=` line may come first."""
     filled = ((number, line) for number, line in enumerate(lines) if line.strip())
     found = []
-    for number, line in islice(filled, _TITLE_LINES if is_table else 4):
-        for delimiter in _DELIMITERS:
+    for place, (number, line) in enumerate(islice(filled, _TITLE_LINES)):
+        for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                # In a list of prompts, a sentence may happen to hold ", text," too.
-                names_only = is_table or all(len(cell.split()) <= 2 for cell in cells)
-                if names_only and any(map(is_prompt_column, cells)):
-                    found.append((number, delimiter, sum(bool(cell.strip()) for cell in cells), len(cells)))
-    if not found:
-        return None
-    # A title such as "Prompts" looks like a header of one column, so prefer a wider one below it.
-    number, delimiter, _, width = max(found, key=lambda match: (match[2] > 1, -match[0], match[3]))
-    if not is_table and width == 1 and any(line.strip() for line in lines[:number]):
-        return None
-    return number, delimiter
+                if _is_header(cells, is_table=is_table, is_first=place == 0):
+                    # A title such as "Prompts" looks like a header of one column. Prefer a wider one.
+                    is_wide = sum(bool(cell.strip()) for cell in cells) > 1
+                    found.append(((is_wide, -number, len(cells)), (number, delimiter)))
+    return max(found, key=lambda match: match[0])[1] if found else None
+
+
+def _is_header(cells: list[str], *, is_table: bool, is_first: bool) -> bool:
+    """Words such as "clean" and "text" also occur as data, so an unlikely place needs more evidence."""
+    roles = {role_of(cell) for cell in cells} - {None}
+    if "prompt" not in roles:
+        return False
+    if len(roles) > 1:
+        return True
+    if is_table:
+        return is_first or "prompt" in map(normalise, cells)
+    return is_first and all(len(cell.split()) <= 2 for cell in cells)
 
 
 def _rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
@@ -89,6 +97,10 @@ def _table(lines: list[str], start: int, delimiter: str, name: str, warnings: li
     rows = _rows(lines, start, delimiter, name)
     header = [cell.strip() for cell in next(rows)[1]]
     check_distinct(header, name)
+    if any(line.strip(f" {delimiter}") and not line.startswith("sep=") for line in lines[:start]):
+        warnings.append(
+            f"Line {start + 1} of {name} was taken as the header, and what is above it was skipped."
+        )
     while not header[-1]:
         header.pop()
     columns = [column or f"column_{place}" for place, column in enumerate(header, 1)]
@@ -97,6 +109,10 @@ def _table(lines: list[str], start: int, delimiter: str, name: str, warnings: li
             raise LesionError(
                 f"Line {number} of {name} has {len(cells)} cells, but the header has {len(header)}. "
                 f"Put quotes around any cell that holds {delimiter!r}."
+            )
+        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            warnings.append(
+                f"A quotation mark at line {number} of {name} joined several lines into one cell."
             )
         if [cell.strip() for cell in cells[: len(header)]] == header:
             warnings.append(f"Line {number} of {name} repeats the header, and was skipped.")
@@ -139,7 +155,8 @@ def _unwrap(document: object, name: str) -> list[object]:
 
 def from_mapping(mapping: Mapping[str, object], name: str) -> list[object]:
     """The rows of one record, of a record of columns, or of a record that wraps a list of records."""
-    prompts = next((value for key, value in mapping.items() if is_prompt_column(key)), None)
+    mapping = {k: list(v) if isinstance(v, np.ndarray | pd.Series) else v for k, v in mapping.items()}
+    prompts = next((value for key, value in mapping.items() if role_of(key) == "prompt"), None)
     wrapped = [v for v in mapping.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if len(wrapped) == 1 and not isinstance(prompts, str):
         return wrapped[0]

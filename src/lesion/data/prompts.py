@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\xa0\xad\u200b\u202f\u2060\ufeff]")
 
@@ -19,8 +20,8 @@ class Prompt:
     """Where it came from, for messages: `line 3 of prompts.csv`."""
 
 
-def unseen_characters(prompts: Sequence[Prompt]) -> Iterator[str]:
-    """Warnings about what changes the tokens and is easy to overlook. It is data, so it stays."""
+def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:
+    """Warnings about input that was taken as written, but may not have been meant so."""
     for prompt in prompts:
         if found := _UNSEEN.search("".join((prompt.text, *prompt.answers, *prompt.wrong_answers))):
             yield (
@@ -33,3 +34,14 @@ def unseen_characters(prompts: Sequence[Prompt]) -> Iterator[str]:
             f"A space ends {len(spaced)} of the prompts (first at {spaced[0].place}). It was kept, and most "
             "tokenizers make it a token of its own."
         )
+    if listed := [p for p in prompts if any(re.fullmatch(r"""\[['"].*['"]\]""", a) for a in p.answers)]:
+        yield f"The answer at {listed[0].place} looks like a list, but was read as text. Lists need JSON."
+    first = prompts[0]
+    for column, given, lookalikes in (
+        ("answer", first.answers, ["target", "expected", "completion", "label"]),
+        ("wrong_answer", first.wrong_answers, ["distractor", "foil"]),
+        ("counterfactual", first.counterfactual, []),
+    ):
+        near = [name for name in first.labels if get_close_matches(name, [column, *lookalikes], cutoff=0.8)]
+        if near and not given:
+            yield f"The column {near[0]!r} was kept as a label. If it is the {column!r} column, name it so."

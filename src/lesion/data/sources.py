@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from lesion.data import columns, files, ioi, text
-from lesion.data.prompts import Prompt, unseen_characters
+from lesion.data.prompts import Prompt, cautions
 from lesion.errors import LesionError, quote
 
 PromptsLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Mapping[str, Any]]
@@ -55,7 +55,7 @@ def read_prompts(source: PromptsLike | PromptSet) -> PromptSet:
         path, warnings = Path(source).expanduser(), list[str]()
         content = text.decode(text.read_bytes(path), path.name, warnings)
         prompts = columns.to_prompts(files.parse(content, path.name, warnings), path.name)
-        return PromptSet(prompts, os.fspath(source), (*warnings, *unseen_characters(prompts)))
+        return PromptSet(prompts, os.fspath(source), (*warnings, *cautions(prompts)))
 
     name = "the input"
     rows: list[object]
@@ -69,4 +69,4 @@ def read_prompts(source: PromptsLike | PromptSet) -> PromptSet:
     else:
         raise LesionError(f"Prompts must be a path, a DataFrame or an iterable, not {quote(source)}.")
     prompts = columns.to_prompts(files.items(rows, name), name.capitalize())
-    return PromptSet(prompts, warnings=tuple(unseen_characters(prompts)))
+    return PromptSet(prompts, warnings=tuple(cautions(prompts)))

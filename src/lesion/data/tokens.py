@@ -27,6 +27,10 @@ _UNSPACED_SCRIPTS = (
 )
 
 
+def _continues_number(prompt: str, answer: str) -> bool:
+    return answer[0].isdigit() and re.search(r"\d\.?\Z", prompt) is not None
+
+
 def continuation(prompt: str, answer: str) -> str:
     """The answer as it follows the prompt once the prompt's trailing spaces are cut."""
     if answer[0].isspace():
@@ -36,10 +40,11 @@ def continuation(prompt: str, answer: str) -> str:
     last, first = prompt[-1], answer[0]
     joined = (
         last.isspace()
-        or (first.isdigit() and re.search(r"\d\.?\Z", prompt) is not None)
+        or _continues_number(prompt, answer)
         or unicodedata.category(last) in ("Ps", "Pi", "Sc")  # After an opening bracket or a currency sign.
         or last in "-/_@#"
         or (last in "\"'" and (prompt[-2:-1] or " ") in " \n([{=:")
+        or (first == '"' and prompt.count('"') % 2 == 1)
         or unicodedata.category(first) in ("Pe", "Pf")
         or (first in ".,;:!?%'" and not answer[1:2].isdigit())
         or any(unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS) for char in (last, first))
@@ -81,6 +86,11 @@ class Encoder:
                 f"In {len(merged)} of the prompts (first at {merged[0]}), the last characters share a token "
                 "with an answer. They were scored as part of the answer."
             )
+        if numbers := [p for p in prompts if any(_continues_number(p.text, a) for a in p.answers)]:
+            warnings.append(
+                f"In {len(numbers)} of the prompts (first at {numbers[0].place}), the answer continues the "
+                "last number, as 17 and 35 make 1735. For a new number, start the answer with a space."
+            )
         return examples
 
     def _raw(self, text: str) -> Tokens:
@@ -111,11 +121,14 @@ class Encoder:
         wholes = [
             self._encode(trimmed(prompt.text) + continuation(prompt.text, a.rstrip(" "))) for a in answers
         ]
-        columns = zip(self._encode(trimmed(prompt.text)), *wholes, strict=False)
+        alone = self._encode(trimmed(prompt.text))
+        columns = zip(alone, *wholes, strict=False)
         context = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
         tails = [whole[len(context) :] for whole in wholes]
         right, wrong = tails[: len(prompt.answers)], tails[len(prompt.answers) :]
         donor = None if prompt.counterfactual is None else self._encode(trimmed(prompt.counterfactual))
+        if donor and (moved := len(alone) - len(context)):  # Keep the two aligned at their ends.
+            donor = donor[:-moved]
         if not context or not all(tails) or donor == ():
             raise LesionError(
                 f"The prompt at {prompt.place}, {quote(prompt.text)}, or a text beside it leaves no token "

@@ -49,7 +49,7 @@ def find_anatomy(model: nn.Module, device: torch.device) -> Anatomy:
 
     with ExitStack() as stack, temporary.frozen(model), flat_attention(model), torch.no_grad():
         for module in model.modules():
-            stack.enter_context(module.register_forward_pre_hook(note_input))
+            stack.enter_context(module.register_forward_pre_hook(note_input, prepend=True))
         block = pack([Example(0, (1, 2, 3))], device)
         try:
             logits = call_flat(model, block, lesion_observer=outputs.__setitem__)

@@ -1,6 +1,7 @@
 """Get a model from the hub, a folder or the user's own code."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lesion.engine import hub
 from lesion.engine.anatomy import UnknownAnatomyError, find_anatomy
-from lesion.engine.model import Model, input_device
+from lesion.engine.model import Model, input_device, structure_of
 from lesion.engine.selfcheck import self_check
 from lesion.errors import LesionError, first_line, quote
 
@@ -47,7 +48,9 @@ def load(
     # transformers makes up an empty tokenizer for a folder that has none.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LesionError(f"{quote(name, 200)} has no tokenizer. Add it with tokenizer.save_pretrained.")
-    return _inspect(hf_model.to(target), tokenizer, name, hub.revision(source))
+    return replace(
+        _inspect(hf_model.to(target), tokenizer, name), wrapped=False, revision=hub.revision(source)
+    )
 
 
 def wrap(hf_model: Any, tokenizer: Any) -> Model:
@@ -62,9 +65,24 @@ def wrap(hf_model: Any, tokenizer: Any) -> Model:
     return _inspect(model, tokenizer, model.config.name_or_path or type(model).__name__)
 
 
-def _inspect(hf_model: Any, tokenizer: Any, name: str, revision: str | None = None) -> Model:
+def refreshed(model: Model) -> Model:
+    """The model, inspected anew if its modules or hooks were changed since it was checked."""
+    if not isinstance(model, Model):
+        raise LesionError(f"The model must come from lesion.load or lesion.wrap, but it is {quote(model)}.")
+    if structure_of(model.hf_model) == model.structure:
+        return model
+    return _inspect(model.hf_model, model.tokenizer, model.name)
+
+
+def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
+    if any(parameter.is_inference() for parameter in hf_model.parameters()):
+        raise LesionError(
+            "The model was made under torch.inference_mode, which bars gradients. Load it outside."
+        )
     try:
-        model = Model(hf_model, tokenizer, name, find_anatomy(hf_model, input_device(hf_model)), revision)
+        model = Model(
+            hf_model, tokenizer, name, find_anatomy(hf_model, input_device(hf_model)), structure_of(hf_model)
+        )
         self_check(model)
     except (MemoryError, torch.OutOfMemoryError):
         raise

@@ -1,5 +1,6 @@
 """A Hugging Face model, with what the engine has learned about it."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,19 @@ from lesion.units import Head
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """A language model that passed the self-check. Get one from `lesion.load` or `lesion.wrap`."""
+    """A language model that passed the self-check. Get one from `lesion.load` or `lesion.wrap`.
+
+    `name`, `hf_model`, `tokenizer`, `n_layers` and `n_heads` are public. The rest is internal.
+    """
 
     hf_model: Any
     tokenizer: Any
     name: str
     anatomy: Anatomy
+    structure: tuple[object, ...]
+    """`structure_of(hf_model)` when it passed the self-check."""
+    wrapped: bool = True
+    """False if loading `name` again gives this model."""
     revision: str | None = None
     """The hub commit, where it is known."""
 
@@ -66,12 +74,22 @@ class Model:
         return {
             "name": self.name,
             "revision": self.revision,
+            "weights": self._hash_weights(),
+            "wrapped": self.wrapped,
             "architecture": self.hf_model.config.model_type,
             "n_layers": self.n_layers,
             "n_heads": self.n_heads,
             "device": str(self.device),
             "dtype": str(self.dtype).removeprefix("torch."),
         }
+
+    def _hash_weights(self) -> str:
+        """SHA-256. A folder or a model in memory has no revision that would tell its versions apart."""
+        digest = hashlib.sha256()
+        for parameter in self.hf_model.parameters():
+            if not parameter.is_meta:
+                digest.update(parameter.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()
 
     def __repr__(self) -> str:
         return f"<lesion.Model {self.name}: {self.n_layers} layers × {self.n_heads} heads on {self.device}>"
@@ -80,3 +98,11 @@ class Model:
 def input_device(hf_model: Any) -> torch.device:
     device: torch.device = hf_model.get_input_embeddings().weight.device
     return device
+
+
+def structure_of(hf_model: Any) -> tuple[object, ...]:
+    """Changes when an adapter, a hook or a new vocabulary is added."""
+    return tuple(
+        (module, *module._forward_pre_hooks, *module._forward_hooks, vars(module).get("forward"))
+        for module in hf_model.modules()
+    ) + tuple(parameter.shape for parameter in hf_model.parameters())

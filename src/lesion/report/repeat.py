@@ -6,11 +6,13 @@ from lesion.results.result import Result
 
 
 def command(result: Result) -> str:
-    """A shell command, or a Python call if the prompts came from memory."""
+    """A shell command, or a Python call if the model or the prompts came from memory."""
     settings, model = result.settings, result.provenance["model"]
-    if not settings["task"] and not settings["prompts"]:
+    if model["wrapped"] or not (settings["task"] or settings["prompts"]):
         names = ("primary", "ablation", "exact", "holdout", "min_gain", "bos", "keep_text", "seed")
-        return f"lesion.find_backups(model, prompts, {', '.join(f'{n}={settings[n]!r}' for n in names)})"
+        source = repr(settings["prompts"]) if settings["prompts"] else "prompts"
+        source = f"task={settings['task']!r}" if settings["task"] else source
+        return f"lesion.find_backups(model, {source}, {', '.join(f'{n}={settings[n]!r}' for n in names)})"
     flags = {
         "--task": settings["task"],
         "--prompts": settings["prompts"],

@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,16 +11,17 @@ from lesion.errors import LesionError
 from lesion.results import storage
 
 
-def check_destination(target: Path, *, overwrite: bool) -> None:
-    """Raise now what saving would raise, before a long run and not after it."""
+def check_destination(target: Path, *, overwrite: bool, files: Iterable[str] = ()) -> None:
+    """Raise now what saving `files` would raise, before a long run and not after it."""
     with _writing(target):
         if target.exists() and not target.is_dir():
             raise LesionError(f"{target} is a file. Give a folder for the result.")
         if not overwrite and target.exists() and any(target.iterdir()):
             raise LesionError(
                 f"The folder {target} is not empty. Choose another, or pass --overwrite "
-                "(overwrite=True from Python) to replace the result in it."
+                "(overwrite=True from Python) to write into it and replace any earlier result."
             )
+        _check_clashes(target, files)
         nearest = next(path for path in (target.resolve(), *target.resolve().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise LesionError(f"Cannot write to {target}: {nearest} is not a folder that you can write in.")
@@ -54,13 +55,20 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
 def _replace_files(staging: Path, target: Path) -> None:
     """The index leaves first and arrives last, so that a mixture of two results never opens."""
     new = sorted(staging.iterdir(), key=lambda path: path.name == storage.INDEX)
-    for path in new:
-        if (target / path.name).is_dir():
-            raise LesionError(f"{target / path.name} is a folder, where the result needs a file. Move it.")
+    _check_clashes(target, [path.name for path in new])
     for name in storage.own_files(target):
         (target / name).unlink(missing_ok=True)
     for path in new:
         path.replace(target / path.name)
+
+
+def _check_clashes(target: Path, files: Iterable[str]) -> None:
+    for name in sorted(set(files) - set(storage.own_files(target))):
+        if os.path.lexists(target / name):
+            raise LesionError(
+                f"{target / name} is not part of an earlier result, and would be lost. "
+                "Move it, or choose another folder."
+            )
 
 
 @contextmanager

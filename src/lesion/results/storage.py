@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -48,10 +48,14 @@ def read(folder: Path) -> dict[str, Any]:
     return {name: index[name] for name in _FIELDS} | {"tables": tables, "arrays": arrays}
 
 
+def file_names(tables: Iterable[str]) -> list[str]:
+    return [INDEX, ARRAYS, REPORT, *map(_table_file, tables)]
+
+
 def own_files(folder: Path) -> list[str]:
     """The files of the result in a folder, or none if it holds no readable result."""
     try:
-        return [INDEX, ARRAYS, REPORT, *map(_table_file, _read_index(folder)["tables"])]
+        return file_names(_read_index(folder)["tables"])
     except LesionError:
         return []
 

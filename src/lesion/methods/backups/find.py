@@ -9,10 +9,11 @@ import pandas as pd
 from lesion.data.sources import PromptSet, PromptsLike
 from lesion.engine import sweep
 from lesion.engine.edits import INTACT, ablate
+from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
-from lesion.errors import LesionError, quote
+from lesion.errors import LesionError
 from lesion.methods import options
 from lesion.methods.backups import finding
 from lesion.methods.backups.knockout import knock_out
@@ -67,8 +68,7 @@ def find_backups(
     Raises:
         LesionError: For bad input, with its cause.
     """
-    if not isinstance(model, Model):
-        raise LesionError(f"The model must come from lesion.load or lesion.wrap, but it is {quote(model)}.")
+    model = refreshed(model)
     options.check_shared(ablation=ablation, holdout=holdout, seed=seed)
     options.check_min_gain(min_gain)
     given = None if primary is None else _check_primary(model, parse_heads(primary))
@@ -101,8 +101,10 @@ def find_backups(
     check_finite(metric)
     if (agreement := search.agreement()) is not None:
         extra_tables["screen"] = agreement
+    opposing = search.opposing()
     summary = {
         "backups": [str(head) for head in backups],
+        "opposing": [str(head) for head in backups if head in opposing],
         "primary": [str(head) for head in heads],
         "primary_proposed": given is None,
         "metric": study.metric.value,
@@ -114,13 +116,17 @@ def find_backups(
         "n_held_out": len(study.held_out),
         "primary_energy": search.primary_energy,
         "energy_floor": gains.floor,
-        "typical_gain": gains.typical,
+        "typical_ratio": gains.typical,
         "gain_threshold": gains.threshold,
         "outlier_gain": gains.ordinary,
         "screen": None if agreement is None else summarise_agreement(agreement),
         "knockout": check.summary,
     }
     about_model = model.describe()
+    prompt_table = study.table(keep_text=keep_text).assign(
+        metric_clean=metric[0], metric_without_primary=metric[1]
+    )
+    tables = {"scores": _scores(search, gains), **check.tables, **extra_tables, "prompts": prompt_table}
     return Result(
         kind="backups",
         summary={"finding": finding.describe(summary)} | summary,
@@ -140,20 +146,14 @@ def find_backups(
         provenance=provenance(about_model, {"prompts": study.source.digest}, seed),
         warnings=[
             *study.warnings,
-            *finding.cautions(summary, agreement, about_model["dtype"]),
+            *finding.cautions(summary, tables, about_model["dtype"]),
             *check.warnings,
         ],
-        tables={
-            "scores": _scores(search, gains),
-            **check.tables,
-            **extra_tables,
-            "prompts": study.table(keep_text=keep_text).assign(
-                metric_clean=metric[0], metric_without_primary=metric[1]
-            ),
-        },
+        tables=tables,
         arrays={
             "single": search.energies[0, gains.order],
             "conditional": search.energies[1, gains.order],
+            "heads": np.array([(head.layer, head.index) for head in search.candidates])[gains.order],
             "rows": np.array([example.row for example in study.search], dtype=np.int64),
         },
     )

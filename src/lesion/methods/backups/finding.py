@@ -22,12 +22,15 @@ def describe(summary: dict[str, Any]) -> str:
     elif backups:
         sentences = [f"One head matters more {without}: {backups[0]}."]
     else:
-        sentences = [f"No head clearly matters more {without}."]
+        sentences = [f"No head stands out as a backup {without}."]
+    if opposing := summary["opposing"]:
+        sentences.append(f"{join(opposing)} work{'s' * (len(opposing) == 1)} against the answer, though.")
     if summary["primary_proposed"]:
         sentences.append("No primaries were given, so they were proposed by first-order direct effect.")
+    scope = f"Over all {summary['n_prompts']} prompts" if summary["n_prompts"] > 1 else "On the one prompt"
+    intact = "" if summary["metric"] == Metric.KL else f"{summary['metric_clean']:.2f} intact and "
     sentences.append(
-        f"Over all {summary['n_prompts']} prompt{'s' * (summary['n_prompts'] > 1)}, the {metric} is "
-        f"{summary['metric_clean']:.2f} intact and {summary['metric_without_primary']:.2f} without the "
+        f"{scope}, the {metric} is {intact}{summary['metric_without_primary']:.2f} without the "
         f"{'primary' if one else 'primaries'}."
     )
     check = summary["knockout"]
@@ -49,7 +52,7 @@ def describe(summary: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def cautions(summary: dict[str, Any], agreement: pd.DataFrame | None, dtype: str) -> Iterator[str]:
+def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: str) -> Iterator[str]:
     searched = summary["n_prompts"] - summary["n_held_out"]
     if searched < _FEW_PROMPTS:
         yield (
@@ -64,12 +67,23 @@ def cautions(summary: dict[str, Any], agreement: pd.DataFrame | None, dtype: str
         )
     if summary["primary_energy"] <= ROUNDING and not summary["backups"]:
         yield "Removing the primaries changed nothing. Check the heads, or try another ablation."
-    if summary["typical_gain"] > 1.5:
+    if summary["typical_ratio"] > 1.5:
         yield (
-            f"The median head matters {summary['typical_gain']:.1f} times more without the primaries. "
-            "The change is broad, so only heads that stand out from it were named."
+            f"The median head matters {summary['typical_ratio']:.1f} times more without the primaries. "
+            "A change this broad singles no head out, so a backup must beat it."
         )
-    if agreement is not None:
+    scores = tables["scores"]
+    large = scores["exact"] & (scores["ratio"] > 3) & (scores["growth"] > summary["energy_floor"])
+    if near := scores["unit"][large & ~scores["backup"]].tolist():
+        yield (
+            f"The mean energy of {join(near[:8])} more than tripled, yet did not pass the test for a backup. "
+            "That happens when a head takes over on only some of the prompts. Try those by themselves."
+        )
+    if (proposal := tables.get("proposal")) is not None:
+        unclear = proposal["unit"].isin(summary["primary"]) & ~(proposal["effect_high"] < 0)
+        if unclear.any():
+            yield f"The direct effect of {join(proposal['unit'][unclear])} may be zero. Use --primary."
+    if (agreement := tables.get("screen")) is not None:
         if missed := [
             unit for unit in agreement["unit"][agreement["spot_check"]] if unit in summary["backups"]
         ]:

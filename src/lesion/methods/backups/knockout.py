@@ -12,14 +12,17 @@ from lesion.engine import sweep
 from lesion.engine.edits import Replacement, ablate
 from lesion.engine.runner import Runner
 from lesion.engine.work import Trial
+from lesion.methods.backups.search import check_finite
 from lesion.progress import Progress
-from lesion.stats.bootstrap import DRAWS, LEVEL, Bootstrap
+from lesion.stats.bootstrap import DRAWS, Bootstrap
 from lesion.stats.controls import matched_heads
 from lesion.stats.seeds import stream
 from lesion.units import Head
 
-# With 40, one random set may do as much damage as the backups and p is still under 0.05.
 _CONTROLS = 40
+_AS_DAMAGING = 1
+# The share of the backups' damage that must depend on the primaries being gone.
+_INTERACTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ def knock_out(
     removed = [*conditions.values(), *(primary + heads for heads, _ in controls)]
     trials = [Trial(ablate(heads, replacement)) for heads in removed]
     values = sweep.measure(runner, examples, trials, progress.at("Checking on held-out prompts"))
+    check_finite(values.metric)
 
     bootstrap, n = Bootstrap([example.row for example in examples], seed), len(conditions)
     # The random sets are a sample too, so the intervals resample them along with the prompts.
@@ -72,12 +76,12 @@ def knock_out(
     contrast = better * np.array([-1.0, 1.0, 1.0, -1.0])
     interaction, interaction_low, interaction_high = bootstrap.summarise(contrast @ values.metric[:n])
     as_damaging = int((better * with_random <= better * with_backups).sum())
-    p_value = (1 + as_damaging) / (1 + _CONTROLS)
-    if low > 0 and interaction_low > 0 and p_value < 1 - LEVEL:
+    needed = _INTERACTION * abs(with_backups - values.metric[n - 2].mean())
+    if low > 0 and interaction_low > needed and as_damaging <= _AS_DAMAGING:
         verdict = "confirmed"
     else:
         verdict = "contradicted" if high < 0 or interaction_high < 0 else "inconclusive"
-    mismatched = controls[0][1]
+    mismatched, distinct = controls[0][1], len({tuple(heads) for heads, _ in controls})
     summary = {
         "verdict": verdict,
         "metric_without_primary": float(values.metric[n - 2].mean()),
@@ -91,6 +95,7 @@ def knock_out(
         "interaction_high": float(interaction_high),
         "accuracy_without_backups_too": float(values.correct[n - 1].mean()),
         "n_controls": _CONTROLS,
+        "n_distinct_controls": distinct,
         "n_controls_as_damaging": as_damaging,
         "n_mismatched": mismatched,
     }
@@ -101,8 +106,15 @@ def knock_out(
             "accuracy": values.correct[n:].mean(1),
         }
     )
-    warning = (
-        f"The backups' layers have too few other heads, so {mismatched} of the {len(backups)} heads in each "
-        "random set came from the nearest layers instead."
-    )
-    return Knockout(summary, {"knockout": table, "controls": random_sets}, (warning,) if mismatched else ())
+    warnings = []
+    if mismatched:
+        warnings.append(
+            f"The backups' layers have too few other heads, so {mismatched} of the {len(backups)} heads in "
+            "each random set came from the nearest layers instead."
+        )
+    if distinct < _CONTROLS / 2:
+        warnings.append(
+            f"The backups' layers gave only {distinct} different random set{'s' * (distinct > 1)}, "
+            "so beating them is weaker evidence than usual."
+        )
+    return Knockout(summary, {"knockout": table, "controls": random_sets}, tuple(warnings))

@@ -38,5 +38,7 @@ def propose_primaries(
     chosen = [
         heads[i] for i in order[: min(_MOST, len(heads) - 1)] if mean[i] <= _SHARE_OF_FIRST * mean[order[0]]
     ]
-    table = pd.DataFrame({"unit": [str(head) for head in heads], "effect": mean, "low": low, "high": high})
+    table = pd.DataFrame(
+        {"unit": [str(head) for head in heads], "effect": mean, "effect_low": low, "effect_high": high}
+    )
     return chosen, table.iloc[order].reset_index(drop=True)

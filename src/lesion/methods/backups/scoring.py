@@ -12,6 +12,8 @@ from lesion.stats.outliers import outlier_level
 FLOOR_SHARE = 0.005
 # Energies below this are the rounding of float32 logits.
 ROUNDING = 1e-9
+# Fewer candidates than this say nothing about what is ordinary.
+_CROWD = 8
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Gains:
     """[candidates, prompts] log gains."""
     floor: float
     typical: float
-    """The median candidate's factor. Removing heads shrinks the residual, and norms then amplify all."""
+    """The median candidate's gain with no floor. A smaller residual makes norms amplify all heads."""
     threshold: float
     bound: Floats
     """[candidates] lower bounds on the gain that hold together with 95% confidence."""
@@ -51,10 +53,12 @@ def score_gains(
     scale = max(primary_energy, float((conditional - 2 * single).mean(1).max()))
     floor = max(FLOOR_SHARE * scale, ROUNDING)
     logs = np.log((conditional + floor) / (single + floor))
-    typical = float(np.exp(np.median(np.log((conditional + ROUNDING) / (single + ROUNDING)).mean(1))))
+    typical, ordinary = 1.0, 0.0
+    if len(logs) >= _CROWD:
+        typical = float(np.exp(np.median(np.log((conditional + ROUNDING) / (single + ROUNDING)).mean(1))))
+        ordinary = outlier_level(logs.mean(1))
     threshold = min_gain * max(typical, 1.0)
     bound = np.exp(bootstrap.lower_bound(logs.mean(1), bootstrap.means(logs), comparisons=len(logs)))
-    ordinary = outlier_level(logs.mean(1))
     clears = (bound > threshold) & (logs.mean(1) > ordinary) & ((conditional - single).mean(1) > 0)
     return Gains(logs, floor, typical, threshold, bound, float(np.exp(ordinary)), clears)
 

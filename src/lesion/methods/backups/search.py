@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example
+from lesion.data.examples import Example, Metric
 from lesion.engine import gradients, sweep
 from lesion.engine.edits import INTACT, Replacement, ablate
 from lesion.engine.runner import Runner
@@ -111,6 +111,14 @@ class Search:
         self.effects[:, indices] = values.metric[:-2].reshape(shape) - values.metric[-2:, None]
         self.exact[indices] = True
         self.states = Measurements(values.energy[-2:], values.metric[-2:], values.correct[-2:])
+
+    def opposing(self) -> set[Head]:
+        """Measured heads whose removal, once the primaries are gone, clearly helps the answer."""
+        if self._examples[0].metric is Metric.KL:
+            return set()
+        measured = np.flatnonzero(self.exact)
+        _, low, _ = self.bootstrap.summarise(self.effects[1, measured])
+        return {self.candidates[index] for index in measured[low > 0]}
 
     def agreement(self) -> pd.DataFrame | None:
         """The screen's estimate beside the exact value, for each verified head. None without a screen."""
