@@ -9,8 +9,8 @@ import pandas as pd
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import lesion
-from lesion.data.ioi import ioi
 from lesion.data.sources import PromptSet
+from lesion.data.tasks.ioi import ioi
 from lesion.units import parse_head
 
 PRIMARY = ["L9H9", "L9H6", "L10H0"]
@@ -61,7 +61,7 @@ def main(parts: list[str]) -> None:
     model = lesion.load("openai-community/gpt2")
 
     def unseen(seed: int, templates: tuple[str, ...]) -> PromptSet:
-        return PromptSet(ioi(seed, lambda text: len(model.tokenizer.encode(text)), templates, size=96))
+        return PromptSet(ioi(seed, model.tokenizer.encode, templates, size=96))
 
     if "unseen" in parts:
         show(

@@ -132,7 +132,9 @@ def main() -> None:
     packages = ("torch", "transformers", "transformer-lens", "nnsight")
     print(platform.machine(), f"{torch.get_num_threads()} threads,", *(f"{p} {version(p)}" for p in packages))
     model = lesion.load(NAME)
-    compare("IOI", model, [prompt.text for prompt in task_prompts("ioi-coax", 15, len).prompts])
+    compare(
+        "IOI", model, [prompt.text for prompt in task_prompts("ioi-coax", 15, model.tokenizer.encode).prompts]
+    )
     compare("No shared prefix", model, long_prompts(model))
 
 

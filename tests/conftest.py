@@ -30,6 +30,11 @@ def result(planted):
     return lesion.find_backups(planted, key_prompts(48), progress=False)
 
 
+@pytest.fixture(scope="session")
+def swept(planted):
+    return lesion.sweep(planted, key_prompts(12), units="routes", ablation="resample", progress=False)
+
+
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     """Run the command line in an empty folder. Gives (exit status, stdout, stderr)."""

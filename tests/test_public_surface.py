@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 import typer
 
 import lesion
@@ -14,38 +15,70 @@ def signature(function):
 
 
 def test_exported_names():
-    names = ["LesionError", "Model", "Result", "__version__", "find_backups", "load", "load_result", "wrap"]
+    names = ["Edit", "LesionError", "Model", "Result", "__version__", "capture", "find_backups", "generate"]
+    names += ["load", "load_result", "run", "sweep", "wrap"]
     assert lesion.__all__ == names
     assert all(getattr(lesion, name) for name in names)
 
 
 def test_signatures():
-    assert signature(lesion.load) == "(name, *, device='cpu', dtype='float32')"
+    assert signature(lesion.load) == "(name, *, device='cpu', dtype='float32', trust_remote_code=False)"
     assert signature(lesion.wrap) == "(hf_model, tokenizer)"
     assert signature(lesion.load_result) == "(path)"
     assert signature(lesion.Result.save) == "(self, path, *, overwrite=False)"
     assert signature(lesion.find_backups) == (
         "(model, prompts=None, *, task=None, primary=None, ablation='zero', exact=False, holdout=0.25, "
-        "min_gain=1.25, bos=False, keep_text=True, seed=0, progress=True)"
+        "min_gain=1.25, metric=None, chat=False, bos=False, keep_text=True, seed=0, progress=True)"
     )
+    assert signature(lesion.sweep) == (
+        "(model, prompts=None, *, task=None, units='heads', ablation=None, denoise=False, at=None, "
+        "keys=None, site=None, layers=None, to=None, freeze_mlps=False, attribution=False, exact=False, "
+        "metric=None, chat=False, bos=False, keep_text=True, seed=0, progress=True)"
+    )
+    shared = "chat=False, bos=False, seed=0)"
+    assert signature(lesion.run) == (
+        f"(model, prompts=None, *, edits=(), task=None, metric=None, keep_logits=True, {shared}"
+    )
+    assert signature(lesion.capture) == f"(model, prompts=None, *, units, edits=(), task=None, {shared}"
+    assert signature(lesion.generate) == (
+        f"(model, prompts=None, *, edits=(), task=None, max_new_tokens=20, temperature=0.0, {shared}"
+    )
+    assert {name: signature(getattr(lesion.Edit, name)) for name in dir(lesion.Edit) if name[0] != "_"} == {
+        "add": "(units, vector)",
+        "apply": "(units, function)",
+        "freeze": "(units)",
+        "mean": "(units, *, over=None)",
+        "resample": "(units)",
+        "scale": "(units, factor)",
+        "set": "(units, value)",
+        "zero": "(units)",
+    }
 
 
 def test_attributes(planted, result):
     assert {"name", "hf_model", "tokenizer", "n_layers", "n_heads"} <= set(dir(planted))
     fields = {"kind", "summary", "settings", "provenance", "warnings", "tables", "arrays"}
     assert fields | {"save", "to_html", "figures"} <= set(dir(result))
+    assert {"metric", "correct", "logits", "token_ids"} <= set(dir(lesion.run(planted, ["k1"])))
 
 
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
+    shared = (
+        "--metric --chat --bos --no-text --out --overwrite --seed --device --dtype --trust-remote-code --json"
+    )
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
-        "backups": "model --task --prompts --primary --ablation --exact --holdout --min-gain --bos --no-text "
-        "--out --overwrite --seed --device --dtype --json"
+        "backups": f"model --task --prompts --primary --ablation --exact --holdout --min-gain {shared}",
+        "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --layers --to "
+        f"--freeze-mlps --attribution --exact {shared}",
+        "inspect": "model --device --dtype --trust-remote-code --json",
     }
 
 
-def test_a_new_result_has_every_key_and_column_of_the_released_one(result, request):
-    released = lesion.load_result(request.path.parent / "fixtures" / "format-1" / "backups")
+@pytest.mark.parametrize(("kind", "fixture"), [("backups", "result"), ("sweep", "swept")])
+def test_a_new_result_has_every_key_and_column_of_the_released_one(kind, fixture, request):
+    released = lesion.load_result(request.path.parent / "fixtures" / "format-1" / kind)
+    result = request.getfixturevalue(fixture)
 
     def keys(value, path=()):
         inner = value.items() if isinstance(value, dict) else ()

@@ -15,6 +15,7 @@ _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
 FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"intermediate_size": 48},
+    "gpt_neo": {"num_layers": 4, "attention_types": [[["global", "local"], 2]], "window_size": 4},
     "llama": _GROUPED | {"head_dim": 16},
     "mistral": _GROUPED | {"sliding_window": 4},
     "qwen2": _GROUPED,
@@ -51,7 +52,7 @@ def model(family):
 
 
 def examples(n, seed=0, answers=2):
-    """Unequal lengths, shared prefixes, repeats, answers of several tokens, and donors of any length."""
+    """Unequal lengths, shared prefixes, repeats, answers of several tokens, any donor, and a span `part`."""
     rng = np.random.default_rng(seed)
 
     def tokens(low, high):
@@ -62,5 +63,9 @@ def examples(n, seed=0, answers=2):
         context = stem[: rng.integers(1, 11)] + tokens(0, 2)
         donor = stem[:2] + tokens(len(context), len(context)) if row % 2 else tokens(1, 9)
         sets = [tuple(tokens(1, 3) for _ in range(rng.integers(1, 3))) for _ in range(answers)]
-        made.append(Example(row, context, *sets, donor=donor[: len(context)] if row % 2 else donor))
+        start = int(rng.integers(len(context)))
+        spans = (("part", tuple(range(start, min(start + 2, len(context))))),)
+        made.append(
+            Example(row, context, *sets, donor=donor[: len(context)] if row % 2 else donor, spans=spans)
+        )
     return made

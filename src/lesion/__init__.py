@@ -12,18 +12,40 @@ from lesion.errors import LesionError
 if TYPE_CHECKING:
     from lesion.engine.loading import load, wrap
     from lesion.engine.model import Model
+    from lesion.interventions.calls import capture, generate, run
+    from lesion.interventions.edit import Edit
     from lesion.methods.backups import find_backups
+    from lesion.methods.sweep.run import sweep
     from lesion.results.result import Result, load_result
 
-__all__ = ["LesionError", "Model", "Result", "__version__", "find_backups", "load", "load_result", "wrap"]
+__all__ = [
+    "Edit",
+    "LesionError",
+    "Model",
+    "Result",
+    "__version__",
+    "capture",
+    "find_backups",
+    "generate",
+    "load",
+    "load_result",
+    "run",
+    "sweep",
+    "wrap",
+]
 
 # Imported on first use, so that `lesion --help` and opening a result do not wait for torch.
 _HOMES = {
+    "Edit": "interventions.edit",
     "Model": "engine.model",
     "Result": "results.result",
+    "capture": "interventions.calls",
     "find_backups": "methods.backups",
+    "generate": "interventions.calls",
     "load": "engine.loading",
     "load_result": "results.result",
+    "run": "interventions.calls",
+    "sweep": "methods.sweep.run",
     "wrap": "engine.loading",
 }
 

@@ -1,4 +1,4 @@
-"""The parts of a model that can be edited, and how users spell them."""
+"""Attention heads, and how users spell them."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _SPELLINGS = [
         r"\(\s*(\d{1,6})\s*,\s*(\d{1,6})\s*\)",
     )
 ]
-_LIST_ITEM = re.compile(r"\([^()]*\)|[^\s,;]+")
+_LIST_ITEM = re.compile(r"\([^()]*\)[^\s,;]*|[^\s,;]+")
 
 
 @dataclass(frozen=True, order=True)
@@ -53,11 +53,16 @@ def parse_head(value: object) -> Head:
     raise LesionError(f"{quote(value)} is not a head. Write the layer and the head as in L9H6 or 9.6.")
 
 
+def split_list(text: str) -> list[str]:
+    """The items between commas, semicolons or spaces. `(9, 9)` stays whole."""
+    return _LIST_ITEM.findall(text)
+
+
 def parse_heads(values: str | Iterable[object]) -> list[Head]:
     """Read a list of heads, or one string of them between commas. A repeat counts once."""
     items: Iterable[object]
     if isinstance(values, str):
-        items = _LIST_ITEM.findall(values)
+        items = split_list(values)
     else:
         items = values if isinstance(values, Iterable) else [values]
     return list(dict.fromkeys(parse_head(item) for item in items))

@@ -4,7 +4,8 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from lesion import LesionError
-from lesion.data import ioi, split
+from lesion.data import split
+from lesion.data.tasks.ioi import ioi
 from lesion.data.examples import Example
 from lesion.data.prompts import Prompt
 from lesion.data.tokens import Encoder
@@ -91,7 +92,7 @@ def test_the_context_limit_is_exact(encoder):
 
 
 def test_the_ioi_task_is_balanced_and_its_pairs_align(encoder):
-    prompts = ioi.ioi(0, encoder.count)
+    prompts = ioi(0, encoder.raw)
     assert Counter(prompt.labels["order"] for prompt in prompts) == {"ABBA": 64, "BABA": 64}
     assert len({prompt.labels["template"] for prompt in prompts}) == 12
     for prompt, example in zip(prompts, encoder.examples(prompts, []), strict=True):

@@ -59,12 +59,10 @@ def test_the_screen_works_where_the_caller_turned_gradients_off(mode):
         assert search(tiny.model("gpt2")).tables["scores"].equals(expected)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"), [("bloom", {}), ("gpt_neo", {"attention_types": [[["global"], 4]]}), ("bert", {})]
-)
-def test_an_architecture_that_cannot_be_run_exactly_is_refused_by_name(family, changes):
+@pytest.mark.parametrize("family", ["bloom", "bert", "mamba"])
+def test_an_architecture_that_cannot_be_run_exactly_is_refused_by_name(family):
     with pytest.raises(lesion.LesionError, match=f"architecture {family}"):
-        lesion.wrap(tiny.network(family, **changes), word_tokenizer())
+        lesion.wrap(tiny.network(family), word_tokenizer())
 
 
 def test_the_self_check_catches_tokens_that_mix_outside_attention():

@@ -15,6 +15,7 @@ from lesion.engine.layout import pack
 from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.work import Trial, merge
+from lesion.targets import Kind
 from lesion.units import Head
 from tests import tiny
 from tests.planted import word_tokenizer
@@ -37,9 +38,11 @@ def assert_same(found, expected, tolerance=1e-4):
 def test_the_sweep_equals_its_plain_twin(family, ablation):
     model, examples = tiny.model(family), tiny.examples(5, seed=len(family))
     with running(model) as runner:
-        replacement = {"zero": Zero(), "mean": mean_outputs(runner, examples), "resample": Resample()}[
-            ablation
-        ]
+        replacement = {
+            "zero": Zero(),
+            "mean": mean_outputs(runner, examples, model.points(Kind.HEADS)),
+            "resample": Resample(),
+        }[ablation]
         found = sweep.measure(runner, examples, trials_for(replacement))
     assert found.energy[1:].mean(1).min() > 2e-4
     assert_same(found, plain.measure(model, examples, trials_for(replacement)))
@@ -50,7 +53,9 @@ def test_the_sweep_equals_its_plain_twin(family, ablation):
 def test_every_metric_equals_the_twin_under_mixed_edits(answers, seed):
     model, examples = tiny.model("gpt2"), tiny.examples(7, seed, answers)
     with running(model) as runner:
-        mixed = ablate([Head(0, 0)], mean_outputs(runner, examples)) | ablate([Head(0, 1)], Resample())
+        mixed = ablate([Head(0, 0)], mean_outputs(runner, examples, model.points(Kind.HEADS))) | ablate(
+            [Head(0, 1)], Resample()
+        )
         trials = [Trial(mixed), Trial(ablate([Head(2, 2)], Zero()), mixed)]
         found = sweep.measure(runner, examples, trials)
     assert_same(found, plain.measure(model, examples, trials))
@@ -95,9 +100,13 @@ def test_the_mean_is_by_distance_from_the_end_and_keeps_the_first_token_apart():
         for context in contexts:
             model.hf_model(torch.tensor([context]))
     with running(model) as runner:
-        table = mean_outputs(runner, [Example(row, context) for row, context in enumerate(contexts)]).table
+        mean = mean_outputs(
+            runner, [Example(row, context) for row, context in enumerate(contexts)], model.points(Kind.HEADS)
+        )
     slots = [[x[:1] for x in seen], [x[-1:] for x in seen], [x[1:-1] for x in seen]]
-    torch.testing.assert_close(table[2].flatten(1), torch.stack([torch.cat(s).mean(0) for s in slots]))
+    torch.testing.assert_close(
+        mean.tables[2, Kind.HEADS].flatten(1), torch.stack([torch.cat(s).mean(0) for s in slots])
+    )
 
 
 def test_batching_order_and_splitting_the_work_change_no_number():

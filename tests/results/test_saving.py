@@ -107,3 +107,17 @@ def test_a_format_1_backups_result_opens_whole_and_draws():
         pd.testing.assert_frame_equal(table, expected, check_dtype=False)
     np.testing.assert_allclose(loaded.arrays["single"].mean(1), loaded.tables["scores"]["single"])
     assert loaded.summary["finding"] in loaded.to_html()
+
+
+def test_a_format_1_sweep_result_opens_whole_and_draws():
+    """The fixture stands for what users have saved. Never regenerate it."""
+    loaded = lesion.load_result(FIXTURES / "format-1" / "sweep")
+    assert {name: len(table) for name, table in loaded.tables.items()} == {
+        "scores": 126,
+        "screen": 32,
+        "prompts": 12,
+    }
+    scores = loaded.tables["scores"]
+    assert scores["position"][0] == "-1"
+    np.testing.assert_allclose(loaded.arrays["effects"].mean(1), scores["effect"][scores["exact"]])
+    assert loaded.summary["top"][0] in loaded.to_html()

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lesion._version import __version__
-from lesion.cli import backups, common
+from lesion.cli import backups, common, inspect, sweep
 from lesion.errors import LesionError
 
 app = typer.Typer(
@@ -16,6 +16,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("backups")(backups.backups)
+app.command("sweep")(sweep.sweep)
+app.command("inspect")(inspect.inspect)
 
 
 def _show_version(asked: bool) -> None:

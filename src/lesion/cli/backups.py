@@ -30,6 +30,8 @@ def backups(
         float,
         typer.Option(metavar="FACTOR", help="A backup's gain must exceed the typical head's by this much."),
     ] = 1.25,
+    metric: common.MetricName = None,
+    chat: common.Chat = False,
     bos: common.Bos = False,
     no_text: common.NoText = False,
     out: common.Out = None,
@@ -37,6 +39,7 @@ def backups(
     seed: common.Seed = 0,
     device: common.Device = "cpu",
     dtype: common.Dtype = "float32",
+    trust_remote_code: common.TrustRemoteCode = False,
     json: common.Json = False,
 ) -> None:
     """Find the heads that take over when the primary heads are removed."""
@@ -44,12 +47,12 @@ def backups(
 
     # Whatever can be checked without the model is checked before it is downloaded.
     sources.check_choice(prompts, task)
-    options.check_shared(ablation=ablation, holdout=holdout, seed=seed)
+    options.check_shared(ablation=ablation, holdout=holdout, seed=seed, metric=metric)
     options.check_min_gain(min_gain)
     heads = [str(head) for head in parse_heads(",".join(primary))] if primary else None
     source = None if prompts is None else sources.read_prompts(prompts)
     common.check_out(out, overwrite, ["scores", "knockout", "controls", "proposal", "screen", "prompts"])
-    loaded = common.load_model(model, device, dtype)
+    loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.backups import find_backups
 
@@ -62,6 +65,8 @@ def backups(
         exact=exact,
         holdout=holdout,
         min_gain=min_gain,
+        metric=metric,
+        chat=chat,
         bos=bos,
         keep_text=not no_text,
         seed=seed,

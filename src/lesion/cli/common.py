@@ -21,13 +21,18 @@ if TYPE_CHECKING:
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name, such as openai-community/gpt2, or a folder.")
 ]
-Task = Annotated[str | None, typer.Option(metavar="NAME", help="Built-in prompts: ioi or ioi-coax.")]
+Task = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Built-in prompts: ioi, ioi-coax, induction, greater-than or agreement."
+    ),
+]
 Prompts = Annotated[
     str | None,
     typer.Option(
         metavar="FILE",
-        help="CSV, TSV, JSON or JSON Lines with a prompt column and, optionally, answer, wrong_answer and "
-        "counterfactual. Or one prompt a line.",
+        help="CSV, TSV, JSON or JSON Lines with a prompt column and, optionally, answer, wrong_answer, "
+        "counterfactual and span:NAME. Or one prompt a line.",
     ),
 ]
 Ablation = Annotated[str, typer.Option(metavar="zero|mean|resample", help="What replaces a head's output.")]
@@ -35,6 +40,15 @@ Holdout = Annotated[
     float,
     typer.Option(metavar="FRACTION", help="Share of the prompts kept for the causal check. 0 skips it."),
 ]
+MetricName = Annotated[
+    str | None,
+    typer.Option(
+        "--metric",
+        metavar="NAME",
+        help="logit_difference, log_probability or kl. By default the answers decide.",
+    ),
+]
+Chat = Annotated[bool, typer.Option("--chat", help="Write the prompts in the tokenizer's chat template.")]
 Bos = Annotated[
     bool, typer.Option("--bos", help="Start prompts with a BOS token, if the tokenizer does not.")
 ]
@@ -48,6 +62,9 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a result t
 Seed = Annotated[int, typer.Option(metavar="N", help="Fixes the built-in prompts and every random draw.")]
 Device = Annotated[str, typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda.")]
 Dtype = Annotated[str, typer.Option(metavar="float32|bfloat16|float16", help="The precision to run in.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the code that comes with the checkpoint.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
 
 
@@ -70,7 +87,7 @@ def check_out(out: Path | None, overwrite: bool, tables: list[str]) -> None:
         check_destination(out.expanduser(), overwrite=overwrite, files=file_names(tables))
 
 
-def load_model(name: str, device: str, dtype: str) -> "Model":
+def load_model(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Model":
     say(f"Loading {name}...", sys.stderr)
     # The libraries' notes and retry logs would bury the one message that matters.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -79,7 +96,7 @@ def load_model(name: str, device: str, dtype: str) -> "Model":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from lesion.engine.loading import load
 
-    return load(name, device=device, dtype=dtype)
+    return load(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
 def deliver(result: "Result", out: Path | None, *, overwrite: bool, as_json: bool) -> None:

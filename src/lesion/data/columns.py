@@ -8,16 +8,18 @@ from numbers import Integral, Real
 import numpy as np
 import pandas as pd
 
-from lesion.data.prompts import Prompt
+from lesion.data import chat, spans
+from lesion.data.prompts import Messages, Prompt
 from lesion.errors import LesionError, quote
 
 Record = tuple[str, Mapping[object, object]]
 """Where a row stands, and its fields."""
 
 MAX_PROMPTS = 100_000
+_CHAT_NAMES = ("messages", "conversation", "conversations")
 # Each column's own name, then those that other tools use. The first one present wins.
 _NAMES = {
-    "prompt": ("prompt", "prompts", "clean", "clean_prompt", "text"),
+    "prompt": ("prompt", "prompts", *_CHAT_NAMES, "clean", "clean_prompt", "text"),
     "answer": ("answer", "answers", "correct", "correct_answer", "correct_answers"),
     "wrong_answer": (
         "wrong_answer",
@@ -34,7 +36,7 @@ _NAMES = {
 def normalise(name: object) -> str:
     """`Wrong Answer` and `wrongAnswer` → `wrong_answer`."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name).strip())
-    return re.sub(r"[\s_-]+", "_", words).lower()
+    return re.sub("^span_?:_?", "span:", re.sub(r"[\s_-]+", "_", words).lower())
 
 
 def role_of(name: object) -> str | None:
@@ -45,9 +47,11 @@ def role_of(name: object) -> str | None:
 def check_distinct(names: Iterable[object], source: str) -> None:
     """Refuse a header in which two columns would be read as the same one."""
     known = [normalise(name) for name in names]
-    for name in (name for spellings in _NAMES.values() for name in spellings):
-        if known.count(name) > 1:
+    seen = set()
+    for name in known:
+        if name in seen and (role_of(name) or spans.span_name(name)):
             raise LesionError(f"{source} has two columns named {name!r}. Remove or rename one.")
+        seen.add(name)
 
 
 def to_prompts(records: Iterable[Record], source: str) -> list[Prompt]:
@@ -72,6 +76,7 @@ def to_prompts(records: Iterable[Record], source: str) -> list[Prompt]:
         )
     if "wrong_answer" in columns and "answer" not in columns:
         raise LesionError(f"{source} has wrong answers but no right ones. Add a column named 'answer'.")
+    columns |= {name: name for name in present if spans.span_name(name)}
     return [_to_prompt(place, row, columns) for place, row in rows]
 
 
@@ -82,8 +87,17 @@ def _to_prompt(place: str, row: dict[str, object], columns: dict[str, str]) -> P
                 f"There is no {name!r} at {place}, though other rows have one. Fill it in or remove the row."
             )
 
-    def one(role: str) -> str:
-        return _text(row[columns[role]], columns[role], place)
+    def one(role: str) -> tuple[str, Messages]:
+        value, where = row[columns[role]], f"the {columns[role]!r} at {place}"
+        messages = chat.read_messages(value, where)
+        if not messages and columns[role] in _CHAT_NAMES and re.match(r"\s*\[\s*\{", str(value)):
+            raise LesionError(f"Write {where} as a JSON list of messages, each with a role and content.")
+        return _text(chat.joined(messages) if messages else value, columns[role], place), messages
+
+    def span(column: str) -> tuple[int, int]:
+        value = row[column]
+        value = ":".join(map(str, value)) if isinstance(value, list | tuple | np.ndarray) else value
+        return spans.locate(text, _text(value, column, place), f"The {column!r} at {place}")
 
     def several(role: str) -> tuple[str, ...]:
         if role not in columns:
@@ -92,13 +106,18 @@ def _to_prompt(place: str, row: dict[str, object], columns: dict[str, str]) -> P
         values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
         return tuple(_text(item, columns[role], place) for item in values)
 
+    text, messages = one("prompt")
+    counterfactual, other_messages = one("counterfactual") if "counterfactual" in columns else (None, ())
     return Prompt(
-        text=one("prompt"),
+        text=text,
         answers=several("answer"),
         wrong_answers=several("wrong_answer"),
-        counterfactual=one("counterfactual") if "counterfactual" in columns else None,
+        counterfactual=counterfactual,
         labels={name: _label(value) for name, value in row.items() if name not in columns.values()},
         place=place,
+        spans={label: span(column) for column in columns if (label := spans.span_name(column))},
+        messages=messages,
+        counterfactual_messages=other_messages,
     )
 
 

@@ -1,9 +1,15 @@
 """A prompt as the engine takes it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
+
+from lesion.targets import CONTINUATION, Place
 
 Tokens = tuple[int, ...]
+Scorer = Callable[[Any, Any], Any]
+"""A user's metric: ([B, vocabulary] next-token logits, [B] rows of the input) → [B], as torch tensors."""
 
 
 class Metric(StrEnum):
@@ -15,6 +21,8 @@ class Metric(StrEnum):
     """log P(answer)."""
     KL = "kl"
     """KL(intact ‖ edited) of the next token, in nats."""
+    CUSTOM = "custom"
+    """The user's own. Larger is taken to be better."""
 
     @property
     def label(self) -> str:
@@ -22,6 +30,7 @@ class Metric(StrEnum):
             Metric.LOGIT_DIFFERENCE: "logit difference",
             Metric.LOG_PROBABILITY: "answer's log-probability",
             Metric.KL: "KL from the intact model",
+            Metric.CUSTOM: "custom metric",
         }[self]
 
     @property
@@ -41,20 +50,63 @@ class Example:
     wrong_answers: tuple[Tokens, ...] = ()
     donor: Tokens | None = None
     """The prompt whose activations replace this one's when resampling."""
+    spans: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """Each named span's positions."""
+    alignment: tuple[int, ...] | None = None
+    """The donor's position for each context token, where spans had to line the two up."""
+    after: Tokens = ()
+    """Tokens that already follow the prompt. The distribution is then read at the last of these."""
+    scorer: Scorer | None = None
+    denoising: bool = False
+    """Whether the context is the counterfactual. The KL is then measured from the donor's distribution."""
 
     @property
     def metric(self) -> Metric:
+        return self.answer_metric if self.scorer is None else Metric.CUSTOM
+
+    @property
+    def answer_metric(self) -> Metric:
+        """What the answers alone call for. It also decides when the example counts as right."""
         if self.wrong_answers:
             return Metric.LOGIT_DIFFERENCE
         return Metric.LOG_PROBABILITY if self.answers else Metric.KL
 
     @property
     def stems(self) -> list[Tokens]:
-        """What must follow the context for all answers to be scored: each but its last token."""
+        """What must be appended for all answers to be scored: each but its last token."""
         stems = dict.fromkeys(answer[:-1] for answer in self.answers + self.wrong_answers)
         return [stem for stem in stems if stem] or [()]
 
     @property
     def length(self) -> int:
         """The longest sequence that the model sees for this prompt."""
-        return len(self.context) + max(map(len, self.stems))
+        return len(self.context) + len(self.after) + max(map(len, self.stems))
+
+    def positions(self, place: Place) -> list[int]:
+        """The place's positions, in order. Numbers and spans must be ones that the example has."""
+        if place is None:
+            return list(range(self.length))
+        found: set[int] = set()
+        for part in place:
+            if isinstance(part, int):
+                found.add(range(len(self.context))[part])
+            elif part == CONTINUATION:
+                found.update(range(len(self.context), self.length))
+            else:
+                found.update(dict(self.spans)[part])
+        return sorted(found)
+
+    def attends(self, queries: Place, keys: Place) -> bool:
+        """Whether any of the keys comes early enough for one of the queries to see it."""
+        return min(self.positions(keys), default=self.length) <= max(self.positions(queries), default=-1)
+
+    def donor_positions(self) -> list[int]:
+        """The donor's position for each of `length` tokens.
+
+        Without an alignment, first goes to first and the rest are counted from the prompts' ends.
+        """
+        if self.donor is None:
+            raise ValueError(f"row {self.row} has no donor")
+        shift, earliest = len(self.donor) - len(self.context), min(len(self.donor) - 1, 1)
+        positions = [0] + [max(position + shift, earliest) for position in range(1, self.length)]
+        return [*self.alignment, *positions[len(self.context) :]] if self.alignment else positions

@@ -11,6 +11,7 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
+from lesion.data.chat import is_conversation
 from lesion.data.columns import Record, check_distinct, normalise, role_of
 from lesion.errors import LesionError, quote
 
@@ -22,7 +23,7 @@ def parse(text: str, name: str, warnings: list[str]) -> Iterator[Record]:
     ending = name.rpartition(".")[2].lower()
     if not text.strip():
         return iter(())
-    if ending in ("json", "jsonl", "ndjson") or re.match(r'\s*(\{\s*"|\[\s*["{])', text):
+    if ending in ("json", "jsonl", "ndjson") or re.match(r'\s*(\{\s*"|\[\s*["{]|\[\s*\[\s*\{)', text):
         return _json(text, name)
     lines = text.split("\n")
     is_table = ending in ("csv", "tsv", "tab")
@@ -158,6 +159,8 @@ def from_mapping(mapping: Mapping[str, object], name: str) -> list[object]:
     mapping = {k: list(v) if isinstance(v, np.ndarray | pd.Series) else v for k, v in mapping.items()}
     prompts = next((value for key, value in mapping.items() if role_of(key) == "prompt"), None)
     wrapped = [v for v in mapping.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if is_conversation(prompts):
+        return [mapping]
     if len(wrapped) == 1 and not isinstance(prompts, str):
         return wrapped[0]
     if isinstance(prompts, dict):  # What pandas writes by default: column → row label → value.
@@ -174,12 +177,13 @@ def from_mapping(mapping: Mapping[str, object], name: str) -> list[object]:
 
 
 def items(values: list[object], name: str) -> Iterator[Record]:
-    """Records from a list of strings or mappings."""
+    """Records from a list of strings, mappings or conversations. The list may itself be one conversation."""
+    values = [values] if is_conversation(values) else values
     return (_record(value, f"item {number} of {name}") for number, value in enumerate(values, 1))
 
 
 def _record(value: object, place: str) -> Record:
-    if isinstance(value, str):
+    if isinstance(value, str) or is_conversation(value):
         return place, {"prompt": value}
     if isinstance(value, Mapping):
         return place, value

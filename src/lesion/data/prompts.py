@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
+Messages = tuple[tuple[str, str], ...]
+"""Each message's role and content."""
+
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\xa0\xad\u200b\u202f\u2060\ufeff]")
 
 
@@ -18,6 +21,11 @@ class Prompt:
     """The input's other columns."""
     place: str = ""
     """Where it came from, for messages: `line 3 of prompts.csv`."""
+    spans: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Each name's characters in `text`, from the first up to but not the second."""
+    messages: Messages = ()
+    """For a conversation. `text` is then their contents, a line each."""
+    counterfactual_messages: Messages = ()
 
 
 def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:

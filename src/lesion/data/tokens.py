@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from lesion.data import chat
 from lesion.data.examples import Example, Tokens
 from lesion.data.prompts import Prompt
 from lesion.errors import LesionError, quote
@@ -59,9 +60,8 @@ class Encoder:
     """Start each prompt with a BOS token, if the tokenizer does not."""
     max_tokens: int | None
     vocabulary: int
-
-    def count(self, text: str) -> int:
-        return len(self._raw(text))
+    chat: bool = False
+    """Write each prompt in the tokenizer's chat template, which then decides the special tokens."""
 
     def pieces(self, tokens: Tokens) -> list[str]:
         """Tokens as text. Those that hold parts of one character are shown as one piece."""
@@ -74,7 +74,24 @@ class Encoder:
                 start = end
         return pieces
 
-    def examples(self, prompts: Sequence[Prompt], warnings: list[str]) -> list[Example]:
+    def text_after(self, context: Tokens, tokens: Tokens) -> str:
+        """Decoded together, since some tokenizers drop the space that starts a text."""
+        before, whole = (
+            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            for ids in (context, context + tokens)
+        )
+        return str(whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(tokens))
+
+    def examples(
+        self, prompts: Sequence[Prompt], warnings: list[str], *, built_in: bool = False
+    ) -> list[Example]:
+        if self.chat:
+            prompts = [chat.templated(prompt, self.tokenizer) for prompt in prompts]
+        elif talk := next((p for p in prompts if p.messages or p.counterfactual_messages), None):
+            raise LesionError(
+                f"There are chat messages at {talk.place}. Pass --chat (chat=True from Python)."
+            )
+        self._check_known(prompts, warnings, built_in)
         examples = [self._example(row, prompt) for row, prompt in enumerate(prompts)]
         merged = [
             prompt.place
@@ -86,21 +103,39 @@ class Encoder:
                 f"In {len(merged)} of the prompts (first at {merged[0]}), the last characters share a token "
                 "with an answer. They were scored as part of the answer."
             )
-        if numbers := [p for p in prompts if any(_continues_number(p.text, a) for a in p.answers)]:
+        if numbers := [
+            p for p in prompts if not built_in and any(_continues_number(p.text, a) for a in p.answers)
+        ]:
             warnings.append(
                 f"In {len(numbers)} of the prompts (first at {numbers[0].place}), the answer continues the "
                 "last number, as 17 and 35 make 1735. For a new number, start the answer with a space."
             )
         return examples
 
-    def _raw(self, text: str) -> Tokens:
+    def _check_known(self, prompts: Sequence[Prompt], warnings: list[str], built_in: bool) -> None:
+        tokenizer, unknown = self.tokenizer, self.tokenizer.unk_token_id
+        # GPT-2 and others call their end-of-text token unknown, and never need it.
+        if unknown in (None, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
+            return
+        for prompt in prompts:
+            texts = (prompt.text, prompt.counterfactual or "", *prompt.answers, *prompt.wrong_answers)
+            if any(unknown in self.raw(text) for text in texts):
+                cause = f"The tokenizer has no token for some of the text at {prompt.place}."
+                if built_in:
+                    raise LesionError(f"{cause} Use prompts in the model's own language instead.")
+                warnings.append(f"{cause} The model sees its unknown token there.")
+                return
+
+    def raw(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     @cached_property
     def _prefix(self) -> Tokens:
         """What the tokenizer puts before a text. What it puts after would end the prompt."""
-        bare, full = self._raw("a"), tuple(self.tokenizer.encode("a"))
+        bare, full = self.raw("a"), tuple(self.tokenizer.encode("a"))
         own = next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), ())
+        if self.chat and not self.bos:
+            return ()
         if own or not self.bos:
             return own
         if self.tokenizer.bos_token_id is None:
@@ -108,7 +143,7 @@ class Encoder:
         return (self.tokenizer.bos_token_id,)
 
     def _encode(self, text: str) -> Tokens:
-        tokens = self._raw(text)
+        tokens = self.raw(text)
         return tokens if tokens[: len(self._prefix)] == self._prefix else self._prefix + tokens
 
     def _example(self, row: int, prompt: Prompt) -> Example:
@@ -117,10 +152,11 @@ class Encoder:
         def trimmed(text: str) -> str:
             return text.rstrip(" ") if answers else text
 
+        # A reply starts right after the template's last marker.
+        glued = self.chat and prompt.text.endswith(self._markers)
+        endings = [a.rstrip(" ") if glued else continuation(prompt.text, a.rstrip(" ")) for a in answers]
         # Tokenised together, since a token can span the join.
-        wholes = [
-            self._encode(trimmed(prompt.text) + continuation(prompt.text, a.rstrip(" "))) for a in answers
-        ]
+        wholes = [self._encode(trimmed(prompt.text) + ending) for ending in endings]
         alone = self._encode(trimmed(prompt.text))
         columns = zip(alone, *wholes, strict=False)
         context = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
@@ -136,9 +172,36 @@ class Encoder:
             )
         if set(right) & set(wrong):
             raise LesionError(f"The answer and the wrong answer at {prompt.place} are the same tokens.")
-        example = Example(row, context, _disjoint(right), _disjoint(wrong), donor)
+        spans = self._spans(prompt, trimmed(prompt.text), len(alone), len(context))
+        example = Example(row, context, _disjoint(right), _disjoint(wrong), donor, spans)
         self._check_fits(example, prompt.place)
         return example
+
+    @cached_property
+    def _markers(self) -> tuple[str, ...]:
+        return tuple(self.tokenizer.get_added_vocab())
+
+    def _spans(
+        self, prompt: Prompt, text: str, n_tokens: int, n_kept: int
+    ) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """A span's tokens are those that hold any of its characters. The answer may have taken the last."""
+        if not prompt.spans:
+            return ()
+        try:
+            encoded = self.tokenizer(
+                text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            offsets = encoded["offset_mapping"]
+        except (NotImplementedError, KeyError):
+            raise LesionError("This tokenizer gives no character offsets, so spans cannot be used.") from None
+        found, shift = [], n_tokens - len(offsets)
+        for name, (start, end) in prompt.spans.items():
+            own = [i + shift for i, (a, b) in enumerate(offsets) if a < end and b > start]
+            if not own:
+                raise LesionError(f"The span {quote(name)} at {prompt.place} covers no token.")
+            first, last = (min(position, n_kept - 1) for position in (own[0], own[-1]))
+            found.append((name, tuple(range(first, last + 1))))
+        return tuple(found)
 
     def _check_fits(self, example: Example, place: str) -> None:
         for what, length in (("prompt", example.length), ("counterfactual", len(example.donor or ()))):
@@ -147,14 +210,16 @@ class Encoder:
                     f"The {what} at {place} needs {length:,} tokens, which is longer than the model's "
                     f"context of {self.max_tokens:,}. Shorten it or remove it."
                 )
-        top = max(
-            map(max, (example.context, example.donor or (0,), *example.answers, *example.wrong_answers))
-        )
+        top = max(_all_tokens(example))
         if top >= self.vocabulary:
             raise LesionError(
                 f"The row at {place} holds token {top}, but the model has only {self.vocabulary:,}. "
                 "Use the tokenizer that belongs to the model."
             )
+
+
+def _all_tokens(example: Example) -> set[int]:
+    return set(example.context).union(example.donor or (), *example.answers, *example.wrong_answers)
 
 
 def _disjoint(answers: list[Tokens]) -> tuple[Tokens, ...]:

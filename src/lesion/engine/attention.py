@@ -1,103 +1,151 @@
-"""Attention over a flat row of tokens, plugged in through transformers' attention interface."""
+"""Attention over a flat row of tokens, with some routes cut or redirected."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from torch import Tensor
+from torch.nn import functional
 
-from lesion.engine import temporary
-from lesion.engine.layout import Block
+from lesion.engine.interface import Rule
+from lesion.engine.layout import View
 
-_NAME = "lesion_flat"
-# Soft caps and attention sinks: SDPA has neither.
-_EAGER_ONLY = ("softcap", "s_aux")
+# Scores that are written out at once, which keeps memory linear in the length of a prompt.
+_SCORES = 2**23
 
 
-@dataclass
-class _Visibility:
-    """Stands in for a mask. It keeps the model's rule, which must be applied to true positions."""
+@dataclass(frozen=True)
+class Route:
+    """What some queries see at some keys: nothing, or other keys and values."""
 
-    rule: Callable[..., Tensor]
-    _masks: dict[torch.device, tuple[Tensor, bool]] = field(default_factory=dict)
-
-    def mask(self, length: int, device: torch.device) -> tuple[Tensor, bool]:
-        """[1, 1, T, T], true where a query sees a key; and whether that is the plain causal mask."""
-        if device not in self._masks:
-            steps = torch.arange(length, device=device)
-            seen = self.rule(steps[0], steps[0], steps[:, None], steps[None, :])
-            if seen.triu(1).any():
-                raise ValueError("its attention is not causal")
-            self._masks[device] = seen[None, None], bool(seen.equal(steps[:, None] >= steps[None, :]))
-        return self._masks[device]
+    queries: Tensor
+    """[N] bool."""
+    keys: Tensor
+    """[N] bool."""
+    head: int | None
+    instead: tuple[Tensor, Tensor] | None
+    """[N, KV heads, width] keys and values. None cuts the route."""
 
 
-def _build_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> _Visibility:
-    return _Visibility(mask_function)
+def per_query_head(values: Tensor, n_heads: int) -> Tensor:
+    """[N, KV heads, ...] → [N, heads, ...]."""
+    group = n_heads // values.shape[1]
+    return values if group == 1 else values.repeat_interleave(group, dim=1)
 
 
-def _attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: _Visibility,
-    *,
-    lesion_block: Block,
-    lesion_observer: Callable[[nn.Module, Tensor], None] | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """[1, heads, N, width] queries, keys and values → [1, N, heads, width] head outputs."""
-    block = lesion_block
-    query, key, value = (block.to_grid(x[0].transpose(0, 1)).transpose(1, 2) for x in (query, key, value))
-    # Sequences are padded on the right, where a causal mask already hides the padding.
-    mask, causal = attention_mask.mask(query.shape[2], query.device)
-    if any(kwargs.get(name) is not None for name in _EAGER_ONLY):
-        eager = sys.modules[type(module).__module__].eager_attention_forward
-        bias = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
-        heads, _ = eager(module, query, key, value, bias, **kwargs)
-    else:
-        heads, _ = sdpa_attention_forward(module, query, key, value, None if causal else mask, **kwargs)
-    heads = block.to_flat(heads)[None]
-    if lesion_observer is not None:
-        lesion_observer(module, heads)
-    return heads, None
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention, for the queries of a view."""
 
+    view: View
+    query: Tensor
+    """[A, heads, width]."""
+    key: Tensor
+    """[N, KV heads or heads, width], and so are the values."""
+    value: Tensor
+    rule: Rule
+    routes: Sequence[Route] = ()
+    allowed: Tensor | None = None
+    """[N, heads] false at keys that no query may see. A query that sees nothing gives zeros."""
 
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, _build_mask)
+    def outputs(self) -> Tensor:
+        """[A, heads, width]."""
+        if self.routes or self.allowed is not None or self.rule.softcap or self.rule.sinks is not None:
+            heads = self.value.new_zeros(*self.query.shape[:2], self.value.shape[2])
+            for rows, part in self.parts():
+                values = part.spread(part.value)
+                heads[rows] = part.view.flat((part.weights().to(values.dtype) @ values).transpose(1, 2))
+            return heads
+        # Sequences are padded on the right, where a causal mask already hides the padding.
+        mask = self._mask()
+        query = self.view.queries(self.query).transpose(1, 2)
+        grid = functional.scaled_dot_product_attention(
+            query,
+            self.spread(self.key),
+            self.spread(self.value),
+            mask,
+            is_causal=mask is None,
+            scale=self.rule.scale,
+        )
+        return self.view.flat(grid.transpose(1, 2))
 
+    def parts(self, rows: Tensor | None = None) -> Iterator[tuple[Tensor, "Attention"]]:
+        """Split rising rows of the view into small groups, each with its routes worked into its keys."""
+        block, n_heads = self.view.block, self.query.shape[1]
+        nodes = self.view.rows(torch.arange(len(block.tokens), device=block.tokens.device))
+        rows = torch.arange(len(nodes), device=nodes.device) if rows is None else rows
+        groups = [(rows, replace(self, routes=()))]
+        for route in self.routes:
+            divided = []
+            for group, attention in groups:
+                taken = route.queries[nodes[group]]
+                if not taken.all():
+                    divided.append((group[~taken], attention))
+                if taken.any():
+                    divided.append((group[taken], attention._along(route)))
+            groups = divided
+        for group, attention in groups:
+            for chunk in group.split(max(1, _SCORES // (n_heads * block.grid.shape[1]))):
+                yield chunk, replace(attention, view=View(block, nodes[chunk]), query=self.query[chunk])
 
-@contextmanager
-def flat_attention(model: nn.Module) -> Iterator[None]:
-    """Switch a model to flat attention. Call it through `call_flat` meanwhile."""
-    configs = {id(config): config for m in model.modules() if (config := getattr(m, "config", None))}
-    with ExitStack() as stack:
-        for config in configs.values():
-            if isinstance(config, PreTrainedConfig):
-                # The public setter also overwrites sub-configs, which could then not be restored.
-                stack.enter_context(temporary.attribute(config, "_attn_implementation_internal", _NAME))
-        yield
+    def _along(self, route: Route) -> "Attention":
+        n_heads = self.query.shape[1]
+        hit = route.keys[:, None].expand(-1, n_heads)
+        if route.head is not None:
+            hit = hit & (torch.arange(n_heads, device=hit.device) == route.head)
+        if route.instead is None:
+            return replace(self, allowed=~hit if self.allowed is None else self.allowed & ~hit)
+        key, value = (
+            per_query_head(new.to(old), n_heads).where(hit[..., None], per_query_head(old, n_heads))
+            for new, old in zip(route.instead, (self.key, self.value), strict=True)
+        )
+        return replace(self, key=key, value=value)
 
+    def spread(self, values: Tensor) -> Tensor:
+        """[N, KV heads or heads, width] → [S, heads, T, width]."""
+        grid = self.view.keys(values)
+        cells = per_query_head(grid.flatten(0, 1), self.query.shape[1])
+        return torch.unflatten(cells, 0, grid.shape[:2]).transpose(1, 2)
 
-def call_flat(model: nn.Module, block: Block, **kwargs: Any) -> Tensor:
-    """Run the model's own `forward` on a block. Returns [R, vocabulary] logits in float32."""
-    tokens = block.tokens[None]
-    output = model(
-        input_ids=tokens,
-        position_ids=block.positions[None],
-        # Without a mask, gaps in the positions would be read as borders between packed sequences.
-        attention_mask=torch.ones_like(tokens),
-        use_cache=False,
-        return_dict=True,
-        logits_to_keep=block.reads,
-        lesion_block=block,
-        **kwargs,
-    )
-    logits: Tensor = output.logits[0]
-    return logits.float()
+    def scores(self) -> Tensor:
+        """[S, heads, Q, T] in at least float32, and −∞ where a key is hidden."""
+        dtype = torch.promote_types(self.query.dtype, torch.float32)
+        query = self.view.queries(self.query).transpose(1, 2).to(dtype)
+        scores = query @ self.spread(self.key).to(dtype).transpose(2, 3) * self.rule.scale
+        if cap := self.rule.softcap:
+            scores = (scores / cap).tanh() * cap
+        seen = self._seen()
+        if self.allowed is not None:
+            seen = seen & self.view.keys(self.allowed).transpose(1, 2)[:, :, None]
+        return scores.masked_fill(~seen, -torch.inf)
+
+    def normaliser(self, scores: Tensor) -> Tensor:
+        """[S, heads, Q, 1] the log of the softmax's denominator."""
+        total = scores.logsumexp(-1, keepdim=True)
+        if self.rule.sinks is not None:
+            total = total.logaddexp(self.rule.sinks.to(total)[:, None, None])
+        return total.where(total.isfinite(), 0)
+
+    def weights(self) -> Tensor:
+        """[S, heads, Q, T]."""
+        scores = self.scores()
+        return (scores - self.normaliser(scores)).exp()
+
+    def _seen(self) -> Tensor:
+        """[S or 1, 1, Q, T]."""
+        view = self.view
+        keys = torch.arange(view.key_grid.shape[1], device=view.key_grid.device)
+        queries = keys[None] if view.nodes is None else view.queries(view.rows(view.block.positions))
+        seen = self.rule.visibility.sees(queries[:, None, :, None], keys)
+        if (seen & (keys > queries[:, None, :, None])).any():
+            raise ValueError("its attention is not causal")
+        return seen
+
+    def _mask(self) -> Tensor | None:
+        """None where the plain causal mask will do."""
+        masks, visibility = self.view.masks, self.rule.visibility
+        if visibility not in masks:
+            seen = self._seen()
+            causal = self.view.nodes is None and seen.equal(torch.ones_like(seen).tril())
+            masks[visibility] = None if causal else seen
+        return masks[visibility]

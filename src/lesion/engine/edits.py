@@ -1,75 +1,117 @@
-"""Edits are frozen data: a target, and what replaces its output. Methods compose them and never hook."""
+"""Edits are frozen data: a target, and what replaces its values. Methods compose them and never hook."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lesion.data.examples import Example
+from lesion.targets import Kind, Point, Target, of_head
 from lesion.units import Head
 
 
 @dataclass(frozen=True)
 class Zero:
-    """Replace the output by zeros."""
-
-    def tags(self, example: Example) -> Sequence[Hashable]:
-        """A value for each context token; two prompts get the same replacement while these agree."""
-        return [None] * len(example.context)
+    """Replace the values by zeros. A route is cut, and the query's other routes take up its weight."""
 
 
 @dataclass(frozen=True, eq=False)
 class Mean:
-    """Replace the output by its mean over reference prompts, at the same distance from the prompt's end.
+    """Replace the values by their mean over reference prompts, at the same distance from the prompt's end.
 
     The first token has a slot of its own, since its activations are outliers. Distances that reach
     past the table share its last slot.
     """
 
-    table: Tensor
-    """[layers, slots, heads, head width]."""
-
-    def tags(self, example: Example) -> Sequence[Hashable]:
-        return [len(example.context)] * len(example.context)
+    tables: Mapping[Point, Tensor]
+    """[slots, ...] for each point."""
 
 
 @dataclass(frozen=True)
 class Resample:
-    """Replace the output by the intact model's on the example's donor, aligned at the prompt's end."""
-
-    def tags(self, example: Example) -> Sequence[Hashable]:
-        if example.donor is not None and len(example.donor) == len(example.context):
-            return example.donor
-        return [("row", example.row)] * len(example.context)
+    """Replace the values by the intact model's on the example's donor."""
 
 
-Replacement = Zero | Mean | Resample
+@dataclass(frozen=True)
+class From:
+    """Replace the values by those that the same example has under other edits."""
+
+    edits: "Edits"
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """Replace the values by `factor · values + offset`. The offset broadcasts to one token's values."""
+
+    factor: float
+    offset: Tensor | None = None
+
+    def __call__(self, values: Tensor) -> Tensor:
+        scaled = values * self.factor if self.factor else torch.zeros_like(values)
+        return scaled if self.offset is None else scaled + self.offset.to(values)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """Replace [tokens, ...] values by a function of them that treats each token alone."""
+
+    function: Callable[[Tensor], Tensor]
+
+
+Replacement = Zero | Mean | Resample | From | Affine | Function
 
 
 @dataclass(frozen=True)
 class Edit:
-    """Replace one head's output at every position."""
-
-    target: Head
+    target: Target
     replacement: Replacement
+    order: int = 0
+    """Edits that overlap apply from the lowest to the highest."""
+
+    @property
+    def points(self) -> list[Point]:
+        """Those whose values it replaces."""
+        return value_points([self.target.point])
+
+
+def value_points(points: Iterable[Point]) -> list[Point]:
+    """The points, with each route replaced by its keys and values."""
+    return [
+        Point(layer, own)
+        for layer, kind in points
+        for own in ((Kind.K, Kind.V) if kind is Kind.ROUTE else (kind,))
+    ]
 
 
 Edits = frozenset[Edit]
 INTACT: Edits = frozenset()
+CLEAN = From(INTACT)
 
 
-def ablate(heads: Sequence[Head], replacement: Replacement) -> Edits:
-    return frozenset(Edit(head, replacement) for head in heads)
+def ablate(units: Sequence[Head | Target], replacement: Replacement) -> Edits:
+    return frozenset(Edit(of_head(u) if isinstance(u, Head) else u, replacement) for u in units)
 
 
-def mean_slots(positions: Tensor, lengths: Tensor, n_slots: int) -> Tensor:
-    """The slot of `Mean.table` for tokens at `positions` of prompts of `lengths` tokens."""
-    return torch.where(positions == 0, 0, (lengths - positions).clamp(1, n_slots - 1))
+def nudge(dtype: torch.dtype) -> Edits:
+    """Changes the last bit of the embeddings, so that everything after them rounds differently."""
+    return ablate([Target(0, Kind.RESID_PRE)], Affine(1 + torch.finfo(dtype).eps))
 
 
-def donor_positions(positions: Tensor, lengths: Tensor, donor_lengths: Tensor) -> Tensor:
-    """The donor's position for each token: first to first, and the rest counted from the prompts' ends."""
-    shifted = positions - lengths + donor_lengths
-    earliest = (donor_lengths - 1).clamp(max=1)
-    return torch.where(positions == 0, 0, torch.maximum(shifted, earliest))
+def walk(edits: Iterable[Edit]) -> Iterator[Edit]:
+    """The edits, and those of the runs that they take values from."""
+    for edit in edits:
+        yield edit
+        if isinstance(edit.replacement, From):
+            yield from walk(edit.replacement.edits)
+
+
+def points_with(edits: Iterable[Edit], kind: type[Replacement]) -> set[Point]:
+    """The points at which this kind of replacement is used."""
+    return {point for edit in edits if isinstance(edit.replacement, kind) for point in edit.points}
+
+
+def mean_slots(example: Example, n_slots: int) -> list[int]:
+    """The slot of a `Mean` table for each of the example's tokens."""
+    distances = range(len(example.context) - 1, len(example.context) - example.length, -1)
+    return [0] + [min(max(distance, 1), n_slots - 1) for distance in distances]

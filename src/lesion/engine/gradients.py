@@ -4,7 +4,8 @@ Each head of each example gets a gate g, and outputs `a + g · (replacement − 
 unchanged, and the gradient with respect to g estimates the effect of going to g = 1, the ablation.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,13 +14,14 @@ from torch import Tensor
 
 from lesion.data.examples import Example
 from lesion.engine.batching import split_blocks
-from lesion.engine.edits import INTACT, Edits, Replacement
+from lesion.engine.edits import INTACT, Edits, Replacement, Resample, points_with
 from lesion.engine.layout import Block, pack, unshared
 from lesion.engine.readout import Readout
 from lesion.engine.replacements import Replacer
-from lesion.engine.runner import Runner, Trace
+from lesion.engine.runner import START, Runner, Trace
 from lesion.progress import SILENT, Progress
 from lesion.stats.seeds import stream
+from lesion.targets import Kind, Point
 
 
 def estimate_energies(
@@ -40,14 +42,14 @@ def estimate_energies(
     """
     model = runner.model
     energies = np.zeros((2, model.n_layers, model.n_heads, len(examples)))
-    for indices, block in _blocks(runner, examples, progress):
+    for indices, block in graph_blocks(runner, examples, progress):
         gated, rows = _Gated(runner, block, replacement, base), len(indices)
         # The second pass reuses the first one's layers, and their graph, up to the first edit.
-        states = [gated.forward(INTACT), gated.forward(base, start=min(edit.target.layer for edit in base))]
+        states = [gated.forward(INTACT), gated.forward(base, start=min(edit.target.point for edit in base))]
         probabilities = states[0][:rows].detach().softmax(-1)
         for draw in range(draws):
             direction = torch.zeros_like(states[0])
-            direction[:rows] = _fisher_direction(probabilities, block.examples, seed, draw)
+            direction[:rows] = fisher_direction(probabilities, block.examples, seed, draw)
             for state in range(2):
                 (slopes,) = torch.autograd.grad(states[state], gated.gates, direction, retain_graph=True)
                 energies[state][..., indices] += _by_head(slopes) ** 2 / draws
@@ -65,7 +67,7 @@ def direct_effects(
     """
     model = runner.model
     effects = np.zeros((model.n_layers, model.n_heads, len(examples)))
-    for indices, block in _blocks(runner, examples, progress):
+    for indices, block in graph_blocks(runner, examples, progress):
         gated = _Gated(runner, block, replacement, INTACT)
         logits = gated.forward(INTACT, direct=True)
         with torch.enable_grad():
@@ -74,10 +76,11 @@ def direct_effects(
     return effects
 
 
-def _blocks(
-    runner: Runner, examples: Sequence[Example], progress: Progress
+def graph_blocks(
+    runner: Runner, examples: Sequence[Example], progress: Progress, kept: Collection[Point] = ()
 ) -> Iterator[tuple[list[int], Block]]:
-    blocks = split_blocks(runner, examples, gradients=True)
+    """Blocks that leave room for a backward pass, each with its indices into `examples`."""
+    blocks = split_blocks(runner, examples, gradients=True, kept=kept)
     for indices in progress.track(blocks, len(blocks)):
         # A shared token would mix the gradients of the examples that share it.
         yield indices, pack([examples[i] for i in indices], runner.model.device, unshared)
@@ -89,23 +92,25 @@ class _Gated:
     def __init__(self, runner: Runner, block: Block, replacement: Replacement, base: Edits) -> None:
         model = runner.model
         self._runner, self._block, self._replacement, self._trace = runner, block, replacement, Trace()
-        self._replacer = Replacer(runner, block, {replacement} | {edit.replacement for edit in base})
+        self._points = model.points(Kind.HEADS)
+        donated = points_with(base, Resample).union(self._points if replacement == Resample() else ())
+        self._replacer = Replacer(runner, block, donated)
         shape = (model.n_layers, len(block.examples), model.n_heads)
         self.gates = torch.zeros(shape, device=model.device, requires_grad=True)
 
-    def forward(self, edits: Edits, *, start: int = -1, direct: bool = False) -> Tensor:
-        edited = self._replacer.rewrite(edits)
-
-        def gated(layer: int, heads: Tensor) -> Tensor:
-            heads = edited(layer, heads)
-            step = self._replacer.values(self._replacement, layer, heads) - heads.detach()
-            return heads + (self.gates[layer, self._block.owners, :, None] * step).to(heads.dtype)
-
+    def forward(self, edits: Edits, *, start: Point = START, direct: bool = False) -> Tensor:
+        taps = self._replacer.taps(edits)
+        for point in self._points:
+            taps.edits[point].append(partial(self._gate, point))
         with torch.enable_grad():
-            return self._runner.forward(self._block, gated, trace=self._trace, start=start, direct=direct)
+            return self._runner.forward(self._block, taps, trace=self._trace, start=start, direct=direct)
+
+    def _gate(self, point: Point, heads: Tensor, nodes: Tensor | None) -> Tensor:
+        step = self._replacer.values(self._replacement, point, heads) - heads.detach()
+        return heads + (self.gates[point.layer, self._block.owners, :, None] * step).to(heads.dtype)
 
 
-def _fisher_direction(probabilities: Tensor, examples: Sequence[Example], seed: int, draw: int) -> Tensor:
+def fisher_direction(probabilities: Tensor, examples: Sequence[Example], seed: int, draw: int) -> Tensor:
     """[B, vocabulary] random vectors with covariance diag(p) − p pᵀ."""
     size = probabilities.shape[1]
     bits = [stream(seed, f"signs {draw}", e.row).integers(2, size=size, dtype=np.int8) for e in examples]

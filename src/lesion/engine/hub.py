@@ -72,5 +72,8 @@ def explain(name: str, error: Exception) -> str:
             "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
         )
     if "trust_remote_code" in str(error):
-        return f"The model {shown} needs its own code to run. Load it yourself and use lesion.wrap."
+        return (
+            f"The model {shown} needs its own code to run. If you trust that code, pass --trust-remote-code "
+            "(trust_remote_code=True from Python)."
+        )
     return f"The model {shown} could not be loaded: {first_line(error)}"

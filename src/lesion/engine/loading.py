@@ -18,19 +18,23 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def load(
-    name: str | os.PathLike[str], *, device: str | torch.device = "cpu", dtype: str | torch.dtype = "float32"
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    trust_remote_code: bool = False,
 ) -> Model:
     """Load a causal language model and its tokenizer by hub name or from a folder.
 
-    `dtype` is float32, bfloat16 or float16, whatever the checkpoint stores. Code in the checkpoint is
-    never run.
+    `dtype` is float32, bfloat16 or float16, whatever the checkpoint stores. Code in the checkpoint runs
+    only with `trust_remote_code`.
     """
     name, target = os.fspath(name), _check_device(device)
     precision = _DTYPES.get(str(dtype).removeprefix("torch."))
     if precision is None:
         raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
-    source = hub.check_source(name)
-    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": hub.is_down(source)}
+    source, trusted = hub.check_source(name), trust_remote_code is True
+    options: dict[str, Any] = {"trust_remote_code": trusted, "local_files_only": hub.is_down(source)}
     try:
         config = AutoConfig.from_pretrained(source, **options)
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
@@ -49,7 +53,10 @@ def load(
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LesionError(f"{quote(name, 200)} has no tokenizer. Add it with tokenizer.save_pretrained.")
     return replace(
-        _inspect(hf_model.to(target), tokenizer, name), wrapped=False, revision=hub.revision(source)
+        _inspect(hf_model.to(target), tokenizer, name),
+        wrapped=False,
+        revision=hub.revision(source),
+        remote_code=trusted,
     )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from lesion.engine.anatomy import Anatomy
 from lesion.errors import LesionError
+from lesion.targets import Kind, Point, Target, of_head
 from lesion.units import Head
 
 
@@ -28,6 +29,8 @@ class Model:
     """False if loading `name` again gives this model."""
     revision: str | None = None
     """The hub commit, where it is known."""
+    remote_code: bool = False
+    """Whether it was loaded with leave to run the checkpoint's own code."""
 
     @property
     def n_layers(self) -> int:
@@ -61,13 +64,36 @@ class Model:
             return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
         return getattr(config, "max_position_embeddings", None)
 
+    @property
+    def stop_tokens(self) -> set[int]:
+        """Those that end generation."""
+        listed = getattr(getattr(self.hf_model, "generation_config", None), "eos_token_id", None)
+        return {*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id} - {None}
+
+    def points(self, kind: Kind) -> list[Point]:
+        return [Point(layer, kind) for layer in range(self.n_layers)]
+
     def check_heads(self, heads: list[Head]) -> None:
         for head in heads:
-            if not (0 <= head.layer < self.n_layers and 0 <= head.index < self.n_heads):
-                raise LesionError(
-                    f"The head {head} is out of range: {self.name} has layers 0 to {self.n_layers - 1}, "
-                    f"each with heads 0 to {self.n_heads - 1}."
-                )
+            self.check_target(of_head(head))
+
+    def check_target(self, target: Target) -> None:
+        """Refuse what this model does not have, so that no edit is accepted and then never fires."""
+        has = f"{target} is out of range: {self.name} has layers 0 to {self.n_layers - 1}"
+        if not 0 <= target.layer < self.n_layers:
+            raise LesionError(f"{has}.")
+        if obstacle := self.anatomy.obstacle(target.point):
+            raise LesionError(
+                f"{self.name} (architecture {self.hf_model.config.model_type}) has no {target.kind.word}, "
+                f"because {obstacle}. `lesion inspect` lists what it has."
+            )
+        count, parts = self.n_heads, "heads"
+        if target.grouped:
+            count, parts = self.anatomy.n_kv_heads, "KV heads"
+        elif target.kind is Kind.NEURONS:
+            count, parts = self.anatomy.layers[target.layer].n_neurons, "neurons"
+        if target.index is not None and not 0 <= target.index < count:
+            raise LesionError(f"{has}, each with {parts} 0 to {count - 1}.")
 
     def describe(self) -> dict[str, Any]:
         """What a result records about the model."""
@@ -76,6 +102,7 @@ class Model:
             "revision": self.revision,
             "weights": self._hash_weights(),
             "wrapped": self.wrapped,
+            "remote_code": self.remote_code,
             "architecture": self.hf_model.config.model_type,
             "n_layers": self.n_layers,
             "n_heads": self.n_heads,
@@ -96,8 +123,10 @@ class Model:
 
 
 def input_device(hf_model: Any) -> torch.device:
-    device: torch.device = hf_model.get_input_embeddings().weight.device
-    return device
+    embeddings = hf_model.get_input_embeddings()
+    # Offloaded weights have no device until accelerate's hook fetches them.
+    running_on = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
+    return torch.device(embeddings.weight.device if running_on is None else running_on)
 
 
 def structure_of(hf_model: Any) -> tuple[object, ...]:

@@ -1,8 +1,9 @@
-"""The sweep's plain twin: one whole forward pass a sequence, with ordinary hooks and no shortcuts."""
+"""The fast path's plain twin: one whole forward pass a sequence, with ordinary hooks and no shortcuts."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,65 +11,159 @@ import torch
 from torch import Tensor
 
 from lesion.data.examples import Example, Metric, Tokens
-from lesion.engine import temporary
-from lesion.engine.edits import INTACT, Edits, Mean, Resample, Zero, donor_positions, mean_slots
+from lesion.engine import plain_attention, temporary
+from lesion.engine.anatomy import first, with_first
+from lesion.engine.edits import (
+    INTACT,
+    Affine,
+    Edit,
+    Edits,
+    From,
+    Function,
+    Mean,
+    Resample,
+    Zero,
+    mean_slots,
+    walk,
+)
 from lesion.engine.model import Model
+from lesion.engine.replacements import as_donor
 from lesion.engine.work import Measurements, Trial
+from lesion.targets import Kind, Point
+
+_IN_ATTENTION = (Kind.Q, Kind.K, Kind.V, Kind.ROUTE)
 
 
 def measure(model: Model, examples: Sequence[Example], trials: Sequence[Trial]) -> Measurements:
     """What `sweep.measure` must return."""
-    values = [[_score(model, example, trial) for example in examples] for trial in trials]
+    run = cache(partial(logits, model))
+    values = [[_score(run, example, trial) for example in examples] for trial in trials]
     return Measurements(*np.moveaxis(np.array(values, dtype=np.float64), -1, 0))
 
 
 def logits(model: Model, example: Example, edits: Edits = INTACT, after: Tokens = ()) -> Tensor:
-    """[time, vocabulary] logits, in float64 on the CPU, of the example's context followed by `after`."""
-    positions = torch.arange(len(example.context) + len(after))
-    length = torch.tensor(len(example.context))
-
-    def replace(layer: int, heads: Tensor) -> None:
-        for edit in edits:
-            if edit.target.layer != layer:
-                continue
-            match edit.replacement:
-                case Zero():
-                    new = torch.zeros_like(heads)
-                case Mean(table):
-                    new = table[layer, mean_slots(positions, length, table.shape[1])]
-                case Resample():
-                    new = donated[layer][donor_positions(positions, length, torch.tensor(len(donor)))]
-            heads[:, edit.target.index] = new[:, edit.target.index]
-
-    donor, donated = example.donor or (), dict[int, Tensor]()
-    if any(isinstance(edit.replacement, Resample) for edit in edits):
-        _forward(model, donor + after, donated.__setitem__)
-    return _forward(model, example.context + after, replace)
+    """[time, vocabulary] logits, in float64 on the CPU, of the example followed by `after`."""
+    sequence = replace(example, answers=(), wrong_answers=(), after=example.after + after)
+    # The model keeps its own attention unless an edit needs to get inside it.
+    inside = any(edit.target.kind in _IN_ATTENTION for edit in walk(edits))
+    return Run(model, sequence, edits, inside).logits
 
 
-def _forward(model: Model, tokens: Tokens, visit: Callable[[int, Tensor], None]) -> Tensor:
-    """`visit` gets each layer's [time, heads, head width] outputs, and may change them in place."""
+class Run:
+    """One sequence under some edits. `values` holds every point's [time, ...] values after them.
 
-    def hook(layer: int, module: Any, args: tuple[Tensor]) -> tuple[Tensor]:
-        heads = args[0].clone()
-        visit(layer, heads.view(len(tokens), model.n_heads, -1))
-        return (heads,)
+    Keys and values are held for each query head. A route's values are [queries, heads, keys] weights.
+    """
 
-    with ExitStack() as stack, temporary.frozen(model.hf_model), torch.no_grad():
-        for index, layer in enumerate(model.anatomy.layers):
-            stack.enter_context(layer.projection.register_forward_pre_hook(partial(hook, index)))
-        ids = torch.tensor([tokens], device=model.device)
-        output = model.hf_model(
-            input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True
+    def __init__(self, model: Model, example: Example, edits: Edits, inside: bool = True) -> None:
+        self._model, self._example = model, example
+        self._edits = sorted(edits, key=lambda edit: edit.order)
+        self._sources = {
+            source: Run(model, example, source.edits, inside)
+            if isinstance(source, From)
+            else Run(model, as_donor(example), INTACT, inside)
+            for source in {edit.replacement for edit in edits}
+            if isinstance(source, From | Resample)
+        }
+        self.values: dict[Point, Tensor] = {}
+        with ExitStack() as stack, temporary.frozen(model.hf_model), torch.no_grad():
+            if inside:
+                stack.enter_context(plain_attention.rerouted(model, self._attend))
+            for index, layer in enumerate(model.anatomy.layers):
+                inputs = {Kind.RESID_PRE: layer.block, Kind.HEADS: layer.projection, Kind.NEURONS: layer.down}
+                for kind, module in inputs.items():
+                    if module is not None:
+                        stack.enter_context(
+                            module.register_forward_pre_hook(partial(self._before, Point(index, kind)))
+                        )
+                for kind, module in layer.outputs.items():
+                    stack.enter_context(
+                        module.register_forward_hook(partial(self._after, Point(index, kind)))
+                    )
+            ids = torch.tensor([example.context + example.after], device=model.device)
+            output = model.hf_model(
+                input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True
+            )
+        self.logits: Tensor = output.logits[0].cpu().double()
+
+    def _before(self, point: Point, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        values = args[0].reshape(-1, *self._model.anatomy.shape(point))
+        return (self._edit(point, values).reshape(args[0].shape), *args[1:])
+
+    def _after(self, point: Point, module: Any, args: Any, output: Any) -> Any:
+        values = self._edit(point, first(output)[0])
+        if point.kind is Kind.ATTN_OUT:
+            before, middle = (
+                self.values[Point(point.layer, Kind.RESID_PRE)],
+                Point(point.layer, Kind.RESID_MID),
+            )
+            new = self._edit(middle, before + values)
+            if any(edit.target.point == middle for edit in self._edits):
+                values = new - before
+        return with_first(output, values[None])
+
+    def _attend(
+        self, layer: int, attend: plain_attention.Attend, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        query, key, value = (
+            self._edit(Point(layer, kind), x)
+            for kind, x in zip(_IN_ATTENTION, (query, key, value), strict=False)
         )
-    result: Tensor = output.logits[0]
-    return result.cpu().double()
+        routes = [edit for edit in self._edits if edit.target.point == (layer, Kind.ROUTE)]
+        heads, weights = attend(query, key, value, key.new_zeros(key.shape[:2], dtype=torch.bool))
+        for position in range(len(query)):
+            if own := [edit for edit in routes if position in self._example.positions(edit.target.at)]:
+                pair, hidden = [key.clone(), value.clone()], key.new_zeros(key.shape[:2], dtype=torch.bool)
+                for edit in own:
+                    where = self._example.positions(edit.target.keys), self._parts(edit)
+                    hidden[where] |= isinstance(edit.replacement, Zero)
+                    for point, values in zip(edit.points, pair, strict=True):
+                        values[where] = self._replacement(edit, point, values)[where]
+                heads[position], weights[position] = (
+                    x[position] for x in attend(query, pair[0], pair[1], hidden)
+                )
+        self.values[Point(layer, Kind.ROUTE)] = weights
+        return heads
+
+    def _edit(self, point: Point, values: Tensor) -> Tensor:
+        values = values.clone()
+        for edit in self._edits:
+            if edit.target.point == point:
+                where = self._example.positions(edit.target.at), self._parts(edit)
+                if isinstance(edit.replacement, Function):
+                    values[where] = edit.replacement.function(values[where])
+                elif isinstance(edit.replacement, Affine):
+                    offset = edit.replacement.offset
+                    values[where] = edit.replacement.factor * values[where] + (
+                        0 if offset is None else offset
+                    )
+                else:
+                    values[where] = self._replacement(edit, point, values)[where]
+        self.values[point] = values
+        return values
+
+    def _parts(self, edit: Edit) -> int | slice:
+        index, group = edit.target.index, self._model.n_heads // self._model.anatomy.n_kv_heads
+        if index is None:
+            return slice(None)
+        return slice(index * group, (index + 1) * group) if edit.target.grouped else index
+
+    def _replacement(self, edit: Edit, point: Point, like: Tensor) -> Tensor:
+        match edit.replacement:
+            case Mean(tables):
+                mean = tables[point][mean_slots(self._example, len(tables[point]))].to(like)
+                return mean.repeat_interleave(like.shape[1] // mean.shape[1], dim=1)
+            case Resample() as source:
+                return self._sources[source].values[point][self._example.donor_positions()]
+            case From() as source:
+                return self._sources[source].values[point]
+        return torch.zeros_like(like)
 
 
-def _score(model: Model, example: Example, trial: Trial) -> tuple[float, float, bool]:
-    clean, base, edited = (
-        logits(model, example, edits)[-1].log_softmax(-1) for edits in (INTACT, trial.base, trial.all_edits)
-    )
+def _score(run: Callable[..., Tensor], example: Example, trial: Trial) -> tuple[float, float, bool]:
+    reference = as_donor(example) if example.denoising else example
+    clean = run(reference, INTACT, ())[-1].log_softmax(-1)
+    base, edited = (run(example, edits, ())[-1].log_softmax(-1) for edits in (trial.base, trial.all_edits))
     p, change = clean.exp(), edited - base
     energy = float(p @ (change - p @ change) ** 2)
     if example.metric is Metric.KL:
@@ -77,7 +172,7 @@ def _score(model: Model, example: Example, trial: Trial) -> tuple[float, float, 
     def score(answers: tuple[Tokens, ...]) -> tuple[float, bool]:
         total, greedy = [], False
         for answer in answers:
-            steps = logits(model, example, trial.all_edits, answer[:-1])[-len(answer) :].log_softmax(-1)
+            steps = run(example, trial.all_edits, answer[:-1])[-len(answer) :].log_softmax(-1)
             total.append(steps[range(len(answer)), answer].sum())
             greedy |= tuple(steps.argmax(-1).tolist()) == answer
         return float(torch.stack(total).logsumexp(0)), greedy

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lesion.data.examples import Metric, Tokens
+from lesion.data.examples import Metric, Scorer, Tokens
 from lesion.engine.layout import Block
+from lesion.errors import LesionError
 
 
 class _Answers:
@@ -39,7 +40,8 @@ class Readout:
 
     def __init__(self, block: Block, clean: Tensor) -> None:
         examples = block.examples
-        self._metric = examples[0].metric
+        self._metric, self._scorer = examples[0].answer_metric, examples[0].scorer
+        self._rows = torch.tensor([example.row for example in examples], device=clean.device)
         self._clean = clean[: len(examples)].detach()
         self.probabilities = self._clean.softmax(-1)
         """[B, vocabulary] the intact model's next-token distribution."""
@@ -53,18 +55,42 @@ class Readout:
             self._wrong = _Answers(block, [example.wrong_answers for example in examples])
 
     def answer_score(self, logits: Tensor) -> Tensor:
-        """[B] log P(answer), less log P(wrong answer) where there is one. Differentiable."""
+        """[B] the user's metric, or else the answer's log-probability or log-odds. Differentiable."""
+        return self._log_odds(logits) if self._scorer is None else self._custom(self._scorer, logits)
+
+    def value(self, logits: Tensor) -> Tensor:
+        """[B] the metric. Differentiable."""
+        if self._metric is Metric.KL and self._scorer is None:
+            return (self.probabilities * (self._clean.log_softmax(-1) - logits.log_softmax(-1))).sum(-1)
+        return self.answer_score(logits)
+
+    def metric(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """[B] the metric, and [B] whether the answer wins: over the wrong one, or else over all tokens."""
+        value = self.value(logits)
+        if self._wrong is None:
+            return value, self._right.greedy(logits)
+        return value, (value if self._scorer is None else self._log_odds(logits)) > 0
+
+    def _log_odds(self, logits: Tensor) -> Tensor:
         normaliser = logits.logsumexp(-1)
         score = self._right.log_probability(logits, normaliser)
         return score if self._wrong is None else score - self._wrong.log_probability(logits, normaliser)
 
-    def metric(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """[B] the metric, and [B] whether the answer wins: over the wrong one, or else over all tokens."""
-        if self._metric is Metric.KL:
-            gap = self._clean.log_softmax(-1) - logits.log_softmax(-1)
-            return gap.mul_(self.probabilities).sum(-1), self._right.greedy(logits)
-        score = self.answer_score(logits)
-        return score, self._right.greedy(logits) if self._wrong is None else score > 0
+    def _custom(self, scorer: Scorer, logits: Tensor) -> Tensor:
+        # Copies, since the function may work in place.
+        value = scorer(logits[: len(self._rows)].clone(), self._rows.clone())
+        if not isinstance(value, Tensor) or value.shape != self._rows.shape:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise LesionError(
+                f"The metric was given {len(self._rows)} prompts and returned {found}. "
+                "It must return a tensor with one number for each prompt, not their mean."
+            )
+        if logits.requires_grad and not value.requires_grad:
+            raise LesionError(
+                "The metric has no gradient, which screening and proposing need. Write it with "
+                "differentiable torch operations, or pass exact=True (and name the primaries, for backups)."
+            )
+        return value.to(logits)
 
     def energy(self, logits: Tensor, base: Tensor) -> Tensor:
         """[B] the variance of `logits − base` at the context's end, under the intact distribution."""

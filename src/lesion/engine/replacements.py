@@ -1,89 +1,208 @@
-"""Turn edits into values on a flat block."""
+"""Turn edits into taps on a flat block."""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from lesion.data.examples import Example
+from lesion.engine.attention import Route, per_query_head
 from lesion.engine.batching import split_blocks
-from lesion.engine.edits import Edits, Mean, Replacement, Resample, Zero, donor_positions, mean_slots
-from lesion.engine.layout import Block, pack, unshared
-from lesion.engine.runner import Rewrite, Runner, Trace
+from lesion.engine.edits import (
+    Affine,
+    Edit,
+    Edits,
+    From,
+    Function,
+    Mean,
+    Replacement,
+    Resample,
+    Zero,
+    mean_slots,
+)
+from lesion.engine.layout import Block, Tags, pack, unshared
+from lesion.engine.runner import Runner, Taps
+from lesion.errors import LesionError
+from lesion.targets import Kind, Point, Target
+
+
+def tags_for(edits: Collection[Edit]) -> Tags:
+    """Tags under which prompts share a token only if every one of these edits treats them alike."""
+    kinds = {type(edit.replacement) for edit in edits}
+    places = list({place for edit in edits for place in (edit.target.at, edit.target.keys) if place})
+
+    def tags(example: Example) -> Sequence[Hashable]:
+        size = len(example.context)
+        own: list[list[Hashable]] = [[size if Mean in kinds else None] for _ in range(size)]
+        if Resample in kinds:
+            level = len(example.donor or ()) == size and example.alignment is None
+            for position, tag in enumerate(own):
+                tag.append(example.donor[position] if example.donor and level else ("row", example.row))
+        for number, place in enumerate(places):
+            for position in example.positions(place):
+                if position < size:
+                    own[position].append(number)
+        return [tuple(tag) for tag in own]
+
+    return tags
 
 
 class Replacer:
     """Supplies replacement values for one block."""
 
-    def __init__(self, runner: Runner, block: Block, replacements: Collection[Replacement]) -> None:
-        self._block = block
-        # Run now, since a pass cannot start inside another.
-        self._donated = self._run_donors(runner) if Resample() in replacements else {}
+    def __init__(self, runner: Runner, block: Block, donated: Collection[Point] = ()) -> None:
+        """The donors are run now, for the points `donated`, since a pass cannot start inside another."""
+        self._block, self._n_heads = block, runner.model.n_heads
+        self._group = self._n_heads // runner.model.anatomy.n_kv_heads
+        self._slots: dict[int, Tensor] = {}
+        self.recorded: dict[Resample | From, dict[Point, Tensor]] = {}
+        """[N, ...] values of other runs. The caller adds those of each `From` before it is used."""
+        self.reference: Tensor | None = None
+        """When denoising, the donors' logits. They stand for the intact model's."""
+        if donated or block.examples[0].denoising:
+            self._run_donors(runner, donated)
+
+    def _run_donors(self, runner: Runner, points: Collection[Point]) -> None:
+        block, taps = self._block, Taps()
+        donors = pack([as_donor(example) for example in block.examples], runner.model.device)
+        nodes = donors.grid[block.sequences, block.by_node(Example.donor_positions)]
+        values = self.recorded[Resample()] = {}
+        for point in points:
+            taps.watchers[point] = partial(
+                lambda point, all_nodes: values.update({point: all_nodes[nodes]}), point
+            )
+        if block.examples[0].denoising:
+            self.reference = runner.forward(donors, taps)
+        else:
+            runner.watch(donors, taps)
 
     @cached_property
-    def _lengths(self) -> Tensor:
-        return _context_lengths(self._block)[self._block.owners]
+    def like_donor(self) -> Tensor:
+        """[N] whether the prompt up to each node is also the donor's, so that resampling changes nothing."""
 
-    def _run_donors(self, runner: Runner) -> dict[int, Tensor]:
-        block, trace = self._block, Trace()
-        donors = pack([as_donor(example) for example in block.examples], runner.model.device)
-        runner.forward(donors, trace=trace)
-        positions = donor_positions(block.positions, self._lengths, _context_lengths(donors)[block.owners])
-        nodes = donors.grid[block.sequences, positions]
-        return {layer: heads[nodes] for layer, heads in trace.heads.items()}
+        def same(example: Example) -> list[int]:
+            pairs = zip(example.context, example.donor or (), example.donor_positions(), strict=False)
+            return [a == b and there == here for here, (a, b, there) in enumerate(pairs)]
 
-    def values(self, replacement: Replacement, layer: int, like: Tensor) -> Tensor:
-        """What each head of a layer would output instead of `like`: [N, heads, head width]."""
+        return ~self._block.downstream(self._block.by_node(same) == 0)
+
+    def values(
+        self,
+        replacement: Replacement,
+        point: Point,
+        like: Tensor,
+        nodes: Tensor | None = None,
+        parts: list[int] | None = None,
+    ) -> Tensor:
+        """What stands in for `like`, which holds some nodes and some parts (heads or neurons) of a point."""
         match replacement:
             case Zero():
                 return like.new_zeros(()).expand_as(like)
-            case Mean(table):
-                return table[layer, mean_slots(self._block.positions, self._lengths, table.shape[1])].to(like)
-            case Resample():
-                return self._donated[layer]
+            case Affine():
+                return replacement(like)
+            case Function():
+                raise TypeError("a function has no values apart from its tokens")
+            case Mean(tables):
+                source, size = tables[point], len(tables[point])
+                if size not in self._slots:
+                    self._slots[size] = self._block.by_node(partial(mean_slots, n_slots=size))
+                nodes = self._slots[size] if nodes is None else self._slots[size][nodes]
+            case _:
+                source = self.recorded[replacement][point]
+        source = source if parts is None else source[:, parts]
+        return (source if nodes is None else source[nodes]).to(like)
 
-    def rewrite(self, edits: Edits) -> Rewrite:
-        by_layer: dict[int, dict[Replacement, list[int]]] = {}
+    def taps(self, edits: Edits) -> Taps:
+        taps = Taps()
+        # Many heads or neurons with one replacement make one tap.
+        groups: dict[Edit, list[int]] = defaultdict(list)
         for edit in edits:
-            by_layer.setdefault(edit.target.layer, {}).setdefault(edit.replacement, []).append(
-                edit.target.index
-            )
+            target = edit.target
+            if target.index is None or target.kind is Kind.ROUTE:
+                groups[edit] = []
+            else:
+                groups[replace(edit, target=replace(target, index=0))].append(target.index)
+        for edit in sorted(groups, key=lambda edit: (self._splits_group(edit.target), edit.order)):
+            if edit.target.kind is Kind.ROUTE:
+                taps.routes[edit.target.layer].append(self._route(edit))
+            else:
+                taps.edits[edit.target.point].append(partial(self._apply, edit, sorted(groups[edit]) or None))
+        return taps
 
-        def apply(layer: int, heads: Tensor) -> Tensor:
-            for replacement, indices in by_layer.get(layer, {}).items():
-                heads = heads.clone()
-                heads[:, indices] = self.values(replacement, layer, heads)[:, indices]
-            return heads
+    def _splits_group(self, target: Target) -> bool:
+        """Whether it edits the keys or values of one query head, and not those of the rest of its group."""
+        single = target.kind in (Kind.K, Kind.V) and target.index is not None and not target.grouped
+        return single and self._group > 1
 
-        return apply
+    def _route(self, edit: Edit) -> Route:
+        target, instead = edit.target, None
+        if not isinstance(edit.replacement, Zero):
+            like = self._block.tokens.new_zeros((), dtype=torch.float32)
+            key, value = (self.values(edit.replacement, point, like) for point in edit.points)
+            instead = key, value
+        return Route(self._block.inside(target.at), self._block.inside(target.keys), target.index, instead)
+
+    def _apply(self, edit: Edit, parts: list[int] | None, values: Tensor, nodes: Tensor | None) -> Tensor:
+        target, sources = edit.target, parts
+        if parts and self._splits_group(target):
+            values, sources = per_query_head(values, self._n_heads), [part // self._group for part in parts]
+        inside = self._block.inside(target.at)
+        inside = inside if nodes is None else inside[nodes]
+        old = values if parts is None else values[:, parts]
+        if isinstance(edit.replacement, Function):
+            new = old.clone()
+            for own in new.unbind(1) if parts else [new]:
+                if inside.any():
+                    own[inside] = checked_call(edit, own[inside])
+        else:
+            new = self.values(edit.replacement, target.point, old, nodes, sources)
+            if target.at is not None:
+                new = new.where(inside.view(-1, *[1] * (old.ndim - 1)), old)
+        if parts is None:
+            return new.contiguous()
+        values = values.clone()
+        values[:, parts] = new
+        return values
+
+
+def checked_call(edit: Edit, values: Tensor) -> Tensor:
+    assert isinstance(edit.replacement, Function)
+    new = edit.replacement.function(values)
+    if not isinstance(new, Tensor) or new.shape != values.shape:
+        found = f"shape {list(new.shape)}" if isinstance(new, Tensor) else f"a {type(new).__name__}"
+        raise LesionError(
+            f"An edit's function was given a tensor of shape {list(values.shape)} and returned {found}. "
+            "It must return a tensor of the same shape."
+        )
+    return new.to(values)
 
 
 def as_donor(example: Example) -> Example:
     if example.donor is None:
         raise ValueError(f"row {example.row} has no donor to resample from")
-    return replace(example, context=example.donor, donor=None)
+    return replace(example, context=example.donor, donor=None, spans=(), alignment=None, denoising=False)
 
 
-def mean_outputs(runner: Runner, examples: Sequence[Example]) -> Mean:
-    """Every head's mean output over the examples' contexts, by the slots that `Mean` describes."""
+def mean_outputs(runner: Runner, examples: Sequence[Example], points: Collection[Point]) -> Mean:
+    """The mean at each point over the examples' contexts, by the slots that `Mean` describes."""
     model = runner.model
     contexts = [Example(example.row, example.context) for example in examples]
     # Up to the median length, each slot averages at least half of the prompts.
     n_slots = max(2, statistics.median_low(example.length for example in contexts))
-    sums = torch.zeros(model.n_layers, n_slots, model.n_heads, model.anatomy.head_width, device=model.device)
+    sums = {point: torch.zeros(n_slots, *model.anatomy.shape(point), device=model.device) for point in points}
     counts = torch.zeros(n_slots, device=model.device)
+
+    def add(total: Tensor, slots: Tensor, values: Tensor) -> None:
+        total.index_add_(0, slots, values.float())
+
     for indices in split_blocks(runner, contexts):
-        block, trace = pack([contexts[i] for i in indices], model.device, unshared), Trace()
-        runner.forward(block, trace=trace)
-        slots = mean_slots(block.positions, _context_lengths(block)[block.owners], n_slots)
+        block = pack([contexts[i] for i in indices], model.device, unshared)
+        slots = block.by_node(partial(mean_slots, n_slots=n_slots))
         counts += slots.bincount(minlength=n_slots)
-        for layer, heads in trace.heads.items():
-            sums[layer].index_add_(0, slots, heads.float())
-    return Mean(sums / counts.clamp(min=1)[:, None, None])
-
-
-def _context_lengths(block: Block) -> Tensor:
-    return torch.tensor([len(example.context) for example in block.examples], device=block.tokens.device)
+        runner.watch(block, Taps(watchers={point: partial(add, sums[point], slots) for point in points}))
+    counts = counts.clamp(min=1)
+    return Mean({point: total / counts.view(-1, *[1] * (total.ndim - 1)) for point, total in sums.items()})

@@ -1,111 +1,245 @@
-"""The fast forward pass: the model's own modules on a flat block, resumed from any layer."""
+"""The fast forward pass: the model's own modules on a flat block, resumed from any layer and position."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lesion.engine import temporary
-from lesion.engine.attention import call_flat, flat_attention
+from lesion.engine.anatomy import first, with_first
+from lesion.engine.attention import Attention, Route, per_query_head
+from lesion.engine.interface import Rule, call_flat, flat_attention
 from lesion.engine.kernels import fast_kernels
-from lesion.engine.layout import Block
+from lesion.engine.layout import Block, View
 from lesion.engine.model import Model
+from lesion.targets import Kind, Point
 
 Forward = Callable[..., Any]
-Rewrite = Callable[[int, Tensor], Tensor]
-"""(layer, [N, heads, head width] outputs) → the outputs to use. It must not change its argument."""
+Tap = Callable[[Tensor, Tensor | None], Tensor]
+"""([A, ...] values, their [A] nodes or None for all) → the values to use. It must not change its argument."""
+START = Point(-1, Kind.RESID_PRE)
 
 
-def unchanged(layer: int, heads: Tensor) -> Tensor:
-    return heads
+@dataclass
+class Taps:
+    """What a pass does besides running the model."""
+
+    edits: dict[Point, list[Tap]] = field(default_factory=partial(defaultdict, list))
+    routes: dict[int, list[Route]] = field(default_factory=partial(defaultdict, list))
+    watchers: dict[Point, Callable[[Any], object]] = field(default_factory=dict)
+    """Each gets a point's [A, ...] values after its edits. A route's watcher gets the `Attention`."""
+
+    def record(self, points: Iterable[Point]) -> dict[Point, Any]:
+        """A dict that the pass will fill."""
+        values: dict[Point, Any] = {}
+        self.watchers |= {point: partial(values.__setitem__, point) for point in points}
+        return values
 
 
 @dataclass
 class Trace:
-    """What a pass keeps so that another can resume from it. Both are taken before the layer's edits."""
+    """What a pass keeps, by layer, so that another can resume from it."""
 
     residuals: dict[int, Tensor] = field(default_factory=dict)
-    """Layer → [1, N, width], the block's input."""
+    """[N, width] the block's input, before the layer's edits."""
     heads: dict[int, Tensor] = field(default_factory=dict)
-    """Layer → [N, heads, head width]."""
+    """[N, heads, head width], before their own edits."""
+    keys_values: dict[Point, Tensor] | None = None
+    """[N, KV heads or heads, width], after their edits. Only passes over part of a block need them."""
 
 
 @dataclass
 class _Pass:
-    rewrite: Rewrite
+    view: View
+    taps: Taps
     trace: Trace
-    start: int
-    needed: Tensor
+    keep: bool
+    start: Point
+    needed: Tensor | None
+    """The rows that the last layer must finish. None is all."""
     direct: bool
+    last_layer: int
+    rows: Tensor | None = None
+    """The rows that the running module was narrowed to."""
+    residual: Tensor | None = None
+
+
+class _FinishedError(Exception):
+    """Nothing further is wanted of the pass."""
 
 
 class Runner:
-    """Runs passes on a model whose modules `running` has rerouted."""
-
-    _pass: _Pass
+    """Runs passes on a model whose modules `running` has rerouted. Between passes they act as usual."""
 
     def __init__(self, model: Model, memory: int) -> None:
         self.model = model
         self.memory = memory
         """Bytes that the activations of one block of prompts may take."""
+        self._state: _Pass | None = None
+        self._layers = {layer.attention: index for index, layer in enumerate(model.anatomy.layers)}
 
     def forward(
         self,
         block: Block,
-        rewrite: Rewrite = unchanged,
+        taps: Taps | None = None,
         *,
         trace: Trace | None = None,
-        start: int = -1,
+        start: Point = START,
+        nodes: Tensor | None = None,
+        reads: Tensor | None = None,
+        keep: bool = True,
         direct: bool = False,
+        last_layer: int | None = None,
     ) -> Tensor:
-        """The [R, vocabulary] float32 logits at `block.reads`.
+        """The [R, vocabulary] float32 logits at the nodes `reads`, by default the block's.
 
-        The pass writes into `trace`. With `start`, it takes that layer's input and head outputs from
-        the trace and computes only what follows. With `direct`, gradients skip every attention and MLP.
+        What comes before `start` is taken from the trace. So are the keys and values of all but `nodes`,
+        which rise and include the reads. With `keep`, the pass updates the trace: all of it, or with
+        `nodes` its keys and values alone. With `direct`, gradients skip every attention and MLP.
         """
-        self._pass = _Pass(rewrite, trace or Trace(), start, block.reads.unique(), direct)
+        view, taps, last = View(block, nodes), taps or Taps(), self.model.n_layers - 1
+        reads = block.reads if reads is None else reads
+        reads = reads if nodes is None else torch.searchsorted(nodes, reads)
+        needed = None if any(point > (last, Kind.HEADS) for point in taps.watchers) else reads.unique()
+        keep = keep and trace is not None
+        self._state = _Pass(
+            view,
+            taps,
+            trace or Trace(),
+            keep,
+            start,
+            needed,
+            direct,
+            last if last_layer is None else last_layer,
+        )
         try:
-            return call_flat(self.model.hf_model, block)
+            tokens, positions = view.rows(block.tokens), view.rows(block.positions)
+            return call_flat(
+                self.model.hf_model, tokens, positions, reads, partial(self._attend, self._state)
+            )
         finally:
-            del self._pass
+            self._state = None
+
+    def watch(self, block: Block, taps: Taps, **options: Any) -> None:
+        """A pass for the sake of its watchers, which ends after the last of them and keeps nothing."""
+        last_layer = max(point.layer for point in taps.watchers)
+        nodes = options.get("nodes")
+        with suppress(_FinishedError):
+            reads = block.reads[:1] if nodes is None else nodes[:1]
+            self.forward(block, taps, reads=reads, keep=False, last_layer=last_layer, **options)
+
+    def _tap(self, state: _Pass, point: Point, values: Tensor) -> Tensor:
+        nodes = state.view.nodes
+        if state.rows is not None:
+            nodes = state.rows if nodes is None else nodes[state.rows]
+        for tap in state.taps.edits.get(point, ()):
+            values = tap(values, nodes)
+        if point in state.taps.watchers:
+            state.taps.watchers[point](values)
+        return values
 
     def _block(self, layer: int, forward: Forward, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
-        state = self._pass
-        if layer < state.start:
-            return residual
-        if layer > state.start:
-            state.trace.residuals[layer] = residual
-        return forward(state.trace.residuals[layer], *args, **kwargs)
+        if (state := self._state) is None:
+            return forward(residual, *args, **kwargs)
+        if layer > state.last_layer:
+            raise _FinishedError
+        if layer < state.start.layer:
+            return (residual, None) if self.model.anatomy.layers[layer].returns_tuple else residual
+        rows = residual[0]
+        if layer == state.start.layer:
+            rows = state.view.rows(state.trace.residuals[layer])
+        elif state.keep and state.view.nodes is None:
+            state.trace.residuals[layer] = rows
+        state.residual = self._tap(state, Point(layer, Kind.RESID_PRE), rows)
+        return forward(state.residual[None], *args, **kwargs)
 
     def _attention(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        if layer != self._pass.start:
+        if (state := self._state) is None or state.start < (layer, Kind.HEADS):
             return forward(*args, **kwargs)
-        return self.model.anatomy.layers[layer].projection(
-            self._pass.trace.heads[layer].flatten(1)[None]
-        ), None
+        heads = state.view.rows(state.trace.heads[layer])
+        return self.model.anatomy.layers[layer].projection(heads.flatten(1)[None]), None
 
-    def _projection(self, layer: int, forward: Forward, inputs: Tensor) -> Tensor:
-        state = self._pass
-        if layer > state.start:
-            heads = inputs[0].unflatten(1, (self.model.n_heads, -1))
-            state.trace.heads[layer] = heads.detach() if state.direct else heads
-        heads = state.rewrite(layer, state.trace.heads[layer])
-        return self._where_needed(layer, forward, heads.flatten(1)[None])
+    def _attend(
+        self, state: _Pass, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule
+    ) -> Tensor:
+        layer = self._layers[module]
+        attention = Attention(
+            state.view,
+            self._tap(state, Point(layer, Kind.Q), query),
+            self._for_all_nodes(state, Point(layer, Kind.K), key),
+            self._for_all_nodes(state, Point(layer, Kind.V), value),
+            rule,
+            state.taps.routes.get(layer, ()),
+        )
+        if watcher := state.taps.watchers.get(Point(layer, Kind.ROUTE)):
+            watcher(attention)
+        return attention.outputs()
 
-    def _mlp(self, layer: int, forward: Forward, inputs: Tensor) -> Tensor:
-        return self._where_needed(layer, forward, inputs.detach() if self._pass.direct else inputs)
+    def _for_all_nodes(self, state: _Pass, point: Point, values: Tensor) -> Tensor:
+        """[A, ...] new keys or values → [N, ...], with the trace's for the other nodes."""
+        values, stored, nodes = self._tap(state, point, values), state.trace.keys_values, state.view.nodes
+        if stored is None:
+            return values
+        if nodes is None:
+            if state.keep:
+                stored[point] = values.contiguous()  # A slice would keep the fused queries alive.
+            return values
+        if not state.keep:
+            return per_query_head(stored[point], values.shape[1]).index_copy(0, nodes, values)
+        if point not in stored:
+            stored[point] = values.new_zeros(len(state.view.block.tokens), *values.shape[1:])
+        return stored[point].index_copy_(0, nodes, values)
 
-    def _where_needed(self, layer: int, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        """After the last attention no token affects another, so only those that are read need work."""
-        if layer < self.model.n_layers - 1:
+    def _projection(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
+        if (state := self._state) is None:
             return forward(inputs)
-        needed = self._pass.needed
-        output = forward(inputs.index_select(1, needed))
-        return output.new_zeros(1, inputs.shape[1], output.shape[2]).index_copy_(1, needed, output)
+        heads = inputs[0].unflatten(1, (self.model.n_heads, -1))
+        if state.start >= (layer, Kind.HEADS):  # Those in `inputs` went through the user's hooks twice.
+            heads = state.view.rows(state.trace.heads[layer])
+        heads = heads.detach() if state.direct else heads
+        if state.keep and state.view.nodes is None:
+            state.trace.heads[layer] = heads
+        heads = self._tap(state, Point(layer, Kind.HEADS), heads)
+        return self._where_needed(state, layer, forward, heads.flatten(1)[None])
+
+    def _mlp(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
+        if (state := self._state) is None:
+            return forward(inputs)
+        return self._where_needed(state, layer, forward, inputs.detach() if state.direct else inputs)
+
+    def _neurons(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
+        if (state := self._state) is None:
+            return forward(inputs)
+        return forward(self._tap(state, Point(layer, Kind.NEURONS), inputs[0])[None])
+
+    def _where_needed(self, state: _Pass, layer: int, forward: Forward, inputs: Tensor) -> Any:
+        """After the last attention no token affects another, so only those that are read need work."""
+        if layer < self.model.n_layers - 1 or state.needed is None:
+            return forward(inputs)
+        state.rows = state.needed
+        output = forward(inputs.index_select(1, state.needed))
+        state.rows = None
+        rows = first(output)
+        whole = rows.new_zeros(1, inputs.shape[1], rows.shape[2]).index_copy_(1, state.needed, rows)
+        return with_first(output, whole)
+
+    def _output(self, point: Point, module: nn.Module, args: Any, output: Any) -> Any:
+        if (state := self._state) is None or point.layer < state.start.layer:
+            return output
+        values = self._tap(state, point, first(output)[0])
+        middle = Point(point.layer, Kind.RESID_MID)
+        if point.kind is Kind.ATTN_OUT and (middle in state.taps.edits or middle in state.taps.watchers):
+            # No module yields the middle of the stream, so attention's output makes up the difference.
+            assert state.residual is not None
+            old = state.residual + values
+            new = self._tap(state, middle, old)
+            values = values.where(new == old, new - state.residual)
+        return with_first(output, values[None])
 
 
 @contextmanager
@@ -120,10 +254,17 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
         stack.enter_context(flat_attention(model.hf_model))
         stack.enter_context(fast_kernels(model.hf_model))
         for index, layer in enumerate(model.anatomy.layers):
-            stack.enter_context(temporary.around(layer.block, partial(runner._block, index)))
-            stack.enter_context(temporary.around(layer.attention, partial(runner._attention, index)))
-            stack.enter_context(temporary.around(layer.projection, partial(runner._projection, index)))
-            stack.enter_context(temporary.around(layer.mlp, partial(runner._mlp, index)))
+            for module, wrapper in (
+                (layer.block, runner._block),
+                (layer.attention, runner._attention),
+                (layer.projection, runner._projection),
+                (layer.mlp, runner._mlp),
+                (layer.down, runner._neurons),
+            ):
+                if module is not None:
+                    stack.enter_context(temporary.around(module, partial(wrapper, index)))
+            for kind, module in layer.outputs.items():
+                stack.enter_context(module.register_forward_hook(partial(runner._output, Point(index, kind))))
         yield runner
 
 

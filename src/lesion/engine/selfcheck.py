@@ -5,11 +5,11 @@ import torch
 from lesion.data.examples import Example
 from lesion.engine import plain
 from lesion.engine.anatomy import UnknownAnatomyError
-from lesion.engine.edits import Zero, ablate
-from lesion.engine.layout import pack
+from lesion.engine.edits import Affine, Zero, ablate
 from lesion.engine.model import Model
-from lesion.engine.replacements import Replacer
-from lesion.engine.runner import Trace, running
+from lesion.engine.passes import Needs, Passes
+from lesion.engine.runner import running
+from lesion.targets import SITES, Kind, Target
 from lesion.units import Head
 
 # Largest error allowed, as a share of the spread of the logits. Half precision rounds at every step.
@@ -24,14 +24,14 @@ def self_check(model: Model) -> None:
     examples = [Example(0, (a, b, c, d, e)), Example(1, (a, b, f)), Example(2, (c, e, d, b))]
     start = (model.n_layers - 1) // 2
     edits = ablate([Head(start, 0), Head(model.n_layers - 1, model.n_heads - 1)], Zero())
+    late = [Target(start, kind, at=(-2,)) for kind in (*SITES, Kind.NEURONS)]
+    edits |= ablate([target for target in late if not model.anatomy.obstacle(target.point)], Affine(0.8))
 
     expected = torch.stack([plain.logits(model, example, edits)[-1] for example in examples])
     if not expected.isfinite().all():
         raise UnknownAnatomyError("its own forward pass gives logits that are not finite")
     with running(model) as runner:
-        block, trace = pack(examples, model.device), Trace()
-        runner.forward(block, trace=trace)
-        found = runner.forward(block, Replacer(runner, block, ()).rewrite(edits), trace=trace, start=start)
+        found = Passes(runner, examples, Needs([edits])).logits(edits)
 
     error = found.cpu().double() - expected
     # A shift of all logits changes no probability, and large logits are mostly such a shift.

@@ -1,18 +1,27 @@
 """Prompts made ready for a method: tokenised, split, and given their kind of ablation."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from lesion.data import sources, split
-from lesion.data.examples import Example, Metric
+from lesion.data import sources, spans, split
+from lesion.data.examples import Example, Metric, Scorer
+from lesion.data.prompts import Prompt
 from lesion.data.tokens import Encoder
-from lesion.engine.edits import Replacement, Resample, Zero
+from lesion.engine.edits import Mean, Replacement, Resample, Zero
 from lesion.engine.model import Model
 from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import Runner
-from lesion.errors import LesionError
+from lesion.errors import LesionError, quote
+from lesion.stats.bootstrap import Floats
+from lesion.targets import CONTINUATION, Place, Point, Target
+
+# Below this accuracy, the model is taken not to do the task.
+_COMPETENT = {Metric.LOGIT_DIFFERENCE: 0.65, Metric.LOG_PROBABILITY: 0.25, Metric.KL: 0.0}
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,72 @@ class Study:
             return None
         return "prompts" if self.source.prompts[0].counterfactual is None else "counterfactuals"
 
-    def replacement(self, runner: Runner) -> Replacement:
+    def replacement(self, runner: Runner, points: Collection[Point]) -> Replacement:
         if self.ablation == "mean":
-            # Held-out prompts stay out of the mean, as they stay out of the search.
-            return mean_outputs(runner, [Example(e.row, e.donor or e.context) for e in self.search])
+            return self.mean(runner, points)
         return Zero() if self.ablation == "zero" else Resample()
+
+    def mean(self, runner: Runner, points: Collection[Point]) -> Mean:
+        # Held-out prompts stay out of the mean, as they stay out of the search.
+        paired = self.source.prompts[0].counterfactual is not None
+        contexts = [Example(e.row, e.donor if paired and e.donor else e.context) for e in self.search]
+        return mean_outputs(runner, contexts, points)
+
+    def check_place(self, place: Place) -> None:
+        """Refuse a position or a span that some prompt lacks."""
+        names = [name for name, _ in self.search[0].spans]
+        shortest = min(self.search + self.held_out, key=lambda example: len(example.context))
+        size = len(shortest.context)
+        for part in place or ():
+            if isinstance(part, int) and not -size <= part < size:
+                raise LesionError(
+                    f"There is no position {part} at {self.source.prompts[shortest.row].place}, which has "
+                    f"{size} token{'s' * (size > 1)}. Positions count from 0, or back from -1."
+                )
+            if isinstance(part, str) and part not in (*names, CONTINUATION):
+                known = f"Theirs are: {', '.join(names)}." if names else f"Add a column named span:{part}."
+                raise LesionError(f"The prompts have no span {quote(part)}. {known}")
+
+    def check_target(self, target: Target, *, generating: bool = False) -> None:
+        """Refuse a target that no token of any prompt would reach."""
+        self.check_place(target.at)
+        self.check_place(target.keys)
+        examples = [replace(e, after=(0,)) for e in self.search] if generating else self.search
+        if not all(any(e.positions(place) for e in examples) for place in (target.at, target.keys)):
+            raise LesionError(
+                f"No token follows these prompts, so {target} would do nothing. `{CONTINUATION}` is for "
+                "generating, or for answers of several tokens."
+            )
+        if target.keys and not any(e.attends(target.at, target.keys) for e in examples):
+            raise LesionError(f"There is no route {target}: its keys come after its queries.")
+
+    def cautions(self, accuracy: float) -> Iterator[str]:
+        """`accuracy` is the intact model's."""
+        yield from self.warnings
+        examples = self.examples
+        repeats = len(examples) - len({(e.context, e.answers, e.wrong_answers) for e in examples})
+        if repeats > 0.1 * len(examples):
+            yield (
+                f"{repeats} of the {len(examples)} prompts repeat another. "
+                "The intervals count them as new evidence, and so are too narrow."
+            )
+        if accuracy < _COMPETENT[self.search[0].answer_metric]:
+            yield (
+                f"The intact model gets only {accuracy:.0%} of these prompts right, "
+                "so there may be no behaviour to explain."
+            )
+
+    def settings(self, task: str | None, metric: str | Scorer | None) -> dict[str, Any]:
+        """What every result records about its prompts."""
+        return {
+            "task": task,
+            "prompts": self.source.path,
+            "ablation": self.ablation,
+            "reference": self.reference,
+            "metric": Metric.CUSTOM.value if callable(metric) else metric,
+            "chat": self.encoder.chat,
+            "bos": self.encoder.bos,
+        }
 
     def table(self, *, keep_text: bool) -> pd.DataFrame:
         """One row a prompt. Lists are written as JSON."""
@@ -65,6 +135,7 @@ class Study:
                     "tokens": listed(self.encoder.pieces(example.context)),
                     "answer_tokens": listed([self.encoder.pieces(a) for a in example.answers]),
                     "wrong_answer_tokens": listed([self.encoder.pieces(a) for a in example.wrong_answers]),
+                    "spans": listed(dict(example.spans)),
                 } | {f"label:{name}": value for name, value in prompt.labels.items()}
             rows.append(row | text)
         return pd.DataFrame(rows).fillna("")
@@ -79,26 +150,29 @@ def prepare(
     holdout: float,
     bos: bool,
     seed: int,
+    chat: bool = False,
+    metric: str | Scorer | None = None,
 ) -> Study:
     sources.check_choice(prompts, task)
-    encoder = Encoder(model.tokenizer, bos, model.max_tokens, model.anatomy.vocabulary)
+    encoder = Encoder(model.tokenizer, bool(bos), model.max_tokens, model.anatomy.vocabulary, bool(chat))
     if prompts is None:
-        source = sources.task_prompts(str(task), seed, encoder.count)
+        source = sources.task_prompts(str(task), seed, encoder.raw)
     else:
         source = sources.read_prompts(prompts)
     warnings = list(source.warnings)
-    examples = encoder.examples(source.prompts, warnings)
-    repeats = len(examples) - len({(e.context, e.answers, e.wrong_answers) for e in examples})
-    if repeats > 0.1 * len(examples):
-        warnings.append(
-            f"{repeats} of the {len(examples)} prompts repeat another. "
-            "The intervals count them as new evidence, and so are too narrow."
-        )
-
+    examples = _scored_by(encoder.examples(source.prompts, warnings, built_in=prompts is None), metric)
+    if ablation == "resample":
+        examples = [
+            _aligned(example, prompt) for example, prompt in zip(examples, source.prompts, strict=True)
+        ]
+        if uneven := [example.row for example in examples if example.alignment]:
+            warnings.append(
+                f"In {len(uneven)} of the pairs (first at {source.prompts[uneven[0]].place}), prompt and "
+                "counterfactual differ in length, and were lined up by their spans. A patch there also "
+                "carries the counterfactual's position."
+            )
     search, held_out = split.hold_out(examples, holdout, seed)
-    if ablation == "resample" and examples[0].donor is not None:
-        _check_pairs(examples, source)
-    elif ablation != "zero" and examples[0].donor is None:
+    if ablation != "zero" and examples[0].donor is None:
         if len({example.context for example in search}) < 2:
             raise LesionError(
                 f"The {ablation} ablation needs a 'counterfactual' column, or at least two different "
@@ -109,10 +183,31 @@ def prepare(
     return Study(source, encoder, ablation, search, held_out, warnings)
 
 
-def _check_pairs(examples: list[Example], source: sources.PromptSet) -> None:
-    for example, prompt in zip(examples, source.prompts, strict=True):
-        if example.donor is not None and len(example.donor) != len(example.context):
-            raise LesionError(
-                f"The prompt at {prompt.place} has {len(example.context)} tokens and its counterfactual has "
-                f"{len(example.donor)}. Resampling needs them equal: reword one, or use the mean ablation."
-            )
+def _scored_by(examples: list[Example], metric: str | Scorer | None) -> list[Example]:
+    if callable(metric):
+        return [replace(example, scorer=metric) for example in examples]
+    if metric == Metric.KL:
+        return [replace(example, answers=(), wrong_answers=()) for example in examples]
+    if metric == Metric.LOG_PROBABILITY:
+        examples = [replace(example, wrong_answers=()) for example in examples]
+    if metric is not None and examples[0].metric != metric:
+        column = "wrong_answer" if examples[0].answers else "answer"
+        raise LesionError(f"The metric {metric} needs a column named {column!r}.")
+    return examples
+
+
+def _aligned(example: Example, prompt: Prompt) -> Example:
+    if (found := spans.aligned(example)) is None:
+        raise LesionError(
+            f"The prompt at {prompt.place} has {len(example.context)} tokens and its counterfactual has "
+            f"{len(example.donor or ())}. Reword one, name all that differs in span:NAME columns, "
+            "or use the mean ablation."
+        )
+    return found
+
+
+def check_finite(values: Floats) -> None:
+    if not np.isfinite(values).all():
+        raise LesionError(
+            "The metric or its gradient is not finite. Use float32, and check any metric of your own."
+        )

@@ -10,11 +10,10 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from lesion.data.examples import Metric
-from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED
+from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, WIDTH
 from lesion.results.result import Result
 from lesion.units import parse_head
 
-_WIDTH = 9.4
 _TIMES = FuncFormatter(lambda value, _: f"{value:.3g}×")
 
 
@@ -36,7 +35,7 @@ def figures(result: Result) -> dict[str, Figure]:
 def _maps(result: Result) -> Figure:
     scores, model = result.tables["scores"], result.provenance["model"]
     shape = model["n_layers"], model["n_heads"]
-    figure = Figure(figsize=(_WIDTH, 1.3 + float(np.clip(2.6 * shape[0] / shape[1], 1.6, 4.6))))
+    figure = Figure(figsize=(WIDTH, 1.3 + float(np.clip(2.6 * shape[0] / shape[1], 1.6, 4.6))))
     panels = figure.subplots(1, 3, sharey=True)
     top = max(scores[["single", "conditional"]].quantile(0.99).max(), 1e-9)
     energy = LogNorm(top / 300, top, clip=True)
@@ -83,7 +82,7 @@ def _map(axes: Axes, result: Result, column: str, title: str, colours: str, norm
 
 def _ranking(result: Result) -> Figure:
     rows, threshold = leaders(result), result.summary["gain_threshold"]
-    figure = Figure(figsize=(_WIDTH, 1.1 + 0.215 * len(rows)))
+    figure = Figure(figsize=(WIDTH, 1.1 + 0.215 * len(rows)))
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     places = np.arange(len(rows))
     colours = [ACCENT if backup else MUTED for backup in rows["backup"]]
@@ -134,7 +133,7 @@ def _knockout(result: Result) -> Figure:
     }
     table, metric = table.loc[list(rows)], Metric(result.summary["metric"])
     labels, colours = zip(*rows.values(), strict=True)
-    figure = Figure(figsize=(_WIDTH, 2.7))
+    figure = Figure(figsize=(WIDTH, 2.7))
     panels = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     places = np.arange(len(rows))
     jitter = 3.22 + 0.2 * (np.arange(len(controls)) * 0.618 % 1)
@@ -159,6 +158,7 @@ def _knockout(result: Result) -> Figure:
         Metric.LOGIT_DIFFERENCE: "Answer beats the wrong one",
         Metric.LOG_PROBABILITY: "Answer is the top choice",
         Metric.KL: "Top token is unchanged",
+        Metric.CUSTOM: "Accuracy",
     }
     panels[1].set(xlabel=wins[metric], xlim=(-0.05, 1.08))
     panels[1].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
@@ -167,7 +167,7 @@ def _knockout(result: Result) -> Figure:
 
 def _screen(result: Result) -> Figure:
     table = result.tables["screen"]
-    figure = Figure(figsize=(_WIDTH, 3.1))
+    figure = Figure(figsize=(WIDTH, 3.1))
     panels = figure.subplots(1, 2)
     tiny = result.summary["energy_floor"] / 100
     single, conditional = (table[[f"{n}_estimate", n]].to_numpy() + tiny for n in ("single", "conditional"))

@@ -8,16 +8,19 @@ from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
 from lesion.errors import LesionError, printable, quote
-from lesion.report import backups, repeat, style
+from lesion.report import backups, repeat, style, sweep
 from lesion.results.result import Result
 from lesion.units import join
 
+_KINDS = {"backups": backups, "sweep": sweep}
+
 
 def figures(result: Result) -> dict[str, Figure]:
-    if result.kind != "backups":
+    if result.kind not in _KINDS:
         raise LesionError(f"This release cannot draw a result of kind {quote(result.kind)}. Upgrade lesion.")
     with style.styled():
-        return backups.figures(result)
+        drawn: dict[str, Figure] = _KINDS[result.kind].figures(result)
+    return drawn
 
 
 def render(result: Result) -> str:
@@ -34,7 +37,7 @@ def render(result: Result) -> str:
         **vars(result),
         images=images,
         metric=Metric(result.summary["metric"]),
-        leaders=backups.leaders(result).to_dict("records"),
+        leaders=_KINDS[result.kind].leaders(result).to_dict("records"),
         command=repeat.command(result),
     )
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 INK, MUTED, FAINT = "#1f2933", "#66717e", "#e4e7eb"
 ACCENT, CONTROL = "#c2410c", "#2563a8"
+WIDTH = 9.4
 
 _SETTINGS = {
     "font.size": 9.5,
@@ -28,6 +29,8 @@ _SETTINGS = {
     "ytick.labelcolor": INK,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
+    # Tokens are drawn as labels, and a dollar sign in one must not start a formula.
+    "text.parse_math": False,
     "svg.hashsalt": "lesion",
 }
 

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
+from lesion.data.examples import Scorer
 from lesion.data.sources import PromptSet, PromptsLike
 from lesion.engine import sweep
 from lesion.engine.edits import INTACT, ablate
@@ -19,11 +20,12 @@ from lesion.methods.backups import finding
 from lesion.methods.backups.knockout import knock_out
 from lesion.methods.backups.primaries import propose_primaries
 from lesion.methods.backups.scoring import Gains, score_columns
-from lesion.methods.backups.search import Search, check_finite, summarise_agreement
-from lesion.methods.study import prepare
+from lesion.methods.backups.search import Search, summarise_agreement
+from lesion.methods.study import check_finite, prepare
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
+from lesion.targets import Kind
 from lesion.units import Head, HeadLike, parse_heads
 
 
@@ -37,6 +39,8 @@ def find_backups(
     exact: bool = False,
     holdout: float = 0.25,
     min_gain: float = 1.25,
+    metric: str | Scorer | None = None,
+    chat: bool = False,
     bos: bool = False,
     keep_text: bool = True,
     seed: int = 0,
@@ -53,13 +57,15 @@ def find_backups(
         model: From `lesion.load` or `lesion.wrap`.
         prompts: A file, a DataFrame, or an iterable of strings or records. The columns are `prompt`
             and, optionally, `answer`, `wrong_answer` and `counterfactual`.
-        task: A built-in task, in place of `prompts`: `ioi` or `ioi-coax`.
+        task: A built-in task, in place of `prompts`, such as `ioi`.
         primary: The heads to remove, such as `["L9H9", "L9H6"]`. By default, up to three that write
             the answer most directly.
         ablation: What replaces a head's output: zeros, its mean, or its value on another prompt.
         exact: Measure every head, instead of screening with gradients and verifying the leaders.
         holdout: The share of prompts kept for the knock-out. 0 skips it.
         min_gain: A backup's gain must exceed the typical head's by this factor.
+        metric: As in `lesion.sweep`. It decides the knock-out and the proposed primaries, not the ranking.
+        chat: Write the prompts in the tokenizer's chat template.
         bos: Start each prompt with a BOS token, if the tokenizer does not.
         keep_text: False keeps the prompts' text, tokens and labels out of the result.
         seed: Fixes the built-in prompts, the split and every random draw.
@@ -69,15 +75,17 @@ def find_backups(
         LesionError: For bad input, with its cause.
     """
     model = refreshed(model)
-    options.check_shared(ablation=ablation, holdout=holdout, seed=seed)
+    options.check_shared(ablation=ablation, holdout=holdout, seed=seed, metric=metric)
     options.check_min_gain(min_gain)
     given = None if primary is None else _check_primary(model, parse_heads(primary))
     seed, shown = int(seed), Progress(shown=progress)
-    study = prepare(model, prompts, task, ablation=ablation, holdout=holdout, bos=bos, seed=seed)
+    study = prepare(
+        model, prompts, task, ablation=ablation, holdout=holdout, bos=bos, seed=seed, chat=chat, metric=metric
+    )
 
     extra_tables = {}
     with running(model) as runner:
-        replacement = study.replacement(runner)
+        replacement = study.replacement(runner, model.points(Kind.HEADS))
         heads = given
         if heads is None:
             heads, extra_tables["proposal"] = propose_primaries(
@@ -96,9 +104,9 @@ def find_backups(
         check = knock_out(runner, study.held_out, heads, backups, replacement, seed, shown)
 
     by_row = np.argsort([example.row for example in study.search + study.held_out])
-    metric = np.hstack([search.states.metric, held_out.metric])[:, by_row]
+    values = np.hstack([search.states.metric, held_out.metric])[:, by_row]
     accuracy = np.hstack([search.states.correct, held_out.correct]).mean(1)
-    check_finite(metric)
+    check_finite(values)
     if (agreement := search.agreement()) is not None:
         extra_tables["screen"] = agreement
     opposing = search.opposing()
@@ -108,8 +116,8 @@ def find_backups(
         "primary": [str(head) for head in heads],
         "primary_proposed": given is None,
         "metric": study.metric.value,
-        "metric_clean": float(metric[0].mean()),
-        "metric_without_primary": float(metric[1].mean()),
+        "metric_clean": float(values[0].mean()),
+        "metric_without_primary": float(values[1].mean()),
         "accuracy_clean": float(accuracy[0]),
         "accuracy_without_primary": float(accuracy[1]),
         "n_prompts": len(study.source.prompts),
@@ -124,28 +132,24 @@ def find_backups(
     }
     about_model = model.describe()
     prompt_table = study.table(keep_text=keep_text).assign(
-        metric_clean=metric[0], metric_without_primary=metric[1]
+        metric_clean=values[0], metric_without_primary=values[1]
     )
     tables = {"scores": _scores(search, gains), **check.tables, **extra_tables, "prompts": prompt_table}
     return Result(
         kind="backups",
         summary={"finding": finding.describe(summary)} | summary,
-        settings={
-            "task": task,
-            "prompts": study.source.path,
+        settings=study.settings(task, metric)
+        | {
             "primary": None if given is None else summary["primary"],
-            "ablation": ablation,
-            "reference": study.reference,
             "exact": bool(exact),
             "holdout": float(holdout),
             "min_gain": float(min_gain),
-            "bos": bool(bos),
             "keep_text": bool(keep_text),
             "seed": seed,
         },
         provenance=provenance(about_model, {"prompts": study.source.digest}, seed),
         warnings=[
-            *study.warnings,
+            *study.cautions(accuracy[0]),
             *finding.cautions(summary, tables, about_model["dtype"]),
             *check.warnings,
         ],

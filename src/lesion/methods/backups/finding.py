@@ -59,12 +59,6 @@ def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: st
             f"The search had only {searched} prompt{'s' * (searched > 1)}. Intervals are wide or missing, "
             "and real backups may not clear the threshold. About 50 prompts are enough."
         )
-    chance = {Metric.LOGIT_DIFFERENCE: 0.65, Metric.LOG_PROBABILITY: 0.25, Metric.KL: 0.0}
-    if summary["accuracy_clean"] < chance[Metric(summary["metric"])]:
-        yield (
-            f"The intact model gets only {summary['accuracy_clean']:.0%} of these prompts right, "
-            "so there may be no behaviour to back up."
-        )
     if summary["primary_energy"] <= ROUNDING and not summary["backups"]:
         yield "Removing the primaries changed nothing. Check the heads, or try another ablation."
     if summary["typical_ratio"] > 1.5:

@@ -12,7 +12,7 @@ from lesion.engine import sweep
 from lesion.engine.edits import Replacement, ablate
 from lesion.engine.runner import Runner
 from lesion.engine.work import Trial
-from lesion.methods.backups.search import check_finite
+from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import DRAWS, Bootstrap
 from lesion.stats.controls import matched_heads

@@ -10,7 +10,7 @@ from lesion.engine import gradients
 from lesion.engine.edits import Replacement
 from lesion.engine.runner import Runner
 from lesion.errors import LesionError
-from lesion.methods.backups.search import check_finite
+from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Bootstrap
 from lesion.units import Head

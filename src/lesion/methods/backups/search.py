@@ -11,8 +11,8 @@ from lesion.engine import gradients, sweep
 from lesion.engine.edits import INTACT, Replacement, ablate
 from lesion.engine.runner import Runner
 from lesion.engine.work import Measurements, Trial
-from lesion.errors import LesionError
 from lesion.methods.backups.scoring import ROUNDING, Gains, score_gains
+from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.seeds import stream
@@ -150,8 +150,3 @@ def summarise_agreement(table: pd.DataFrame) -> dict[str, float | int]:
         "energy_error": float(np.exp(np.median(np.abs(errors)))),
         "ratio_error": float(np.exp(np.median(np.abs(errors[:, 1] - errors[:, 0])))),
     }
-
-
-def check_finite(values: Floats) -> None:
-    if not np.isfinite(values).all():
-        raise LesionError("The model gave logits or gradients that are not finite. Run it in float32.")

@@ -1,14 +1,12 @@
 """Indirect object identification (Wang et al. 2022): name the person who was mentioned only once."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from lesion.data.prompts import Prompt
+from lesion.data.tasks.words import SIZE, Encode, fill, same_length
 from lesion.stats.seeds import stream
-
-CountTokens = Callable[[str], int]
 
 # {A} and {B} are the two people in order of mention, and {S} is the one who is named again.
 TEMPLATES = (
@@ -32,7 +30,7 @@ _NAMES = (  # noqa: SIM905
 _PLACES = ("airport", "bank", "beach", "church", "farm", "hospital", "hotel", "museum", "restaurant", "zoo")
 _THINGS = ("bag", "basket", "camera", "coin", "hat", "key", "letter", "map", "pen", "ticket")
 
-_PAPER_TEMPLATE = "When {IO} and {S} went to the {place}, {S} gave a {thing} to"
+_PAPER_TEMPLATE = "When {IO} and {S1} went to the {place}, {S} gave a {thing} to"
 _PAPER_NAMES = (  # noqa: SIM905
     "John Mary Tom James Dan Sid Martin Anna Paul Kate Mark Lucy Peter Sarah David Emma"
 ).split()
@@ -40,15 +38,9 @@ _PAPER_PLACES = ("store", "park", "school", "office", "garden", "station", "mark
 _PAPER_THINGS = ("drink", "book", "ball", "ring", "kiss", "snack", "bone", "note")
 
 
-def ioi(
-    seed: int, count_tokens: CountTokens, templates: Sequence[str] = TEMPLATES, size: int = 128
-) -> list[Prompt]:
+def ioi(seed: int, encode: Encode, templates: Sequence[str] = TEMPLATES, size: int = SIZE) -> list[Prompt]:
     """Prompts over all templates and both name orders. Each counterfactual names three other people."""
-    # Names of one length keep a prompt and its counterfactual aligned under any tokenizer.
-    lengths = {name: count_tokens(f" {name}") for name in _NAMES}
-    usual = Counter(lengths.values()).most_common(1)[0][0]
-    names = [name for name in _NAMES if lengths[name] == usual]
-    names = names if len(names) >= 5 else _NAMES
+    names = same_length(_NAMES, encode, 5)
     prompts = []
     for row in range(size):
         rng = stream(seed, "ioi", row)
@@ -56,25 +48,29 @@ def ioi(
         scene = {"place": rng.choice(_PLACES), "thing": rng.choice(_THINGS)}
         number = row // 2 % len(templates)
         first, second, order = (subject, target, "BABA") if row % 2 else (target, subject, "ABBA")
+        fields = {"io": "B", "s1": "A", "s2": "S"} if row % 2 else {"io": "A", "s1": "B", "s2": "S"}
+        text, spans = fill(templates[number], fields, A=first, B=second, S=subject, **scene)
         prompts.append(
             Prompt(
-                text=templates[number].format(A=first, B=second, S=subject, **scene),
+                text=text,
                 answers=(f" {target}",),
                 wrong_answers=(f" {subject}",),
                 counterfactual=templates[number].format(A=others[0], B=others[1], S=others[2], **scene),
                 labels={"template": str(number), "order": order},
+                spans=spans,
             )
         )
     return prompts
 
 
-def ioi_coax(seed: int, count_tokens: CountTokens) -> list[Prompt]:
+def ioi_coax(seed: int, encode: Encode) -> list[Prompt]:
     """The 96 prompts of Gong et al.'s protocol for this seed: one template, one name order."""
     rng = np.random.default_rng(seed)
     prompts = []
     for _ in range(96):
         target, subject = rng.choice(_PAPER_NAMES, 2, replace=False)
         place, thing = rng.choice(_PAPER_PLACES), rng.choice(_PAPER_THINGS)
-        text = _PAPER_TEMPLATE.format(IO=target, S=subject, place=place, thing=thing)
-        prompts.append(Prompt(text, (f" {target}",), (f" {subject}",)))
+        words = {"IO": target, "S1": subject, "S": subject, "place": place, "thing": thing}
+        text, spans = fill(_PAPER_TEMPLATE, {"io": "IO", "s1": "S1", "s2": "S"}, **words)
+        prompts.append(Prompt(text, (f" {target}",), (f" {subject}",), spans=spans))
     return prompts

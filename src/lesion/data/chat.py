@@ -1,0 +1,109 @@
+"""Conversations: reading them, and writing them out in a model's chat template."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lesion.data.prompts import Messages, Prompt
+from lesion.errors import LesionError, first_line, quote
+
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# A private-use character, which no template holds.
+_MARK = "\U0010fffd"
+
+
+def is_conversation(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple | np.ndarray)
+        and len(value) > 0
+        and all(
+            isinstance(m, Mapping) and ({"role", "content"} <= set(m) or {"from", "value"} <= set(m))
+            for m in value
+        )
+    )
+
+
+def read_messages(value: Any, where: str) -> Messages:
+    """The messages of a list, or of a cell that holds one as JSON. Empty if it is no conversation."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not is_conversation(value):
+        return ()
+    messages = []
+    for message in value:
+        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(role, str) or not isinstance(content, str):
+            raise LesionError(f"A message of {where} is not plain text: {quote(message)}.")
+        messages.append((_SHAREGPT_ROLES.get(role.lower(), role.lower()), content))
+    return tuple(messages)
+
+
+def joined(messages: Messages) -> str:
+    """The text that a conversation's spans count in."""
+    return "\n".join(content for _, content in messages)
+
+
+def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
+    """The prompt as the chat template writes it, with its spans moved along."""
+    if not getattr(tokenizer, "chat_template", None):
+        raise LesionError(
+            "This model's tokenizer has no chat template. Leave out --chat, or use a chat model."
+        )
+    messages = prompt.messages or (("user", prompt.text),)
+    text, other = _render(tokenizer, messages, prompt.place), prompt.counterfactual_messages
+    if prompt.counterfactual is not None and not other:
+        last = max((i for i, (role, _) in enumerate(messages) if role == "user"), default=len(messages) - 1)
+        other = _with_content(messages, last, prompt.counterfactual)
+
+    def moved(name: str, start: int, end: int) -> tuple[int, int]:
+        index = 0
+        while start > (size := len(messages[index][1])):
+            start, end, index = start - size - 1, end - size - 1, index + 1
+        # Searching for the words themselves might find them in the template's own text.
+        content = messages[index][1]
+        offset = _render(tokenizer, _with_content(messages, index, _MARK), prompt.place).find(_MARK)
+        if not text.startswith(content.rstrip(), offset):  # The template trims its messages.
+            offset -= len(content) - len(content.lstrip())
+        if end > len(content) or text[offset + start : offset + end] != content[start:end]:
+            raise LesionError(
+                f"The span {quote(name)} at {prompt.place} is not inside one message that the chat template "
+                "keeps as it is."
+            )
+        return offset + start, offset + end
+
+    return replace(
+        prompt,
+        text=text,
+        counterfactual=_render(tokenizer, other, prompt.place) if other else None,
+        spans={name: moved(name, *characters) for name, characters in prompt.spans.items()},
+    )
+
+
+def _with_content(messages: Messages, index: int, content: str) -> Messages:
+    return (*messages[:index], (messages[index][0], content), *messages[index + 1 :])
+
+
+def _render(tokenizer: Any, messages: Messages, place: str) -> str:
+    """A last message of the assistant's is the start of its reply."""
+    started = messages[-1][0] == "assistant"
+    try:
+        text: str = tokenizer.apply_chat_template(
+            [{"role": role, "content": content} for role, content in messages],
+            tokenize=False,
+            add_generation_prompt=not started,
+            continue_final_message=started,
+        )
+    except Exception as error:  # Templates raise their own kinds.
+        raise LesionError(
+            f"The chat template refused the messages at {place}: {first_line(error)}"
+        ) from error
+    return text

@@ -1,0 +1,105 @@
+"""Read activations and logits out of the model, under some edits."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lesion.data.examples import Example
+from lesion.engine.attention import Attention
+from lesion.engine.batching import split_blocks
+from lesion.engine.edits import Edits
+from lesion.engine.layout import Block
+from lesion.engine.model import Model
+from lesion.engine.passes import Needs, Passes
+from lesion.engine.runner import Runner
+from lesion.progress import SILENT, Progress
+from lesion.targets import Kind, Point, Target
+
+
+def blocks_under(
+    runner: Runner, examples: Sequence[Example], edits: Edits, progress: Progress = SILENT
+) -> Iterator[tuple[list[int], Passes]]:
+    """Blocks that are ready for these edits, each with its indices into `examples`."""
+    needs = Needs([edits])
+    blocks = split_blocks(runner, examples, kept=needs.points(runner.model.n_layers))
+    for indices in progress.track(blocks, len(blocks)):
+        yield indices, Passes(runner, [examples[i] for i in indices], needs)
+
+
+def score(
+    runner: Runner,
+    examples: Sequence[Example],
+    edits: Edits,
+    *,
+    keep_logits: bool,
+    progress: Progress = SILENT,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """[examples] the metric and whether the answer wins, and [examples, vocabulary] next-token logits."""
+    metric, correct = torch.zeros(len(examples)), torch.zeros(len(examples), dtype=torch.bool)
+    kept = torch.zeros(len(examples), runner.model.anatomy.vocabulary) if keep_logits else None
+    for indices, passes in blocks_under(runner, examples, edits, progress):
+        logits = passes.logits(edits)
+        metric[indices], correct[indices] = (x.cpu() for x in passes.readout.metric(logits))
+        if kept is not None:
+            kept[indices] = logits[: len(indices)].cpu()
+        del passes  # Free this block before the next is built.
+    return metric, correct, kept
+
+
+def capture(
+    runner: Runner,
+    examples: Sequence[Example],
+    targets: Sequence[Target],
+    edits: Edits,
+    progress: Progress = SILENT,
+) -> dict[Target, list[Tensor]]:
+    """For each target, one [tokens, ...] tensor an example, on the CPU. Answers are not run."""
+    examples = [replace(example, answers=(), wrong_answers=()) for example in examples]
+    found: dict[Target, list[Any]] = {target: [None] * len(examples) for target in targets}
+    by_point = defaultdict(list)
+    for target in found:
+        by_point[target.point].append(target)
+
+    def take(point: Point, block: Block, indices: list[int], values: Any) -> None:
+        for target in by_point[point]:
+            for owner, index in enumerate(indices):
+                if point.kind is Kind.ROUTE:
+                    own = _weights(values, owner, target)
+                else:
+                    own = _part(runner.model, target, values[block.nodes_of(owner, target.at)])
+                found[target][index] = own.to("cpu", copy=True)
+
+    for indices, passes in blocks_under(runner, examples, edits, progress):
+        taps = passes.taps(edits)
+        taps.watchers |= {point: partial(take, point, passes.block, indices) for point in by_point}
+        runner.watch(passes.block, taps)
+        del passes, taps
+    return found
+
+
+def _part(model: Model, target: Target, values: Tensor) -> Tensor:
+    if target.index is None:
+        return values
+    if target.kind not in (Kind.K, Kind.V):
+        return values[:, target.index]
+    # Keys and values have one row for each KV head, unless an edit gave each query head its own.
+    counted = model.anatomy.n_kv_heads if target.grouped else model.n_heads
+    return values[:, target.index * values.shape[1] // counted]
+
+
+def _weights(attention: Attention, owner: int, target: Target) -> Tensor:
+    """[queries, heads, keys], or [queries, keys] for one head. Only these rows are computed."""
+    example = attention.view.block.examples[owner]
+    nodes, keys = attention.view.block.nodes_of(owner, target.at), example.positions(target.keys)
+    heads = slice(None) if target.index is None else target.index
+    rows = torch.zeros(len(nodes), attention.query.shape[1], len(keys), device=nodes.device)[:, heads].clone()
+    for own, part in attention.parts(nodes):
+        weights = part.view.flat(part.weights().transpose(1, 2))
+        whole = torch.nn.functional.pad(weights, (0, example.length - weights.shape[-1]))
+        rows[torch.searchsorted(nodes, own)] = whole[:, heads][..., keys].float()
+    return rows

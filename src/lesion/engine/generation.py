@@ -1,0 +1,98 @@
+"""Generate text under edits."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from lesion.data.examples import Example, Tokens
+from lesion.engine.batching import split_blocks
+from lesion.engine.edits import Edits, From, Resample
+from lesion.engine.layout import pack
+from lesion.engine.passes import Needs, Passes
+from lesion.engine.replacements import Replacer
+from lesion.engine.runner import Runner, Trace
+from lesion.progress import SILENT, Progress
+from lesion.stats.seeds import stream
+from lesion.targets import CONTINUATION, Kind
+
+Step = Callable[[list[int], list[Tokens]], Tensor]
+"""(the examples still going, every example's tokens so far) → their [going, vocabulary] logits."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    stop: Collection[int] = ()
+    temperature: float = 0.0
+    seed: int = 0
+
+    def choose(self, logits: Tensor, row: int, step: int) -> int:
+        if not self.temperature:
+            return int(logits.argmax())
+        # The Gumbel-max trick, with noise tied to the row so that batching changes no draw.
+        noise = stream(self.seed, f"token {step}", row).gumbel(size=len(logits))
+        return int(np.argmax(logits.cpu().double().numpy() / self.temperature + noise))
+
+
+def generate(
+    runner: Runner, examples: Sequence[Example], edits: Edits, decoding: Decoding, progress: Progress = SILENT
+) -> list[Tokens]:
+    """Each example's new tokens, up to and including a stop token."""
+    room = (0,) * (decoding.max_new_tokens - 1)
+    examples = [replace(example, answers=(), wrong_answers=(), after=room) for example in examples]
+    needs, made = Needs([edits]), dict[int, Tokens]()
+    needs.keys_values = True
+    blocks = split_blocks(runner, examples, kept=needs.points(runner.model.n_layers))
+    for indices in progress.track(blocks, len(blocks)):
+        own = [examples[i] for i in indices]
+        step = (_rerunning if _follows_other_runs(edits) else _cached)(runner, own, edits, needs)
+        tokens: list[Tokens] = [()] * len(own)
+        going = list(range(len(own)))
+        while going:
+            for owner, logits in zip(going, step(going, tokens), strict=True):
+                tokens[owner] += (decoding.choose(logits, own[owner].row, len(tokens[owner])),)
+            going = [
+                i
+                for i in going
+                if len(tokens[i]) < decoding.max_new_tokens and tokens[i][-1] not in decoding.stop
+            ]
+        made |= zip(indices, tokens, strict=True)
+        del step  # Free this block before the next is built.
+    return [made[index] for index in range(len(examples))]
+
+
+def _follows_other_runs(edits: Edits) -> bool:
+    """Whether a replacement needs a run that cannot be made before the new tokens are known."""
+    for edit in edits:
+        place = edit.target.keys if edit.target.kind is Kind.ROUTE else edit.target.at
+        late = place is None or CONTINUATION in place
+        if isinstance(edit.replacement, From) or (late and isinstance(edit.replacement, Resample)):
+            return True
+    return False
+
+
+def _rerunning(runner: Runner, examples: list[Example], edits: Edits, needs: Needs) -> Step:
+    def step(going: list[int], tokens: list[Tokens]) -> Tensor:
+        return Passes(runner, [replace(examples[i], after=tokens[i]) for i in going], needs).logits(edits)
+
+    return step
+
+
+def _cached(runner: Runner, examples: list[Example], edits: Edits, needs: Needs) -> Step:
+    """The block has a node for every token to come. Each step fills some in, and computes only those."""
+    block = pack(examples, runner.model.device, lambda e: [*needs.tags(e), *[e.row] * len(e.after)])
+    taps, trace = Replacer(runner, block, needs.donated).taps(edits), Trace(keys_values={})
+    ends = block.tokens.new_tensor([len(example.context) - 1 for example in examples])
+
+    def step(going: list[int], tokens: list[Tokens]) -> Tensor:
+        done = len(tokens[going[0]])
+        nodes = reads = block.grid[going, ends[going] + done]
+        if done:
+            block.tokens[reads] = reads.new_tensor([tokens[owner][-1] for owner in going])
+        else:
+            nodes = (~block.inside((CONTINUATION,))).nonzero()[:, 0]
+        return runner.forward(block, taps, trace=trace, nodes=nodes, reads=reads)
+
+    return step

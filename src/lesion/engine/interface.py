@@ -1,0 +1,114 @@
+"""Take over a model's attention, through transformers' attention interface."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+from lesion.engine import temporary
+
+_NAME = "lesion_flat"
+
+
+@dataclass(frozen=True, eq=False)
+class Visibility:
+    """Stands in for a mask. It keeps the model's rule, which must be applied to true positions."""
+
+    rule: Callable[..., Tensor]
+
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Whether a query sees a key, from their positions. The two broadcast."""
+        zero = keys.new_zeros(())
+        return self.rule(zero, zero, queries, keys)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How a layer turns queries and keys into attention weights."""
+
+    visibility: Visibility
+    scale: float
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    """[heads] scores of a key that has no value."""
+
+
+Handler = Callable[[nn.Module, Tensor, Tensor, Tensor, Rule], Tensor]
+"""(module, [A, heads, width] queries, [A, KV heads, width] keys and values, rule) → [A, heads, width]."""
+
+_handler: ContextVar[Handler] = ContextVar("handler")
+
+
+def _build_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Visibility:
+    return Visibility(mask_function)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Visibility, **kwargs: Any
+) -> tuple[Tensor, None]:
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    rule = Rule(attention_mask, scale, kwargs.get("softcap"), kwargs.get("s_aux"))
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    return _handler.get()(module, query, key, value, rule)[None].contiguous(), None
+
+
+def _attend_as_method(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Visibility
+) -> tuple[Tensor, None]:
+    """GPT-Neo and its kin predate the interface. They attend in a method, and keep windows in a buffer."""
+    if isinstance(table := getattr(module, "bias", None), Tensor):
+        attention_mask = Visibility(lambda _batch, _head, queries, keys: table[0, 0, queries, keys])
+    scaling = 1 / float(getattr(module, "scale_attn", 1))
+    heads, _ = _attend(
+        module, query.to(value.dtype), key.to(value.dtype), value, attention_mask, scaling=scaling
+    )
+    return heads.transpose(1, 2), None
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, _build_mask)
+
+
+@contextmanager
+def switched(model: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Use a registered attention, or `method(module, ...)` in modules that have their own."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+                # The public setter also overwrites sub-configs, which could then not be restored.
+                stack.enter_context(temporary.attribute(config, "_attn_implementation_internal", name))
+            if hasattr(type(module), "_attn"):
+                stack.enter_context(temporary.attribute(module, "_attn", partial(method, module)))
+        yield
+
+
+@contextmanager
+def flat_attention(model: nn.Module) -> Iterator[None]:
+    """Switch a model to flat attention. Call it through `call_flat` meanwhile."""
+    with switched(model, _NAME, _attend_as_method):
+        yield
+
+
+def call_flat(model: nn.Module, tokens: Tensor, positions: Tensor, reads: Tensor, handler: Handler) -> Tensor:
+    """Run the model's own `forward` on a row of [A] tokens. Gives float32 logits at the rows `reads`."""
+    before = _handler.set(handler)
+    try:
+        output = model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            # Without a mask, gaps in the positions would be read as borders between packed sequences.
+            attention_mask=torch.ones_like(tokens[None]),
+            use_cache=False,
+            return_dict=True,
+            logits_to_keep=reads,
+        )
+    finally:
+        _handler.reset(before)
+    logits: Tensor = output.logits[0]
+    return logits.float()

@@ -1,0 +1,187 @@
+"""`run`, `capture` and `generate`."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+from lesion.data.examples import Scorer
+from lesion.data.sources import PromptsLike
+from lesion.engine import capture as reading
+from lesion.engine import edits as engine
+from lesion.engine import generation
+from lesion.engine.loading import refreshed
+from lesion.engine.model import Model
+from lesion.engine.replacements import mean_outputs
+from lesion.engine.runner import Runner, running
+from lesion.errors import LesionError, quote
+from lesion.interventions.edit import Edit, PendingMean, Units
+from lesion.methods import options
+from lesion.methods.study import Study, prepare
+from lesion.targets import CONTINUATION, Target, parse_targets
+
+EditsLike = Edit | Iterable[Edit]
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """What `run` gives. Tensors are on the CPU, in the order of the prompts."""
+
+    metric: Tensor
+    """[prompts]."""
+    correct: Tensor
+    """[prompts] bool: whether the answer wins. Without answers, whether the top token is unchanged."""
+    logits: Tensor | None = field(repr=False)
+    """[prompts, vocabulary] float32 logits of the next token."""
+    token_ids: list[list[int]] = field(repr=False)
+    """Each prompt as the model saw it. Positions count in these."""
+
+
+def run(
+    model: Model,
+    prompts: PromptsLike | None = None,
+    *,
+    edits: EditsLike = (),
+    task: str | None = None,
+    metric: str | Scorer | None = None,
+    keep_logits: bool = True,
+    chat: bool = False,
+    bos: bool = False,
+    seed: int = 0,
+) -> Output:
+    """Run the prompts under the edits. Returns their `metric`, `correct`, `logits` and `token_ids`.
+
+    `keep_logits=False` leaves `logits` as None, which saves memory on many prompts. The other
+    arguments are as in `lesion.sweep`.
+    """
+    with _prepared(
+        model, prompts, edits, (), task=task, metric=metric, chat=chat, bos=bos, seed=seed
+    ) as ready:
+        runner, study, made = ready
+        scores = reading.score(runner, study.search, made, keep_logits=keep_logits)
+    return Output(*scores, [list(example.context) for example in study.search])
+
+
+def capture(
+    model: Model,
+    prompts: PromptsLike | None = None,
+    *,
+    units: Units,
+    edits: EditsLike = (),
+    task: str | None = None,
+    chat: bool = False,
+    bos: bool = False,
+    seed: int = 0,
+) -> dict[str, list[Tensor]]:
+    """Each unit's activations after any edits: one [tokens, ...] tensor a prompt, on the CPU.
+
+    The keys are the units as you spelled them. `torch.cat` joins the prompts. A route gives attention
+    weights, [queries, heads, keys], or [queries, keys] for one head.
+    """
+    targets = parse_targets(units)
+    for target in targets.values():
+        if CONTINUATION in (*(target.at or ()), *(target.keys or ())):
+            raise LesionError(
+                f"{target} is after the prompt, where capture does not run. Add that text to the prompt."
+            )
+    wanted = list(targets.values())
+    with _prepared(model, prompts, edits, wanted, task=task, chat=chat, bos=bos, seed=seed) as (
+        runner,
+        study,
+        made,
+    ):
+        found = reading.capture(runner, study.search, wanted, made)
+    return {name: found[target] for name, target in targets.items()}
+
+
+def generate(
+    model: Model,
+    prompts: PromptsLike | None = None,
+    *,
+    edits: EditsLike = (),
+    task: str | None = None,
+    max_new_tokens: int = 20,
+    temperature: float = 0.0,
+    chat: bool = False,
+    bos: bool = False,
+    seed: int = 0,
+) -> list[str]:
+    """Each prompt's continuation under the edits, without the prompt. It ends at an end-of-text token.
+
+    Temperature 0 is greedy. Above that it samples from the whole distribution, with draws fixed by the
+    seed and the prompt's row. An edit `@continuation` applies to the new tokens alone.
+    """
+    if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
+        raise LesionError(f"max_new_tokens is {quote(max_new_tokens)}. Give a whole number, 1 or more.")
+    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        raise LesionError(f"The temperature is {quote(temperature)}. Give a number, 0 or more.")
+    with _prepared(model, prompts, edits, (), generating=True, task=task, chat=chat, bos=bos, seed=seed) as (
+        runner,
+        study,
+        made,
+    ):
+        limit = runner.model.max_tokens
+        longest = max(study.search, key=lambda example: len(example.context))
+        if limit is not None and len(longest.context) + max_new_tokens - 1 > limit:
+            raise LesionError(
+                f"The prompt at {study.source.prompts[longest.row].place} and {max_new_tokens:,} new tokens "
+                f"do not fit the model's context of {limit:,}. Lower max_new_tokens."
+            )
+        decoding = generation.Decoding(
+            int(max_new_tokens), runner.model.stop_tokens, float(temperature), int(seed)
+        )
+        made_tokens = generation.generate(runner, study.search, made, decoding)
+    return [
+        study.encoder.text_after(example.context, tokens[:-1] if tokens[-1] in decoding.stop else tokens)
+        for example, tokens in zip(study.search, made_tokens, strict=True)
+    ]
+
+
+@contextmanager
+def _prepared(
+    model: Model,
+    prompts: PromptsLike | None,
+    edits: EditsLike,
+    targets: Sequence[Target],
+    *,
+    generating: bool = False,
+    **settings: Any,
+) -> Iterator[tuple[Runner, Study, engine.Edits]]:
+    model = refreshed(model)
+    options.check_shared(seed=settings["seed"], metric=settings.get("metric"))
+    edits = list(edits) if isinstance(edits, Iterable) and not isinstance(edits, str) else [edits]
+    for edit in edits:
+        if not isinstance(edit, Edit):
+            raise LesionError(f"{quote(edit)} is not an edit. Make one as in lesion.Edit.zero('L9H9').")
+        edit._check(model)
+    for target in targets:
+        model.check_target(target)
+
+    replacements = [edit._replacement for edit in edits]
+    ablation = "mean" if any(isinstance(r, PendingMean) and r.over is None for r in replacements) else "zero"
+    ablation = "resample" if engine.Resample() in replacements else ablation
+    study = prepare(model, prompts, ablation=ablation, holdout=0, **settings)
+    for target in (*targets, *(target for edit in edits for target in edit._targets)):
+        study.check_target(target, generating=generating)
+    for message in study.warnings:
+        warnings.warn(message, stacklevel=4)
+    with running(model) as runner:
+        yield (
+            runner,
+            study,
+            frozenset().union(*(_made(runner, study, edit, order) for order, edit in enumerate(edits))),
+        )
+
+
+def _made(runner: Runner, study: Study, edit: Edit, order: int) -> list[engine.Edit]:
+    replacement, points = edit._replacement, set(engine.value_points(t.point for t in edit._targets))
+    if isinstance(replacement, PendingMean) and replacement.over is not None:
+        replacement = mean_outputs(runner, study.encoder.examples(replacement.over.prompts, []), points)
+    elif isinstance(replacement, PendingMean):
+        replacement = study.mean(runner, points)
+    return [engine.Edit(target, replacement, order) for target in edit._targets]

@@ -1,0 +1,1 @@
+"""What each part of a model does to a metric."""

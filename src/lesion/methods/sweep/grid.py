@@ -1,0 +1,94 @@
+"""The units that a sweep covers, and the edits that test each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lesion.data.examples import Example
+from lesion.engine.edits import CLEAN, Edit, Edits, From, Replacement, ablate
+from lesion.engine.model import Model
+from lesion.engine.passes import frozen_heads
+from lesion.errors import LesionError
+from lesion.methods.study import Study
+from lesion.methods.sweep.request import Request
+from lesion.targets import Kind, Place, Point, Target
+
+MAX_UNITS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Grid:
+    points: list[Point]
+    places: list[Place]
+    keys: list[Place]
+    """For routes. Otherwise it is `[None]`."""
+    units: list[Target]
+    cells: list[int]
+    """Each unit's place in a flattened [points, places, parts or keys] array."""
+
+
+def lay_out(model: Model, request: Request, study: Study) -> Grid:
+    examples, layers = study.search, request.layers or range(model.n_layers)
+    for target in (*(Target(layer, request.kind) for layer in layers), *(request.receivers or ())):
+        model.check_target(target)
+        study.check_target(target)
+    if request.receivers:
+        last = max(receiver.layer for receiver in request.receivers)
+        if not (layers := [layer for layer in layers if layer < last]):
+            raise LesionError(f"No path leads to layer {last}: a sender must be in an earlier layer.")
+    if request.freeze_mlps:
+        model.check_target(Target(0, Kind.MLP_OUT))
+
+    routes = request.kind is Kind.ROUTE
+    places = request.at or _each(examples)
+    keys: list[Place] = (request.keys or _each(examples)) if routes else [None]
+    for place in (*(request.at or ()), *(request.keys or ())):
+        study.check_target(Target(layers[0], request.kind, at=place))
+    points = [Point(layer, request.kind) for layer in layers]
+    parts: Sequence[int | None] = [None]
+    if request.kind in (Kind.HEADS, Kind.NEURONS):
+        if len(sizes := {model.anatomy.shape(point)[0] for point in points}) > 1:
+            raise LesionError("The layers differ in their number of neurons. Pick like ones with --layers.")
+        parts = range(sizes.pop())
+    if (size := len(points) * len(places) * len(keys) * len(parts)) > MAX_UNITS:
+        raise LesionError(
+            f"That sweep has {size:,} units, and the limit is {MAX_UNITS:,}. Narrow it with --at or --layers."
+        )
+
+    exists = [[not routes or any(e.attends(at, key) for e in examples) for key in keys] for at in places]
+    everything = (
+        (Target(*point, part, at, key), exists[row][column])
+        for point in points
+        for row, at in enumerate(places)
+        for column, key in enumerate(keys)
+        for part in parts
+    )
+    chosen = [(cell, unit) for cell, (unit, real) in enumerate(everything) if real]
+    if not chosen:
+        raise LesionError("There are no such routes: the keys of --keys come after the queries of --at.")
+    return Grid(points, places, keys, [unit for _, unit in chosen], [cell for cell, _ in chosen])
+
+
+def _each(examples: Sequence[Example]) -> list[Place]:
+    """Positions that mean the same in every prompt: all of them, else the spans, else those from the end."""
+    lengths = {len(example.context) for example in examples}
+    if len(lengths) == 1:
+        return [(position,) for position in range(lengths.pop())]
+    if spans := examples[0].spans:
+        return [(name,) for name, _ in sorted(spans, key=lambda span: span[1])]
+    return [(position,) for position in range(-min(lengths), 0)]
+
+
+def edits_for(unit: Target, replacement: Replacement, request: Request, n_layers: int) -> Edits:
+    """The unit's edit, acting by every path, or only by those that the request asks for.
+
+    A path passes through no other head (Wang et al. 2022). It may pass through MLPs, unless they are frozen.
+    """
+    edits = ablate([unit], replacement)
+    if request.receivers is None:
+        return edits
+    edits |= {frozen_heads(layer) for layer in range(unit.layer + 1, n_layers)}
+    if request.freeze_mlps:
+        mlps = (Target(layer, Kind.MLP_OUT) for layer in range(n_layers))
+        edits |= {Edit(mlp, CLEAN) for mlp in mlps if mlp.point > unit.point}
+    later = [receiver for receiver in request.receivers if receiver.layer > unit.layer]
+    return ablate(later, From(edits)) if request.receivers else edits

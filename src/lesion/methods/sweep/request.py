@@ -1,0 +1,148 @@
+"""What a sweep is asked to do. It needs no model, so a command can check it first."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from lesion.errors import LesionError, quote
+from lesion.methods import options
+from lesion.targets import SITES, Kind, Place, Target, parse_place, parse_targets, spell_place
+from lesion.units import split_list
+
+UNITS = {
+    "heads": Kind.HEADS,
+    "mlps": Kind.MLP_OUT,
+    "neurons": Kind.NEURONS,
+    "residual": Kind.RESID_PRE,
+    "routes": Kind.ROUTE,
+}
+PlacesLike = int | str | Iterable[int | str]
+
+
+@dataclass(frozen=True)
+class Request:
+    units: str
+    kind: Kind
+    ablation: str
+    denoise: bool
+    at: list[Place] | None
+    """None is each position in turn."""
+    keys: list[Place] | None
+    layers: list[int] | None
+    receivers: list[Target] | None
+    """Where a path ends. An empty list is the logits, and None is every path."""
+    freeze_mlps: bool
+    attribution: bool
+    exact: bool
+
+    def settings(self) -> dict[str, Any]:
+        """As `lesion.sweep` takes them, with None for what does not apply."""
+
+        def spelled(places: list[Place] | None) -> list[str]:
+            return ["each"] if places is None else [spell_place(place) for place in places]
+
+        return {
+            "units": self.units,
+            "denoise": self.denoise,
+            "at": None if self.attribution else spelled(self.at),
+            "keys": spelled(self.keys) if self.kind is Kind.ROUTE else None,
+            "site": self.kind.word if self.units == "residual" else None,
+            "layers": self.layers,
+            "to": None if self.receivers is None else [str(r) for r in self.receivers] or ["logits"],
+            "freeze_mlps": self.freeze_mlps,
+            "attribution": self.attribution,
+            "exact": self.exact,
+        }
+
+
+def read_request(
+    *,
+    units: str,
+    ablation: str | None,
+    denoise: bool,
+    at: PlacesLike | None,
+    keys: PlacesLike | None,
+    site: str | None,
+    layers: int | str | Iterable[int] | None,
+    to: str | Iterable[str] | None,
+    freeze_mlps: bool,
+    attribution: bool,
+    exact: bool,
+) -> Request:
+    """Raises `LesionError` for a bad value, and for an option that would be ignored."""
+    options.check_choice("kind of unit", units, list(UNITS))
+    ablation = ("resample" if denoise else "zero") if ablation is None else ablation
+    options.check_choice("ablation", ablation, options.ABLATIONS)
+    if site is not None:
+        options.check_choice("site", site, [kind.word for kind in SITES])
+    edits = denoise or ablation != "zero" or any(x is not None for x in (at, layers, to))
+    for wrong, message in (
+        (denoise and ablation != "resample", f"--denoise patches, so it cannot take --ablation {ablation}"),
+        (site is not None and units != "residual", "--site needs --units residual"),
+        (keys is not None and units != "routes", "--keys needs --units routes"),
+        (to is not None and units not in ("heads", "mlps"), "--to needs --units heads or mlps"),
+        (freeze_mlps and to is None, "--freeze-mlps needs --to"),
+        (attribution and units not in ("heads", "mlps"), "--attribution covers heads and MLPs only"),
+        (
+            attribution and edits,
+            "--attribution edits nothing, so leave out --ablation, --denoise, --at, --layers and --to",
+        ),
+    ):
+        if wrong:
+            raise LesionError(f"{message}.")
+    if at is None:
+        at = "each" if units in ("residual", "routes") else "all"
+    return Request(
+        units=units,
+        kind=UNITS[units] if site is None else Kind[site.upper()],
+        ablation=ablation,
+        denoise=bool(denoise),
+        at=_places(at),
+        keys=_places("each" if keys is None else keys),
+        layers=None if layers is None else _layers(layers),
+        receivers=None if to is None else _receivers(to),
+        freeze_mlps=bool(freeze_mlps),
+        attribution=bool(attribution),
+        exact=bool(exact),
+    )
+
+
+def _items(value: object, what: str) -> list[object]:
+    items = split_list(value) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    if not (listed := list[object](items)):
+        raise LesionError(f"The list of {what} is empty. Name some, or leave it out.")
+    return listed
+
+
+def _places(value: PlacesLike) -> list[Place] | None:
+    items = _items(value, "positions")
+    return None if items == ["each"] else list(dict.fromkeys(map(parse_place, items)))
+
+
+def _layers(value: object) -> list[int]:
+    layers: set[int] = set()
+    for item in _items(value, "layers"):
+        found = (
+            re.fullmatch("([0-9]{1,4})(?:-([0-9]{1,4}))?", str(item))
+            if isinstance(item, str | Integral)
+            else None
+        )
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise LesionError(f"{quote(item)} is not a layer. Count from 0, as in 3,6,9 or 0-5.")
+        layers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(layers)
+
+
+def _receivers(value: str | Iterable[str]) -> list[Target]:
+    if (items := _items(value, "receivers")) == ["logits"]:
+        return []
+    receivers = list(dict.fromkeys(parse_targets(items).values()))
+    for receiver in receivers:
+        if receiver.kind not in (Kind.Q, Kind.K, Kind.V):
+            raise LesionError(
+                f"A path cannot end at {receiver}. Give logits, or the queries, keys or values of heads, "
+                "as in L9H9.q,L9H6.q."
+            )
+    return receivers

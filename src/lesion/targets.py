@@ -1,0 +1,175 @@
+"""Anything that can be edited or captured, and how users spell it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from numbers import Integral, Real
+from typing import NamedTuple
+
+from lesion.errors import LesionError, quote
+from lesion.units import Head, parse_head, split_list
+
+Place = tuple[int | str, ...] | None
+"""Positions in a prompt (negative ones count from its end) and names of spans. None is every token."""
+
+CONTINUATION = "continuation"
+"""The span of every token after the prompt."""
+RESERVED_NAMES = (CONTINUATION, "all", "each")
+SPAN_NAME = re.compile(r"[^\W\d]\w*")
+
+
+class Kind(IntEnum):
+    """What a layer computes, in order."""
+
+    RESID_PRE = auto()
+    Q = auto()
+    K = auto()
+    V = auto()
+    ROUTE = auto()
+    HEADS = auto()
+    ATTN_OUT = auto()
+    RESID_MID = auto()
+    NEURONS = auto()
+    MLP_OUT = auto()
+    RESID_POST = auto()
+
+    @property
+    def word(self) -> str:
+        return self.name.lower()
+
+
+SITES = (Kind.RESID_PRE, Kind.ATTN_OUT, Kind.RESID_MID, Kind.MLP_OUT, Kind.RESID_POST)
+
+
+class Point(NamedTuple):
+    """One activation of the model. Points sort in the order that they are computed."""
+
+    layer: int
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Target:
+    layer: int
+    kind: Kind
+    index: int | None = None
+    """A query head or a neuron. None is all of them."""
+    at: Place = None
+    """For a route, its queries."""
+    keys: Place = None
+    """For a route, its keys."""
+    grouped: bool = False
+    """Whether `index` counts KV heads, and so reaches every query head of a group."""
+
+    @property
+    def point(self) -> Point:
+        return Point(self.layer, self.kind)
+
+    def __str__(self) -> str:
+        if self.kind is Kind.MLP_OUT:
+            name = f"L{self.layer}MLP"
+        elif self.index is None:
+            name = f"{self.layer}.{self.kind.word}"
+        elif self.kind is Kind.NEURONS:
+            name = f"L{self.layer}N{self.index}"
+        else:
+            name = f"L{self.layer}{'KV' if self.grouped else 'H'}{self.index}"
+            name += "" if self.kind is Kind.HEADS else f".{self.kind.word}"
+        if self.keys is not None:
+            return f"{name}@{spell_place(self.at)}:{spell_place(self.keys)}"
+        return name if self.at is None else f"{name}@{spell_place(self.at)}"
+
+
+def of_head(head: Head) -> Target:
+    return Target(head.layer, Kind.HEADS, head.index)
+
+
+def spell_place(place: Place) -> str:
+    return "all" if place is None else "+".join(map(str, place))
+
+
+def parse_place(value: object) -> Place:
+    """Read `-1`, `subject`, `2+subject` or `all`."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return (int(value),)
+    words = [word.strip().lower() for word in value.split("+")] if isinstance(value, str) else [""]
+    if words == ["all"]:
+        return None
+    place: list[int | str] = []
+    for word in words:
+        if re.fullmatch(r"-?[0-9]{1,9}", word):
+            place.append(int(word))
+        elif SPAN_NAME.fullmatch(word) and word not in ("all", "each"):
+            place.append(word)
+        else:
+            raise LesionError(
+                f"{quote(value)} is not a position. Write a token's number (0 is the first, -1 the last) "
+                "or a span's name, and join several with +."
+            )
+    return tuple(dict.fromkeys(place))
+
+
+_KINDS = {kind.word: kind for kind in Kind} | {"z": Kind.HEADS, "pattern": Kind.ROUTE}
+# TransformerLens's hook_q and hook_k come before the rotation and ours after it, so they are no aliases.
+_LENS = {f"hook_{kind.word}": kind for kind in SITES} | {
+    "attn.hook_z": Kind.HEADS,
+    "attn.hook_v": Kind.V,
+    "attn.hook_pattern": Kind.ROUTE,
+    "mlp.hook_post": Kind.NEURONS,
+}
+_NUMBER = "([0-9]{1,7})"
+
+
+def _parse_name(name: str) -> Target | None:
+    if (found := re.fullmatch(rf"l?{_NUMBER}\.(\w+)", name)) and found[2] in _KINDS:
+        return Target(int(found[1]), _KINDS[found[2]])
+    if (found := re.fullmatch(rf"blocks\.{_NUMBER}\.(.+)", name)) and found[2] in _LENS:
+        return Target(int(found[1]), _LENS[found[2]])
+    if found := re.fullmatch(rf"l{_NUMBER}\.?mlp", name):
+        return Target(int(found[1]), Kind.MLP_OUT)
+    if found := re.fullmatch(rf"l{_NUMBER}\.?n{_NUMBER}", name):
+        return Target(int(found[1]), Kind.NEURONS, int(found[2]))
+    if found := re.fullmatch(rf"l{_NUMBER}\.?kv{_NUMBER}\.([kv])", name):
+        return Target(int(found[1]), _KINDS[found[3]], int(found[2]), grouped=True)
+    found = re.fullmatch(r"(.+)\.(q|k|v|z|route|pattern)", name)
+    try:
+        head = parse_head(found[1] if found else name)
+    except LesionError:
+        return None
+    return Target(head.layer, _KINDS[found[2]] if found else Kind.HEADS, head.index)
+
+
+def parse_target(value: object) -> Target:
+    if isinstance(value, Head | tuple | Real):
+        return of_head(parse_head(value))
+    name, placed, places = value.partition("@") if isinstance(value, str) else ("", "", "")
+    target = _parse_name(name.strip().lower())
+    if target is None:
+        raise LesionError(
+            f"{quote(value)} is not a unit. Write one as in L9H6, L9H6.q, L3MLP, L3N120, 6.resid_pre or "
+            "5.route, with @POSITION after it if you wish."
+        )
+    queries, keyed, keys = places.partition(":")
+    if keyed and target.kind is not Kind.ROUTE:
+        raise LesionError(f"{quote(value)} has @QUERIES:KEYS, which only routes take. Join positions with +.")
+    return replace(
+        target, at=parse_place(queries) if placed else None, keys=parse_place(keys) if keyed else None
+    )
+
+
+def parse_targets(values: object) -> dict[str, Target]:
+    """Read one unit, a list, or a string of them between commas. The keys are the spellings as given."""
+    items: Iterable[object]
+    if isinstance(values, str):
+        items = split_list(values)
+    elif isinstance(values, tuple) and len(values) == 2 and all(isinstance(v, Integral) for v in values):
+        items = [values]
+    else:
+        items = values if isinstance(values, Iterable) else [values]
+    targets = {
+        item if isinstance(item, str) else str(parse_target(item)): parse_target(item) for item in items
+    }
+    if not targets:
+        raise LesionError("The list of units is empty. Name some, such as L9H6 or 6.resid_pre.")
+    return targets

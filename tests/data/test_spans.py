@@ -1,0 +1,158 @@
+import json
+import random
+
+import pytest
+from transformers import AutoTokenizer
+
+from lesion import LesionError
+from lesion.data import spans
+from lesion.data.examples import Example
+from lesion.data.sources import read_prompts, task_prompts
+from lesion.data.tasks import TASKS
+from lesion.data.tokens import Encoder
+from tests.planted import word_tokenizer
+
+TEXT = "Ann met Anna at 3:15, and Ann left"
+TOKENIZERS = ["openai-community/gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+
+
+def encoder(name=TOKENIZERS[0], **options):
+    return Encoder(AutoTokenizer.from_pretrained(name), options.pop("bos", False), None, 10**6, **options)
+
+
+def span_texts(own, example):
+    return {
+        name: own.tokenizer.decode([example.context[p] for p in positions])
+        for name, positions in example.spans
+    }
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("Anna", (8, 12)),
+        (" met ", (4, 7)),
+        ("Ann#2", (26, 29)),
+        ("3:15", (16, 20)),
+        ("4:8", (4, 7)),
+        ([0, 3], (0, 3)),
+        ("lef", (30, 33)),
+    ],
+)
+def test_a_span_is_a_substring_or_a_range(cell, expected):
+    assert read_prompts([{"prompt": TEXT, "Span: Who": cell}]).prompts[0].spans == {"who": expected}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"span:a": "Ann"}, "item 2 .* occurs 2 times"),
+        ({"span:a": "Ann#3"}, "not in the prompt"),
+        ({"span:a": "Bob"}, "not in the prompt"),
+        ({"span:a": "5:99"}, "no range"),
+        ({}, "no 'span:a' at item 2"),
+        ({"span:a": "met", "span:all": "met"}, "cannot name a span"),
+        ({"span:a": "met", "Span:A": "met"}, "two columns"),
+    ],
+)
+def test_an_unclear_span_is_refused_with_its_row(fields, message):
+    with pytest.raises(LesionError, match=message):
+        read_prompts([{"prompt": TEXT, "span:a": "met"}, {"prompt": TEXT} | fields])
+
+
+@pytest.mark.parametrize("options", [{}, {"bos": True}, {"chat": True}])
+def test_a_span_holds_the_tokens_of_its_characters(options):
+    own = encoder(TOKENIZERS[2], **options)
+    row = {"prompt": "A helpful user in 東京 wrote", "span:a": "helpful user", "span:b": "東京"}
+    found = span_texts(own, own.examples(read_prompts([row]).prompts, [])[0])
+    assert {name: text.strip() for name, text in found.items()} == {"a": "helpful user", "b": "東京"}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
+    rng, context, donor, named, ends = random.Random(seed), [], [], [], []
+    for number in range(rng.randint(1, 3)):
+        gap = list(range(10 * number, 10 * number + rng.randint(number > 0, 3)))
+        own, other = ([base + i for i in range(rng.randint(1, 3))] for base in (100, 200))
+        named.append((f"s{number}", tuple(range(len(context + gap), len(context + gap + own)))))
+        context, donor = context + gap + own, donor + gap + other
+        ends.append(len(donor) - 1)
+    tail = [50] * rng.randint(0, 2)
+    example = spans.aligned(Example(0, (*context, *tail), donor=(*donor, *tail), spans=tuple(named)))
+    if example.alignment is None:
+        assert len(context) == len(donor)
+        return
+    back = spans.swapped(example)
+    assert [example.alignment[positions[-1]] for _, positions in named] == ends
+    assert {p for _, own in back.spans for p in own} == {p for p, token in enumerate(donor) if token >= 200}
+    for own in (example, back):
+        for token, there in zip(own.context, own.alignment, strict=True):
+            assert own.donor[there] == token or min(token, own.donor[there]) >= 100
+    assert spans.aligned(Example(0, (7, *example.context), donor=(8, *example.donor), spans=())) is None
+
+
+TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Say "hi"'}]
+CHATS = {
+    "one.json": json.dumps(TALK),
+    "record.json": json.dumps({"messages": TALK}),
+    "lists.json": json.dumps([TALK]),
+    "lines.jsonl": json.dumps({"prompt": TALK}) + "\n",
+    "sharegpt.json": json.dumps(
+        [
+            {
+                "conversations": [
+                    {"from": "system", "value": "Be brief."},
+                    {"from": "human", "value": 'Say "hi"'},
+                ]
+            }
+        ]
+    ),
+    "parts.json": json.dumps([m | {"content": [{"type": "text", "text": m["content"]}]} for m in TALK]),
+    "cells.csv": 'Messages\n"' + json.dumps(TALK).replace('"', '""') + '"\n',
+}
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_conversations_as_people_save_them(tmp_path, name):
+    (tmp_path / name).write_text(CHATS[name])
+    (prompt,) = read_prompts(tmp_path / name).prompts
+    assert prompt.messages == (("system", "Be brief."), ("user", 'Say "hi"'))
+
+
+def test_a_conversation_needs_chat_and_may_start_the_reply():
+    talk = [*TALK, {"role": "assistant", "content": "It is"}]
+    prompts = read_prompts(
+        [{"messages": talk, "answer": "hi", "counterfactual": "Say no", "span:x": "Say"}]
+    ).prompts
+    with pytest.raises(LesionError, match="--chat"):
+        encoder().examples(prompts, [])
+    own = encoder(TOKENIZERS[2], chat=True)
+    (example,) = own.examples(prompts, [])
+    text, other = (
+        own.tokenizer.decode(tokens) for tokens in (example.context + example.answers[0], example.donor)
+    )
+    assert text.endswith('Say "hi"<|im_end|>\n<|im_start|>assistant\nIt is hi')
+    assert other == text.replace('"hi"', "no").removesuffix(" hi")
+    assert span_texts(own, example) == {"x": "Say"}
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_every_task_has_spans_and_level_pairs_under_every_tokenizer(name, task):
+    own, warnings = encoder(name), []
+    prompts = task_prompts(task, 0, own.raw).prompts[:12]
+    for prompt, example in zip(prompts, own.examples(prompts, warnings, built_in=True), strict=True):
+        assert example.positions(("end",)) == [len(example.context) - 1]
+        for span, text in span_texts(own, example).items():
+            assert span == "end" or text.strip() == prompt.text[slice(*prompt.spans[span])]
+        if task != "ioi-coax":
+            assert len(example.donor) == len(example.context)
+            assert example.donor != example.context
+    assert not warnings
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_tokenizer_that_cannot_write_a_task_says_so(task):
+    own = Encoder(word_tokenizer(), False, None, 100)
+    with pytest.raises(LesionError, match="tokenizer has no token"):
+        own.examples(task_prompts(task, 0, own.raw).prompts, [], built_in=True)
