@@ -19,6 +19,7 @@ lint: install
 
 bench: .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/speed.py
+	.venv-peers/bin/python benchmarks/patching.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lesion needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

@@ -1,63 +1,45 @@
 """The classic analysis of indirect object identification in GPT-2 (Wang et al. 2022), from the logits back.
 
 .venv/bin/python examples/ioi.py
-"""
 
-import itertools
-import random
+The task's spans are `io` (the answer), `s1` and `s2` (the repeated name), and `end`.
+"""
 
 import torch
 
 import lesion
 
 
-def make_prompts(count):
-    names = ["Alice", "Ben", "Claire", "Daniel", "Eric", "Grace", "Henry", "Julia", "Kevin", "Laura"]
-    template = "When {} and {} got to the {}, {} handed a {} to"
-    rng = random.Random(0)
-    for order in itertools.islice(itertools.cycle([1, -1]), count):
-        io, subject, *others = rng.sample(names, 5)
-        place, thing = rng.choice(["beach", "farm", "museum"]), rng.choice(["coin", "map", "ticket"])
-        yield {
-            "prompt": template.format(*[io, subject][::order], place, subject, thing),
-            "counterfactual": template.format(*others[:2], place, others[2], thing),
-            "answer": io,
-            "wrong_answer": subject,
-            "span:io": io,
-            "span:s2": f"{subject}#2",
-        }
+def senders(model, to, **options):
+    """Each head's effect through its direct path to `to`, largest first."""
+    result = lesion.sweep(model, task="ioi", ablation="resample", to=to, **options)
+    return result.tables["scores"].set_index("unit")["effect"]
 
 
-def analyse(model, prompts):
-    def top(count, **options):
-        scores = lesion.sweep(model, prompts, progress=False, **options).tables["scores"].head(count)
-        return dict(zip(scores["unit"], scores["effect"].round(2), strict=True))
+def analyse(model, layers=None):
+    to_logits = senders(model, "logits", layers=layers).head(5)
+    movers = list(to_logits[to_logits < 0].index)
+    yield "Name movers", to_logits[movers]
+    yield "Negative movers", to_logits[to_logits > 0]
 
-    def senders(count, to):
-        return top(count, ablation="resample", to=to)
+    rows = lesion.capture(model, task="ioi", units=[f"{head}.route@end:io" for head in movers])
+    yield "Their attention to the answer", {unit: torch.cat(own).mean() for unit, own in rows.items()}
 
-    found = {"Write to the logits": senders(5, "logits")}
-    movers = [head for head, effect in found["Write to the logits"].items() if effect < 0]
-    found["Steer the name movers' queries"] = inhibitors = senders(4, [f"{head}.q@-1" for head in movers])
-    found["Feed the S-inhibition heads' values"] = senders(4, [f"{head}.v@s2" for head in inhibitors])
-
-    rows = lesion.capture(model, prompts, units=[f"{head}.route@-1:io" for head in movers])
-    found["Attention to the answer"] = {
-        name: round(torch.cat(own).mean().item(), 2) for name, own in rows.items()
-    }
+    inhibitors = senders(model, [f"{head}.q@end" for head in movers], layers=layers).nsmallest(4)
+    yield "S-inhibition heads, which steer the name movers' queries", inhibitors
 
     knockouts = {
         "nothing": [],
         "name movers": lesion.Edit.mean(movers),
-        "S-inhibition": lesion.Edit.mean(inhibitors),
+        "S-inhibition": lesion.Edit.mean(inhibitors.index),
     }
-    found["Logit difference without"] = {
-        name: round(lesion.run(model, prompts, edits=edits).metric.mean().item(), 2)
-        for name, edits in knockouts.items()
-    }
-    return found
+    outputs = {name: lesion.run(model, task="ioi", edits=edits) for name, edits in knockouts.items()}
+    yield "Logit difference without", {name: output.metric.mean() for name, output in outputs.items()}
+
+    feeders = senders(model, [f"{head}.v@s2" for head in inhibitors.index], layers=layers).nsmallest(4)
+    yield "Induction and duplicate-token heads, which feed the S-inhibition heads' values", feeders
 
 
 if __name__ == "__main__":
-    for step, values in analyse(lesion.load("openai-community/gpt2"), list(make_prompts(32))).items():
-        print(f"{step}: {', '.join(f'{name} {value}' for name, value in values.items())}")
+    for step, values in analyse(lesion.load("openai-community/gpt2")):
+        print(f"{step}: {', '.join(f'{name} {value:.2f}' for name, value in values.items())}", flush=True)

@@ -5,9 +5,9 @@ from tokenizers.processors import TemplateProcessing
 
 from lesion import LesionError
 from lesion.data import split
-from lesion.data.tasks.ioi import ioi
 from lesion.data.examples import Example
 from lesion.data.prompts import Prompt
+from lesion.data.tasks.ioi import ioi
 from lesion.data.tokens import Encoder
 from tests.planted import word_tokenizer
 

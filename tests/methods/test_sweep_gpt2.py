@@ -7,12 +7,14 @@ from examples import ioi
 
 
 def test_the_example_finds_the_classic_circuit(gpt2):
-    logits, queries, values, attention, knockouts = ioi.analyse(gpt2, list(ioi.make_prompts(16))).values()
-    assert {head for head, effect in logits.items() if effect < 0} == {"L9H9", "L9H6", "L10H0"}
-    assert {head for head, effect in logits.items() if effect > 0} == {"L10H7", "L11H10"}
-    assert set(queries) == {"L7H3", "L7H9", "L8H6", "L8H10"}
-    assert {"L5H5", "L6H9"} <= set(values)
-    assert attention["L9H9.route@-1:io"] > 0.5
+    # The first layers take most of the time, and write little to the last token.
+    steps = (dict(values) for _, values in ioi.analyse(gpt2, layers="5-11"))
+    movers, negative, attention, inhibitors, knockouts, feeders = steps
+    assert set(movers) == {"L9H9", "L9H6", "L10H0"}
+    assert set(negative) == {"L10H7", "L11H10"}
+    assert set(inhibitors) == {"L7H3", "L7H9", "L8H6", "L8H10"}
+    assert {"L5H5", "L6H9"} <= set(feeders)
+    assert attention["L9H9.route@end:io"] > 0.5
     assert knockouts["S-inhibition"] < knockouts["nothing"] / 2
 
 

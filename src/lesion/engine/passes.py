@@ -132,6 +132,10 @@ class Passes:
         changed = self._inside_any({edit.target.at for edit in active})
         if not self._edits and all(edit.replacement == Resample() for edit in active):
             changed &= ~self._replacer.like_donor
+            if start.kind is Kind.RESID_PRE and all(edit.target.point == start for edit in active):
+                # Equal tokens have equal embeddings, and the first layer is the dearest to resume from.
+                donated = self._replacer.recorded[Resample()][start]
+                changed &= (donated != self._trace.residuals[start.layer]).any(1)
         later = range(start.layer + 1, self._runner.model.n_layers)
         pinned = start.kind >= Kind.HEADS and edits >= {frozen_heads(layer) for layer in later}
         # With all later attention pinned, no token affects another.

@@ -13,6 +13,7 @@ from lesion.data.examples import Example
 from lesion.engine.attention import Route, per_query_head
 from lesion.engine.batching import split_blocks
 from lesion.engine.edits import (
+    CLEAN,
     Affine,
     Edit,
     Edits,
@@ -122,6 +123,8 @@ class Replacer:
         groups: dict[Edit, list[int]] = defaultdict(list)
         for edit in edits:
             target = edit.target
+            if edit.replacement == CLEAN and target == Target(target.layer, Kind.HEADS):
+                taps.pinned.add(target.layer)
             if target.index is None or target.kind is Kind.ROUTE:
                 groups[edit] = []
             else:

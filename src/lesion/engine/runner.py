@@ -33,6 +33,8 @@ class Taps:
     routes: dict[int, list[Route]] = field(default_factory=partial(defaultdict, list))
     watchers: dict[Point, Callable[[Any], object]] = field(default_factory=dict)
     """Each gets a point's [A, ...] values after its edits. A route's watcher gets the `Attention`."""
+    pinned: set[int] = field(default_factory=set)
+    """Layers where an edit overwrites every head at every token, so that attention need not run."""
 
     def record(self, points: Iterable[Point]) -> dict[Point, Any]:
         """A dict that the pass will fill."""
@@ -159,10 +161,17 @@ class Runner:
         return forward(state.residual[None], *args, **kwargs)
 
     def _attention(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        if (state := self._state) is None or state.start < (layer, Kind.HEADS):
+        if (state := self._state) is None:
             return forward(*args, **kwargs)
-        heads = state.view.rows(state.trace.heads[layer])
-        return self.model.anatomy.layers[layer].projection(heads.flatten(1)[None]), None
+        watched = any(own == layer and kind < Kind.HEADS for own, kind in state.taps.watchers)
+        unused = layer in state.taps.pinned and not state.keep and not watched
+        if state.start < (layer, Kind.HEADS) and not unused:
+            return forward(*args, **kwargs)
+        # The heads' real outputs come from the trace or from the edit, inside the projection.
+        anatomy, residual = self.model.anatomy, state.residual
+        assert residual is not None
+        blank = residual.new_zeros(1, len(residual), anatomy.n_heads * anatomy.head_width)
+        return anatomy.layers[layer].projection(blank), None
 
     def _attend(
         self, state: _Pass, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule
@@ -199,7 +208,7 @@ class Runner:
         if (state := self._state) is None:
             return forward(inputs)
         heads = inputs[0].unflatten(1, (self.model.n_heads, -1))
-        if state.start >= (layer, Kind.HEADS):  # Those in `inputs` went through the user's hooks twice.
+        if state.start >= (layer, Kind.HEADS):
             heads = state.view.rows(state.trace.heads[layer])
         heads = heads.detach() if state.direct else heads
         if state.keep and state.view.nodes is None:

@@ -10,58 +10,52 @@ from lesion.methods.sweep.effects import LEADERS
 from lesion.methods.sweep.request import Request
 from lesion.units import join
 
-_NOUNS = {"heads": "head", "mlps": "MLP", "neurons": "neuron", "residual": "site", "routes": "route"}
-
-
-def action(request: Request) -> str:
-    """What was done to each unit, to start a sentence."""
-    unit = f"one {_NOUNS[request.units]} at a time"
-    if request.denoise:
-        text = f"Restoring {unit} in the counterfactual run"
-    elif request.ablation == "zero":
-        text = f"{'Cutting' if request.units == 'routes' else 'Zeroing'} {unit}"
-    else:
-        text = f"Replacing {unit} by its mean" if request.ablation == "mean" else f"Resampling {unit}"
-    if request.receivers is not None:
-        text += f", on its path to {join(request.receivers) if request.receivers else 'the logits'} alone,"
-    return text
+_NOUNS = {"heads": "head", "mlps": "MLP", "neurons": "neuron", "residual": "residual site", "routes": "route"}
 
 
 def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request) -> str:
-    label, n, several = Metric(summary["metric"]).label, summary["n_units"], summary["n_prompts"] > 1
-    measured = scores[scores["exact"] & (scores["effect"].abs() > summary["noise_floor"])]
-    shown = measured[measured["clear"]] if summary["n_clear"] else measured
-    sign = -1 if request.attribution else 1
+    shown = scores[scores["exact"] & (scores["effect"].abs() > summary["noise_floor"])]
+    shown = shown[shown["clear"]] if summary["n_clear"] else shown
     # A unit with a hundredth of the largest effect is not worth a place in the sentence.
     shown = shown[shown["effect"].abs() > 0.01 * shown["effect"].abs().max()]
-    sides = {side: shown[side * sign * shown["effect"] > 0].head(3) for side in (-1, 1)}
-    verbs = {-1: "lowered", 1: "raised"} if request.attribution else {-1: "falls", 1: "rises"}
-    clauses = [
-        f"{verbs[side]} most {'by' if request.attribution else 'with'} "
-        + join(
-            f"{unit} ({sign * effect:+.3g})"
-            for unit, effect in zip(rows["unit"], rows["effect"], strict=True)
-        )
-        for side, rows in sorted(
-            sides.items(), key=lambda item: item[1]["rank"].min() if len(item[1]) else n + 1
-        )
-        if len(rows)
-    ]
     if request.attribution:
         what = "logit difference" if summary["metric"] == Metric.LOGIT_DIFFERENCE else "logit"
-        sentences = [
-            f"The {what} of {summary['logit']:.2f} is {', and '.join(clauses) or 'zero in every part'}."
-        ]
+        moves = _extremes(shown, "contribution", "raised most by", "lowered most by") or "zero in every part"
+        sentences = [f"The {what} of {summary['logit']:.2f} is {moves}."]
     else:
-        start = f"{action(request)} was tried on {n:,} unit{'s' * (n > 1)}."
-        change = ", and ".join(clauses) or "does not move beyond rounding"
-        sentences = [start, f"The {label} starts at {summary['metric_before']:.2f}. It {change}."]
-    if several and clauses:
-        among = f"the {summary['n_exact']:,} measured exactly" if summary["screen"] else "them"
-        count = f"{summary['n_clear']:,}" if summary["n_clear"] else "None"
-        verb = "is" if summary["n_clear"] < 2 else "are"
-        sentences.append(f"{count} of {among} {verb} clear of zero, allowing for all {n:,}.")
+        moves = _extremes(shown, "effect", "rises most with", "falls most with") or "moves only by rounding"
+        label = Metric(summary["metric"]).label
+        sentences = [_action(summary, request), f"From {summary['metric_before']:.2f}, the {label} {moves}."]
+    if summary["n_prompts"] > 1 and len(shown):
+        count, total = summary["n_clear"], summary["n_units"]
+        among = f"the {summary['n_exact']:,} measured exactly" if summary["screen"] else f"the {total:,}"
+        sentences.append(
+            f"Of {among}, {f'{count:,}' if count else 'none'} {'is' if count < 2 else 'are'} clear of zero, "
+            "allowing for the number tried."
+        )
     return " ".join(sentences)
+
+
+def _action(summary: dict[str, Any], request: Request) -> str:
+    count, noun = summary["n_units"], _NOUNS[request.units]
+    if request.units in ("heads", "mlps", "neurons") and len(summary["axes"]["at"]) > 1:
+        noun += "–position pair"
+    done = {"zero": "cut" if request.units == "routes" else "zeroed", "mean": "replaced by its mean"}
+    text = (
+        "restored in the counterfactual run" if request.denoise else done.get(request.ablation, "resampled")
+    )
+    if request.receivers is not None:
+        text += f", on its path to {join(request.receivers) if request.receivers else 'the logits'} alone"
+    return f"Each of {count:,} {noun}s in turn was {text}." if count > 1 else f"One {noun} was {text}."
+
+
+def _extremes(scores: pd.DataFrame, column: str, up: str, down: str) -> str:
+    """The three largest of each sign, starting with the sign of the very largest."""
+    clauses = []
+    for rising, rows in scores.groupby(scores[column] > 0, sort=False):
+        named = (f"{unit} ({value:+.3g})" for unit, value in rows[["unit", column]].head(3).to_numpy())
+        clauses.append(f"{up if rising else down} {join(named)}")
+    return ", and ".join(clauses)
 
 
 def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: str) -> Iterator[str]:
