@@ -32,7 +32,9 @@ def result(planted):
 
 @pytest.fixture(scope="session")
 def swept(planted):
-    return lesion.sweep(planted, key_prompts(12), units="routes", ablation="resample", progress=False)
+    return lesion.sweep(
+        planted, key_prompts(12), units="neurons", at="-2,-1", ablation="resample", progress=False
+    )
 
 
 @pytest.fixture

@@ -116,11 +116,11 @@ def test_attribution_sums_to_the_logit_difference_and_credits_the_writers(plante
     assert "raised most by L2H0" in result.summary["finding"]
 
 
-@pytest.mark.parametrize("units", ["neurons", "routes"])
-def test_the_screen_finds_the_exact_leaders(units):
+@pytest.mark.parametrize(("units", "at"), [("neurons", "all,-1"), ("routes", "each")])
+def test_the_screen_finds_the_exact_leaders(units, at):
     model = tiny.model("llama")
-    rows = [row | {"prompt": "w7 w8 w9 " + row["prompt"]} for row in PAIRS]
-    screened, exact = (sweep(model, rows, units=units, exact=exact) for exact in (False, True))
+    rows = [row | {"prompt": "w7 w8 w9 w1 w3 w5 w4 w6 " + row["prompt"]} for row in PAIRS]
+    screened, exact = (sweep(model, rows, units=units, at=at, exact=exact) for exact in (False, True))
     assert screened.summary["top"][:5] == exact.summary["top"][:5]
     scores = screened.tables["scores"]
     assert scores["exact"][:20].all()
@@ -141,8 +141,8 @@ def test_a_metric_of_the_users_own(planted):
 
     texts = [row["prompt"] for row in prompts]
     own, usual = (
-        sweep(planted, texts, units="neurons", metric=doubled),
-        sweep(planted, prompts, units="neurons"),
+        sweep(planted, texts, units="neurons", at="all,-1", metric=doubled),
+        sweep(planted, prompts, units="neurons", at="all,-1"),
     )
     np.testing.assert_allclose(effects(own)[effects(usual).index], 2 * effects(usual), atol=1e-4)
     assert "metric=metric" in own.to_html()
@@ -154,7 +154,7 @@ def test_a_metric_of_the_users_own(planted):
         (lambda x, r: x.argmax(1), "no gradient"),
     ):
         with pytest.raises(LesionError, match=message):
-            sweep(planted, texts, units="neurons", metric=metric)
+            sweep(planted, texts, units="neurons", at="all,-1", metric=metric)
 
 
 def test_in_half_precision_a_self_patch_stays_within_the_reported_noise():

@@ -61,3 +61,18 @@ def test_users_text_stays_text():
     assert "script" not in {tag for tag, _ in elements(result.to_html())}
     ((tag, frame),) = elements(result._repr_html_())
     assert (tag, frame["srcdoc"]) == ("iframe", result.to_html())
+
+
+def test_a_sweeps_map_puts_each_unit_in_its_cell_and_draws_tokens_as_text():
+    network, tokenizer = planted_model("L1H0"), word_tokenizer()
+    network.resize_token_embeddings(
+        len(tokenizer) + tokenizer.add_tokens([MARKUP, "$_$"]), mean_resizing=False
+    )
+    model, prompts = lesion.wrap(network, tokenizer), [f"{MARKUP} $_$ k{i} ?" for i in range(3)]
+    result = lesion.sweep(model, prompts, units="routes", layers="1,4", progress=False)
+    panel = result.figures()["map"].axes[0]
+    cells, effects = panel.images[0].get_array(), result.tables["scores"].set_index("unit")["effect"]
+    assert (panel.get_title("left"), cells[3, 2]) == ("Layer 1", effects["1.route@3:2"])
+    assert cells[2, 3] is np.ma.masked
+    assert panel.get_yticklabels()[1].get_text() == "1 “$_$”"
+    assert "script" not in {tag for tag, _ in elements(result.to_html())}

@@ -1,6 +1,7 @@
 """Cut examples into blocks that fit the memory budget."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 
 from lesion.data.examples import Example
@@ -19,31 +20,32 @@ def split_blocks(
     `kept` are the points whose values are held for every token, besides the trace.
     An example that exceeds the budget by itself gets a block of its own.
     """
-    token_bytes, read_bytes = _costs(runner, gradients)
-    model = runner.model
-    token_bytes += model.dtype.itemsize * sum(math.prod(model.anatomy.shape(point)) for point in kept)
-    on_cpu = model.device.type == "cpu"
+    model, costs = runner.model, _costs(runner, gradients, kept)
+    most_tokens = _CPU_TOKENS if model.device.type == "cpu" else math.inf
     blocks: list[list[int]] = []
-    sequences = reads = 0
+    tokens = sequences = reads = 0
     for index in sorted(range(len(examples)), key=lambda i: (examples[i].length, examples[i].context)):
         example = examples[index]
-        stems = example.stems
-        own_sequences, own_reads = len(stems), 1 + sum(map(len, stems))
-        sequences, reads = sequences + own_sequences, reads + own_reads
-        cells = sequences * max(example.length, len(example.donor or ()))
-        full = cells * token_bytes + reads * read_bytes > runner.memory or (on_cpu and cells > _CPU_TOKENS)
-        if full or not blocks:
+        stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
+        answered = sum(map(len, stems))
+        own = len(example.context) + len(example.after) + longer + answered, len(stems), 1 + answered
+        tokens, sequences, reads = tokens + own[0], sequences + own[1], reads + own[2]
+        sizes = tokens, sequences * (example.length + longer), reads
+        if not blocks or tokens > most_tokens or sum(map(operator.mul, sizes, costs)) > runner.memory:
             blocks.append([])
-            sequences, reads = own_sequences, own_reads
+            tokens, sequences, reads = own
         blocks[-1].append(index)
     return blocks
 
 
-def _costs(runner: Runner, gradients: bool) -> tuple[int, int]:
-    """Generous bytes for each token, and for each position whose logits are read."""
-    anatomy = runner.model.anatomy
-    heads = anatomy.n_heads * anatomy.head_width
-    working = 3 * anatomy.inner_width + 4 * anatomy.width + 6 * heads
-    # The screen holds two graphs, which share their first layers.
-    kept = 3 * working // 2 if gradients else anatomy.width + heads
-    return runner.model.dtype.itemsize * (working + kept * len(anatomy.layers)), 4 * 6 * anatomy.vocabulary
+def _costs(runner: Runner, gradients: bool, kept: Iterable[Point]) -> tuple[int, int, int]:
+    """Generous bytes for each token, each cell of attention's grid, and each position that is read."""
+    anatomy, size = runner.model.anatomy, runner.model.dtype.itemsize
+    heads, layers = anatomy.n_heads * anatomy.head_width, len(anatomy.layers)
+    token, cell = 3 * anatomy.inner_width + 4 * anatomy.width + 2 * heads, 4 * heads
+    if gradients:  # The screen holds two graphs, which share their first layers.
+        token, cell = (x + 3 * x * layers // 2 for x in (token, cell))
+    else:
+        token += (anatomy.width + heads) * layers
+    token += sum(math.prod(anatomy.shape(point)) for point in kept)
+    return size * token, size * cell, 4 * 6 * anatomy.vocabulary

@@ -108,7 +108,7 @@ def _places(result: Result, column: str, setting: str, title: str) -> _Axis:
             return place
         # The figure's font has little beyond Latin, Greek and Cyrillic.
         token = "".join(c if ord(c) < 0x500 else "·" for c in printable(tokens[int(place)].strip(" ")))
-        return f"{place} {token[:12]}"
+        return f"{place} “{token[:12]}”"
 
     return _Axis(column, title, values, [label(place) for place in values])
 
@@ -119,7 +119,7 @@ def _map(result: Result) -> Figure:
     panels = {name: cells for name, cells in panels.items() if name in strongest}
     across = 1 if len(panels) == 1 or len(columns.values) > 48 else 2 if len(panels) in (2, 4) else 3
     down = math.ceil(len(panels) / across)
-    cell = min(0.42, (WIDTH - 1.8) / across / len(columns.values))
+    cell = min(0.32, (WIDTH - 1.8) / across / len(columns.values))
     tall = float(np.clip(max(cell, 0.15) * len(rows.values), 0.5, 5.5 if down == 1 else 3))
     figure = Figure(figsize=(WIDTH, 1.1 + down * (tall + 0.3) + 0.5 * (columns.title in ("Position", "Key"))))
     grid = figure.subplots(down, across, squeeze=False).ravel()
@@ -134,8 +134,16 @@ def _map(result: Result) -> Figure:
             interpolation="none",
         )
         axes.set(title=title, facecolor=FAINT)
-        axes.spines[:].set_color(FAINT)
-        axes.spines[:].set_visible(True)
+        axes.spines[:].set_visible(False)
+        for draw, axis, other in ((axes.hlines, rows, columns), (axes.vlines, columns, rows)):
+            if len(axis.values) <= 48:
+                draw(
+                    np.arange(1, len(axis.values)) - 0.5,
+                    -0.5,
+                    len(other.values) - 0.5,
+                    "white",
+                    linewidth=0.6,
+                )
         axes.tick_params(length=0, labelsize=8.5 if across == 1 else 7)
         _label(axes, "x", columns, _MOST_LABELS // min(across, 2), shown=place >= len(panels) - across)
         _label(axes, "y", rows, _MOST_LABELS if down == 1 else 20, shown=place % across == 0)
@@ -155,7 +163,11 @@ def _label(axes: Axes, name: str, axis: _Axis, most: int, *, shown: bool) -> Non
         step = math.ceil(
             len(axis.labels) / (most // 2 if axis.column == "number" and len(axis.labels) > most else most)
         )
-        slanted = name == "x" and axis.column != "number" and max(map(len, axis.labels)) > 3
+        slanted = (
+            name == "x"
+            and axis.column != "number"
+            and max(map(len, axis.labels)) * len(axis.labels) > 2 * most
+        )
         own.set_ticks(range(0, len(axis.labels), step), axis.labels[::step])
         for text in own.get_ticklabels() if slanted else ():
             text.set(rotation=60, ha="right", rotation_mode="anchor")

@@ -30,7 +30,7 @@ def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request) ->
         count, total = summary["n_clear"], summary["n_units"]
         among = f"the {summary['n_exact']:,} measured exactly" if summary["screen"] else f"the {total:,}"
         sentences.append(
-            f"Of {among}, {f'{count:,}' if count else 'none'} {'is' if count < 2 else 'are'} clear of zero, "
+            f"{f'{count:,}' if count else 'None'} of {among} {'is' if count < 2 else 'are'} clear of zero, "
             "allowing for the number tried."
         )
     return " ".join(sentences)

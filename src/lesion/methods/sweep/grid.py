@@ -74,7 +74,10 @@ def _each(examples: Sequence[Example]) -> list[Place]:
     if len(lengths) == 1:
         return [(position,) for position in range(lengths.pop())]
     if spans := examples[0].spans:
-        return [(name,) for name, _ in sorted(spans, key=lambda span: span[1])]
+        distinct: dict[object, Place] = {}
+        for name, _ in sorted(spans, key=lambda span: span[1]):
+            distinct.setdefault(tuple(dict(example.spans)[name] for example in examples), (name,))
+        return list(distinct.values())
     return [(position,) for position in range(-min(lengths), 0)]
 
 

@@ -31,8 +31,8 @@ from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.moments import Moments
 from lesion.targets import Kind, Target, parse_target, spell_place
 
-# Up to this many units, a screen would save too little.
-_FEW_UNITS = 64
+# Measuring this many units costs about as much as a sweep of heads, so they need no screen.
+_FEW_UNITS = 256
 
 
 def sweep(
