@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install lint bench
+.PHONY: demo test test-oldest install lint bench
 
 demo: install
 	$(BIN)/lesion backups openai-community/gpt2 --task ioi --primary L9H9,L9H6,L10H0
 
 test: install
 	$(BIN)/pytest
+
+# The newer hub client's pytest plugin would not load beside the older client.
+test-oldest: .venv/oldest/.installed
+	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(TESTS)
 
 install: .venv/.installed
 
@@ -25,6 +29,12 @@ bench: .venv-peers/.installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lesion needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# The oldest supported transformers and the hub client that it needs, to be put in front of the tested ones.
+.venv/oldest/.installed: .venv/.installed
+	rm -rf .venv/oldest
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/oldest httpcore==1.0.9 httpx==0.29.0 huggingface_hub==1.33.0 transformers==5.17.0
 	touch $@
 
 # The peers limit which transformers can be used, so they get an environment of their own.

@@ -110,12 +110,12 @@ def parse_place(value: object) -> Place:
     return tuple(dict.fromkeys(place))
 
 
-_KINDS = {kind.word: kind for kind in Kind} | {"z": Kind.HEADS, "pattern": Kind.ROUTE}
+_KINDS = {kind.word: kind for kind in Kind} | {"z": Kind.HEADS}
 # TransformerLens's hook_q and hook_k come before the rotation and ours after it, so they are no aliases.
+# Nor is hook_pattern: editing a route changes its keys and values, not its weights.
 _LENS = {f"hook_{kind.word}": kind for kind in SITES} | {
     "attn.hook_z": Kind.HEADS,
     "attn.hook_v": Kind.V,
-    "attn.hook_pattern": Kind.ROUTE,
     "mlp.hook_post": Kind.NEURONS,
 }
 _NUMBER = "([0-9]{1,7})"
@@ -132,7 +132,7 @@ def _parse_name(name: str) -> Target | None:
         return Target(int(found[1]), Kind.NEURONS, int(found[2]))
     if found := re.fullmatch(rf"l{_NUMBER}\.?kv{_NUMBER}\.([kv])", name):
         return Target(int(found[1]), _KINDS[found[3]], int(found[2]), grouped=True)
-    found = re.fullmatch(r"(.+)\.(q|k|v|z|route|pattern)", name)
+    found = re.fullmatch(r"(.+)\.(q|k|v|z|route)", name)
     try:
         head = parse_head(found[1] if found else name)
     except LesionError:

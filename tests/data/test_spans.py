@@ -80,7 +80,7 @@ def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
     tail = [50] * rng.randint(0, 2)
     example = spans.aligned(Example(0, (*context, *tail), donor=(*donor, *tail), spans=tuple(named)))
     if example.alignment is None:
-        assert len(context) == len(donor)
+        assert [positions[-1] for _, positions in named] == ends
         return
     back = spans.swapped(example)
     assert [example.alignment[positions[-1]] for _, positions in named] == ends
@@ -88,7 +88,32 @@ def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
     for own in (example, back):
         for token, there in zip(own.context, own.alignment, strict=True):
             assert own.donor[there] == token or min(token, own.donor[there]) >= 100
-    assert spans.aligned(Example(0, (7, *example.context), donor=(8, *example.donor), spans=())) is None
+
+
+@pytest.mark.parametrize(
+    ("donor", "named", "expected"),
+    [
+        ((1, 7, 8, 3, 9, 6), {"a": (1,), "b": (3, 4)}, (0, 2, 3, 4, 4, 5)),  # Equal in length, but shifted.
+        ((1, 2, 7, 8, 4, 5, 6), {"all": (1, 2, 3), "inner": (2,)}, (0, 1, 3, 4, 5, 6)),
+        ((1, 7, 8, 9, 4, 5, 6), {"a": (1,), "b": (2,)}, "refused"),  # Which of the two grew?
+        ((9, 7, 8, 3, 4, 5, 6), {"a": (1,)}, "refused"),
+        ((9, 7, 3, 4, 5, 6), {"a": (1,)}, None),
+    ],
+)
+def test_spans_that_shift_nest_or_touch(donor, named, expected):
+    found = spans.aligned(Example(0, (1, 2, 3, 4, 5, 6), donor=donor, spans=tuple(named.items())))
+    assert (found.alignment if found else "refused") == expected
+
+
+def test_the_span_end_is_the_last_token_of_a_chat_template():
+    own = encoder(TOKENIZERS[2], chat=True)
+    (example,) = own.examples(task_prompts("ioi", 0, own.raw).prompts[:1], [])
+    assert example.positions(("end",)) == [len(example.context) - 1]
+
+
+def test_token_ids_as_answers_are_pointed_out():
+    rows = [{"clean": "a", "corrupted": "b", "correct_idx": 5, "incorrect_idx": 6}]
+    assert "'correct_idx' was kept as a label" in read_prompts(rows).warnings[0]
 
 
 TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Say "hi"'}]

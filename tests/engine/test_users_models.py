@@ -73,6 +73,28 @@ def test_quantised_weights_give_the_numbers_of_their_rounded_values():
     torch.testing.assert_close(logits(network), logits(rounded), atol=1e-4, rtol=0)
 
 
+def test_a_rotary_table_that_depends_on_the_batch_limits_the_prompts():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 8}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0} | factors
+    network = tiny.network(
+        "phi3", rope_parameters=rope, original_max_position_embeddings=8, max_position_embeddings=32
+    )
+    model = lesion.wrap(network, word_tokenizer())
+    found = lesion.run(model, ["w1 " * 7 + "?", "w2 k1"])
+    for ids, row in zip(found.token_ids, found.logits, strict=True):
+        torch.testing.assert_close(row, network(torch.tensor([ids])).logits[0, -1], atol=1e-4, rtol=0)
+    with pytest.raises(lesion.LesionError, match="context of 8"):
+        lesion.run(model, ["w1 " * 8 + "?"])
+
+
+def test_attention_that_depends_on_the_place_in_the_batch_is_refused():
+    network = tiny.network(
+        "llama4_text", moe_layers=[], num_key_value_heads=2, head_dim=8, intermediate_size_mlp=16
+    )
+    with pytest.raises(lesion.LesionError, match=r"llama4_text.*temperature"):
+        lesion.wrap(network, word_tokenizer())
+
+
 def test_a_multimodal_gemma_runs_as_its_text_model():
     text = tiny.network("gemma3_text")
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -55,10 +55,10 @@ def test_attention_rows_equal_the_models_own():
     network.set_attn_implementation("eager")
     expected = network(ids(LONG), output_attentions=True).attentions[2][0]
     found = lesion.capture(
-        lesion.wrap(network, word_tokenizer()), [SHORT, LONG], units="2.route@-1, L2H1.pattern@-1:1+2"
+        lesion.wrap(network, word_tokenizer()), [SHORT, LONG], units="2.route@-1, L2H1.route@-1:1+2"
     )
     torch.testing.assert_close(found["2.route@-1"][1], expected[:, -1][None])
-    torch.testing.assert_close(found["L2H1.pattern@-1:1+2"][0], found["2.route@-1"][0][:, 1, 1:])
+    torch.testing.assert_close(found["L2H1.route@-1:1+2"][0], found["2.route@-1"][0][:, 1, 1:])
 
 
 def test_a_kv_head_reaches_its_own_query_heads_alone():
@@ -158,11 +158,42 @@ def test_an_edit_that_cannot_fire_raises(family, make, message):
         lesion.run(tiny.model(family), key_prompts(2), edits=make())
 
 
+def test_a_later_edit_undoes_a_cut():
+    model, route = tiny.model("llama"), "1.route@-1:1"
+    intact, cut, restored = (
+        lesion.run(model, [LONG], edits=edits).logits
+        for edits in (None, Edit.zero(route), [Edit.zero(route), Edit.freeze(route)])
+    )
+    assert not torch.allclose(cut, intact, atol=0.01)
+    torch.testing.assert_close(restored, intact, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("unit", ["1.v@-1", "L1H2@-1", "L1N3@-1"])
+def test_what_capture_gives_can_be_set(unit):
+    model = lesion.wrap(tiny.network("llama", num_key_value_heads=1), word_tokenizer())
+    values = lesion.capture(model, [SHORT], units=unit)[unit]
+    for edit in (Edit.set(unit, values), Edit.set(unit, values[0][0])):
+        torch.testing.assert_close(lesion.capture(model, [LONG], units=unit, edits=edit)[unit], values)
+
+
+def test_a_mean_over_single_tokens_is_their_mean():
+    model, unit = tiny.model("llama"), "1.resid_pre"
+    expected = torch.cat(lesion.capture(model, ["w1", "w2"], units=unit)[unit]).mean(0)
+    (found,) = lesion.capture(model, [SHORT], units=unit, edits=Edit.mean(unit, over=["w1", "w2"]))[unit]
+    torch.testing.assert_close(found, expected.expand(3, -1))
+
+
 def test_other_mistakes_are_named(planted):
     with pytest.raises(LesionError, match="in a list"):
         lesion.generate(planted, "k1 w2 ?")
     with pytest.raises(LesionError, match="context of 32"):
         lesion.generate(planted, [SHORT], max_new_tokens=31)
+    rows = [{"prompt": "w0 w1", "answer": "k1 k2 k3"}, {"prompt": "w2 " * 32, "answer": "k1"}]
+    with pytest.raises(LesionError, match="or its donor, leaves no room for its answer"):
+        lesion.run(planted, rows, edits=Edit.resample("L1H0"))
+    for call in (lesion.run, lesion.generate):
+        with pytest.raises(LesionError, match="function of your own"):
+            call(planted, [SHORT], edits=Edit.apply("L1H0", lambda x: x * torch.nan))
     with pytest.raises(LesionError, match="no chat template"):
         lesion.run(planted, [SHORT], chat=True)
     with pytest.warns(UserWarning, match="unknown token"):

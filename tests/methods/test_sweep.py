@@ -116,6 +116,21 @@ def test_attribution_sums_to_the_logit_difference_and_credits_the_writers(plante
     assert "raised most by L2H0" in result.summary["finding"]
 
 
+def test_attribution_warns_when_a_hook_writes_what_no_part_did():
+    network = tiny.network("llama")
+    network.model.layers[1].self_attn.register_forward_hook(lambda _, args, out: (out[0] + 1, out[1]))
+    hooked, usual = (
+        sweep(model, PAIRS, attribution=True).warnings
+        for model in (lesion.wrap(network, word_tokenizer()), tiny.model("llama"))
+    )
+    assert ["miss the logit" in " ".join(warnings) for warnings in (hooked, usual)] == [True, False]
+
+
+def test_with_unequal_lengths_each_position_means_the_spans_and_the_last_token(planted):
+    prompts = [row | {"span:key": row["answer"], "span:same": row["answer"]} for row in key_prompts(6)]
+    assert sweep(planted, prompts, units="residual").summary["axes"]["at"] == ["key", "-1"]
+
+
 @pytest.mark.parametrize(("units", "at"), [("neurons", "all,-1"), ("routes", "each")])
 def test_the_screen_finds_the_exact_leaders(units, at):
     model = tiny.model("llama")
@@ -201,7 +216,7 @@ def test_more_prompts_make_more_blocks_and_no_larger_ones(planted, monkeypatch):
         ({"keys": 0}, "--keys needs"),
         ({"units": "neurons", "to": "logits"}, "--to needs"),
         ({"to": "L2H0"}, "cannot end at L2H0"),
-        ({"to": "L0H0.q"}, "earlier layer"),
+        ({"to": "L0H0.q,L2H0.q"}, "earlier layer"),
         ({"attribution": True, "at": -1}, "edits nothing"),
         ({"layers": "2-9"}, "out of range"),
         ({"layers": "3-1"}, "not a layer"),

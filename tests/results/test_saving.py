@@ -12,7 +12,7 @@ import lesion
 from lesion.results import storage
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-TEXTS = ["=1+1", " @SUM(A1)", "-3", "'quoted", "NA", "", "007", 'a,"b"\r\nc', "\tx", "語", "x" * 200_000]
+TEXTS = ["=1+1", " @SUM(A1)", "-3+A1", "'quoted", "NA", "", "007", 'a,"b"\r\nc', "\tx", "語", "x" * 200_000]
 
 
 def contents(folder):
@@ -40,7 +40,7 @@ def test_text_is_no_formula_in_a_spreadsheet(result, tmp_path):
             ["'=x", "n"],
             ["'=1+1", "-1.5"],
             ["' @SUM(A1)", "-1.5"],
-            ["'-3", "-1.5"],
+            ["'-3+A1", "-1.5"],
         ]
 
 

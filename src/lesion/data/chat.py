@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lesion.data.prompts import Messages, Prompt
+from lesion.data.prompts import LAST_TOKEN, Messages, Prompt
 from lesion.errors import LesionError, first_line, quote
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
@@ -43,7 +43,8 @@ def read_messages(value: Any, where: str) -> Messages:
             content = "".join(part["text"] for part in content)
         if not isinstance(role, str) or not isinstance(content, str):
             raise LesionError(f"A message of {where} is not plain text: {quote(message)}.")
-        messages.append((_SHAREGPT_ROLES.get(role.lower(), role.lower()), content))
+        role = role.strip().lower()
+        messages.append((_SHAREGPT_ROLES.get(role, role), content))
     return tuple(messages)
 
 
@@ -65,6 +66,8 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
         other = _with_content(messages, last, prompt.counterfactual)
 
     def moved(name: str, start: int, end: int) -> tuple[int, int]:
+        if (start, end) == LAST_TOKEN:
+            return LAST_TOKEN
         index = 0
         while start > (size := len(messages[index][1])):
             start, end, index = start - size - 1, end - size - 1, index + 1

@@ -8,6 +8,9 @@ from difflib import get_close_matches
 Messages = tuple[tuple[str, str], ...]
 """Each message's role and content."""
 
+LAST_TOKEN = (-1, -1)
+"""A span that is the last token that the model sees, even after a chat template's own text."""
+
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\xa0\xad\u200b\u202f\u2060\ufeff]")
 
 
@@ -45,6 +48,10 @@ def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:
     if listed := [p for p in prompts if any(re.fullmatch(r"""\[['"].*['"]\]""", a) for a in p.answers)]:
         yield f"The answer at {listed[0].place} looks like a list, but was read as text. Lists need JSON."
     first = prompts[0]
+    if not first.answers and (
+        ids := [name for name in first.labels if re.search("(correct|answer).*_(idx|ids?)$", name)]
+    ):
+        yield f"The column {ids[0]!r} was kept as a label. Decode it to text, in an 'answer' column."
     for column, given, lookalikes in (
         ("answer", first.answers, ["target", "expected", "completion", "label"]),
         ("wrong_answer", first.wrong_answers, ["distractor", "foil"]),

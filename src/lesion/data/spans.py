@@ -57,11 +57,20 @@ def _occurrences(text: str, wanted: str) -> list[int]:
 
 
 def aligned(example: Example) -> Example | None:
-    """The example with its alignment. None if its lengths differ, and not just inside its spans."""
-    if example.donor is None or len(example.donor) == len(example.context):
+    """The example with its alignment. None if its lengths differ and its spans do not say how."""
+    donor = example.donor
+    if donor is None:
         return example
-    pieces = _pair(example, example.donor)
-    return None if pieces is None else replace(example, alignment=_alignment(pieces))
+    level = len(donor) == len(example.context)
+    inside = {p for _, positions in example.spans for p in positions}
+    if level and all(
+        a == b or p in inside for p, (a, b) in enumerate(zip(example.context, donor, strict=True))
+    ):
+        return example
+    # Even at equal lengths one span may have grown and another shrunk, as when two names swap.
+    if pieces := _pair(example, donor):
+        return replace(example, alignment=_alignment(pieces))
+    return example if level else None
 
 
 def swapped(example: Example) -> Example:
@@ -79,29 +88,28 @@ def swapped(example: Example) -> Example:
 
 
 def _pair(example: Example, donor: Tokens) -> Pieces | None:
-    context, inside = example.context, {p for _, positions in example.spans for p in positions}
-    runs = [list(run) for _, run in groupby(range(len(context)), inside.__contains__)]
-    pieces: Pieces = []
-    start = 0
-    for run, following in zip(runs, [*runs[1:], []], strict=True):
-        own, end = range(run[0], run[-1] + 1), start + len(run)
-        if run[0] in inside:
-            gap = tuple(context[p] for p in following)
-            # The span ends where the text after it is found, and keeps its length if it can.
-            ends = [end, *range(start + 1, len(donor))]
-            if not following or following[-1] == len(context) - 1:
-                ends = [len(donor) - len(gap)]
-            end = next((e for e in ends if e > start and donor[e : e + len(gap)] == gap), -1)
-            if end < 0:
-                return None
-            while min(len(own), end - start) > 1 and context[own[0]] == donor[start]:
-                pieces.append((own[:1], range(start, start + 1)))
-                own, start = own[1:], start + 1
-        elif donor[start:end] != context[own.start : own.stop]:
-            return None
-        pieces.append((own, range(start, end)))
-        start = end
-    return pieces if start == len(donor) else None
+    """Cut the donor as the spans cut the prompt. None unless one way to do so keeps the most unchanged.
+
+    Text outside the spans must be unchanged, and each stretch inside one takes at least a token.
+    """
+    context = example.context
+    names = [frozenset(name for name, own in example.spans if p in own) for p in range(len(context))]
+    # Donor tokens used so far → the most tokens kept unchanged, and the cut if only one achieves that.
+    best: dict[int, tuple[int, Pieces | None]] = {0: (0, [])}
+    for inside, run in groupby(range(len(context)), names.__getitem__):
+        positions = list(run)
+        own, text = range(positions[0], positions[-1] + 1), tuple(context[p] for p in positions)
+        reached: dict[int, tuple[int, Pieces | None]] = {}
+        for start, (kept, pieces) in best.items():
+            same = start + len(own) if donor[start : start + len(own)] == text else None
+            for end in range(start + 1, len(donor) + 1) if inside else filter(None, [same]):
+                score = kept + len(own) * (end == same)
+                if score > reached.get(end, (-1,))[0]:
+                    reached[end] = score, None if pieces is None else [*pieces, (own, range(start, end))]
+                elif score == reached[end][0]:
+                    reached[end] = score, None
+        best = reached
+    return best.get(len(donor), (0, None))[1]
 
 
 def _alignment(pieces: Pieces) -> tuple[int, ...]:

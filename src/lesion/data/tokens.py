@@ -10,7 +10,7 @@ from typing import Any
 
 from lesion.data import chat
 from lesion.data.examples import Example, Tokens
-from lesion.data.prompts import Prompt
+from lesion.data.prompts import LAST_TOKEN, Prompt
 from lesion.errors import LesionError, quote
 
 _UNSPACED_SCRIPTS = (
@@ -197,6 +197,8 @@ class Encoder:
         found, shift = [], n_tokens - len(offsets)
         for name, (start, end) in prompt.spans.items():
             own = [i + shift for i, (a, b) in enumerate(offsets) if a < end and b > start]
+            if (start, end) == LAST_TOKEN:
+                own = [n_kept - 1]
             if not own:
                 raise LesionError(f"The span {quote(name)} at {prompt.place} covers no token.")
             first, last = (min(position, n_kept - 1) for position in (own[0], own[-1]))

@@ -137,6 +137,10 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     if not seen.heads:
         raise UnknownAnatomyError("it does not use transformers' attention interface")
 
+    if any(getattr(module, "attn_temperature_tuning", False) for module in seen.heads):
+        # Llama 4. It shows only past thousands of tokens, where no self-check looks.
+        raise UnknownAnatomyError("its attention's temperature follows a token's place in the batch")
+
     layers = tuple(_find_layer(block, seen) for block in _find_blocks(model, seen))
     shapes = {(*seen.heads[m].shape[1:], *seen.keys[m].shape[1:]) for m in seen.heads}
     if len(shapes) > 1:

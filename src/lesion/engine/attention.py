@@ -99,7 +99,9 @@ class Attention:
             per_query_head(new.to(old), n_heads).where(hit[..., None], per_query_head(old, n_heads))
             for new, old in zip(route.instead, (self.key, self.value), strict=True)
         )
-        return replace(self, key=key, value=value)
+        return replace(
+            self, key=key, value=value, allowed=None if self.allowed is None else self.allowed | hit
+        )
 
     def spread(self, values: Tensor) -> Tensor:
         """[N, KV heads or heads, width] → [S, heads, T, width]."""

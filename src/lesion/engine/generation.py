@@ -13,6 +13,7 @@ from lesion.engine.layout import pack
 from lesion.engine.passes import Needs, Passes
 from lesion.engine.replacements import Replacer
 from lesion.engine.runner import Runner, Trace
+from lesion.errors import LesionError
 from lesion.progress import SILENT, Progress
 from lesion.stats.seeds import stream
 from lesion.targets import CONTINUATION, Kind
@@ -29,6 +30,8 @@ class Decoding:
     seed: int = 0
 
     def choose(self, logits: Tensor, row: int, step: int) -> int:
+        if logits.isnan().any():
+            raise LesionError("The logits are not numbers. Use float32, and check any function of your own.")
         if not self.temperature:
             return int(logits.argmax())
         # The Gumbel-max trick, with noise tied to the row so that batching changes no draw.

@@ -116,7 +116,7 @@ class Run:
                 pair, hidden = [key.clone(), value.clone()], key.new_zeros(key.shape[:2], dtype=torch.bool)
                 for edit in own:
                     where = self._example.positions(edit.target.keys), self._parts(edit)
-                    hidden[where] |= isinstance(edit.replacement, Zero)
+                    hidden[where] = isinstance(edit.replacement, Zero)
                     for point, values in zip(edit.points, pair, strict=True):
                         values[where] = self._replacement(edit, point, values)[where]
                 heads[position], weights[position] = (

@@ -207,5 +207,6 @@ def mean_outputs(runner: Runner, examples: Sequence[Example], points: Collection
         slots = block.by_node(partial(mean_slots, n_slots=n_slots))
         counts += slots.bincount(minlength=n_slots)
         runner.watch(block, Taps(watchers={point: partial(add, sums[point], slots) for point in points}))
-    counts = counts.clamp(min=1)
+    if not counts[1]:  # Prompts of one token have nothing else to offer later ones.
+        counts, sums = counts[:1].repeat(2), {point: total[[0, 0]] for point, total in sums.items()}
     return Mean({point: total / counts.view(-1, *[1] * (total.ndim - 1)) for point, total in sums.items()})

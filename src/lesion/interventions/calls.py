@@ -22,10 +22,10 @@ from lesion.engine.runner import Runner, running
 from lesion.errors import LesionError, quote
 from lesion.interventions.edit import Edit, PendingMean, Units
 from lesion.methods import options
-from lesion.methods.study import Study, prepare
+from lesion.methods.study import Study, check_finite, prepare
 from lesion.targets import CONTINUATION, Target, parse_targets
 
-EditsLike = Edit | Iterable[Edit]
+EditsLike = Edit | Iterable[Edit] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +64,7 @@ def run(
     ) as ready:
         runner, study, made = ready
         scores = reading.score(runner, study.search, made, keep_logits=keep_logits)
+    check_finite(scores[0].numpy())
     return Output(*scores, [list(example.context) for example in study.search])
 
 
@@ -125,13 +126,7 @@ def generate(
         study,
         made,
     ):
-        limit = runner.model.max_tokens
-        longest = max(study.search, key=lambda example: len(example.context))
-        if limit is not None and len(longest.context) + max_new_tokens - 1 > limit:
-            raise LesionError(
-                f"The prompt at {study.source.prompts[longest.row].place} and {max_new_tokens:,} new tokens "
-                f"do not fit the model's context of {limit:,}. Lower max_new_tokens."
-            )
+        study.check_room(int(max_new_tokens))
         decoding = generation.Decoding(
             int(max_new_tokens), runner.model.stop_tokens, float(temperature), int(seed)
         )
@@ -154,6 +149,7 @@ def _prepared(
 ) -> Iterator[tuple[Runner, Study, engine.Edits]]:
     model = refreshed(model)
     options.check_shared(seed=settings["seed"], metric=settings.get("metric"))
+    edits = () if edits is None else edits
     edits = list(edits) if isinstance(edits, Iterable) and not isinstance(edits, str) else [edits]
     for edit in edits:
         if not isinstance(edit, Edit):

@@ -102,7 +102,8 @@ class Edit:
             model.check_target(target)
             shape = model.anatomy.shape(target.point)[target.index is not None :]
             offset = self._replacement.offset if isinstance(self._replacement, Affine) else None
-            if offset is not None and offset.ndim and offset.shape != shape:
+            # What `capture` gives for one token has a leading axis of size one.
+            if offset is not None and offset.shape not in ((), shape, (1, *shape)):
                 raise LesionError(
                     f"The vector for {target} has shape {list(offset.shape)}, but one token's values there "
                     f"have shape {list(shape)}."
@@ -115,10 +116,10 @@ class Edit:
 def _tensor(value: Any) -> Tensor:
     """A copy, so that the edit stays as it was made."""
     try:
-        tensor = torch.as_tensor(value).detach().clone()
+        captured = isinstance(value, list) and value and isinstance(value[0], Tensor) and value[0].ndim
+        tensor = (torch.cat(value) if captured else torch.as_tensor(value)).detach().clone()
     except (TypeError, ValueError, RuntimeError):
         raise LesionError(f"{quote(value)} is not a number, an array or a tensor.") from None
     if not tensor.isfinite().all():
         raise LesionError("The vector holds values that are not finite.")
-    # What `capture` gives for one token has a leading axis of size one.
-    return tensor[0] if tensor.shape[:1] == (1,) else tensor
+    return tensor

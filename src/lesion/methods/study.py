@@ -88,6 +88,20 @@ class Study:
         if target.keys and not any(e.attends(target.at, target.keys) for e in examples):
             raise LesionError(f"There is no route {target}: its keys come after its queries.")
 
+    def check_room(self, new_tokens: int) -> None:
+        """Refuse a prompt, or its donor, that leaves no room for its answer or for this many new tokens."""
+        limit = self.encoder.max_tokens
+        for example in self.search + self.held_out:
+            donor = example.donor if self.ablation == "resample" else None
+            after = new_tokens - 1 if new_tokens else example.length - len(example.context)
+            if limit and max(len(example.context), len(donor or ())) + after > limit:
+                who = self.source.prompts[example.row].place + ", or its donor," * bool(donor)
+                what = f"{new_tokens:,} new tokens" if new_tokens else "its answer"
+                raise LesionError(
+                    f"The prompt at {who} leaves no room for {what} in the model's context of {limit:,}. "
+                    "Shorten it."
+                )
+
     def cautions(self, accuracy: float) -> Iterator[str]:
         """`accuracy` is the intact model's."""
         yield from self.warnings
@@ -167,9 +181,9 @@ def prepare(
         ]
         if uneven := [example.row for example in examples if example.alignment]:
             warnings.append(
-                f"In {len(uneven)} of the pairs (first at {source.prompts[uneven[0]].place}), prompt and "
-                "counterfactual differ in length, and were lined up by their spans. A patch there also "
-                "carries the counterfactual's position."
+                f"In {len(uneven)} of the pairs (first at {source.prompts[uneven[0]].place}), a span changes "
+                "length, so the two were lined up by their spans. A patch there also carries the "
+                "counterfactual's position."
             )
     search, held_out = split.hold_out(examples, holdout, seed)
     if ablation != "zero" and examples[0].donor is None:
@@ -180,7 +194,14 @@ def prepare(
             )
         if ablation == "resample":
             search, held_out = (split.with_donors(part, search, seed) for part in (search, held_out))
-    return Study(source, encoder, ablation, search, held_out, warnings)
+            if len({tuple(own[-1] - len(e.context) for _, own in e.spans) for e in examples}) > 1:
+                warnings.append(
+                    "With no counterfactuals, each prompt is resampled from another, lined up at their ends. "
+                    "A span then need not get the other prompt's span."
+                )
+    study = Study(source, encoder, ablation, search, held_out, warnings)
+    study.check_room(0)
+    return study
 
 
 def _scored_by(examples: list[Example], metric: str | Scorer | None) -> list[Example]:
@@ -200,8 +221,8 @@ def _aligned(example: Example, prompt: Prompt) -> Example:
     if (found := spans.aligned(example)) is None:
         raise LesionError(
             f"The prompt at {prompt.place} has {len(example.context)} tokens and its counterfactual has "
-            f"{len(example.donor or ())}. Reword one, name all that differs in span:NAME columns, "
-            "or use the mean ablation."
+            f"{len(example.donor or ())}. Reword one, or use the mean ablation, or name all that differs in "
+            "span:NAME columns, with unchanged text between any two that change."
         )
     return found
 
@@ -209,5 +230,5 @@ def _aligned(example: Example, prompt: Prompt) -> Example:
 def check_finite(values: Floats) -> None:
     if not np.isfinite(values).all():
         raise LesionError(
-            "The metric or its gradient is not finite. Use float32, and check any metric of your own."
+            "The metric or its gradient is not finite. Use float32, and check any function of your own."
         )

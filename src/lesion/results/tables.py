@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 # Text that a spreadsheet would take for a formula gets an apostrophe. So does text that starts with
-# one, which makes the rule reversible.
-_GUARDED = re.compile(r"\s*[=+\-@]|['\t\r\n]")
+# one, which makes the rule reversible. A negative whole number, such as a position, is harmless.
+_GUARDED = re.compile(r"(?!-[0-9]+\Z)\s*[=+\-@]|['\t\r\n]")
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "bool": lambda cell: {"true": True, "false": False}[cell.lower()],
     "int64": int,

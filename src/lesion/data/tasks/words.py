@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from string import Formatter
 
+from lesion.data.prompts import LAST_TOKEN
+
 Encode = Callable[[str], Sequence[int]]
 SIZE = 128
 
@@ -20,7 +22,7 @@ def fill(template: str, spans: dict[str, str], **words: object) -> tuple[str, di
             ranges[name] = len(text), len(text) + len(str(words[name]))
             text += str(words[name])
     named = sorted(((span, ranges[name]) for span, name in spans.items()), key=lambda item: item[1])
-    return text, dict(named) | {"end": (len(text) - 1, len(text))}
+    return text, dict(named) | {"end": LAST_TOKEN}
 
 
 def same_length(words: Sequence[str], encode: Encode, least: int) -> list[str]:

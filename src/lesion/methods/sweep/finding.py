@@ -61,6 +61,8 @@ def _extremes(scores: pd.DataFrame, column: str, up: str, down: str) -> str:
 def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: str) -> Iterator[str]:
     if summary["n_prompts"] == 1:
         yield "One prompt gives no intervals, and no sign of whether the effects hold for others."
+    if not tables["scores"]["effect"].any():
+        yield "No edit could change anything. A path stays at one position, and equal text patches to itself."
     if summary["metric_counterfactual"] is not None and "share" not in tables["scores"]:
         yield "The counterfactuals do not clearly change the metric, so patching from them shows little."
     if (agreement := tables.get("screen")) is not None:

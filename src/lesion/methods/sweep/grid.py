@@ -32,9 +32,10 @@ def lay_out(model: Model, request: Request, study: Study) -> Grid:
         model.check_target(target)
         study.check_target(target)
     if request.receivers:
-        last = max(receiver.layer for receiver in request.receivers)
-        if not (layers := [layer for layer in layers if layer < last]):
-            raise LesionError(f"No path leads to layer {last}: a sender must be in an earlier layer.")
+        first, last = (pick(receiver.layer for receiver in request.receivers) for pick in (min, max))
+        if first <= min(layers):
+            raise LesionError(f"No path leads to layer {first}: a sender must be in an earlier layer.")
+        layers = [layer for layer in layers if layer < last]
     if request.freeze_mlps:
         model.check_target(Target(0, Kind.MLP_OUT))
 
@@ -69,7 +70,7 @@ def lay_out(model: Model, request: Request, study: Study) -> Grid:
 
 
 def _each(examples: Sequence[Example]) -> list[Place]:
-    """Positions that mean the same in every prompt: all of them, else the spans, else those from the end."""
+    """Positions that all prompts share: every one, else the spans and the last, else the last few."""
     lengths = {len(example.context) for example in examples}
     if len(lengths) == 1:
         return [(position,) for position in range(lengths.pop())]
@@ -77,6 +78,7 @@ def _each(examples: Sequence[Example]) -> list[Place]:
         distinct: dict[object, Place] = {}
         for name, _ in sorted(spans, key=lambda span: span[1]):
             distinct.setdefault(tuple(dict(example.spans)[name] for example in examples), (name,))
+        distinct.setdefault(tuple((len(example.context) - 1,) for example in examples), (-1,))
         return list(distinct.values())
     return [(position,) for position in range(-min(lengths), 0)]
 

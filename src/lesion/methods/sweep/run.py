@@ -192,7 +192,7 @@ def sweep(
         warnings=[
             *study.cautions(summary["accuracy_clean"]),
             *finding.cautions(summary, tables, about_model["dtype"]),
-            *(_attribution_cautions(examples) if attribution else ()),
+            *(_attribution_cautions(examples, effects, logits) if logits is not None else ()),
         ],
         tables=tables,
         arrays={
@@ -249,7 +249,10 @@ def _attribute(runner: Runner, examples: Sequence[Example], progress: Progress) 
     return Effects(len(parts), dict(enumerate(-parts))), logits
 
 
-def _attribution_cautions(examples: Sequence[Example]) -> Iterable[str]:
+def _attribution_cautions(examples: Sequence[Example], effects: Effects, logits: Floats) -> Iterable[str]:
+    parts = -np.stack(list(effects.exact.values()))
+    if (gap := np.abs(parts.sum(0) - logits).mean()) > 1e-4 * np.abs(parts).sum(0).mean():
+        yield f"The parts miss the logit by {gap:.2g} on average, through rounding or a hook on the model."
     if any(len(own) > 1 or len(own[0]) > 1 for e in examples for own in (e.answers, e.wrong_answers) if own):
         yield (
             "Some prompts have several answers, or answers of several tokens. Only one logit of the first "
