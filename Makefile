@@ -34,7 +34,8 @@ bench: .venv-peers/.installed
 # The oldest supported transformers and the hub client that it needs, to be put in front of the tested ones.
 .venv/oldest/.installed: .venv/.installed
 	rm -rf .venv/oldest
-	$(BIN)/python -m pip install --quiet --no-deps --target .venv/oldest httpcore==1.0.9 httpx==0.29.0 huggingface_hub==1.33.0 transformers==5.17.0
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv/oldest \
+		certifi httpcore==1.0.9 httpx==0.29.0 huggingface_hub==1.33.0 transformers==5.17.0
 	touch $@
 
 # The peers limit which transformers can be used, so they get an environment of their own.

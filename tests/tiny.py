@@ -37,7 +37,8 @@ def network(family, **changes):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
     special = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
     config = AutoConfig.for_model(family, **(sizes | special | FAMILIES.get(family, {}) | changes))
-    model = AutoModelForCausalLM.from_config(config).eval()
+    attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
+    model = AutoModelForCausalLM.from_config(config, **attention).eval()
     # Gains that start at one and biases that start at zero would hide mistakes.
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) * (

@@ -95,6 +95,16 @@ def test_attention_that_depends_on_the_place_in_the_batch_is_refused():
         lesion.wrap(network, word_tokenizer())
 
 
+def test_gemma_2_keeps_its_soft_cap_or_is_refused(tmp_path):
+    network = tiny.network("gemma2")
+    network.save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    torch.testing.assert_close(logits(lesion.load(tmp_path).hf_model), logits(network))
+    network.config._attn_implementation = "sdpa"
+    with pytest.raises(lesion.LesionError, match="ignores the cap"):
+        logits(network)
+
+
 def test_a_multimodal_gemma_runs_as_its_text_model():
     text = tiny.network("gemma3_text")
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

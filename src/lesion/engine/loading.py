@@ -52,6 +52,8 @@ def load(
     # transformers makes up an empty tokenizer for a folder that has none.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise LesionError(f"{quote(name, 200)} has no tokenizer. Add it with tokenizer.save_pretrained.")
+    if _drops_soft_cap(hf_model):
+        hf_model.set_attn_implementation("eager")
     return replace(
         _inspect(hf_model.to(target), tokenizer, name),
         wrapped=False,
@@ -86,6 +88,11 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
         raise LesionError(
             "The model was made under torch.inference_mode, which bars gradients. Load it outside."
         )
+    if _drops_soft_cap(hf_model):
+        raise LesionError(
+            f"{quote(name, 200)} caps its attention scores, but its SDPA attention ignores the cap. "
+            'Call set_attn_implementation("eager") on it first.'
+        )
     try:
         model = Model(
             hf_model, tokenizer, name, find_anatomy(hf_model, input_device(hf_model)), structure_of(hf_model)
@@ -104,6 +111,13 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
             f"because {cause}. It runs decoder-only transformers such as GPT-2, Pythia and Llama."
         ) from error
     return model
+
+
+def _drops_soft_cap(hf_model: Any) -> bool:
+    """Earlier releases of transformers run Gemma-2 this way by default."""
+    config = hf_model.config.get_text_config()
+    capped = config.model_type == "gemma2" and config.attn_logit_softcapping
+    return bool(capped) and config._attn_implementation == "sdpa"
 
 
 def _check_device(device: str | torch.device) -> torch.device:
