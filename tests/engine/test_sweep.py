@@ -124,6 +124,17 @@ def test_batching_order_and_splitting_the_work_change_no_number():
     assert_same(merge(reversed(outcomes), len(trials), len(examples)), whole, tolerance=2e-5)
 
 
+@pytest.mark.parametrize("memory", [None, 150_000])
+def test_rounds_give_the_twins_numbers_however_they_follow_each_other(memory):
+    model, examples, trials = tiny.model("llama"), tiny.examples(6), trials_for(Resample())
+    with running(model, memory) as runner:
+        rounds = sweep.Rounds(runner, examples, [ablate(model.heads, Resample())])
+        parts = [trials[2:3], trials[::-1], trials[-1:]]
+        found = [rounds.measure(part) for part in parts]
+    for part, values in zip(parts, found, strict=True):
+        assert_same(values, plain.measure(model, examples, part))
+
+
 def test_a_block_holds_each_prefix_once_and_no_padding():
     examples = [Example(0, (1, 2, 3)), Example(1, (1, 2, 4, 5, 6)), Example(2, (1, 2, 3)), Example(3, (2,))]
     block = pack(examples, torch.device("cpu"))

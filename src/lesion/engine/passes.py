@@ -47,6 +47,8 @@ class Passes:
         self._trace = Trace(keys_values={} if needs.keys_values else None)
         self._edits = INTACT
         self._logits: Tensor | None = None
+        self._baselines: dict[Edits, Tensor] = {}
+        self._intact: Trace | None = None
 
     @cached_property
     def clean(self) -> Tensor:
@@ -59,6 +61,19 @@ class Passes:
     def readout(self) -> Readout:
         reference = self._replacer.reference
         return Readout(self.block, self.clean if reference is None else reference)
+
+    def baseline(self, edits: Edits) -> Tensor:
+        """`logits`, kept for later calls."""
+        if edits not in self._baselines:
+            self._baselines[edits] = self.logits(edits)
+        return self._baselines[edits]
+
+    def rewind(self) -> None:
+        """Go back to the intact model. From the first call on, that costs a copy of the trace and no pass."""
+        if self._intact is None:
+            self._move_to(INTACT)
+            self._intact = self._trace
+        self._trace, self._edits, self._logits = self._intact.fork(), INTACT, self.clean
 
     def logits(self, edits: Edits) -> Tensor:
         """[R, vocabulary] at the block's reads."""

@@ -1,6 +1,7 @@
 """From a block's logits to one number an example."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -54,6 +55,10 @@ class Readout:
         if self._metric is Metric.LOGIT_DIFFERENCE:
             self._wrong = _Answers(block, [example.wrong_answers for example in examples])
 
+    @cached_property
+    def _log_probabilities(self) -> Tensor:
+        return self._clean.log_softmax(-1)
+
     def answer_score(self, logits: Tensor) -> Tensor:
         """[B] the user's metric, or else the answer's log-probability or log-odds. Differentiable."""
         return self._log_odds(logits) if self._scorer is None else self._custom(self._scorer, logits)
@@ -61,7 +66,8 @@ class Readout:
     def value(self, logits: Tensor) -> Tensor:
         """[B] the metric. Differentiable."""
         if self._metric is Metric.KL and self._scorer is None:
-            return (self.probabilities * (self._clean.log_softmax(-1) - logits.log_softmax(-1))).sum(-1)
+            pieces = zip(*map(_in_cache, (self.probabilities, self._log_probabilities, logits)), strict=True)
+            return torch.cat([(p * (log_p - own.log_softmax(-1))).sum(-1) for p, log_p, own in pieces])
         return self.answer_score(logits)
 
     def metric(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,12 +102,14 @@ class Readout:
         """[B] the variance of `logits − base` at the context's end, under the intact distribution."""
         rows = len(self.probabilities)
         energies = []
-        # A few rows at a time stay in the cache.
-        step = 4 if logits.device.type == "cpu" else rows
-        for p, after, before in zip(
-            *(x[:rows].split(step) for x in (self.probabilities, logits, base)), strict=True
-        ):
+        pieces = (_in_cache(x[:rows]) for x in (self.probabilities, logits, base))
+        for p, after, before in zip(*pieces, strict=True):
             change = after - before
             change -= (p * change).sum(-1, keepdim=True)
             energies.append(change.square_().mul_(p).sum(-1))
         return torch.cat(energies)
+
+
+def _in_cache(rows: Tensor) -> Sequence[Tensor]:
+    """On a CPU, a few rows of the vocabulary at a time stay in the cache."""
+    return torch.split(rows, 4 if rows.device.type == "cpu" else len(rows))

@@ -54,6 +54,11 @@ class Trace:
     keys_values: dict[Point, Tensor] | None = None
     """[N, KV heads or heads, width], after their edits. Only passes over part of a block need them."""
 
+    def fork(self) -> "Trace":
+        """A trace that whole passes can update without changing this one."""
+        stored = None if self.keys_values is None else dict(self.keys_values)
+        return Trace(dict(self.residuals), dict(self.heads), stored)
+
 
 @dataclass
 class _Pass:

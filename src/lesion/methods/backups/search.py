@@ -65,7 +65,7 @@ class Search:
         return score_gains(single, conditional, self.primary_energy, self._min_gain, self.bootstrap)
 
     def measure_all(self) -> None:
-        self._measure(list(range(len(self.candidates))))
+        self._measure(self._rounds(), list(range(len(self.candidates))))
 
     def screen_and_verify(self) -> None:
         """Afterwards the leaders, and every head that clears the threshold, are exact."""
@@ -86,9 +86,9 @@ class Search:
         leaders = {*self._unverified(_LEADERS + _SPARE), *by_growth[:_BY_GROWTH].tolist()}
         shuffled = stream(self._seed, "spot checks").permutation(len(self.candidates)).tolist()
         self._spot_checks = [index for index in shuffled if index not in leaders][:_SPOT_CHECKS]
-        wanted = sorted(leaders) + self._spot_checks
+        wanted, rounds = sorted(leaders) + self._spot_checks, self._rounds()
         while wanted:
-            self._measure(wanted)
+            self._measure(rounds, wanted)
             wanted = self._unverified(_LEADERS)
 
     def _unverified(self, depth: int) -> list[int]:
@@ -98,13 +98,16 @@ class Search:
         indices: list[int] = np.flatnonzero(wanted & ~self.exact).tolist()
         return indices
 
-    def _measure(self, indices: list[int]) -> None:
+    def _rounds(self) -> sweep.Rounds:
+        return sweep.Rounds(
+            self._runner, self._examples, [ablate(self._runner.model.heads, self._replacement)]
+        )
+
+    def _measure(self, rounds: sweep.Rounds, indices: list[int]) -> None:
         edits = [ablate([self.candidates[index]], self._replacement) for index in indices]
         trials = [Trial(edit, base) for base in (INTACT, self._base) for edit in edits]
         stage = self._progress.at(f"Measuring {len(indices)} head{'s' * (len(indices) > 1)} exactly")
-        values = sweep.measure(
-            self._runner, self._examples, [*trials, Trial(INTACT), Trial(self._base)], stage
-        )
+        values = rounds.measure([*trials, Trial(INTACT), Trial(self._base)], stage)
         check_finite(values.energy)
         shape = (2, len(indices), -1)
         self.energies[:, indices] = values.energy[:-2].reshape(shape)
