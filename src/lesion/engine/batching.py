@@ -1,7 +1,9 @@
 """Cut examples into blocks that fit the memory budget."""
 
+import ctypes
 import math
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 
 from lesion.data.examples import Example
@@ -36,6 +38,12 @@ def split_blocks(
             tokens, sequences, reads = own
         blocks[-1].append(index)
     return blocks
+
+
+def release_memory() -> None:
+    """Call between blocks. Their sizes differ, so glibc's heap fills with holes that it would keep."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _costs(runner: Runner, gradients: bool, kept: Iterable[Point]) -> tuple[int, int, int]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example
-from lesion.engine.batching import split_blocks
+from lesion.engine.batching import release_memory, split_blocks
 from lesion.engine.edits import INTACT, Edits, Replacement, Resample, points_with
 from lesion.engine.layout import Block, pack, unshared
 from lesion.engine.readout import Readout
@@ -82,6 +82,7 @@ def graph_blocks(
     """Blocks that leave room for a backward pass, each with its indices into `examples`."""
     blocks = split_blocks(runner, examples, gradients=True, kept=kept)
     for indices in progress.track(blocks, len(blocks)):
+        release_memory()
         # A shared token would mix the gradients of the examples that share it.
         yield indices, pack([examples[i] for i in indices], runner.model.device, unshared)
 

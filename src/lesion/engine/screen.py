@@ -71,7 +71,8 @@ def estimate_effects(
             effects = torch.stack(layers)
             total = total + (effects**2 / (2 * len(directions)) if squared else effects)
         yield total.cpu().numpy()
-        del logits, values, attentions, taps, replacer  # Free this block's graph before the next is built.
+        # Free this block's graph before the next is built.
+        del logits, values, attentions, taps, replacer, directions, direction, slopes, slope, by_node
 
 
 def _track(values: dict[Point, Tensor], point: Point, tensor: Tensor, nodes: Tensor | None) -> Tensor:

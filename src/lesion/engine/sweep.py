@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 
 from lesion.data.examples import Example
-from lesion.engine.batching import split_blocks
+from lesion.engine.batching import release_memory, split_blocks
 from lesion.engine.edits import Edits
 from lesion.engine.passes import Needs, Passes, anchor
 from lesion.engine.runner import Runner
@@ -54,6 +54,7 @@ def execute(
     """Run any of a plan's items. Their order changes the time taken and nothing else."""
     needs = _needs(trials)
     for indices, group in groupby(items, key=lambda item: item.examples):
+        release_memory()
         yield from _run(Passes(runner, [examples[i] for i in indices], needs), trials, group)
 
 
