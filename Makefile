@@ -6,12 +6,15 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/lesion backups openai-community/gpt2 --task ioi --primary L9H9,L9H6,L10H0
 
+# Most tests use tiny models, which gain nothing from a second thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
 
 # The newer hub client's pytest plugin would not load beside the older client.
 test-oldest: .venv/oldest/.installed
-	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(TESTS)
+	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(TESTS)
 
 install: .venv/.installed
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import lesion
-from tests.planted import WORDS, key_prompts, word_tokenizer
+from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
 
 NETWORKS = 20
 

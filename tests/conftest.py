@@ -2,7 +2,7 @@ import pytest
 
 import lesion
 from lesion.cli import main
-from tests.planted import key_prompts, planted_model, word_tokenizer
+from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
 
 
 @pytest.fixture(scope="session")

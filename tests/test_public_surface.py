@@ -16,7 +16,7 @@ def signature(function):
 
 def test_exported_names():
     names = ["Edit", "LesionError", "Model", "Result", "__version__", "capture", "find_backups", "generate"]
-    names += ["load", "load_result", "run", "sweep", "wrap"]
+    names += ["load", "load_result", "prune", "run", "sweep", "wrap"]
     assert lesion.__all__ == names
     assert all(getattr(lesion, name) for name in names)
 
@@ -27,8 +27,15 @@ def test_signatures():
     assert signature(lesion.load_result) == "(path)"
     assert signature(lesion.Result.save) == "(self, path, *, overwrite=False)"
     assert signature(lesion.find_backups) == (
-        "(model, prompts=None, *, task=None, primary=None, ablation='zero', exact=False, holdout=0.25, "
-        "min_gain=1.25, metric=None, chat=False, bos=False, keep_text=True, seed=0, progress=True)"
+        "(model, prompts=None, *, task=None, primary=None, units='heads', ablation='zero', exact=False, "
+        "holdout=0.25, min_gain=1.25, positions='last', top_logits=None, compare=False, known=None, "
+        "synergy=None, until_gone=False, text=None, text_column=None, metric=None, chat=False, bos=False, "
+        "keep_text=True, seed=0, progress=True)"
+    )
+    assert signature(lesion.prune) == (
+        "(model, text=None, *, sparsity=0.5, compensation='refit', baselines=True, eval_text=None, "
+        "text_column=None, group_by=None, length=128, windows=64, eval_windows=32, keep_text=True, seed=0, "
+        "progress=True)"
     )
     assert signature(lesion.sweep) == (
         "(model, prompts=None, *, task=None, units='heads', ablation=None, denoise=False, at=None, "
@@ -64,11 +71,14 @@ def test_attributes(planted, result):
 
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
-    shared = (
-        "--metric --chat --bos --no-text --out --overwrite --seed --device --dtype --trust-remote-code --json"
-    )
+    running = "--out --overwrite --seed --device --dtype --trust-remote-code --json"
+    shared = f"--metric --chat --bos --no-text {running}"
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
-        "backups": f"model --task --prompts --primary --ablation --exact --holdout --min-gain {shared}",
+        "backups": "model --task --prompts --primary --units --ablation --exact --holdout --min-gain "
+        f"--positions --top-logits --compare --known --synergy --until-gone --text --text-column {shared}",
+        "prune": "model --text --sparsity --compensation --no-baselines --eval-text --text-column --group-by "
+        f"--length --windows --eval-windows --no-text {running}",
+        "reproduce": f"name --full --model --text --eval-text --text-column {running}",
         "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --layers --to "
         f"--freeze-mlps --attribution --exact {shared}",
         "inspect": "model --device --dtype --trust-remote-code --json",

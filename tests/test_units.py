@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from lesion import LesionError
-from lesion.units import Head, parse_head, parse_heads
+from lesion.targets import parse_units
+from lesion.units import parse_head
 
 
 @pytest.mark.parametrize(
@@ -13,10 +14,18 @@ def test_every_spelling_of_a_head(spelling):
 
 
 def test_a_list_keeps_its_order_and_drops_repeats():
-    assert parse_heads("9.10, (9, 1) L0H0,9-10,") == [Head(9, 10), Head(9, 1), Head(0, 0)]
+    assert [str(unit) for unit in parse_units("9.10, (9, 1) L3mlp,9-10,L3N120")] == [
+        "L9H10",
+        "L9H1",
+        "L3MLP",
+        "L3N120",
+    ]
+    assert parse_units([[np.int64(9), 10]]) == parse_units("L9H10")
 
 
-@pytest.mark.parametrize("value", [[9.1], 9.1, (9, 9), "L9", "L9H9H9", "-1.2", [("9", "9")], "L3N120"])
-def test_what_is_not_clearly_a_head_is_refused(value):
+@pytest.mark.parametrize(
+    "value", [[9.1], 9.1, (9, 9), "L9", "L9H9H9", "-1.2", [("9", "9")], "L9H9.q", "3.neurons", "L9H9@-1"]
+)
+def test_what_is_not_clearly_a_unit_is_refused(value):
     with pytest.raises(LesionError, match="head"):
-        parse_heads(value)
+        parse_units(value)

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import lesion
 from lesion.data.examples import Example
-from tests.planted import word_tokenizer
+from lesion.papers.planted import word_tokenizer
 
 VOCABULARY = 50
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from lesion.engine.model import Model
     from lesion.interventions.calls import capture, generate, run
     from lesion.interventions.edit import Edit
-    from lesion.methods.backups import find_backups
+    from lesion.methods.backups.find import find_backups
+    from lesion.methods.pruning.run import prune
     from lesion.methods.sweep.run import sweep
     from lesion.results.result import Result, load_result
 
@@ -29,6 +30,7 @@ __all__ = [
     "generate",
     "load",
     "load_result",
+    "prune",
     "run",
     "sweep",
     "wrap",
@@ -40,10 +42,11 @@ _HOMES = {
     "Model": "engine.model",
     "Result": "results.result",
     "capture": "interventions.calls",
-    "find_backups": "methods.backups",
+    "find_backups": "methods.backups.find",
     "generate": "interventions.calls",
     "load": "engine.loading",
     "load_result": "results.result",
+    "prune": "methods.pruning.run",
     "run": "interventions.calls",
     "sweep": "methods.sweep.run",
     "wrap": "engine.loading",

@@ -40,6 +40,8 @@ class Kind(IntEnum):
 
 
 SITES = (Kind.RESID_PRE, Kind.ATTN_OUT, Kind.RESID_MID, Kind.MLP_OUT, Kind.RESID_POST)
+UNITS = {"heads": Kind.HEADS, "mlps": Kind.MLP_OUT, "neurons": Kind.NEURONS}
+NOUNS = {Kind.HEADS: "head", Kind.MLP_OUT: "MLP", Kind.NEURONS: "neuron"}
 
 
 class Point(NamedTuple):
@@ -173,3 +175,17 @@ def parse_targets(values: object) -> dict[str, Target]:
     if not targets:
         raise LesionError("The list of units is empty. Name some, such as L9H6 or 6.resid_pre.")
     return targets
+
+
+def parse_units(values: object) -> list[Target]:
+    """Read whole heads, MLPs and neurons: a list, or a string of them between commas. Repeats count once."""
+    items = split_list(values) if isinstance(values, str) else values
+    units = []
+    for item in items if isinstance(items, Iterable) else [items]:
+        unit = _parse_name(item.strip().lower()) if isinstance(item, str) else of_head(parse_head(item))
+        if unit is None or unit.kind not in NOUNS or (unit.index is None) != (unit.kind is Kind.MLP_OUT):
+            raise LesionError(
+                f"{quote(item)} is not a head, an MLP or a neuron. Write one as in L9H6, L3MLP or L3N120."
+            )
+        units.append(unit)
+    return list(dict.fromkeys(units))

@@ -58,16 +58,6 @@ def split_list(text: str) -> list[str]:
     return _LIST_ITEM.findall(text)
 
 
-def parse_heads(values: str | Iterable[object]) -> list[Head]:
-    """Read a list of heads, or one string of them between commas. A repeat counts once."""
-    items: Iterable[object]
-    if isinstance(values, str):
-        items = split_list(values)
-    else:
-        items = values if isinstance(values, Iterable) else [values]
-    return list(dict.fromkeys(parse_head(item) for item in items))
-
-
 def join(units: Iterable[object]) -> str:
     """`L9H9, L9H6 and L10H0`."""
     *most, last = [str(unit) for unit in units]

@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 import lesion
+from lesion.papers.planted import key_prompts, planted_model
 from lesion.report.repeat import command
-from tests.planted import key_prompts, planted_model
 
 
 @pytest.fixture

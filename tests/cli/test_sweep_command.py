@@ -6,10 +6,10 @@ import pandas as pd
 import pytest
 
 import lesion
+from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.report.repeat import command
 from tests import tiny
 from tests.cli.test_backups_command import assert_refused
-from tests.planted import key_prompts, word_tokenizer
 
 
 @pytest.fixture

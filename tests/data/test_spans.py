@@ -10,7 +10,7 @@ from lesion.data.examples import Example
 from lesion.data.sources import read_prompts, task_prompts
 from lesion.data.tasks import TASKS
 from lesion.data.tokens import Encoder
-from tests.planted import word_tokenizer
+from lesion.papers.planted import word_tokenizer
 
 TEXT = "Ann met Anna at 3:15, and Ann left"
 TOKENIZERS = ["openai-community/gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"]

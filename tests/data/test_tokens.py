@@ -9,7 +9,7 @@ from lesion.data.examples import Example
 from lesion.data.prompts import Prompt
 from lesion.data.tasks.ioi import ioi
 from lesion.data.tokens import Encoder
-from tests.planted import word_tokenizer
+from lesion.papers.planted import word_tokenizer
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import lesion
-from lesion.engine import gradients
-from lesion.engine.edits import Resample, Zero, ablate
+from lesion.engine import gates, gradients
+from lesion.engine.edits import INTACT, Resample, Zero, ablate
 from lesion.engine.runner import running
+from lesion.papers.planted import word_tokenizer
+from lesion.targets import Kind
 from lesion.units import Head
 from tests import tiny
-from tests.planted import word_tokenizer
 
 BASE = Head(1, 1)
 
@@ -35,9 +36,8 @@ def test_the_screen_converges_to_the_fisher_energy_of_the_jacobian(family, width
     model = lesion.wrap(tiny.network(family, hidden_size=width), word_tokenizer())
     examples = tiny.examples(2, seed=1)
     with running(model) as runner:
-        found = gradients.estimate_energies(
-            runner, examples, ablate([BASE], Zero()), Zero(), draws=500, seed=0
-        )
+        bases, ablations = [INTACT, ablate([BASE], Zero())], gates.every(model, Kind.HEADS, Zero())
+        found = gradients.estimate_energies(runner, examples, bases, ablations, draws=500, seed=0)
     for column, example in enumerate(examples):
         scales = torch.ones(4, 4)
         p = scaled_logits(model, example.context, scales).softmax(-1).detach()
@@ -57,8 +57,9 @@ def test_estimates_depend_on_the_seed_and_the_row_but_not_on_the_batch():
 
     def estimate(chosen, seed=0, memory=None):
         with running(model, memory) as runner:
-            base = ablate([BASE], Resample())
-            return gradients.estimate_energies(runner, chosen, base, Resample(), draws=2, seed=seed)
+            bases = [INTACT, ablate([BASE], Resample())]
+            ablations = gates.every(model, Kind.HEADS, Resample())
+            return gradients.estimate_energies(runner, chosen, bases, ablations, draws=2, seed=seed)
 
     whole = estimate(examples)
     close = partial(np.allclose, rtol=1e-3, atol=1e-7)
@@ -85,5 +86,7 @@ def test_direct_effects_equal_the_slope_of_the_logit_difference_along_each_heads
         -(z * (m.weight.detach() @ slope)).view(4, -1).sum(1) for z, m in zip(seen, modules, strict=False)
     ]
     with running(model) as runner:
-        found = gradients.direct_effects(runner, [example], Zero())
-    np.testing.assert_allclose(found[..., 0], torch.stack(expected), atol=1e-5)
+        found = gradients.estimate_slopes(
+            runner, [example], gates.every(model, Kind.HEADS, Zero()), direct=True
+        )
+    np.testing.assert_allclose(found[..., 0], torch.cat(expected), atol=1e-5)

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lesion
+from lesion.papers.planted import key_prompts, word_tokenizer
 from tests import tiny
-from tests.planted import key_prompts, word_tokenizer
 
 
 def state_of(network):

@@ -15,10 +15,10 @@ from lesion.engine.layout import pack
 from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.work import Trial, merge
+from lesion.papers.planted import word_tokenizer
 from lesion.targets import Kind
 from lesion.units import Head
 from tests import tiny
-from tests.planted import word_tokenizer
 
 
 def trials_for(replacement):

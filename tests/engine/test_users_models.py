@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, Gemma3Config
 
 import lesion
 from lesion import Edit
+from lesion.papers.planted import key_prompts, word_tokenizer
 from tests import tiny
 from tests.engine.test_loading import state_of
-from tests.planted import key_prompts, word_tokenizer
 
 EDITS = [Edit.zero(["L1H2", "L2N3@-1", "1.route@-1:0"]), Edit.resample("L0MLP@1")]
 

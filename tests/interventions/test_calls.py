@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 import lesion
 from lesion import Edit, LesionError
+from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
 from tests import tiny
-from tests.planted import WORDS, key_prompts, word_tokenizer
 
 SHORT, LONG = "k1 w2 ?", "w3 w4 k5 w1 <s> w7 w8 w9 ?"
 

@@ -6,14 +6,16 @@ import torch
 import lesion
 from lesion.engine.edits import Zero
 from lesion.engine.runner import running
+from lesion.methods.backups.case import Case
+from lesion.methods.backups.controls import Controls
 from lesion.methods.backups.knockout import knock_out
 from lesion.methods.backups.scoring import score_gains
 from lesion.methods.study import prepare
-from lesion.progress import SILENT
+from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
 from lesion.stats.bootstrap import Bootstrap
+from lesion.targets import Kind, parse_units
 from lesion.units import parse_head
 from tests import tiny
-from tests.planted import key_prompts, planted_model, word_tokenizer
 
 LAYOUTS = {
     "late": ("L1H0", {"waking": ["L4H1", "L5H3"], "helpers": ["L0H2", "L3H3"], "whisperers": ["L5H0"]}),
@@ -62,9 +64,11 @@ def test_a_head_that_wakes_up_against_the_answer_is_not_confirmed():
 def test_the_knockout_does_not_confirm_a_head_that_always_helps(planted):
     examples = prepare(planted, key_prompts(24), None, ablation="zero", holdout=0, bos=False, seed=0).examples
     with running(planted) as runner:
-        check = knock_out(runner, examples, [parse_head("L2H0")], [parse_head("L5H2")], Zero(), 0, SILENT)
-    assert check.summary["extra_damage_low"] > 0.5
-    assert check.summary["verdict"] != "confirmed"
+        case = Case(runner, examples, examples, parse_units("L2H0"), Kind.HEADS, Zero(), 0)
+        helper = parse_units("L5H2")
+        check = knock_out(case, helper, helper, Controls(case, helper))
+    assert check.summary["knockout"]["extra_damage_low"] > 0.5
+    assert check.summary["knockout"]["verdict"] != "confirmed"
     assert "only 5 different random sets" in check.warnings[0]
 
 

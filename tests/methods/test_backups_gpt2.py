@@ -10,7 +10,7 @@ from lesion.engine.edits import Zero, ablate
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
 from lesion.methods.study import prepare
-from lesion.units import parse_heads
+from lesion.targets import parse_units
 
 NAME_MOVERS = ["L9H9", "L9H6", "L10H0"]
 DOCUMENTED = {"L9H0", "L9H7", "L10H1", "L10H2", "L10H6", "L10H10", "L11H2", "L11H9"}
@@ -38,8 +38,8 @@ def test_with_no_hints_it_finds_the_name_movers_and_their_backups(gpt2):
 
 def test_the_sweep_equals_its_plain_twin(gpt2):
     examples = prepare(gpt2, None, "ioi", ablation="zero", holdout=0, bos=False, seed=0).examples[:3]
-    base = ablate(parse_heads(NAME_MOVERS), Zero())
-    trials = [Trial(ablate([head], Zero()), base) for head in parse_heads("0.1 9.0 11.2")]
+    base = ablate(parse_units(NAME_MOVERS), Zero())
+    trials = [Trial(ablate([head], Zero()), base) for head in parse_units("0.1 9.0 11.2")]
     with running(gpt2) as runner:
         found = sweep.measure(runner, examples, trials)
     expected = plain.measure(gpt2, examples, trials)

@@ -5,8 +5,8 @@ import torch
 import lesion
 from lesion import Edit, LesionError
 from lesion.engine.layout import pack
+from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
 from tests import tiny
-from tests.planted import WORDS, key_prompts, word_tokenizer
 
 PAIRS = [
     {"prompt": f"w{i} k1 w2 ?", "counterfactual": f"w{i} k2 w2 ?", "answer": "k1", "wrong_answer": "k2"}

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import lesion
+from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
 from lesion.report.repeat import command
-from tests.planted import key_prompts, planted_model, word_tokenizer
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -31,7 +31,7 @@ def test_the_page_holds_the_finding_and_every_figure_and_needs_no_network(result
         if key in ("src", "href")
     ]
     assert all(link.startswith("data:") for link in links)
-    assert sum(link.startswith("data:image/svg") for link in links) == len(result.figures()) == 4
+    assert sum(link.startswith("data:image/svg") for link in links) == len(result.figures()) == 5
 
 
 def test_a_wrapped_model_is_repeated_by_a_python_call(result):

@@ -3,9 +3,9 @@ import pytest
 from scipy import stats
 
 from lesion.stats.bootstrap import Bootstrap
-from lesion.stats.controls import matched_heads
+from lesion.stats.controls import matched_units
 from lesion.stats.outliers import outlier_level
-from lesion.units import Head, parse_heads
+from lesion.targets import parse_units
 
 
 @pytest.mark.parametrize("n", [8, 30, 1500])
@@ -40,7 +40,7 @@ def test_one_row_has_no_interval():
 
 
 def test_controls_overflow_to_the_nearest_layer_and_say_so():
-    pool = parse_heads("0.0 0.1 4.0 4.1 5.3")
+    pool = parse_units("0.0 0.1 4.0 4.1 5.3")
     for seed in range(5):
-        chosen, mismatched = matched_heads(parse_heads("5.0 5.1 4.2"), pool, np.random.default_rng(seed))
-        assert (chosen, mismatched) == ([Head(4, 0), Head(4, 1), Head(5, 3)], 1)
+        chosen, mismatched = matched_units(parse_units("5.0 5.1 4.2"), pool, np.random.default_rng(seed))
+        assert (chosen, mismatched) == (parse_units("4.0 4.1 5.3"), 1)

@@ -6,7 +6,7 @@ import typer
 
 from lesion.cli import common
 from lesion.methods import options
-from lesion.units import parse_heads
+from lesion.methods.backups.request import read_request, table_names
 
 
 def backups(
@@ -16,20 +16,49 @@ def backups(
     primary: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="HEADS",
-            help="The heads to remove, such as L9H9,L9H6,L10H0. By default, up to three are proposed.",
+            metavar="UNITS",
+            help="What to remove, such as L9H9,L9MLP,L8N838. By default, up to three are proposed.",
         ),
     ] = None,
+    units: Annotated[
+        str, typer.Option(metavar="heads|mlps|neurons", help="The kind of candidate.")
+    ] = "heads",
     ablation: common.Ablation = "zero",
     exact: Annotated[
         bool,
-        typer.Option("--exact", help="Measure every head, instead of screening and verifying the leaders."),
+        typer.Option("--exact", help="Measure every unit, instead of screening and verifying the leaders."),
     ] = False,
     holdout: common.Holdout = 0.25,
     min_gain: Annotated[
         float,
-        typer.Option(metavar="FACTOR", help="A backup's gain must exceed the typical head's by this much."),
+        typer.Option(metavar="FACTOR", help="A backup's gain must exceed the typical unit's by this much."),
     ] = 1.25,
+    positions: Annotated[
+        str,
+        typer.Option(
+            metavar="last|earlier|all", help="Where energies are read. earlier is all but the last."
+        ),
+    ] = "last",
+    top_logits: Annotated[
+        int | None, typer.Option(metavar="N", help="Read energies over only the N likeliest tokens.")
+    ] = None,
+    compare: Annotated[bool, typer.Option("--compare", help="Also rank by the paper's baselines.")] = False,
+    known: Annotated[
+        list[str] | None,
+        typer.Option(metavar="UNITS", help="Known backups, to score each ranking on. Implies --compare."),
+    ] = None,
+    synergy: Annotated[
+        list[str] | None,
+        typer.Option(metavar="UNITS|found", help="Measure each pair of these, or of primaries and backups."),
+    ] = None,
+    until_gone: Annotated[
+        bool,
+        typer.Option(
+            "--until-gone", help="Search again without all that was found, until the behaviour ends."
+        ),
+    ] = False,
+    text: common.Text = None,
+    text_column: common.TextColumn = None,
     metric: common.MetricName = None,
     chat: common.Chat = False,
     bos: common.Bos = False,
@@ -42,29 +71,37 @@ def backups(
     trust_remote_code: common.TrustRemoteCode = False,
     json: common.Json = False,
 ) -> None:
-    """Find the heads that take over when the primary heads are removed."""
-    from lesion.data import sources
+    """Find the heads, MLPs or neurons that take over when the primaries are removed."""
+    from lesion.data import corpus, sources
 
     # Whatever can be checked without the model is checked before it is downloaded.
     sources.check_choice(prompts, task)
     options.check_shared(ablation=ablation, holdout=holdout, seed=seed, metric=metric)
     options.check_min_gain(min_gain)
-    heads = [str(head) for head in parse_heads(",".join(primary))] if primary else None
+    lists = {"primary": primary, "known": known, "synergy": synergy}
+    asked: dict[str, Any] = {name: ",".join(given) if given else None for name, given in lists.items()}
+    asked |= {"units": units, "positions": positions, "top_logits": top_logits}
+    read_request(**asked)
     source = None if prompts is None else sources.read_prompts(prompts)
-    common.check_out(out, overwrite, ["scores", "knockout", "controls", "proposal", "screen", "prompts"])
+    ordinary = corpus.read_texts(text, None, text_column, None).get("text")
+    common.check_out(out, overwrite, table_names(bool(compare or known), bool(synergy), until_gone))
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
-    from lesion.methods.backups import find_backups
+    from lesion.methods.backups.find import find_backups
 
     result = find_backups(
         loaded,
         source,
         task=task,
-        primary=heads,
+        **asked,
         ablation=cast(Any, ablation),
         exact=exact,
         holdout=holdout,
         min_gain=min_gain,
+        compare=compare,
+        until_gone=until_gone,
+        text=ordinary,
+        text_column=text_column,
         metric=metric,
         chat=chat,
         bos=bos,

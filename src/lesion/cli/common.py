@@ -7,12 +7,13 @@ import re
 import shutil
 import sys
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from lesion.errors import printable
+from lesion.errors import LesionError, printable
 
 if TYPE_CHECKING:
     from lesion.engine.model import Model
@@ -35,10 +36,22 @@ Prompts = Annotated[
         "counterfactual and span:NAME. Or one prompt a line.",
     ),
 ]
-Ablation = Annotated[str, typer.Option(metavar="zero|mean|resample", help="What replaces a head's output.")]
+Text = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PATH", help="Ordinary text: a file, a folder or a table. By default the model's own."
+    ),
+]
+EvalText = Annotated[
+    str | None, typer.Option(metavar="PATH", help="Text to measure on. By default a held-out part of --text.")
+]
+TextColumn = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="A table's column of text, if it is not named text.")
+]
+Ablation = Annotated[str, typer.Option(metavar="zero|mean|resample", help="What replaces a unit's output.")]
 Holdout = Annotated[
     float,
-    typer.Option(metavar="FRACTION", help="Share of the prompts kept for the causal check. 0 skips it."),
+    typer.Option(metavar="FRACTION", help="Share of the prompts kept for the causal checks. 0 skips them."),
 ]
 MetricName = Annotated[
     str | None,
@@ -53,7 +66,7 @@ Bos = Annotated[
     bool, typer.Option("--bos", help="Start prompts with a BOS token, if the tokenizer does not.")
 ]
 NoText = Annotated[
-    bool, typer.Option("--no-text", help="Keep the prompts' text and tokens out of the result.")
+    bool, typer.Option("--no-text", help="Keep the input's text and tokens out of the result.")
 ]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The result's folder. By default, one under runs/.")
@@ -77,14 +90,19 @@ def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
     print(text, file=stream, flush=True)
 
 
-def check_out(out: Path | None, overwrite: bool, tables: list[str]) -> None:
+def check_out(out: Path | None, overwrite: bool, tables: Iterable[str], folders: Iterable[str] = ()) -> None:
     from lesion.results.folder import check_destination
     from lesion.results.storage import file_names
 
     if out is None:
         check_destination(Path("runs"), overwrite=True)
     else:
-        check_destination(out.expanduser(), overwrite=overwrite, files=file_names(tables))
+        check_destination(out.expanduser(), overwrite=overwrite, files=[*file_names(tables), *folders])
+
+
+def check_apart(model: str, out: Path | None) -> None:
+    if out is not None and Path(model).expanduser().resolve() == (out.expanduser() / "model").resolve():
+        raise LesionError(f"The result would replace {model}, which is its own input. Choose another --out.")
 
 
 def load_model(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Model":
@@ -114,6 +132,7 @@ def _default_folder(result: "Result") -> Path:
     """Named from all that decides the result, so that a repeat replaces only itself."""
     model, settings = result.provenance["model"], result.settings
     identity = json.dumps([model, result.provenance["inputs"], settings], sort_keys=True)
-    words = (result.kind, Path(model["name"]).name, settings["task"] or Path(settings["prompts"]).stem)
+    sources = (settings.get(name) for name in ("name", "task", "prompts", "text"))
+    words = (result.kind, Path(model["name"]).name, Path(next(filter(None, sources), "sampled")).stem)
     name = "-".join(re.sub(r"[^\w.-]+", "_", word)[:40] for word in words)
     return Path("runs") / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"

@@ -58,7 +58,7 @@ def to_prompts(records: Iterable[Record], source: str) -> list[Prompt]:
     rows: list[tuple[str, dict[str, object]]] = []
     for place, fields in records:
         check_distinct(fields, source)
-        row = {normalise(name): value for name, value in fields.items() if not _blank(value)}
+        row = {normalise(name): value for name, value in fields.items() if not is_blank(value)}
         if any(str(value).strip() for value in row.values()):
             rows.append((place, row))
         if len(rows) > MAX_PROMPTS:
@@ -121,7 +121,7 @@ def _to_prompt(place: str, row: dict[str, object], columns: dict[str, str]) -> P
     )
 
 
-def _blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip(" \xa0")  # A line break can be an answer.
     if isinstance(value, list | tuple | np.ndarray):
@@ -132,7 +132,7 @@ def _blank(value: object) -> bool:
 def _text(value: object, column: str, place: str) -> str:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return str(value)
-    if not isinstance(value, str) or _blank(value):
+    if not isinstance(value, str) or is_blank(value):
         raise LesionError(f"The {column!r} at {place} is {quote(value)}. Write it as text, in quotes.")
     if re.search(r"[\ud800-\udfff]", value):
         raise LesionError(f"The {column!r} at {place} holds half of a Unicode character: {quote(value)}.")

@@ -40,6 +40,16 @@ class Metric(StrEnum):
 
 
 @dataclass(frozen=True)
+class Reading:
+    """Where energies are read, and over which tokens of the vocabulary."""
+
+    positions: str = "last"
+    """`last`, `all`, or `earlier` for all but the last. The energy is the mean over them."""
+    top: int | None = None
+    """Keep this many of the intact model's likeliest tokens, and renormalise."""
+
+
+@dataclass(frozen=True)
 class Example:
     row: int
     """The prompt's place in the input, from 0. Its random draws depend on this and the seed alone."""
@@ -59,6 +69,15 @@ class Example:
     scorer: Scorer | None = None
     denoising: bool = False
     """Whether the context is the counterfactual. The KL is then measured from the donor's distribution."""
+    reading: Reading = Reading()
+
+    @property
+    def energy_positions(self) -> range:
+        """A prompt of one token has no earlier one, and is read at that."""
+        last = len(self.context) + len(self.after) - 1
+        if self.reading.positions == "last":
+            return range(last, last + 1)
+        return range(last + 1 if self.reading.positions == "all" else max(last, 1))
 
     @property
     def metric(self) -> Metric:

@@ -1,4 +1,7 @@
-"""The formats of prompt files: CSV and TSV, JSON, JSON Lines, and one prompt a line."""
+"""The formats of prompt files: CSV and TSV, JSON, JSON Lines, and one prompt a line.
+
+Tables of plain text use the same readers. They pass `column`, the normalised name that marks their header.
+"""
 
 import csv
 import io
@@ -18,18 +21,23 @@ from lesion.errors import LesionError, quote
 _TITLE_LINES = 20
 
 
-def parse(text: str, name: str, warnings: list[str]) -> Iterator[Record]:
+def parse(text: str, name: str, warnings: list[str], column: str | None = None) -> Iterator[Record]:
     """The records of a file called `name`. Its content decides the format where the ending does not."""
     ending = name.rpartition(".")[2].lower()
     if not text.strip():
         return iter(())
     if ending in ("json", "jsonl", "ndjson") or re.match(r'\s*(\{\s*"|\[\s*["{]|\[\s*\[\s*\{)', text):
-        return _json(text, name)
+        return _json(text, name, column)
     lines = text.split("\n")
     is_table = ending in ("csv", "tsv", "tab")
-    if header := _find_header(lines, is_table, "\t,;|" if ending in ("tsv", "tab") else ",\t;|"):
+    if header := _find_header(lines, is_table, "\t,;|" if ending in ("tsv", "tab") else ",\t;|", column):
         return _table(lines, *header, name, warnings)
     first = next(line for line in lines if line.strip())
+    if column is not None:
+        raise LesionError(
+            f"{name} has no column named {quote(column)}: it starts with {quote(first)}. "
+            "Name the column with --text-column, or give plain text in a .txt file without that flag."
+        )
     if is_table:
         raise LesionError(
             f"{name} has no column named 'prompt': it starts with {quote(first)}. "
@@ -40,7 +48,9 @@ def parse(text: str, name: str, warnings: list[str]) -> Iterator[Record]:
     return ((f"line {number} of {name}", {"prompt": line}) for number, line in enumerate(lines, 1))
 
 
-def _find_header(lines: list[str], is_table: bool, delimiters: str) -> tuple[int, str] | None:
+def _find_header(
+    lines: list[str], is_table: bool, delimiters: str, column: str | None
+) -> tuple[int, str] | None:
     """The header's line (from 0) and the delimiter. Titles and Excel's `sep=` line may come first."""
     filled = ((number, line) for number, line in enumerate(lines) if line.strip())
     found = []
@@ -48,7 +58,8 @@ def _find_header(lines: list[str], is_table: bool, delimiters: str) -> tuple[int
         for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                if _is_header(cells, is_table=is_table, is_first=place == 0):
+                named = column in [normalise(cell) for cell in cells]
+                if named if column else _is_header(cells, is_table=is_table, is_first=place == 0):
                     # A title such as "Prompts" looks like a header of one column. Prefer a wider one.
                     is_wide = sum(bool(cell.strip()) for cell in cells) > 1
                     found.append(((is_wide, -number, len(cells)), (number, delimiter)))
@@ -82,7 +93,7 @@ def _rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[t
         if "field limit" in str(error):
             raise LesionError(
                 f"A cell at line {number} of {name} is longer than {csv.field_size_limit():,} characters. "
-                "Close its quotation mark, or use JSON Lines for prompts this long."
+                "Close its quotation mark, or use JSON Lines for text this long."
             ) from None
         if delimiter != "\t":
             raise LesionError(
@@ -121,7 +132,7 @@ def _table(lines: list[str], start: int, delimiter: str, name: str, warnings: li
             yield f"line {number} of {name}", dict(zip(columns, cells, strict=False))
 
 
-def _json(text: str, name: str) -> Iterator[Record]:
+def _json(text: str, name: str, column: str | None) -> Iterator[Record]:
     """One document, or several in a row as in JSON Lines."""
 
     def fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -144,20 +155,21 @@ def _json(text: str, name: str) -> Iterator[Record]:
         documents.append((line, value))
 
     if len(documents) == 1:
-        return items(_unwrap(documents[0][1], name), name)
+        return items(_unwrap(documents[0][1], name, column), name)
     return (_record(value, f"line {line} of {name}") for line, value in documents)
 
 
-def _unwrap(document: object, name: str) -> list[object]:
+def _unwrap(document: object, name: str, column: str | None) -> list[object]:
     if isinstance(document, dict):
-        return from_mapping(document, name)
+        return from_mapping(document, name, column)
     return document if isinstance(document, list) else [document]
 
 
-def from_mapping(mapping: Mapping[str, object], name: str) -> list[object]:
+def from_mapping(mapping: Mapping[str, object], name: str, column: str | None = None) -> list[object]:
     """The rows of one record, of a record of columns, or of a record that wraps a list of records."""
     mapping = {k: list(v) if isinstance(v, np.ndarray | pd.Series) else v for k, v in mapping.items()}
-    prompts = next((value for key, value in mapping.items() if role_of(key) == "prompt"), None)
+    keys = (key for key in mapping if (normalise(key) == column if column else role_of(key) == "prompt"))
+    prompts = next((mapping[key] for key in keys), None)
     wrapped = [v for v in mapping.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if is_conversation(prompts):
         return [mapping]
@@ -165,14 +177,14 @@ def from_mapping(mapping: Mapping[str, object], name: str) -> list[object]:
         return wrapped[0]
     if isinstance(prompts, dict):  # What pandas writes by default: column → row label → value.
         columns = {key: value for key, value in mapping.items() if isinstance(value, dict)}
-        return [{key: column.get(row) for key, column in columns.items()} for row in prompts]
+        return [{key: cells.get(row) for key, cells in columns.items()} for row in prompts]
     if not isinstance(prompts, list | tuple):
         return [mapping]
     lists = {key: value for key, value in mapping.items() if isinstance(value, list | tuple)}
     shared = {key: value for key, value in mapping.items() if key not in lists}
-    for key, column in lists.items():
-        if len(column) != len(prompts):
-            raise LesionError(f"{name} has {len(prompts)} prompts but {len(column)} values of {quote(key)}.")
+    for key, cells in lists.items():
+        if len(cells) != len(prompts):
+            raise LesionError(f"{name} has {len(prompts)} prompts but {len(cells)} values of {quote(key)}.")
     return [shared | dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 

@@ -63,7 +63,7 @@ def read_prompts(source: PromptsLike | PromptSet) -> PromptSet:
         return source
     if isinstance(source, str | os.PathLike):
         path, warnings = Path(source).expanduser(), list[str]()
-        if isinstance(source, str) and _is_sentence(source):
+        if isinstance(source, str) and is_sentence(source):
             raise LesionError(
                 f"There is no file {quote(source)}. From Python, put a single prompt in a list."
             )
@@ -86,6 +86,6 @@ def read_prompts(source: PromptsLike | PromptSet) -> PromptSet:
     return PromptSet(prompts, warnings=tuple(cautions(prompts)))
 
 
-def _is_sentence(source: str) -> bool:
+def is_sentence(source: str) -> bool:
     # Path.exists would raise on a long one.
     return " " in source and not Path(source).suffix[1:].isalnum() and not os.path.exists(source)  # noqa: PTH110

@@ -54,7 +54,7 @@ def decode(data: bytes, name: str, warnings: list[str]) -> str:
         warnings.append(f"{name} is not UTF-8 (see line {line}), so it was read as Windows-1252.")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise LesionError(f"Line {line} of {name} holds a NUL byte. Save the prompts as plain text (UTF-8).")
+        raise LesionError(f"Line {line} of {name} holds a NUL byte. Save it as plain text (UTF-8).")
     # A mark can also stand mid-file, where two files were joined. Ctrl-Z ends old Windows files.
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     return text.lstrip("\ufeff").removesuffix("\x1a")

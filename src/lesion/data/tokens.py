@@ -130,7 +130,7 @@ class Encoder:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     @cached_property
-    def _prefix(self) -> Tokens:
+    def prefix(self) -> Tokens:
         """What the tokenizer puts before a text. What it puts after would end the prompt."""
         bare, full = self.raw("a"), tuple(self.tokenizer.encode("a"))
         own = next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), ())
@@ -144,7 +144,7 @@ class Encoder:
 
     def _encode(self, text: str) -> Tokens:
         tokens = self.raw(text)
-        return tokens if tokens[: len(self._prefix)] == self._prefix else self._prefix + tokens
+        return tokens if tokens[: len(self.prefix)] == self.prefix else self.prefix + tokens
 
     def _example(self, row: int, prompt: Prompt) -> Example:
         answers = prompt.answers + prompt.wrong_answers

@@ -1,6 +1,6 @@
 """Direct logit attribution: the logit as a sum of what each part wrote to the residual stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,14 +12,16 @@ from torch.nn import functional
 
 from lesion.data.examples import Example
 from lesion.engine.anatomy import Layer
-from lesion.engine.batching import split_blocks
-from lesion.engine.layout import Block, pack
+from lesion.engine.capture import blocks_under
+from lesion.engine.edits import INTACT, Edits
 from lesion.engine.model import Model
-from lesion.engine.runner import Runner, Taps
+from lesion.engine.passes import Passes
+from lesion.engine.runner import Runner
 from lesion.progress import SILENT, Progress
 from lesion.targets import Kind, Point, Target
 
 _WRITES = (Kind.HEADS, Kind.MLP_OUT)
+_EMBEDDING = Point(0, Kind.RESID_PRE)
 
 
 def obstacle(model: Model) -> str | None:
@@ -44,13 +46,31 @@ def attribute(
     of the first wrong answer, at the first token where the two differ. With no answer it is the top
     token's. Norms are held at the scale that they had, which makes them linear.
     """
-    parts, logits = np.zeros((len(part_names(runner.model)), len(examples))), np.zeros(len(examples))
+    model = runner.model
+    units = [*model.units(Kind.HEADS), *model.units(Kind.MLP_OUT), Target(*_EMBEDDING)]
+    found = _attribute(runner, examples, units, INTACT, progress)
+    return found[:-1], found[-1]
+
+
+def attribute_units(
+    runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits
+) -> NDArray[np.float64]:
+    """[units, examples] what these heads, neurons or MLPs write to that logit under the edits."""
+    return _attribute(runner, examples, units, edits, SILENT)[:-2]
+
+
+def _attribute(
+    runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits, progress: Progress
+) -> NDArray[np.float64]:
+    """[units + 2, examples], ending with the biases' share and the logit."""
+    found = np.zeros((len(units) + 2, len(examples)))
     examples = [_at_first_difference(example) for example in examples]
-    blocks = split_blocks(runner, examples)
-    for indices in progress.track(blocks, len(blocks)):
-        found = _attribute_block(runner, pack([examples[i] for i in indices], runner.model.device))
-        parts[:, indices], logits[indices] = (x.cpu().double().numpy() for x in found)
-    return parts, logits
+    neurons = {unit.point for unit in units if unit.kind is Kind.NEURONS}
+    for indices, passes in blocks_under(runner, examples, edits, progress):
+        parts, biases, logit = _attribute_block(runner, passes, edits, neurons)
+        rows = [*(parts[unit.point][:, unit.index or 0] for unit in units), biases, logit]
+        found[:, indices] = torch.stack(rows).cpu().double().numpy()
+    return found
 
 
 def _at_first_difference(example: Example) -> Example:
@@ -63,15 +83,22 @@ def _at_first_difference(example: Example) -> Example:
     return replace(example, after=right[:same], answers=((right[same],),), wrong_answers=((wrong[same],),))
 
 
-def _attribute_block(runner: Runner, block: Block) -> tuple[Tensor, Tensor]:
-    model, seen = runner.model, dict[Point, Tensor]()
-    first, last = Point(0, Kind.RESID_PRE), Point(model.n_layers - 1, Kind.RESID_POST)
+def _attribute_block(
+    runner: Runner, passes: Passes, edits: Edits, neurons: Collection[Point]
+) -> tuple[dict[Point, Tensor], Tensor, Tensor]:
+    """[B, parts] for each point, then [B] the biases outside the MLPs and [B] the logit."""
+    model, block, seen = runner.model, passes.block, dict[Point, Tensor]()
+    last, reads = Point(model.n_layers - 1, Kind.RESID_POST), block.reads[: len(block.examples)]
 
     def keep(point: Point, values: Tensor) -> None:
-        seen[point] = values[block.reads][None]
+        seen[point] = values[reads][None]
 
-    points = [first, last, *(point for kind in _WRITES for point in model.points(kind))]
-    capped = runner.forward(block, Taps(watchers={point: partial(keep, point) for point in points}))
+    points = [_EMBEDDING, last, *neurons, *(point for kind in _WRITES for point in model.points(kind))]
+    taps = passes.taps(edits)
+    taps.watchers |= {point: partial(keep, point) for point in points}
+    capped = runner.forward(block, taps, reads=reads)
+    if edits and not block.examples[0].answers:
+        capped = passes.clean[: len(reads)]
     choice = torch.zeros_like(capped)
     for row, example in enumerate(block.examples):
         choice[row, example.answers[0][0] if example.answers else int(capped[row].argmax())] += 1
@@ -84,22 +111,30 @@ def _attribute_block(runner: Runner, block: Block) -> tuple[Tensor, Tensor]:
     logit = _dot(choice[None], unembedding(normed))
     direction, bias = _through_linear(unembedding, normed, choice[None])
     direction, shift = _through_norm(norm, seen[last], direction)
-    heads, biases = [], bias + shift
-    for index, layer in enumerate(model.anatomy.layers):
-        own, bias = _split_heads(layer, seen[Point(index, Kind.HEADS)], direction)
-        heads.append(own[0].T)
+    parts = {point: _dot(direction, seen[point]).T for point in (*model.points(Kind.MLP_OUT), _EMBEDDING)}
+    biases = bias + shift
+    for point in model.points(Kind.HEADS):
+        parts[point], bias = _split(model.anatomy.layers[point.layer], point.kind, seen[point], direction)
         biases += bias
-    whole = [_dot(direction, seen[point]) for point in (*model.points(Kind.MLP_OUT), first)]
-    return torch.cat([*heads, *whole, biases]), logit[0]
+    for point in neurons:
+        parts[point], _ = _split(model.anatomy.layers[point.layer], point.kind, seen[point], direction)
+    return parts, biases[0], logit[0]
 
 
-def _split_heads(layer: Layer, heads: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    """[1, B, heads] contributions along a direction of the stream, and [1, B] those of the biases."""
-    shift = torch.zeros((), device=heads.device)
-    if layer.writers and layer.writers[0] is not layer.attention:
-        direction, shift = _through_norm(layer.writers[0], layer.projection(heads.flatten(2)), direction)
-    slope, bias = _through_linear(layer.projection, heads.flatten(2), direction)
-    return _dot(slope.view_as(heads), heads), bias + shift
+def _split(layer: Layer, kind: Kind, values: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, heads or neurons] contributions along a direction of the stream, and [1, B] those of the biases."""
+    assert layer.writers is not None
+    branch, projection, writer = (
+        (layer.attention, layer.projection, layer.writers[0])
+        if kind is Kind.HEADS
+        else (layer.mlp, layer.down, layer.writers[1])
+    )
+    assert projection is not None
+    flat, shift = values.flatten(2), torch.zeros((), device=values.device)
+    if writer is not branch:
+        direction, shift = _through_norm(writer, projection(flat), direction)
+    slope, bias = _through_linear(projection, flat, direction)
+    return (slope * flat.float())[0].unflatten(1, (values.shape[2], -1)).sum(-1), bias + shift
 
 
 def _through_linear(

@@ -30,7 +30,8 @@ def split_blocks(
         example = examples[index]
         stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
         answered = sum(map(len, stems))
-        own = len(example.context) + len(example.after) + longer + answered, len(stems), 1 + answered
+        read = len(example.energy_positions) + answered
+        own = len(example.context) + len(example.after) + longer + answered, len(stems), read
         tokens, sequences, reads = tokens + own[0], sequences + own[1], reads + own[2]
         sizes = tokens, sequences * (example.length + longer), reads
         if not blocks or tokens > most_tokens or sum(map(operator.mul, sizes, costs)) > runner.memory:

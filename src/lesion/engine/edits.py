@@ -59,7 +59,19 @@ class Function:
     function: Callable[[Tensor], Tensor]
 
 
-Replacement = Zero | Mean | Resample | From | Affine | Function
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Replace all of a point's values, side by side, by `values @ matrix + offset`."""
+
+    matrix: Tensor
+    offset: Tensor
+
+    def __call__(self, values: Tensor) -> Tensor:
+        mapped = torch.addmm(self.offset, values.flatten(1).float(), self.matrix)
+        return mapped.view(values.shape).to(values.dtype)
+
+
+Replacement = Zero | Mean | Resample | From | Affine | Linear | Function
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,6 @@
-"""First-order estimates for all heads at once.
+"""First-order estimates for all heads, neurons or MLPs at once. Units are in the order of `Model.units`."""
 
-Each head of each example gets a gate g, and outputs `a + g · (replacement − a)`. At g = 0 the pass is
-unchanged, and the gradient with respect to g estimates the effect of going to g = 1, the ablation.
-"""
-
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,111 +8,122 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example
-from lesion.engine.batching import release_memory, split_blocks
-from lesion.engine.edits import INTACT, Edits, Replacement, Resample, points_with
-from lesion.engine.layout import Block, pack, unshared
+from lesion.engine.edits import INTACT, Edits
+from lesion.engine.fisher import Fisher
+from lesion.engine.gates import Ablations, Gated, by_unit, count_units, graph_blocks
 from lesion.engine.readout import Readout
-from lesion.engine.replacements import Replacer
-from lesion.engine.runner import START, Runner, Trace
+from lesion.engine.runner import START, Runner
 from lesion.progress import SILENT, Progress
-from lesion.stats.seeds import stream
-from lesion.targets import Kind, Point
+
+_STEPS = 5
 
 
 def estimate_energies(
     runner: Runner,
     examples: Sequence[Example],
-    base: Edits,
-    replacement: Replacement,
+    bases: Sequence[Edits],
+    ablations: Ablations,
     *,
     draws: int,
     seed: int,
     progress: Progress = SILENT,
 ) -> NDArray[np.float64]:
-    """Estimate the energy of ablating each head, intact and under `base`: [2, layers, heads, examples].
+    """Estimate the energy of ablating each unit under each base: [bases, units, examples].
 
     The energy of a small change d in the logits is dᵀFd, with F the Fisher matrix of the intact
     distribution. For a random v with covariance F, (v · d)² has that mean, and one backward pass gives
-    v · d for every head. Both states use the same v, so much of the noise cancels in their ratio.
+    v · d for every unit. All bases use the same v, so much of the noise cancels in their ratios.
     """
-    model = runner.model
-    energies = np.zeros((2, model.n_layers, model.n_heads, len(examples)))
+    energies = _zeros(runner, len(bases), ablations, examples)
     for indices, block in graph_blocks(runner, examples, progress):
-        gated, rows = _Gated(runner, block, replacement, base), len(indices)
-        # The second pass reuses the first one's layers, and their graph, up to the first edit.
-        states = [gated.forward(INTACT), gated.forward(base, start=min(edit.target.point for edit in base))]
-        probabilities = states[0][:rows].detach().softmax(-1)
+        gated, states = Gated(runner, block, ablations, INTACT.union(*bases)), list[Tensor]()
+        for before, base in zip([None, *bases], bases, strict=False):
+            start = START if before is None else min(edit.target.point for edit in base ^ before)
+            states.append(gated.forward(base, start=start))
+        fisher = Fisher(block, runner.forward(block) if bases[0] else states[0].detach())
         for draw in range(draws):
-            direction = torch.zeros_like(states[0])
-            direction[:rows] = fisher_direction(probabilities, block.examples, seed, draw)
-            for state in range(2):
-                (slopes,) = torch.autograd.grad(states[state], gated.gates, direction, retain_graph=True)
-                energies[state][..., indices] += _by_head(slopes) ** 2 / draws
-        del gated, states  # Free this block's graph before the next is built.
+            direction = fisher.direction(seed, draw)
+            for total, logits in zip(energies, states, strict=True):
+                slopes = _slopes(logits, gated.gates, direction)
+                total[:, indices] += by_unit(slopes) ** 2 / draws
+        del gated, states, logits, fisher, direction  # Free this block's graph before the next is built.
     return energies
 
 
-def direct_effects(
-    runner: Runner, examples: Sequence[Example], replacement: Replacement, progress: Progress = SILENT
+def estimate_slopes(
+    runner: Runner,
+    examples: Sequence[Example],
+    ablations: Ablations,
+    *,
+    base: Edits = INTACT,
+    direct: bool = False,
+    progress: Progress = SILENT,
 ) -> NDArray[np.float64]:
-    """First-order change in the answer's score from ablating each head: [layers, heads, examples].
+    """First-order change in the answer's score from ablating each unit under `base`: [units, examples].
 
-    Only the path from the head straight to the logits counts, so later layers cannot mask the effect.
-    It is negative for a head that writes the answer.
+    It is negative for a unit that helps the answer. With `direct`, only the path from the unit straight to
+    the logits counts, so later layers cannot mask the effect.
     """
-    model = runner.model
-    effects = np.zeros((model.n_layers, model.n_heads, len(examples)))
+    effects: NDArray[np.float64] = _zeros(runner, 1, ablations, examples)[0]
     for indices, block in graph_blocks(runner, examples, progress):
-        gated = _Gated(runner, block, replacement, INTACT)
-        logits = gated.forward(INTACT, direct=True)
-        with torch.enable_grad():
-            score = Readout(block, logits).answer_score(logits).sum()
-        effects[..., indices] = _by_head(torch.autograd.grad(score, gated.gates)[0])
+        gated = Gated(runner, block, ablations, base)
+        logits = gated.forward(base, direct=direct)
+        score = _score(Readout(block, runner.forward(block) if base else logits), logits)
+        effects[:, indices] = by_unit(_slopes(score, gated.gates))
+        del gated, logits, score
     return effects
 
 
-def graph_blocks(
-    runner: Runner, examples: Sequence[Example], progress: Progress, kept: Collection[Point] = ()
-) -> Iterator[tuple[list[int], Block]]:
-    """Blocks that leave room for a backward pass, each with its indices into `examples`."""
-    blocks = split_blocks(runner, examples, gradients=True, kept=kept)
-    for indices in progress.track(blocks, len(blocks)):
-        release_memory()
-        # A shared token would mix the gradients of the examples that share it.
-        yield indices, pack([examples[i] for i in indices], runner.model.device, unshared)
+def attribution_scores(
+    runner: Runner,
+    examples: Sequence[Example],
+    base: Edits,
+    ablations: Ablations,
+    progress: Progress = SILENT,
+) -> NDArray[np.float64]:
+    """Three estimates of each unit's effect on the answer's score under `base`: [3, units, examples].
+
+    0. Attribution patching: `estimate_slopes`.
+    1. Integrated gradients: the mean slope as a layer's units are ablated by 0, 1/5, … 4/5 together.
+    2. GradDrop: the absolute slope with each block's gradient cut in turn, summed and divided by L − 1.
+    """
+    scores = _zeros(runner, 3, ablations, examples)
+    for indices, block in graph_blocks(runner, examples, progress):
+        gated = Gated(runner, block, ablations, base)
+        logits = gated.forward(base)
+        readout, n = Readout(block, runner.forward(block) if base else logits), len(gated.gates)
+        outputs = [gated.outputs[layer] for layer in range(n)]
+        found = _slopes(_score(readout, logits), [*gated.gates, *outputs])
+        slopes, downstream = found[:n], found[n:]
+
+        # Cutting a block changes nothing after it. Before it, the slope arrives by the skip path alone.
+        dropped = [layer * slope.abs() for layer, slope in enumerate(slopes)]
+        for cut in range(1, n):
+            earlier = _slopes(outputs[cut - 1], gated.gates[:cut], downstream[cut])
+            for total, slope in zip(dropped, earlier, strict=False):
+                total += slope.abs()
+
+        integrated = [slope.clone() for slope in slopes]
+        for total, point in zip(integrated, ablations, strict=True):
+            for step in range(1, _STEPS):
+                logits, gate = gated.partway(base, point, step / _STEPS)
+                total += _slopes(_score(readout, logits), [gate])[0]
+        scores[..., indices] = by_unit(slopes), by_unit(integrated) / _STEPS, by_unit(dropped) / max(n - 1, 1)
+        del gated, logits, outputs
+    return scores
 
 
-class _Gated:
-    """Passes over one block whose logits depend on `gates`, which is [layers, examples, heads]."""
-
-    def __init__(self, runner: Runner, block: Block, replacement: Replacement, base: Edits) -> None:
-        model = runner.model
-        self._runner, self._block, self._replacement, self._trace = runner, block, replacement, Trace()
-        self._points = model.points(Kind.HEADS)
-        donated = points_with(base, Resample).union(self._points if replacement == Resample() else ())
-        self._replacer = Replacer(runner, block, donated)
-        shape = (model.n_layers, len(block.examples), model.n_heads)
-        self.gates = torch.zeros(shape, device=model.device, requires_grad=True)
-
-    def forward(self, edits: Edits, *, start: Point = START, direct: bool = False) -> Tensor:
-        taps = self._replacer.taps(edits)
-        for point in self._points:
-            taps.edits[point].append(partial(self._gate, point))
-        with torch.enable_grad():
-            return self._runner.forward(self._block, taps, trace=self._trace, start=start, direct=direct)
-
-    def _gate(self, point: Point, heads: Tensor, nodes: Tensor | None) -> Tensor:
-        step = self._replacer.values(self._replacement, point, heads) - heads.detach()
-        return heads + (self.gates[point.layer, self._block.owners, :, None] * step).to(heads.dtype)
+def _slopes(output: Tensor, inputs: Sequence[Tensor], direction: Tensor | None = None) -> Sequence[Tensor]:
+    """Zero for what an edit cuts off, such as the neurons of an ablated MLP."""
+    if not output.requires_grad:
+        return [torch.zeros_like(own) for own in inputs]
+    return torch.autograd.grad(output, inputs, direction, retain_graph=True, materialize_grads=True)
 
 
-def fisher_direction(probabilities: Tensor, examples: Sequence[Example], seed: int, draw: int) -> Tensor:
-    """[B, vocabulary] random vectors with covariance diag(p) − p pᵀ."""
-    size = probabilities.shape[1]
-    bits = [stream(seed, f"signs {draw}", e.row).integers(2, size=size, dtype=np.int8) for e in examples]
-    scaled = probabilities.sqrt() * torch.from_numpy(2 * np.stack(bits) - 1).to(probabilities.device)
-    return scaled - probabilities * scaled.sum(-1, keepdim=True)
+def _score(readout: Readout, logits: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return readout.answer_score(logits).sum()
 
 
-def _by_head(slopes: Tensor) -> NDArray[np.float64]:
-    return slopes.permute(0, 2, 1).cpu().double().numpy()
+def _zeros(runner: Runner, n: int, ablations: Ablations, examples: Sequence[Example]) -> NDArray[np.float64]:
+    return np.zeros((n, sum(count_units(runner.model, point) for point in ablations), len(examples)))

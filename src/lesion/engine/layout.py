@@ -36,6 +36,8 @@ class Block:
     """[R] the nodes whose logits are needed. The first B predict each example's next token."""
     read_index: dict[tuple[int, Tokens], int]
     """(example, the part of an answer already seen) → place in `reads`."""
+    energy_reads: Tensor
+    """[E] the places in `reads` where energies are read, example by example."""
     _places: dict[Place, Tensor] = field(default_factory=dict)
 
     def by_node(self, values: Callable[[Example], Sequence[int]]) -> Tensor:
@@ -118,6 +120,7 @@ def pack(examples: Sequence[Example], device: torch.device, tags: Tags = lambda 
     nodes: list[tuple[int, int, int, int]] = []
     paths: list[list[int]] = []
     read_nodes: dict[tuple[int, Tokens], int] = {}
+    earlier: list[list[int]] = []
     for owner, example in enumerate(examples):
         own_tags, given = tags(example), example.context + example.after
         for stem in example.stems:
@@ -130,9 +133,15 @@ def pack(examples: Sequence[Example], device: torch.device, tags: Tags = lambda 
             paths.append(path)
             for seen, node in enumerate(path[len(given) - 1 :]):
                 read_nodes[owner, stem[:seen]] = node
+        earlier.append([path[p] for p in example.energy_positions if p < len(given) - 1])
 
     longest = max(map(len, paths))
-    reads = sorted(read_nodes, key=lambda key: bool(key[1]))
+    keys = sorted(read_nodes, key=lambda key: bool(key[1]))
+    reads, energy_reads = [read_nodes[key] for key in keys], list[int]()
+    for owner, (example, own) in enumerate(zip(examples, earlier, strict=True)):
+        energy_reads += range(len(reads), len(reads) + len(own))
+        energy_reads += [owner] * (len(example.energy_positions) - len(own))
+        reads += own
     tokens, positions, sequences, owners = torch.tensor(nodes, device=device).T.contiguous()
     return Block(
         examples=examples,
@@ -141,8 +150,9 @@ def pack(examples: Sequence[Example], device: torch.device, tags: Tags = lambda 
         sequences=sequences,
         owners=owners,
         grid=torch.tensor([path + [0] * (longest - len(path)) for path in paths], device=device),
-        reads=torch.tensor([read_nodes[key] for key in reads], device=device),
-        read_index={key: place for place, key in enumerate(reads)},
+        reads=torch.tensor(reads, device=device),
+        read_index={key: place for place, key in enumerate(keys)},
+        energy_reads=torch.tensor(energy_reads, device=device),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 
 from lesion.engine.anatomy import Anatomy
 from lesion.errors import LesionError
-from lesion.targets import Kind, Point, Target, of_head
+from lesion.targets import Kind, Point, Target
 from lesion.units import Head
 
 
@@ -73,9 +73,11 @@ class Model:
     def points(self, kind: Kind) -> list[Point]:
         return [Point(layer, kind) for layer in range(self.n_layers)]
 
-    def check_heads(self, heads: list[Head]) -> None:
-        for head in heads:
-            self.check_target(of_head(head))
+    def units(self, kind: Kind) -> list[Target]:
+        """Every head, neuron or MLP, layer by layer."""
+        if kind is Kind.MLP_OUT:
+            return [Target(*point) for point in self.points(kind)]
+        return [Target(*point, i) for point in self.points(kind) for i in range(self.anatomy.shape(point)[0])]
 
     def check_target(self, target: Target) -> None:
         """Refuse what this model does not have, so that no edit is accepted and then never fires."""

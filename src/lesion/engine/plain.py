@@ -20,6 +20,7 @@ from lesion.engine.edits import (
     Edits,
     From,
     Function,
+    Linear,
     Mean,
     Resample,
     Zero,
@@ -153,6 +154,8 @@ class Run:
             case Mean(tables):
                 mean = tables[point][mean_slots(self._example, len(tables[point]))].to(like)
                 return mean.repeat_interleave(like.shape[1] // mean.shape[1], dim=1)
+            case Linear(matrix, offset):
+                return (like.flatten(1) @ matrix + offset).view(like.shape)
             case Resample() as source:
                 return self._sources[source].values[point][self._example.donor_positions()]
             case From() as source:
@@ -162,12 +165,18 @@ class Run:
 
 def _score(run: Callable[..., Tensor], example: Example, trial: Trial) -> tuple[float, float, bool]:
     reference = as_donor(example) if example.denoising else example
-    clean = run(reference, INTACT, ())[-1].log_softmax(-1)
-    base, edited = (run(example, edits, ())[-1].log_softmax(-1) for edits in (trial.base, trial.all_edits))
-    p, change = clean.exp(), edited - base
-    energy = float(p @ (change - p @ change) ** 2)
+    intact, before, after = (
+        run(own, edits, ()).log_softmax(-1)
+        for own, edits in ((reference, INTACT), (example, trial.base), (example, trial.all_edits))
+    )
+    energies = []
+    for place in (position - len(after) for position in example.energy_positions):
+        top, tokens = intact[place].topk(min(example.reading.top or after.shape[1], after.shape[1]))
+        p, change = top.softmax(-1), (after - before)[place, tokens]
+        energies.append(float(p @ (change - p @ change) ** 2))
+    energy, clean, edited = float(np.mean(energies)), intact[-1], after[-1]
     if example.metric is Metric.KL:
-        return energy, float(p @ (clean - edited)), bool(clean.argmax() == edited.argmax())
+        return energy, float(clean.exp() @ (clean - edited)), bool(clean.argmax() == edited.argmax())
 
     def score(answers: tuple[Tokens, ...]) -> tuple[float, bool]:
         total, greedy = [], False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lesion.data.examples import Metric, Scorer, Tokens
+from lesion.engine.fisher import Fisher, in_cache
 from lesion.engine.layout import Block
 from lesion.errors import LesionError
 
@@ -44,8 +45,7 @@ class Readout:
         self._metric, self._scorer = examples[0].answer_metric, examples[0].scorer
         self._rows = torch.tensor([example.row for example in examples], device=clean.device)
         self._clean = clean[: len(examples)].detach()
-        self.probabilities = self._clean.softmax(-1)
-        """[B, vocabulary] the intact model's next-token distribution."""
+        self.fisher = Fisher(block, clean.detach())
         # Without answers, the intact model's own choice stands in for one.
         answers = [example.answers for example in examples]
         if self._metric is Metric.KL:
@@ -56,8 +56,9 @@ class Readout:
             self._wrong = _Answers(block, [example.wrong_answers for example in examples])
 
     @cached_property
-    def _log_probabilities(self) -> Tensor:
-        return self._clean.log_softmax(-1)
+    def _distribution(self) -> tuple[Tensor, Tensor]:
+        """[B, vocabulary] the intact model's next-token probabilities, and their logs."""
+        return self._clean.softmax(-1), self._clean.log_softmax(-1)
 
     def answer_score(self, logits: Tensor) -> Tensor:
         """[B] the user's metric, or else the answer's log-probability or log-odds. Differentiable."""
@@ -66,7 +67,7 @@ class Readout:
     def value(self, logits: Tensor) -> Tensor:
         """[B] the metric. Differentiable."""
         if self._metric is Metric.KL and self._scorer is None:
-            pieces = zip(*map(_in_cache, (self.probabilities, self._log_probabilities, logits)), strict=True)
+            pieces = zip(*map(in_cache, (*self._distribution, logits[: len(self._rows)])), strict=True)
             return torch.cat([(p * (log_p - own.log_softmax(-1))).sum(-1) for p, log_p, own in pieces])
         return self.answer_score(logits)
 
@@ -97,19 +98,3 @@ class Readout:
                 "differentiable torch operations, or pass exact=True (and name the primaries, for backups)."
             )
         return value.to(logits)
-
-    def energy(self, logits: Tensor, base: Tensor) -> Tensor:
-        """[B] the variance of `logits − base` at the context's end, under the intact distribution."""
-        rows = len(self.probabilities)
-        energies = []
-        pieces = (_in_cache(x[:rows]) for x in (self.probabilities, logits, base))
-        for p, after, before in zip(*pieces, strict=True):
-            change = after - before
-            change -= (p * change).sum(-1, keepdim=True)
-            energies.append(change.square_().mul_(p).sum(-1))
-        return torch.cat(energies)
-
-
-def _in_cache(rows: Tensor) -> Sequence[Tensor]:
-    """On a CPU, a few rows of the vocabulary at a time stay in the cache."""
-    return torch.split(rows, 4 if rows.device.type == "cpu" else len(rows))

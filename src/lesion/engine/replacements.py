@@ -19,6 +19,7 @@ from lesion.engine.edits import (
     Edits,
     From,
     Function,
+    Linear,
     Mean,
     Replacement,
     Resample,
@@ -103,7 +104,7 @@ class Replacer:
         match replacement:
             case Zero():
                 return like.new_zeros(()).expand_as(like)
-            case Affine():
+            case Affine() | Linear():
                 return replacement(like)
             case Function():
                 raise TypeError("a function has no values apart from its tokens")
@@ -190,12 +191,14 @@ def as_donor(example: Example) -> Example:
     return replace(example, context=example.donor, donor=None, spans=(), alignment=None, denoising=False)
 
 
-def mean_outputs(runner: Runner, examples: Sequence[Example], points: Collection[Point]) -> Mean:
+def mean_outputs(
+    runner: Runner, examples: Sequence[Example], points: Collection[Point], *, n_slots: int | None = None
+) -> Mean:
     """The mean at each point over the examples' contexts, by the slots that `Mean` describes."""
     model = runner.model
     contexts = [Example(example.row, example.context) for example in examples]
     # Up to the median length, each slot averages at least half of the prompts.
-    n_slots = max(2, statistics.median_low(example.length for example in contexts))
+    n_slots = n_slots or max(2, statistics.median_low(example.length for example in contexts))
     sums = {point: torch.zeros(n_slots, *model.anatomy.shape(point), device=model.device) for point in points}
     counts = torch.zeros(n_slots, device=model.device)
 

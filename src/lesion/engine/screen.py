@@ -12,7 +12,7 @@ from torch import Tensor
 from lesion.data.examples import Example, Metric
 from lesion.engine.attention import Attention
 from lesion.engine.edits import Replacement, Resample, Zero, value_points
-from lesion.engine.gradients import fisher_direction, graph_blocks
+from lesion.engine.gates import graph_blocks
 from lesion.engine.layout import Block
 from lesion.engine.readout import Readout
 from lesion.engine.replacements import Replacer
@@ -88,9 +88,7 @@ def _directions(
     readout = Readout(block, leaf if reference is None else reference)
     if example.metric is Metric.KL and not example.denoising:
         # The KL from the intact model has no slope there. It is half the Fisher energy instead.
-        return [
-            fisher_direction(readout.probabilities, block.examples, seed, d) for d in range(_KL_DRAWS)
-        ], True
+        return [readout.fisher.direction(seed, draw) for draw in range(_KL_DRAWS)], True
     with torch.enable_grad():
         return list(torch.autograd.grad(readout.value(leaf).sum(), leaf)), False
 

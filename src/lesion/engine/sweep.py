@@ -79,7 +79,7 @@ def _run(
     for item in items:
         trial = trials[item.trial]
         logits = bases[trial.all_edits] if trial.all_edits in bases else passes.logits(trial.all_edits)
-        energy = passes.readout.energy(logits, bases[trial.base])
+        energy = passes.readout.fisher.energy(logits, bases[trial.base])
         metric, correct = passes.readout.metric(logits)
         yield item, Measurements(*torch.stack([energy, metric, correct.float()]).cpu().double().numpy())
 

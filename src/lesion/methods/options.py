@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from lesion.errors import LesionError, quote
 
 ABLATIONS = ("zero", "mean", "resample")
+COMPENSATIONS = ("refit", "mean", "none")
 METRICS = ("logit_difference", "log_probability", "kl")
 
 
@@ -24,10 +25,28 @@ def check_shared(
         raise LesionError(
             f"The holdout is {quote(holdout)}. Give a fraction from 0 up to but not 1, such as 0.25."
         )
-    if not isinstance(seed, Integral) or int(seed) < 0:
-        raise LesionError(f"The seed is {quote(seed)}. Give a whole number, 0 or more.")
+    check_count("seed", seed, 0)
 
 
 def check_min_gain(min_gain: object) -> None:
     if not isinstance(min_gain, Real) or not 1 <= float(min_gain) < float("inf"):
         raise LesionError(f"The minimum gain is {quote(min_gain)}. Give a factor of 1 or more, such as 1.25.")
+
+
+def check_count(what: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise LesionError(f"The {what} is {quote(value)}. Give a whole number, {least} or more.")
+
+
+def check_pruning(
+    sparsity: object, compensation: object, length: object, windows: object, eval_windows: object
+) -> None:
+    if not isinstance(sparsity, Real) or not 0 < float(sparsity) < 1:
+        raise LesionError(
+            f"The sparsity is {quote(sparsity)}. Give the share of heads to remove, between 0 and 1, "
+            "such as 0.5."
+        )
+    check_choice("compensation", compensation, COMPENSATIONS)
+    check_count("window length", length, 4)
+    check_count("number of windows", windows)
+    check_count("number of evaluation windows", eval_windows, 2)

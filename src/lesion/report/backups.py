@@ -9,12 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from lesion.data.examples import Metric
-from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, WIDTH
+from lesion.report import backup_checks
+from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, TIMES, WIDTH, dots, head_axes
 from lesion.results.result import Result
+from lesion.targets import Kind, parse_units
 from lesion.units import parse_head
-
-_TIMES = FuncFormatter(lambda value, _: f"{value:.3g}×")
 
 
 def leaders(result: Result) -> pd.DataFrame:
@@ -24,12 +23,40 @@ def leaders(result: Result) -> pd.DataFrame:
 
 
 def figures(result: Result) -> dict[str, Figure]:
-    drawn = {"maps": _maps(result), "ranking": _ranking(result)}
-    if "knockout" in result.tables:
-        drawn["knockout"] = _knockout(result)
+    of_heads = result.settings.get("units", "heads") == "heads"
+    drawn = {"maps": _maps(result) if of_heads else _layers(result), "ranking": _ranking(result)}
+    drawn |= backup_checks.figures(result)
     if "screen" in result.tables:
         drawn["screen"] = _screen(result)
     return drawn
+
+
+def _layers(result: Result) -> Figure:
+    """For MLPs and neurons. Only the extremes of each layer's neurons are drawn."""
+    scores = result.tables["scores"]
+    scores = scores.assign(layer=scores["unit"].str.extract(r"L(\d+)", expand=False).astype(int))
+    figure = Figure(figsize=(WIDTH, 3.2))
+    for axes, name in zip(figure.subplots(1, 2), ("gain", "growth"), strict=True):
+        ranks = scores.groupby("layer")[name]
+        rows = scores[
+            (ranks.rank(method="first") <= 20)
+            | (ranks.rank(method="first", ascending=False) <= 40)
+            | scores["backup"]
+        ]
+        spread = 0.5 * (rows["rank"] * 0.618 % 1 - 0.5) * (result.settings["units"] == "neurons")
+        axes.scatter(
+            rows["layer"] + spread,
+            rows[name],
+            np.where(rows["backup"], 24, 10),
+            np.where(rows["backup"], ACCENT, MUTED),
+            linewidths=0,
+        )
+        axes.axhline(1 if name == "gain" else 0, color=MUTED, linewidth=0.8)
+        axes.set(
+            title=name.capitalize(), xlabel="Layer", xlim=(-0.6, result.provenance["model"]["n_layers"] - 0.4)
+        )
+        axes.xaxis.set_major_locator(MaxNLocator(12, integer=True))
+    return figure
 
 
 def _maps(result: Result) -> Figure:
@@ -47,7 +74,7 @@ def _maps(result: Result) -> Figure:
     ]
     panels[0].set_ylabel("Layer")
     figure.colorbar(meshes[0], ax=list(panels[:2]), location="bottom", shrink=0.5, aspect=28, format="%g")
-    bar = figure.colorbar(meshes[2], ax=panels[2], location="bottom", aspect=28, format=_TIMES)
+    bar = figure.colorbar(meshes[2], ax=panels[2], location="bottom", aspect=28, format=TIMES)
     step = 2.0 ** np.floor(np.log2(reach))
     bar.set_ticks([1 / step, 1, step])
     bar.minorticks_off()
@@ -67,16 +94,12 @@ def _map(axes: Axes, result: Result, column: str, title: str, colours: str, norm
     mesh = axes.pcolormesh(
         edges[1], edges[0], grid, cmap=colours, norm=norm, edgecolor="white", linewidth=0.4
     )
-    primary = [parse_head(unit) for unit in result.summary["primary"]]
+    primary = [unit for unit in parse_units(result.summary["primary"]) if unit.kind is Kind.HEADS]
     size = min(36, 5000 / max(grid.shape) ** 2 + 6)
-    axes.scatter(
-        [h.index for h in primary], [h.layer for h in primary], size, INK, marker="x", linewidths=1.2
-    )
-    axes.set(title=title, xlabel="Head", ylim=(grid.shape[0] - 0.5, -0.5))
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(12, integer=True))
-    axes.tick_params(length=0, labelsize=8)
-    axes.spines[:].set_visible(False)
+    columns, rows = [head.index or 0 for head in primary], [head.layer for head in primary]
+    axes.scatter(columns, rows, size, INK, marker="x", linewidths=1.2)
+    axes.set_title(title)
+    head_axes(axes, len(grid))
     return mesh
 
 
@@ -87,10 +110,7 @@ def _ranking(result: Result) -> Figure:
     places = np.arange(len(rows))
     colours = [ACCENT if backup else MUTED for backup in rows["backup"]]
     for axes, name in ((left, "gain"), (right, "growth")):
-        axes.hlines(places, rows[f"{name}_low"], rows[f"{name}_high"], colors=colours, linewidth=1.6)
-        axes.scatter(rows[name], places, 26, colours, zorder=3)
-        axes.grid(axis="y")
-        axes.tick_params(axis="y", length=0)
+        dots(axes, rows, name, colours)
     left.scatter(rows["gain_bound"], places, 30, colours, marker="|", linewidths=1)
     left.axvline(threshold, color=INK, linestyle=(0, (4, 3)), linewidth=0.9)
     left.set(xscale="log", xlabel="Gain (log scale)", ylim=(len(rows) - 0.4, -0.8))
@@ -113,55 +133,11 @@ def _ranking(result: Result) -> Figure:
     )
     left.set_xlim(low, high)
     left.set_xticks([tick for tick in ticks if low <= tick <= high])
-    left.xaxis.set_major_formatter(_TIMES)
+    left.xaxis.set_major_formatter(TIMES)
     left.xaxis.set_minor_locator(NullLocator())
     left.set_yticks(places, rows["unit"])
     right.axvline(0, color=MUTED, linewidth=0.8)
     right.set_xlabel("Growth in energy")
-    return figure
-
-
-def _knockout(result: Result) -> Figure:
-    table, controls = result.tables["knockout"].set_index("removed"), result.tables["controls"]
-    n = len(result.summary["backups"])
-    rows = {
-        "nothing": ("Intact", MUTED),
-        "backups": ("Without the backups only", MUTED),
-        "primary": ("Without the primaries", INK),
-        "primary+random": (f"… and {n} random head{'s' * (n > 1)}", CONTROL),
-        "primary+backups": (f"… and the {n} backups" if n > 1 else "… and the backup", ACCENT),
-    }
-    table, metric = table.loc[list(rows)], Metric(result.summary["metric"])
-    labels, colours = zip(*rows.values(), strict=True)
-    figure = Figure(figsize=(WIDTH, 2.7))
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
-    places = np.arange(len(rows))
-    jitter = 3.22 + 0.2 * (np.arange(len(controls)) * 0.618 % 1)
-    for axes, name, form in zip(panels, ("metric", "accuracy"), ("{:.2f}", "{:.0%}"), strict=True):
-        axes.scatter(controls[name], jitter, 7, CONTROL, alpha=0.4, linewidths=0)
-        axes.hlines(places, table[f"{name}_low"], table[f"{name}_high"], colors=colours, linewidth=1.8)
-        axes.scatter(table[name], places, 34, colours, zorder=3)
-        for place, value in enumerate(table[name]):
-            axes.annotate(
-                form.format(value),
-                (value, place),
-                (0, 5),
-                textcoords="offset points",
-                ha="center",
-                fontsize=8.5,
-            )
-        axes.grid(axis="y")
-        axes.tick_params(axis="y", length=0)
-    panels[0].set(xlabel=metric.label[0].upper() + metric.label[1:], ylim=(len(rows) - 0.5, -0.8))
-    panels[0].set_yticks(places, labels)
-    wins = {
-        Metric.LOGIT_DIFFERENCE: "Answer beats the wrong one",
-        Metric.LOG_PROBABILITY: "Answer is the top choice",
-        Metric.KL: "Top token is unchanged",
-        Metric.CUSTOM: "Accuracy",
-    }
-    panels[1].set(xlabel=wins[metric], xlim=(-0.05, 1.08))
-    panels[1].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
     return figure
 
 

@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
 from lesion.errors import LesionError, printable, quote
-from lesion.report import backups, repeat, style, sweep
+from lesion.report import backups, prune, repeat, reproduce, style, sweep
 from lesion.results.result import Result
 from lesion.units import join
 
-_KINDS = {"backups": backups, "sweep": sweep}
+_KINDS = {"backups": backups, "sweep": sweep, "prune": prune, "reproduce": reproduce}
 
 
 def figures(result: Result) -> dict[str, Figure]:
@@ -36,11 +36,15 @@ def render(result: Result) -> str:
     return environment.get_template(f"{result.kind}.html").render(
         **vars(result),
         images=images,
-        metric=Metric(result.summary["metric"]),
+        metric=Metric(result.summary["metric"]) if "metric" in result.summary else None,
         leaders=_KINDS[result.kind].leaders(result).to_dict("records"),
         command=repeat.command(result),
     )
 
 
-def _number(value: float, form: str = ".2f") -> str:
-    return "–" if math.isnan(value) else format(value, form).replace("-", "−").replace("inf", "∞")
+def _number(value: float | None, form: str = ".2f") -> str:
+    return (
+        "–"
+        if value is None or math.isnan(value)
+        else format(value, form).replace("-", "−").replace("inf", "∞")
+    )

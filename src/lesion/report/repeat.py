@@ -5,34 +5,37 @@ import shlex
 from lesion.results.result import Result
 
 _FUNCTIONS = {"backups": "find_backups"}
-# Settings that follow from the others, or that are passed in another way.
-_NOT_OPTIONS = ("task", "prompts", "reference")
+# On by default, and turned off by these flags.
+_NEGATED = {"keep_text": "no_text", "baselines": "no_baselines"}
 
 
 def command(result: Result) -> str:
-    """A shell command, or a Python call if the model, the prompts or the metric came from memory."""
+    """A shell command, or a Python call if the model, an input or the metric came from memory."""
     settings, model = result.settings, result.provenance["model"]
-    given = {k: v for k, v in settings.items() if k not in _NOT_OPTIONS and v is not None and v is not False}
-    given = {k: v for k, v in given.items() if k != "keep_text"} | (
-        {} if settings["keep_text"] else {"keep_text": False}
+    given = {
+        name: value
+        for name, value in settings.items()
+        if name != "reference"
+        and (value is False if name in _NEGATED else value is not None and value is not False)
+    }
+    inputs = [role for role in result.provenance["inputs"] if role != "prompts" or not settings["task"]]
+    variables = [role for role in inputs if not settings[role]] + ["metric"] * (
+        given.get("metric") == "custom"
     )
-    own_metric = settings["metric"] == "custom"
-    if model["wrapped"] or own_metric or not (settings["task"] or settings["prompts"]):
-        source = repr(settings["prompts"]) if settings["prompts"] else "prompts"
-        source = f"task={settings['task']!r}" if settings["task"] else source
-        options = (f"{k}={'metric' if k == 'metric' and own_metric else repr(v)}" for k, v in given.items())
-        return f"lesion.{_FUNCTIONS.get(result.kind, result.kind)}(model, {source}, {', '.join(options)})"
+    if model["wrapped"] or variables:
+        values = {name: repr(value) for name, value in given.items()} | {name: name for name in variables}
+        first = [values.pop("prompts")] if "prompts" in values else []
+        arguments = ["model", *first, *(f"{name}={value}" for name, value in values.items())]
+        return f"lesion.{_FUNCTIONS.get(result.kind, result.kind)}({', '.join(arguments)})"
 
-    flags = {"task": settings["task"], "prompts": settings["prompts"]} | given
-    flags |= {
-        "no_text": flags.pop("keep_text", True) is False,
+    words = ["lesion", result.kind, given.pop("name", model["name"])]
+    flags = {_NEGATED.get(name, name): name in _NEGATED or value for name, value in given.items()} | {
         "device": model["device"] != "cpu" and model["device"],
         "dtype": model["dtype"] != "float32" and model["dtype"],
         "trust_remote_code": model["remote_code"],
     }
-    words = ["lesion", result.kind, model["name"]]
     for name, value in flags.items():
-        if value is not None and value is not False:
+        if value is not False:
             words.append(f"--{name.replace('_', '-')}")
             if value is not True:
                 words.append(",".join(map(str, value)) if isinstance(value, list) else str(value))

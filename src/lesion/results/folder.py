@@ -54,21 +54,32 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
 
 def _replace_files(staging: Path, target: Path) -> None:
     """The index leaves first and arrives last, so that a mixture of two results never opens."""
-    new = sorted(staging.iterdir(), key=lambda path: path.name == storage.INDEX)
-    _check_clashes(target, [path.name for path in new])
+    files = (path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+    new = sorted(files, key=lambda name: name == storage.INDEX)
+    _check_clashes(target, {Path(name).parts[0] for name in new})
     for name in storage.own_files(target):
+        if any((target / parent).is_symlink() for parent in Path(name).parents[:-1]):
+            continue  # What a link leads to is not the result's.
         (target / name).unlink(missing_ok=True)
-    for path in new:
-        path.replace(target / path.name)
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):  # It stays while it holds anything.
+                (target / parent).rmdir()
+    for name in new:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(target / name)
 
 
-def _check_clashes(target: Path, files: Iterable[str]) -> None:
-    for name in sorted(set(files) - set(storage.own_files(target))):
-        if os.path.lexists(target / name):
-            raise LesionError(
-                f"{target / name} is not part of an earlier result, and would be lost. "
-                "Move it, or choose another folder."
-            )
+def _check_clashes(target: Path, names: Iterable[str]) -> None:
+    """A name may be a subfolder's. Nothing else may then be in it, or a loader could take a stray file."""
+    own = {target / name for name in storage.own_files(target)}
+    for top in (target / name for name in sorted(names)):
+        inside = not top.suffix and top.is_dir() and not top.is_symlink()
+        for path in [p for p in sorted(top.rglob("*")) if not p.is_dir()] if inside else [top]:
+            if os.path.lexists(path) and path not in own:
+                raise LesionError(
+                    f"{path} is not part of an earlier result, and would be lost. "
+                    "Move it, or choose another folder."
+                )
 
 
 @contextmanager

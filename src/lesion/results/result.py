@@ -2,6 +2,7 @@
 
 import html
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,8 @@ class Result:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Per-prompt values."""
+    _attachments: dict[str, Callable[[Path], None]] = field(default_factory=dict)
+    """By its name, what writes each of the result's subfolders."""
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the result and its `report.html` as a folder, whole or not at all. Returns the folder.

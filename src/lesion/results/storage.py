@@ -1,10 +1,12 @@
-"""The saved format: `result.json`, one CSV a table, and safetensors for arrays."""
+"""The saved format: `result.json`, one CSV a table, safetensors for arrays, and any attached folders."""
 
 import csv
 import json
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,16 @@ _FIELDS = {"kind": str, "summary": dict, "settings": dict, "warnings": list, "pr
 
 def write(folder: Path, result: dict[str, Any]) -> None:
     """`result` holds the fields of a `Result`."""
-    index = {"format": FORMAT} | {name: result[name] for name in _FIELDS}
+    index: dict[str, Any] = {"format": FORMAT} | {name: result[name] for name in _FIELDS}
     index["tables"] = {
         name: {"rows": len(table), "columns": write_table(table, folder / _table_file(name))}
         for name, table in result["tables"].items()
     }
+    for name, attachment in result["_attachments"].items():
+        attachment(folder / name)
+        paths = sorted(path for path in (folder / name).rglob("*") if path.is_file())
+        sizes = {path.relative_to(folder / name).as_posix(): path.stat().st_size for path in paths}
+        index.setdefault("folders", {})[name] = sizes
     arrays = {name: np.ascontiguousarray(array) for name, array in result["arrays"].items()}
     (folder / ARRAYS).write_bytes(safetensors.save(arrays))
     (folder / INDEX).write_text(json.dumps(index, indent=2, allow_nan=False) + "\n", encoding="utf-8")
@@ -45,7 +52,23 @@ def read(folder: Path) -> dict[str, Any]:
                 raise ValueError(f"it has {len(tables[name])} of the {saved['rows']} rows that were saved")
     with _reading(folder / ARRAYS):
         arrays = safetensors.load((folder / ARRAYS).read_bytes())
-    return {name: index[name] for name in _FIELDS} | {"tables": tables, "arrays": arrays}
+    attachments = {
+        name: partial(_copy, (folder / name).resolve(), sizes, (folder / INDEX).read_bytes())
+        for name, sizes in index["folders"].items()
+    }
+    fields = {"tables": tables, "arrays": arrays, "_attachments": attachments}
+    return {name: index[name] for name in _FIELDS} | fields
+
+
+def _copy(source: Path, sizes: dict[str, int], index: bytes, target: Path) -> None:
+    """An attached folder is too large to hold in memory, so it is saved again from where it was opened."""
+    with _reading(source):
+        changed = any((source / name).stat().st_size != size for name, size in sizes.items())
+        if changed or (source.parent / INDEX).read_bytes() != index:
+            raise ValueError("it is not the one that this result was opened with")
+    for name in sizes:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, target / name)
 
 
 def file_names(tables: Iterable[str]) -> list[str]:
@@ -55,7 +78,8 @@ def file_names(tables: Iterable[str]) -> list[str]:
 def own_files(folder: Path) -> list[str]:
     """The files of the result in a folder, or none if it holds no readable result."""
     try:
-        return file_names(_read_index(folder)["tables"])
+        index = _read_index(folder)
+        return [*file_names(index["tables"]), *_attached_files(index)]
     except LesionError:
         return []
 
@@ -73,10 +97,19 @@ def _read_index(folder: Path) -> dict[str, Any]:
                 f"{folder} was saved in format {index['format']}, and this release of lesion reads up to "
                 f"format {FORMAT}. Upgrade lesion to open it."
             )
-        for name, kind in (_FIELDS | {"tables": dict}).items():
+        index.setdefault("folders", {})
+        for name, kind in (_FIELDS | {"tables": dict, "folders": dict}).items():
             if not isinstance(index[name], kind):
                 raise ValueError(f"{name!r} is not a {kind.__name__}")
+        for name in _attached_files(index):
+            # The names come from a file, and must not lead out of the folder.
+            if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)+", name):
+                raise ValueError(f"{quote(name)} cannot name one of its files")
     return index
+
+
+def _attached_files(index: dict[str, Any]) -> list[str]:
+    return [f"{name}/{file}" for name, sizes in index["folders"].items() for file in sizes]
 
 
 def _table_file(name: str) -> str:

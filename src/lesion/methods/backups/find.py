@@ -1,32 +1,36 @@
 """The entry point: prepare, search, check, and gather the result."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
-import numpy as np
-import pandas as pd
-
+from lesion.data.corpus import Corpus, TextLike, read_texts
 from lesion.data.examples import Scorer
 from lesion.data.sources import PromptSet, PromptsLike
-from lesion.engine import sweep
-from lesion.engine.edits import INTACT, ablate
+from lesion.data.windows import windows
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
-from lesion.engine.work import Trial
 from lesion.errors import LesionError
 from lesion.methods import options
-from lesion.methods.backups import finding
-from lesion.methods.backups.knockout import knock_out
+from lesion.methods.backups import finding, outcome
+from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.checks import check_backups
+from lesion.methods.backups.collateral import LENGTH, WINDOWS, Collateral
+from lesion.methods.backups.compare import compare_methods
 from lesion.methods.backups.primaries import propose_primaries
-from lesion.methods.backups.scoring import Gains, score_columns
-from lesion.methods.backups.search import Search, summarise_agreement
-from lesion.methods.study import check_finite, prepare
+from lesion.methods.backups.removal import remove_behaviour
+from lesion.methods.backups.request import FOUND, MOST_IN_SYNERGY, Request, read_request
+from lesion.methods.backups.search import Search
+from lesion.methods.backups.synergy import measure_synergy
+from lesion.methods.study import prepare
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
-from lesion.targets import Kind
-from lesion.units import Head, HeadLike, parse_heads
+from lesion.targets import Target
+from lesion.units import HeadLike
+
+Units = str | Iterable[HeadLike]
 
 
 def find_backups(
@@ -34,11 +38,20 @@ def find_backups(
     prompts: PromptsLike | PromptSet | None = None,
     *,
     task: str | None = None,
-    primary: str | Iterable[HeadLike] | None = None,
+    primary: Units | None = None,
+    units: Literal["heads", "mlps", "neurons"] = "heads",
     ablation: Literal["zero", "mean", "resample"] = "zero",
     exact: bool = False,
     holdout: float = 0.25,
     min_gain: float = 1.25,
+    positions: Literal["last", "earlier", "all"] = "last",
+    top_logits: int | None = None,
+    compare: bool = False,
+    known: Units | None = None,
+    synergy: Units | None = None,
+    until_gone: bool = False,
+    text: TextLike | Corpus | None = None,
+    text_column: str | None = None,
     metric: str | Scorer | None = None,
     chat: bool = False,
     bos: bool = False,
@@ -46,11 +59,11 @@ def find_backups(
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
-    """Find the heads that take over when the primary heads are removed.
+    """Find the heads, MLPs or neurons that take over when the primaries are removed.
 
-    Each other head is ablated twice, in the intact model and without the primaries, and scored by how
+    Each candidate is ablated twice, in the intact model and without the primaries, and scored by how
     far the next-token distribution moves. A backup moves it more the second time. The score has no
-    sign, so a knock-out on held-out prompts then tests whether these heads help the answer. Heads
+    sign, so causal checks on held-out prompts then test whether these units help the answer. Units
     that cover for each other completely are missed, since removing one of them still changes nothing.
 
     Args:
@@ -58,12 +71,21 @@ def find_backups(
         prompts: A file, a DataFrame, or an iterable of strings or records. The columns are `prompt`
             and, optionally, `answer`, `wrong_answer` and `counterfactual`.
         task: A built-in task, in place of `prompts`, such as `ioi`.
-        primary: The heads to remove, such as `["L9H9", "L9H6"]`. By default, up to three that write
-            the answer most directly.
-        ablation: What replaces a head's output: zeros, its mean, or its value on another prompt.
-        exact: Measure every head, instead of screening with gradients and verifying the leaders.
-        holdout: The share of prompts kept for the knock-out. 0 skips it.
-        min_gain: A backup's gain must exceed the typical head's by this factor.
+        primary: The units to remove, such as `["L9H9", "L9MLP", "L8N838"]`. By default, up to three of
+            the candidates' kind that write the answer most directly.
+        units: The kind of candidate.
+        ablation: What replaces a unit's output: zeros, its mean, or its value on another prompt.
+        exact: Measure every candidate, instead of screening with gradients and verifying the leaders.
+        holdout: The share of prompts kept for the causal checks. 0 skips them.
+        min_gain: A backup's gain must exceed the typical candidate's by this factor.
+        positions: Where energies are read: at the last token, at all `earlier` ones, or at `all`.
+        top_logits: Read energies over only this many of the intact model's likeliest tokens.
+        compare: Also rank the candidates by the paper's baselines.
+        known: Backups that are known already. Each ranking is scored on them. Implies `compare`.
+        synergy: Units whose pairs to measure, or `found` for the primaries and the backups.
+        until_gone: Search again without all that was found, until the behaviour is gone or nothing grows.
+        text: Ordinary text on which to measure collateral damage. By default the model writes some.
+        text_column: The column that holds it, if it is a table with none named `text`.
         metric: As in `lesion.sweep`. It decides the knock-out and the proposed primaries, not the ranking.
         chat: Write the prompts in the tokenizer's chat template.
         bos: Start each prompt with a BOS token, if the tokenizer does not.
@@ -77,112 +99,93 @@ def find_backups(
     model = refreshed(model)
     options.check_shared(ablation=ablation, holdout=holdout, seed=seed, metric=metric)
     options.check_min_gain(min_gain)
-    given = None if primary is None else _check_primary(model, parse_heads(primary))
-    seed, shown = int(seed), Progress(shown=progress)
+    request = read_request(
+        units=units, primary=primary, known=known, synergy=synergy, positions=positions, top_logits=top_logits
+    )
+    for unit in (*request.named, *(Target(*point) for point in model.points(request.kind))):
+        model.check_target(unit)
+    seed, compare = int(seed), bool(compare or request.known)
+    corpus = read_texts(text, None, text_column, None).get("text")
     study = prepare(
         model, prompts, task, ablation=ablation, holdout=holdout, bos=bos, seed=seed, chat=chat, metric=metric
     )
+    length, encoder = min(LENGTH, model.max_tokens or LENGTH), replace(study.encoder, chat=False)
+    ordinary = None if corpus is None else windows(corpus, encoder, length, 2 * WINDOWS)
 
-    extra_tables = {}
     with running(model) as runner:
-        replacement = study.replacement(runner, model.points(Kind.HEADS))
-        heads = given
-        if heads is None:
-            heads, extra_tables["proposal"] = propose_primaries(
-                runner, study.search, replacement, seed, shown
-            )
-        search = Search(
-            runner, study.search, heads, replacement, min_gain=min_gain, seed=seed, progress=shown
+        points = {*model.points(request.kind), *(unit.point for unit in request.named)}
+        searched, held_out = (
+            [replace(example, reading=request.reading) for example in own]
+            for own in (study.search, study.held_out)
         )
-        if exact:
-            search.measure_all()
-        else:
-            search.screen_and_verify()
-        gains = search.gains()
-        backups = [search.candidates[index] for index in gains.order if gains.clears[index]]
-        held_out = sweep.measure(runner, study.held_out, [Trial(INTACT), Trial(ablate(heads, replacement))])
-        check = knock_out(runner, study.held_out, heads, backups, replacement, seed, shown)
+        replacement, shown = study.replacement(runner, points), Progress(shown=progress)
+        case = Case(runner, searched, held_out, request.primary or [], request.kind, replacement, seed, shown)
+        extra = Part(dict.fromkeys(("comparison", "synergy", "removal")))
+        if request.primary is None:
+            proposed, table = propose_primaries(case)
+            case, extra = replace(case, primary=proposed), extra | Part(tables={"proposal": table})
+        _check_candidates(case, request)
 
-    by_row = np.argsort([example.row for example in study.search + study.held_out])
-    values = np.hstack([search.states.metric, held_out.metric])[:, by_row]
-    accuracy = np.hstack([search.states.correct, held_out.correct]).mean(1)
-    check_finite(values)
-    if (agreement := search.agreement()) is not None:
-        extra_tables["screen"] = agreement
-    opposing = search.opposing()
-    summary = {
-        "backups": [str(head) for head in backups],
-        "opposing": [str(head) for head in backups if head in opposing],
-        "primary": [str(head) for head in heads],
-        "primary_proposed": given is None,
-        "metric": study.metric.value,
-        "metric_clean": float(values[0].mean()),
-        "metric_without_primary": float(values[1].mean()),
-        "accuracy_clean": float(accuracy[0]),
-        "accuracy_without_primary": float(accuracy[1]),
-        "n_prompts": len(study.source.prompts),
-        "n_held_out": len(study.held_out),
-        "primary_energy": search.primary_energy,
-        "energy_floor": gains.floor,
-        "typical_ratio": gains.typical,
-        "gain_threshold": gains.threshold,
-        "outlier_gain": gains.ordinary,
-        "screen": None if agreement is None else summarise_agreement(agreement),
-        "knockout": check.summary,
-    }
-    about_model = model.describe()
-    prompt_table = study.table(keep_text=keep_text).assign(
-        metric_clean=values[0], metric_without_primary=values[1]
-    )
-    tables = {"scores": _scores(search, gains), **check.tables, **extra_tables, "prompts": prompt_table}
+        search = Search(case, min_gain).run(exact=exact)
+        gains, collateral = search.gains(), Collateral(case, ordinary)
+        backups = [search.candidates[index] for index in search.named(gains)]
+        part = (
+            outcome.summarise(search, gains, study, keep_text)
+            | check_backups(search, backups, collateral)
+            | extra
+        )
+        if compare:
+            part |= compare_methods(search, backups, request.known)
+        if request.synergy is not None:
+            chosen = request.synergy or (case.primary + backups)[:MOST_IN_SYNERGY]
+            part |= measure_synergy(case if len(held_out) > 1 else replace(case, held_out=searched), chosen)
+        if until_gone:
+            part |= remove_behaviour(search, collateral, exact=exact, min_gain=min_gain)
+
+    about_model, summary = model.describe(), part.summary | {"primary_proposed": request.primary is None}
+    inputs = {"prompts": study.source.digest} | ({"text": corpus.digest} if corpus else {})
     return Result(
         kind="backups",
-        summary={"finding": finding.describe(summary)} | summary,
+        summary={"finding": finding.describe(summary, case.noun)} | summary,
         settings=study.settings(task, metric)
         | {
-            "primary": None if given is None else summary["primary"],
+            "primary": _names(request.primary),
+            "units": units,
             "exact": bool(exact),
             "holdout": float(holdout),
             "min_gain": float(min_gain),
+            "positions": positions,
+            "top_logits": request.reading.top,
+            "compare": compare,
+            "known": _names(request.known),
+            "synergy": FOUND if request.synergy == [] else _names(request.synergy),
+            "until_gone": bool(until_gone),
+            "text": corpus and corpus.path,
+            "text_column": text_column,
             "keep_text": bool(keep_text),
             "seed": seed,
         },
-        provenance=provenance(about_model, {"prompts": study.source.digest}, seed),
+        provenance=provenance(about_model, inputs, seed),
         warnings=[
-            *study.cautions(accuracy[0]),
-            *finding.cautions(summary, tables, about_model["dtype"]),
-            *check.warnings,
+            *study.cautions(summary["accuracy_clean"]),
+            *(corpus.warnings if corpus else ()),
+            *finding.cautions(summary, part.tables, about_model["dtype"], case.noun),
+            *part.warnings,
         ],
-        tables=tables,
-        arrays={
-            "single": search.energies[0, gains.order],
-            "conditional": search.energies[1, gains.order],
-            "heads": np.array([(head.layer, head.index) for head in search.candidates])[gains.order],
-            "rows": np.array([example.row for example in study.search], dtype=np.int64),
-        },
+        tables=part.tables,
+        arrays=outcome.arrays(search, gains, units),
     )
 
 
-def _check_primary(model: Model, heads: list[Head]) -> list[Head]:
-    if not heads:
-        raise LesionError(
-            "The list of primary heads is empty. Name some, or leave it out to have them proposed."
-        )
-    model.check_heads(heads)
-    if len(heads) == len(model.heads):
-        raise LesionError("Every head is a primary, so none is left to be a backup.")
-    return heads
+def _names(units: list[Target] | None) -> list[str] | None:
+    return None if units is None else [str(unit) for unit in units]
 
 
-def _scores(search: Search, gains: Gains) -> pd.DataFrame:
-    """One row a candidate, best first."""
-    table = score_columns(search.energies[0], search.energies[1], gains, search.bootstrap).assign(
-        unit=[str(head) for head in search.candidates],
-        rank=np.argsort(gains.order) + 1,
-        exact=search.exact,
-        backup=gains.clears,
-        effect_single=search.effects[0].mean(1),
-        effect_conditional=search.effects[1].mean(1),
-    )
-    first = ["unit", "rank", "single", "conditional", "growth", "ratio", "exact", "gain", "backup"]
-    return table[first + [name for name in table if name not in first]].sort_values("rank", ignore_index=True)
+def _check_candidates(case: Case, request: Request) -> None:
+    if not case.candidates:
+        raise LesionError(f"Every {case.noun} is a primary, so none is left to be a backup.")
+    if request.known is not None:
+        if taken := sorted(map(str, set(request.known) - set(case.candidates))):
+            raise LesionError(f"The known backup {taken[0]} is removed as a primary, so it cannot be ranked.")
+        if len(request.known) == len(case.candidates):
+            raise LesionError("Every candidate is a known backup, so there is nothing to rank them above.")

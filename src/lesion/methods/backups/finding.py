@@ -7,22 +7,23 @@ import pandas as pd
 
 from lesion.data.examples import Metric
 from lesion.methods.backups.scoring import ROUNDING
+from lesion.methods.backups.search import MOST_NEURONS
 from lesion.units import join
 
 _FEW_PROMPTS = 16
 
 
-def describe(summary: dict[str, Any]) -> str:
+def describe(summary: dict[str, Any], noun: str) -> str:
     primary, backups = summary["primary"], summary["backups"]
     metric = Metric(summary["metric"]).label
     one = len(primary) == 1
     without = f"once {join(primary)} {'is' if one else 'are'} removed"
     if len(backups) > 1:
-        sentences = [f"{len(backups)} heads matter more {without}: {join(backups)}."]
+        sentences = [f"{len(backups)} {noun}s matter more {without}: {join(backups)}."]
     elif backups:
-        sentences = [f"One head matters more {without}: {backups[0]}."]
+        sentences = [f"One {noun} matters more {without}: {backups[0]}."]
     else:
-        sentences = [f"No head stands out as a backup {without}."]
+        sentences = [f"No {noun} stands out as a backup {without}."]
     if opposing := summary["opposing"]:
         sentences.append(f"{join(opposing)} work{'s' * (len(opposing) == 1)} against the answer, though.")
     if summary["primary_proposed"]:
@@ -45,14 +46,38 @@ def describe(summary: dict[str, Any]) -> str:
             f"A knock-out on {summary['n_held_out']} held-out prompts {outcome}: removing "
             f"{them} as well takes the {metric} from {check['metric_without_primary']:.2f} to "
             f"{check['metric_without_backups_too']:.2f}, against {check['metric_without_random_too']:.2f} "
-            "for random heads matched by layer."
+            f"for random {noun}s matched by layer."
         )
     elif backups:
         sentences.append(f"This was not checked by a knock-out, because {check['reason']}.")
+    if removal := summary["removal"]:
+        sentences.append(_removal(removal, metric))
+    if (comparison := summary["comparison"]) and (aucs := comparison["auc"]):
+        best = max(aucs, key=aucs.__getitem__)
+        rival = (
+            "the best of all methods" if aucs[best] <= aucs["gain"] else f"and {best} has {aucs[best]:.2f}"
+        )
+        sentences.append(f"On the known backups this ranking has an AUC of {aucs['gain']:.2f}, {rival}.")
     return " ".join(sentences)
 
 
-def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: str) -> Iterator[str]:
+def _removal(removal: dict[str, Any], metric: str) -> str:
+    units, rounds = removal["units"], f"{removal['n_rounds']} round{'s' * (removal['n_rounds'] != 1)}"
+    where = "held-out" if removal["held_out"] else "searched"
+    left = (
+        f"a {metric} of {removal['metric']:.2f} and {removal['accuracy']:.0%} accuracy on the {where} prompts"
+    )
+    text = f"The behaviour outlasts {rounds} ({removal['stopped']}): removing {join(units)} leaves {left}."
+    if removal["gone"]:
+        text = f"After {rounds}, removing {join(units)} ends the behaviour, leaving {left}."
+    if direct := removal["not_backups"]:
+        text += f" Backups were not enough: {join(direct)} had to be added for writing the answer anyway."
+    return text
+
+
+def cautions(
+    summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: str, noun: str
+) -> Iterator[str]:
     searched = summary["n_prompts"] - summary["n_held_out"]
     if searched < _FEW_PROMPTS:
         yield (
@@ -60,18 +85,20 @@ def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: st
             "and real backups may not clear the threshold. About 50 prompts are enough."
         )
     if summary["primary_energy"] <= ROUNDING and not summary["backups"]:
-        yield "Removing the primaries changed nothing. Check the heads, or try another ablation."
+        yield "Removing the primaries changed nothing. Check them, or try another ablation."
     if summary["typical_ratio"] > 1.5:
         yield (
-            f"The median head matters {summary['typical_ratio']:.1f} times more without the primaries. "
-            "A change this broad singles no head out, so a backup must beat it."
+            f"The median {noun} matters {summary['typical_ratio']:.1f} times more without the primaries. "
+            f"A change this broad singles no {noun} out, so a backup must beat it."
         )
     scores = tables["scores"]
     large = scores["exact"] & (scores["ratio"] > 3) & (scores["growth"] > summary["energy_floor"])
-    if near := scores["unit"][large & ~scores["backup"]].tolist():
+    if noun == "neuron" and len(summary["backups"]) == MOST_NEURONS:
+        yield f"No more than {MOST_NEURONS} neurons are named, and others may take over. Try --units mlps."
+    elif near := scores["unit"][large & ~scores["backup"]].tolist():
         yield (
             f"The mean energy of {join(near[:8])} more than tripled, yet did not pass the test for a backup. "
-            "That happens when a head takes over on only some of the prompts. Try those by themselves."
+            "That happens when a unit takes over on only some of the prompts. Try those by themselves."
         )
     if (proposal := tables.get("proposal")) is not None:
         unclear = proposal["unit"].isin(summary["primary"]) & ~(proposal["effect_high"] < 0)

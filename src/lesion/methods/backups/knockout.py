@@ -1,78 +1,47 @@
-"""The causal check: on fresh prompts, do the backups matter more than other heads of their layers?"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+"""The causal check: on fresh prompts, do the backups matter more than other units of their layers?"""
 
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example
-from lesion.engine import sweep
-from lesion.engine.edits import Replacement, ablate
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
-from lesion.methods.study import check_finite
-from lesion.progress import Progress
-from lesion.stats.bootstrap import DRAWS, Bootstrap
-from lesion.stats.controls import matched_heads
-from lesion.stats.seeds import stream
-from lesion.units import Head
+from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.controls import Controls
+from lesion.targets import Target
 
-_CONTROLS = 40
 _AS_DAMAGING = 1
 # The share of the backups' damage that must depend on the primaries being gone.
 _INTERACTION = 0.1
 
 
-@dataclass(frozen=True)
-class Knockout:
-    summary: dict[str, Any]
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-
-
-def knock_out(
-    runner: Runner,
-    examples: Sequence[Example],
-    primary: list[Head],
-    backups: list[Head],
-    replacement: Replacement,
-    seed: int,
-    progress: Progress,
-) -> Knockout:
-    pool = [head for head in runner.model.heads if head not in primary + backups]
-    for impossible, reason in (
+def obstacle(case: Case, backups: list[Target]) -> str | None:
+    """Why no causal check can be made, if none can."""
+    reasons = (
         (not backups, "there are no backups to test"),
-        (not examples, "no prompts were held out"),
-        (len(examples) < 2, "only one prompt was held out"),
-        (len(pool) < len(backups), "too few other heads are left to compare with"),
-    ):
-        if impossible:
-            return Knockout({"verdict": "skipped", "reason": reason})
+        (not case.held_out, "no prompts were held out"),
+        (len(case.held_out) < 2, "only one prompt was held out"),
+        (len(case.candidates) < 2 * len(backups), f"too few other {case.noun}s are left to compare with"),
+    )
+    return next((reason for impossible, reason in reasons if impossible), None)
 
+
+def knock_out(case: Case, backups: list[Target], first_order: list[Target], controls: Controls) -> Part:
+    """`first_order` are as many units as the backups, chosen by their effect in the intact model."""
+    primary, bootstrap, better = case.primary, case.bootstrap, case.metric.better
     conditions = {"nothing": [], "backups": backups, "primary": primary, "primary+backups": primary + backups}
-    controls = [matched_heads(backups, pool, stream(seed, "controls", draw)) for draw in range(_CONTROLS)]
-    removed = [*conditions.values(), *(primary + heads for heads, _ in controls)]
-    trials = [Trial(ablate(heads, replacement)) for heads in removed]
-    values = sweep.measure(runner, examples, trials, progress.at("Checking on held-out prompts"))
-    check_finite(values.metric)
+    removed = [*conditions.values(), *(primary + units for units in controls.sets), primary + first_order]
+    values = case.measure([case.without(units) for units in removed], "Checking on held-out prompts")
 
-    bootstrap, n = Bootstrap([example.row for example in examples], seed), len(conditions)
-    # The random sets are a sample too, so the intervals resample them along with the prompts.
-    mixture = stream(seed, "control weights").dirichlet(np.ones(_CONTROLS), size=DRAWS).T
-    table = pd.DataFrame({"removed": [*conditions, "primary+random"]})
-    draws = {}
-    for name, per_prompt in (("metric", values.metric), ("accuracy", values.correct)):
-        means = bootstrap.means(per_prompt)
-        draws[name] = np.vstack([means[:n], (means[n:] * mixture).sum(0)])
-        table[name] = [*per_prompt[:n].mean(1), per_prompt[n:].mean()]
+    n, draws = len(conditions), {}
+    table = pd.DataFrame({"removed": [*conditions, "primary+random", "primary+first_order"]})
+    drops = better * (values.metric[0] - values.metric)
+    for name, own in (("metric", values.metric), ("accuracy", values.correct), ("drop", drops)):
+        means = bootstrap.means(own)
+        draws[name] = np.vstack([means[:n], controls.pooled(means[n:-1]), means[-1]])
+        table[name] = [*own[:n].mean(1), own[n:-1].mean(), own[-1].mean()]
         table[f"{name}_low"], table[f"{name}_high"] = bootstrap.interval(draws[name])
 
-    better = examples[0].metric.better
-    with_backups, with_random = values.metric[n - 1].mean(), values.metric[n:].mean(1)
+    with_backups, with_random = values.metric[n - 1].mean(), values.metric[n:-1].mean(1)
     low, high = bootstrap.interval(better * (draws["metric"][n] - draws["metric"][n - 1]))
-    # A head that always helps is no backup: the damage must be larger once the primaries are gone.
+    # A unit that always helps is no backup: the damage must be larger once the primaries are gone.
     contrast = better * np.array([-1.0, 1.0, 1.0, -1.0])
     interaction, interaction_low, interaction_high = bootstrap.summarise(contrast @ values.metric[:n])
     as_damaging = int((better * with_random <= better * with_backups).sum())
@@ -81,7 +50,7 @@ def knock_out(
         verdict = "confirmed"
     else:
         verdict = "contradicted" if high < 0 or interaction_high < 0 else "inconclusive"
-    mismatched, distinct = controls[0][1], len({tuple(heads) for heads, _ in controls})
+    mismatched, distinct = controls.mismatched, len(set(map(tuple, controls.sets)))
     summary = {
         "verdict": verdict,
         "metric_without_primary": float(values.metric[n - 2].mean()),
@@ -94,27 +63,37 @@ def knock_out(
         "interaction_low": float(interaction_low),
         "interaction_high": float(interaction_high),
         "accuracy_without_backups_too": float(values.correct[n - 1].mean()),
-        "n_controls": _CONTROLS,
+        "n_controls": len(controls.sets),
         "n_distinct_controls": distinct,
         "n_controls_as_damaging": as_damaging,
         "n_mismatched": mismatched,
+        "first_order": [str(unit) for unit in first_order],
+        "metric_without_first_order_too": float(values.metric[-1].mean()),
+        "accuracy_without_first_order_too": float(values.correct[-1].mean()),
     }
     random_sets = pd.DataFrame(
         {
-            "units": [" ".join(map(str, heads)) for heads, _ in controls],
+            "units": [" ".join(map(str, units)) for units in controls.sets],
             "metric": with_random,
-            "accuracy": values.correct[n:].mean(1),
+            "accuracy": values.correct[n:-1].mean(1),
         }
     )
     warnings = []
     if mismatched:
         warnings.append(
-            f"The backups' layers have too few other heads, so {mismatched} of the {len(backups)} heads in "
-            "each random set came from the nearest layers instead."
+            f"The backups' layers have too few other {case.noun}s, so {mismatched} of the {len(backups)} "
+            f"{case.noun}s in each random set came from the nearest layers instead."
         )
-    if distinct < _CONTROLS / 2:
+    if distinct < len(controls.sets) / 2:
         warnings.append(
             f"The backups' layers gave only {distinct} different random set{'s' * (distinct > 1)}, "
             "so beating them is weaker evidence than usual."
         )
-    return Knockout(summary, {"knockout": table, "controls": random_sets}, tuple(warnings))
+    by_name = table.set_index("removed")["drop"]
+    recovered = {
+        "primary": float(by_name["primary"]),
+        "with_backups": float(by_name["primary+backups"]),
+        "with_random": float(by_name["primary+random"]),
+    }
+    tables = {"knockout": table, "controls": random_sets}
+    return Part({"knockout": summary, "recovered": recovered}, tables, warnings)

@@ -1,44 +1,44 @@
 """Propose primaries when the user names none."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example
 from lesion.engine import gradients
-from lesion.engine.edits import Replacement
-from lesion.engine.runner import Runner
 from lesion.errors import LesionError
+from lesion.methods.backups.case import Case
 from lesion.methods.study import check_finite
-from lesion.progress import Progress
 from lesion.stats.bootstrap import Bootstrap
-from lesion.units import Head
+from lesion.targets import Target
 
 _MOST = 3
 _SHARE_OF_FIRST = 0.1
+_LISTED = 2048
 
 
-def propose_primaries(
-    runner: Runner, examples: Sequence[Example], replacement: Replacement, seed: int, progress: Progress
-) -> tuple[list[Head], pd.DataFrame]:
-    """The heads that write the answer most, and every head's direct effect (negative if it writes it).
+def propose_primaries(case: Case) -> tuple[list[Target], pd.DataFrame]:
+    """The units that write the answer most, and the leaders' direct effects (negative if they write it).
 
     The direct effect is used because backups mask the total effect: that is what makes them backups.
     """
-    heads = runner.model.heads
-    effects = gradients.direct_effects(runner, examples, replacement, progress.at("Proposing primaries"))
-    check_finite(effects)
-    mean, low, high = Bootstrap([e.row for e in examples], seed).summarise(effects.reshape(len(heads), -1))
-    order = np.argsort(mean, kind="stable")
-    if not mean[order[0]] < 0 or len(heads) < 2:
+    chosen, table = writers(case, "Proposing primaries")
+    if not chosen or len(case.candidates) < 2:
         raise LesionError(
-            "No head writes the answer directly, so none can be proposed. Name them with --primary."
+            f"No {case.noun} writes the answer directly, so none can be proposed. Name them with --primary."
         )
-    chosen = [
-        heads[i] for i in order[: min(_MOST, len(heads) - 1)] if mean[i] <= _SHARE_OF_FIRST * mean[order[0]]
-    ]
-    table = pd.DataFrame(
-        {"unit": [str(head) for head in heads], "effect": mean, "effect_low": low, "effect_high": high}
-    )
-    return chosen, table.iloc[order].reset_index(drop=True)
+    return chosen[: len(case.candidates) - 1], table
+
+
+def writers(case: Case, stage: str) -> tuple[list[Target], pd.DataFrame]:
+    """The same among the candidates, with the case's primaries gone. The list may be empty."""
+    base, shown = case.without(case.primary), case.progress.at(stage)
+    effects = gradients.estimate_slopes(
+        case.runner, case.searched, case.ablations, base=base, direct=True, progress=shown
+    )[case.is_candidate]
+    check_finite(effects)
+    order = np.argsort(effects.mean(1), kind="stable")[:_LISTED]
+    mean, low, high = Bootstrap([e.row for e in case.searched], case.seed).summarise(effects[order])
+    units = [case.candidates[index] for index in order]
+    leaders = zip(units[:_MOST], mean, strict=False)
+    chosen = [unit for unit, effect in leaders if effect < 0 and effect <= _SHARE_OF_FIRST * mean[0]]
+    names = [str(unit) for unit in units]
+    return chosen, pd.DataFrame({"unit": names, "effect": mean, "effect_low": low, "effect_high": high})

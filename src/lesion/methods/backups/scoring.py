@@ -1,4 +1,4 @@
-"""From per-prompt energies to a ranking and a list of backups. Nothing here knows a head's layer."""
+"""From per-prompt energies to a ranking and a list of backups. Nothing here knows a unit's layer."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ FLOOR_SHARE = 0.005
 ROUNDING = 1e-9
 # Fewer candidates than this say nothing about what is ordinary.
 _CROWD = 8
+# Only this many leaders get intervals. Those of every neuron would take gigabytes.
+_WITH_INTERVALS = 2048
 
 
 @dataclass(frozen=True)
@@ -46,19 +48,25 @@ class Gains:
 
 
 def score_gains(
-    single: Floats, conditional: Floats, primary_energy: float, min_gain: float, bootstrap: Bootstrap
+    single: Floats,
+    conditional: Floats,
+    primary_energy: float,
+    min_gain: float,
+    bootstrap: Bootstrap,
+    floor_share: float = FLOOR_SHARE,
 ) -> Gains:
     """`single` and `conditional` are [candidates, prompts]."""
     # A perfect backup hides the primaries' own energy, and then sets the scale in its place.
     scale = max(primary_energy, float((conditional - 2 * single).mean(1).max()))
-    floor = max(FLOOR_SHARE * scale, ROUNDING)
+    floor = max(floor_share * scale, ROUNDING)
     logs = np.log((conditional + floor) / (single + floor))
     typical, ordinary = 1.0, 0.0
     if len(logs) >= _CROWD:
         typical = float(np.exp(np.median(np.log((conditional + ROUNDING) / (single + ROUNDING)).mean(1))))
         ordinary = outlier_level(logs.mean(1))
     threshold = min_gain * max(typical, 1.0)
-    bound = np.exp(bootstrap.lower_bound(logs.mean(1), bootstrap.means(logs), comparisons=len(logs)))
+    bound, top = np.full(len(logs), np.nan), np.argsort(-logs.mean(1), kind="stable")[:_WITH_INTERVALS]
+    bound[top] = np.exp(bootstrap.lower_bound(logs[top].mean(1), bootstrap.means(logs[top]), len(logs)))
     clears = (bound > threshold) & (logs.mean(1) > ordinary) & ((conditional - single).mean(1) > 0)
     return Gains(logs, floor, typical, threshold, bound, float(np.exp(ordinary)), clears)
 
@@ -79,6 +87,9 @@ def score_columns(single: Floats, conditional: Floats, gains: Gains, bootstrap: 
     # A head with no effect at all has no finite ratio.
     with np.errstate(divide="ignore", invalid="ignore"):
         columns = scores(*per_prompt.mean(-1))
-        for name, draws in scores(*bootstrap.means(per_prompt)).items():
-            columns[f"{name}_low"], columns[f"{name}_high"] = bootstrap.interval(draws)
+        top = gains.order[:_WITH_INTERVALS]
+        for name, draws in scores(*bootstrap.means(per_prompt[:, top])).items():
+            ends = np.full((2, len(single)), np.nan)
+            ends[:, top] = bootstrap.interval(draws)
+            columns[f"{name}_low"], columns[f"{name}_high"] = ends
     return pd.DataFrame(columns | {"gain_bound": gains.bound})

@@ -1,28 +1,29 @@
 """Measure every candidate's energy with and without the primaries: exactly, or by screen and verification."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example, Metric
+from lesion.data.examples import Metric
 from lesion.engine import gradients, sweep
-from lesion.engine.edits import INTACT, Replacement, ablate
-from lesion.engine.runner import Runner
+from lesion.engine.edits import INTACT
 from lesion.engine.work import Measurements, Trial
-from lesion.methods.backups.scoring import ROUNDING, Gains, score_gains
+from lesion.methods.backups.case import Case
+from lesion.methods.backups.scoring import FLOOR_SHARE, ROUNDING, Gains, score_gains
 from lesion.methods.study import check_finite
-from lesion.progress import Progress
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.seeds import stream
-from lesion.units import Head
+from lesion.targets import Kind, Target
 
 # The top of the final ranking is exact to this depth. The first round takes a few more, to save a round.
 _LEADERS = 16
 _SPARE = 2
 _BY_GROWTH = 4
 _SPOT_CHECKS = 4
+# Hundreds of neurons can pass the test together. No more than this many are named.
+MOST_NEURONS = 32
 # Prompts × draws of the screen. Few prompts get more draws each, up to 8, to keep the noise down.
 _SAMPLES = 128
 
@@ -30,28 +31,16 @@ _SAMPLES = 128
 class Search:
     """Arrays are [2, candidates, prompts]: first in the intact model, then without the primaries."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        examples: Sequence[Example],
-        primary: Sequence[Head],
-        replacement: Replacement,
-        *,
-        min_gain: float,
-        seed: int,
-        progress: Progress,
-    ) -> None:
-        self._runner, self._examples, self._replacement = runner, examples, replacement
-        self._min_gain, self._seed, self._progress = min_gain, seed, progress
-        self._base = ablate(primary, replacement)
+    def __init__(self, case: Case, min_gain: float) -> None:
+        self.case, self._min_gain = case, min_gain
         self._estimates: Floats | None = None
         self._spot_checks: list[int] = []
-        self.bootstrap = Bootstrap([example.row for example in examples], seed)
-        self.candidates = [head for head in runner.model.heads if head not in primary]
-        self.energies = np.zeros((2, len(self.candidates), len(examples)))
+        self.bootstrap = Bootstrap([example.row for example in case.searched], case.seed)
+        self.candidates = case.candidates
+        self.energies = np.zeros((2, len(self.candidates), len(case.searched)))
         self.effects = np.full_like(self.energies, np.nan)
         """The metric after ablating the candidate, minus before. NaN where it was not measured."""
-        self.states = Measurements(*np.zeros((3, 2, len(examples))))
+        self.states = Measurements(*np.zeros((3, 2, len(case.searched))))
         """[2, prompts] with no candidate ablated."""
         self.exact = np.zeros(len(self.candidates), dtype=bool)
 
@@ -62,52 +51,74 @@ class Search:
 
     def gains(self) -> Gains:
         single, conditional = self.energies
-        return score_gains(single, conditional, self.primary_energy, self._min_gain, self.bootstrap)
+        # A neuron writes one direction where a head writes many, so its floor is that much lower.
+        width = self.case.runner.model.anatomy.head_width if self.case.kind is Kind.NEURONS else 1
+        share = FLOOR_SHARE / width
+        return score_gains(single, conditional, self.primary_energy, self._min_gain, self.bootstrap, share)
 
-    def measure_all(self) -> None:
-        self._measure(self._rounds(), list(range(len(self.candidates))))
+    def named(self, gains: Gains) -> list[int]:
+        """The candidates that are backups, best first."""
+        return [index for index in self._passing(gains) if self.exact[index]]
 
-    def screen_and_verify(self) -> None:
-        """Afterwards the leaders, and every head that clears the threshold, are exact."""
+    def run(self, *, exact: bool) -> "Search":
+        """Afterwards the leaders, and every unit that is named, are exact."""
+        # MLPs are few, and too large for a first-order estimate.
+        if exact or self.case.kind is Kind.MLP_OUT:
+            self.verify(range(len(self.candidates)))
+        else:
+            self._screen_and_verify()
+        return self
+
+    def verify(self, indices: Iterable[int]) -> None:
+        if wanted := sorted({index for index in indices if not self.exact[index]}):
+            self._measure(self._rounds(), wanted)
+
+    def _screen_and_verify(self) -> None:
+        case = self.case
         estimates = gradients.estimate_energies(
-            self._runner,
-            self._examples,
-            self._base,
-            self._replacement,
-            draws=min(max(math.ceil(_SAMPLES / len(self._examples)), 2), 8),
-            seed=self._seed,
-            progress=self._progress.at(f"Screening {len(self.candidates)} heads with gradients"),
+            case.runner,
+            case.searched,
+            [INTACT, case.without(case.primary)],
+            case.ablations,
+            draws=min(max(math.ceil(_SAMPLES / len(case.searched)), 2), 8),
+            seed=case.seed,
+            progress=case.progress.at(f"Screening {len(self.candidates):,} {case.noun}s with gradients"),
         )
-        self._estimates = np.stack([estimates[:, head.layer, head.index] for head in self.candidates], axis=1)
+        self._estimates = estimates[:, case.is_candidate]
         check_finite(self._estimates)
         self.energies[:] = self._estimates
 
         by_growth = np.argsort((self.energies[0] - self.energies[1]).mean(1), kind="stable")
         leaders = {*self._unverified(_LEADERS + _SPARE), *by_growth[:_BY_GROWTH].tolist()}
-        shuffled = stream(self._seed, "spot checks").permutation(len(self.candidates)).tolist()
+        shuffled = stream(case.seed, "spot checks").permutation(len(self.candidates)).tolist()
         self._spot_checks = [index for index in shuffled if index not in leaders][:_SPOT_CHECKS]
         wanted, rounds = sorted(leaders) + self._spot_checks, self._rounds()
         while wanted:
             self._measure(rounds, wanted)
             wanted = self._unverified(_LEADERS)
 
+    def _passing(self, gains: Gains) -> list[int]:
+        indices: list[int] = gains.order[gains.clears[gains.order]].tolist()
+        return indices[:MOST_NEURONS] if self.case.kind is Kind.NEURONS else indices
+
     def _unverified(self, depth: int) -> list[int]:
         gains = self.gains()
-        wanted = gains.clears.copy()
-        wanted[gains.order[:depth]] = True
-        indices: list[int] = np.flatnonzero(wanted & ~self.exact).tolist()
-        return indices
+        return sorted(i for i in {*self._passing(gains), *gains.order[:depth].tolist()} if not self.exact[i])
 
     def _rounds(self) -> sweep.Rounds:
-        return sweep.Rounds(
-            self._runner, self._examples, [ablate(self._runner.model.heads, self._replacement)]
-        )
+        case = self.case
+        layers = [Target(*point) for point in case.ablations]
+        return sweep.Rounds(case.runner, case.searched, [case.without([*layers, *case.primary])])
 
     def _measure(self, rounds: sweep.Rounds, indices: list[int]) -> None:
-        edits = [ablate([self.candidates[index]], self._replacement) for index in indices]
-        trials = [Trial(edit, base) for base in (INTACT, self._base) for edit in edits]
-        stage = self._progress.at(f"Measuring {len(indices)} head{'s' * (len(indices) > 1)} exactly")
-        values = rounds.measure([*trials, Trial(INTACT), Trial(self._base)], stage)
+        case = self.case
+        edits, base = (
+            [case.without([self.candidates[index]]) for index in indices],
+            case.without(case.primary),
+        )
+        trials = [Trial(edit, own) for own in (INTACT, base) for edit in edits]
+        stage = case.progress.at(f"Measuring {len(indices):,} {case.noun}{'s' * (len(indices) > 1)} exactly")
+        values = rounds.measure([*trials, Trial(INTACT), Trial(base)], stage)
         check_finite(values.energy)
         shape = (2, len(indices), -1)
         self.energies[:, indices] = values.energy[:-2].reshape(shape)
@@ -115,16 +126,15 @@ class Search:
         self.exact[indices] = True
         self.states = Measurements(values.energy[-2:], values.metric[-2:], values.correct[-2:])
 
-    def opposing(self) -> set[Head]:
-        """Measured heads whose removal, once the primaries are gone, clearly helps the answer."""
-        if self._examples[0].metric is Metric.KL:
-            return set()
-        measured = np.flatnonzero(self.exact)
-        _, low, _ = self.bootstrap.summarise(self.effects[1, measured])
-        return {self.candidates[index] for index in measured[low > 0]}
+    def opposing(self, indices: list[int]) -> list[int]:
+        """Of these measured candidates, those whose removal clearly helps once the primaries are gone."""
+        if self.case.metric is Metric.KL:
+            return []
+        _, low, _ = self.bootstrap.summarise(self.effects[1, indices])
+        return [index for index, least in zip(indices, low, strict=True) if least > 0]
 
     def agreement(self) -> pd.DataFrame | None:
-        """The screen's estimate beside the exact value, for each verified head. None without a screen."""
+        """The screen's estimate beside the exact value, for each verified unit. None without a screen."""
         if self._estimates is None:
             return None
         verified = np.flatnonzero(self.exact)
@@ -142,7 +152,7 @@ class Search:
 
 
 def summarise_agreement(table: pd.DataFrame) -> dict[str, float | int]:
-    """By what factor the screen was off, for the median verified head: in energy, and in the ratio."""
+    """By what factor the screen was off, for the median verified unit: in energy, and in the ratio."""
     exact = table[["single", "conditional"]].to_numpy()
     errors = np.log(
         (table[["single_estimate", "conditional_estimate"]].to_numpy() + ROUNDING) / (exact + ROUNDING)

@@ -1,0 +1,55 @@
+"""`lesion reproduce`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lesion.cli import common
+from lesion.errors import LesionError
+from lesion.methods import options
+from lesion.papers import PAPERS
+
+if TYPE_CHECKING:
+    from lesion.engine.model import Model
+
+
+def reproduce(
+    name: Annotated[str, typer.Argument(metavar="NAME", help=f"What to reproduce: {' or '.join(PAPERS)}.")],
+    full: Annotated[
+        bool, typer.Option("--full", help="Run at the paper's size, which takes hours on a CPU.")
+    ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Run what applies on this model instead of the paper's."),
+    ] = None,
+    text: common.Text = None,
+    eval_text: common.EvalText = None,
+    text_column: common.TextColumn = None,
+    out: common.Out = None,
+    overwrite: common.Overwrite = False,
+    seed: common.Seed = 0,
+    device: common.Device = "cpu",
+    dtype: common.Dtype = "float32",
+    trust_remote_code: common.TrustRemoteCode = False,
+    json: common.Json = False,
+) -> None:
+    """Run a paper's protocol, and check each figure that it reports."""
+    from lesion.data.corpus import read_texts
+
+    options.check_choice("reproduction", name, PAPERS)
+    options.check_shared(seed=seed)
+    if name != "pruning" and (text, eval_text, text_column) != (None, None, None):
+        raise LesionError(
+            f"The {name} protocol uses no text. Leave out --text, --eval-text and --text-column."
+        )
+    corpora = read_texts(text, eval_text, text_column, None)
+    common.check_out(out, overwrite, ["claims", "measurements"])
+
+    from lesion.papers.protocol import Run
+    from lesion.papers.run import reproduce
+
+    def load(which: str) -> "Model":
+        return common.load_model(which, device, dtype, trust_remote_code)
+
+    result = reproduce(name, Run(load, model, full, seed, corpora, text_column))
+    common.deliver(result, out, overwrite=overwrite, as_json=json)

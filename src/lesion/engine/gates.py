@@ -1,0 +1,100 @@
+"""Passes whose logits can be differentiated with respect to ablating each head, neuron or MLP.
+
+Each unit of each example gets a gate g, and outputs `a + g · (replacement − a)`. At g = 0 the pass is
+unchanged, and the gradient with respect to g estimates the effect of going to g = 1, the ablation.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lesion.data.examples import Example
+from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine.edits import Edits, Replacement, Resample, points_with
+from lesion.engine.layout import Block, pack, unshared
+from lesion.engine.model import Model
+from lesion.engine.replacements import Replacer
+from lesion.engine.runner import START, Runner, Trace
+from lesion.progress import Progress
+from lesion.targets import Kind, Point
+
+Ablations = Mapping[Point, Replacement]
+"""What replaces the units of each layer, in order. The points are all heads, all neurons or all MLPs."""
+
+
+def every(model: Model, kind: Kind, replacement: Replacement) -> Ablations:
+    return dict.fromkeys(model.points(kind), replacement)
+
+
+def count_units(model: Model, point: Point) -> int:
+    return 1 if point.kind is Kind.MLP_OUT else model.anatomy.shape(point)[0]
+
+
+def graph_blocks(
+    runner: Runner, examples: Sequence[Example], progress: Progress, kept: Collection[Point] = ()
+) -> Iterator[tuple[list[int], Block]]:
+    """Blocks that leave room for a backward pass, each with its indices into `examples`."""
+    blocks = split_blocks(runner, examples, gradients=True, kept=kept)
+    for indices in progress.track(blocks, len(blocks)):
+        release_memory()
+        # A shared token would mix the gradients of the examples that share it.
+        yield indices, pack([examples[i] for i in indices], runner.model.device, unshared)
+
+
+class Gated:
+    """Passes over one block, under no edits or under `edits`."""
+
+    def __init__(self, runner: Runner, block: Block, ablations: Ablations, edits: Edits) -> None:
+        model = runner.model
+        self._runner, self._block, self._ablations, self._trace = runner, block, ablations, Trace()
+        donated = points_with(edits, Resample) | {p for p, own in ablations.items() if own == Resample()}
+        self._replacer = Replacer(runner, block, donated)
+        self.gates = [
+            torch.zeros(len(block.examples), count_units(model, p), device=model.device, requires_grad=True)
+            for p in ablations
+        ]
+        """[B, units] for each layer."""
+        self.outputs: dict[int, Tensor] = {}
+        """[N, width] each block's output in the last pass that was kept."""
+
+    def forward(self, edits: Edits, *, start: Point = START, direct: bool = False) -> Tensor:
+        """A pass from `start` on reuses the last one's earlier layers, and their graph."""
+        return self._forward(edits, self.gates, start=start, direct=direct, keep=True)
+
+    def partway(self, edits: Edits, point: Point, share: float) -> tuple[Tensor, Tensor]:
+        """The last pass again with one layer's gates at `share`: its logits, and those gates."""
+        gates = [gate.detach() for gate in self.gates]
+        gates[point.layer] = torch.full_like(gates[point.layer], share, requires_grad=True)
+        return self._forward(edits, gates, start=point, direct=False, keep=False), gates[point.layer]
+
+    def _forward(
+        self, edits: Edits, gates: list[Tensor], *, start: Point, direct: bool, keep: bool
+    ) -> Tensor:
+        taps = self._replacer.taps(edits)
+        for point, gate in zip(self._ablations, gates, strict=True):
+            # Gates come first, so that an edit which mixes units passes their effect on.
+            taps.edits[point].insert(0, partial(self._gate, point, gate))
+            if keep:
+                taps.edits[Point(point.layer, Kind.RESID_POST)].append(partial(self._note, point.layer))
+        with torch.enable_grad():
+            return self._runner.forward(
+                self._block, taps, trace=self._trace, start=start, direct=direct, keep=keep
+            )
+
+    def _gate(self, point: Point, gate: Tensor, values: Tensor, nodes: Tensor | None) -> Tensor:
+        step = self._replacer.values(self._ablations[point], point, values.detach(), nodes) - values.detach()
+        shares = gate[self._block.owners if nodes is None else self._block.owners[nodes]]
+        return values + ((shares[..., None] if values.ndim == 3 else shares) * step).to(values.dtype)
+
+    def _note(self, layer: int, values: Tensor, nodes: Tensor | None) -> Tensor:
+        self.outputs[layer] = values
+        return values
+
+
+def by_unit(slopes: Sequence[Tensor]) -> NDArray[np.float64]:
+    """[B, units] for each layer → [all units, B]."""
+    return torch.cat(list(slopes), dim=1).T.cpu().double().numpy()

@@ -1,0 +1,45 @@
+"""Text of the model's own, for when the user gives none."""
+
+import hashlib
+import json
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from lesion.data.examples import Example, Tokens
+from lesion.engine.edits import INTACT
+from lesion.engine.generation import Decoding, generate
+from lesion.engine.runner import Runner
+from lesion.progress import Progress
+
+
+def own_text(runner: Runner, length: int, count: int, seed: int, progress: Progress) -> list[Tokens]:
+    """Windows sampled at temperature 1 from the start of a document. Those of a loaded model are cached."""
+    model = runner.model
+    starts = (model.tokenizer.bos_token_id, model.tokenizer.eos_token_id, 0)
+    start = next(token for token in starts if token is not None and token < model.anatomy.vocabulary)
+    path = None
+    # Hooks and adapters can change a wrapped model in ways that no hash of it would show.
+    if not model.wrapped:
+        identity = json.dumps(
+            [model.describe(), model.hf_model.config.to_json_string(), start, length, count, seed]
+        )
+        path = Path(
+            constants.HF_ASSETS_CACHE, "lesion", hashlib.sha256(identity.encode()).hexdigest() + ".json"
+        )
+        with suppress(OSError, ValueError, TypeError):
+            kept = [tuple(map(int, window)) for window in json.loads(path.read_bytes())]
+            if [len(window) for window in kept] == [length] * count:
+                return kept
+
+    examples = [Example(row, (start,)) for row in range(count)]
+    made = generate(runner, examples, INTACT, Decoding(length - 1, temperature=1.0, seed=seed), progress)
+    sampled = [(start, *tokens) for tokens in made]
+    if path is not None:
+        with suppress(OSError):  # A cache that cannot be written costs only time.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (draft := path.with_suffix(f".{uuid.uuid4().hex}")).write_text(json.dumps(sampled))
+            draft.replace(path)
+    return sampled

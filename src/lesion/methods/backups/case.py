@@ -1,0 +1,85 @@
+"""What the search and every check share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lesion.data.examples import Example, Metric
+from lesion.engine import gates, sweep
+from lesion.engine.edits import Edits, Replacement, ablate
+from lesion.engine.runner import Runner
+from lesion.engine.work import Measurements, Trial
+from lesion.methods.study import check_finite
+from lesion.progress import SILENT, Progress
+from lesion.stats.bootstrap import Bootstrap
+from lesion.targets import NOUNS, Kind, Target
+
+
+@dataclass(frozen=True)
+class Case:
+    runner: Runner
+    searched: Sequence[Example]
+    held_out: Sequence[Example]
+    primary: list[Target]
+    kind: Kind
+    """Of the candidates."""
+    replacement: Replacement
+    seed: int
+    progress: Progress = SILENT
+
+    @property
+    def noun(self) -> str:
+        return NOUNS[self.kind]
+
+    @property
+    def metric(self) -> Metric:
+        return self.searched[0].metric
+
+    @property
+    def ablations(self) -> gates.Ablations:
+        return gates.every(self.runner.model, self.kind, self.replacement)
+
+    @cached_property
+    def candidates(self) -> list[Target]:
+        """Every unit of the kind, except the primaries and what holds one or lies inside one."""
+        primary = set(self.primary)
+        shared = {unit.layer for unit in primary if {unit.kind, self.kind} == {Kind.MLP_OUT, Kind.NEURONS}}
+        return [u for u in self.runner.model.units(self.kind) if u not in primary and u.layer not in shared]
+
+    @property
+    def is_candidate(self) -> NDArray[np.bool_]:
+        """[all units of the kind]."""
+        candidates = set(self.candidates)
+        return np.array([unit in candidates for unit in self.runner.model.units(self.kind)])
+
+    @property
+    def bootstrap(self) -> Bootstrap:
+        """Over the held-out prompts."""
+        return Bootstrap([example.row for example in self.held_out], self.seed)
+
+    def without(self, units: Sequence[Target]) -> Edits:
+        return ablate(units, self.replacement)
+
+    def measure(self, edit_sets: Sequence[Edits], stage: str) -> Measurements:
+        """[edit sets, held-out prompts]."""
+        trials = [Trial(edits) for edits in edit_sets]
+        values = sweep.measure(self.runner, self.held_out, trials, self.progress.at(stage))
+        check_finite(values.metric)
+        return values
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one analysis adds to the result."""
+
+    summary: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def __or__(self, other: "Part") -> "Part":
+        return Part(self.summary | other.summary, self.tables | other.tables, self.warnings + other.warnings)

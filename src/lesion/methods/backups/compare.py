@@ -1,0 +1,106 @@
+"""The paper's baselines beside our ranking."""
+
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from lesion.engine import activity, gradients
+from lesion.engine.edits import INTACT
+from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.scoring import ROUNDING
+from lesion.methods.backups.search import Search
+from lesion.methods.study import check_finite
+from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.seeds import stream
+from lesion.targets import Target
+
+_HITS = 20
+# With no backups named, each method's top set has this size.
+_TOP = 8
+
+
+def baseline_scores(search: Search) -> dict[str, Floats]:
+    """[candidates] by method. Higher means more like a backup."""
+    case, (single, conditional) = search.case, search.energies.mean(-1)
+    intact, ablated = (_attributions(case, removed) for removed in ([], case.primary))
+    together = activity.correlations(case.runner, case.searched, case.kind, case.primary)
+    return {
+        "gain": np.exp(search.gains().logs.mean(1)),
+        "growth": conditional - single,
+        "ratio": (conditional + ROUNDING) / (single + ROUNDING),
+        "single": single,
+        **intact,
+        **{f"{name}_growth": ablated[name] - intact[name] for name in intact},
+        "co_activation": np.abs(together[case.is_candidate]).mean(1),
+        "depth": np.array([float(unit.layer) for unit in case.candidates]),
+    }
+
+
+def _attributions(case: Case, removed: list[Target]) -> dict[str, Floats]:
+    stage = case.progress.at("Scoring the baselines" + " without the primaries" * bool(removed))
+    found = gradients.attribution_scores(
+        case.runner, case.searched, case.without(removed), case.ablations, stage
+    )
+    check_finite(found)
+    patching, integrated, dropped = found[:, case.is_candidate]
+    return {
+        "atp": np.abs(patching).mean(1),
+        "eap_ig": np.abs(integrated.mean(1)),
+        "grad_drop": dropped.mean(1),
+    }
+
+
+def compare_methods(search: Search, backups: list[Target], known: list[Target] | None) -> Part:
+    case, scores = search.case, baseline_scores(search)
+    size, ties = len(backups) or _TOP, stream(case.seed, "ties").random(len(case.candidates))
+    tops = [[case.candidates[i] for i in np.lexsort((ties, -own))[:size]] for own in scores.values()]
+    table = pd.DataFrame({"method": list(scores)}).assign(
+        top=[" ".join(map(str, top)) for top in tops], overlap=[len(set(top) & set(backups)) for top in tops]
+    )
+    if len(case.held_out) > 1:
+        table = table.assign(**_knock_outs(case, tops))
+    by_unit = pd.DataFrame({"unit": list(map(str, case.candidates))} | scores | {"exact": search.exact})
+    tables = {"baselines": by_unit.sort_values("gain", ascending=False, kind="stable", ignore_index=True)}
+    aucs = None
+    if known is not None:
+        columns, tables["paired_tests"] = _against(case, scores, known)
+        table, aucs = table.assign(**columns), dict(zip(scores, columns["auc"].tolist(), strict=True))
+    return Part({"comparison": {"n_top": len(tops[0]), "auc": aucs}}, {"comparison": table} | tables)
+
+
+def _knock_outs(case: Case, tops: list[list[Target]]) -> dict[str, Floats]:
+    """Each top set's damage without the primaries, and how much of that it does not do with them."""
+    removed = [
+        base | own for base in (INTACT, case.without(case.primary)) for own in map(case.without, [[], *tops])
+    ]
+    metric = case.measure(removed, "Knocking out each method's leaders").metric.reshape(2, 1 + len(tops), -1)
+    alone, after = case.metric.better * (metric[:, :1] - metric[:, 1:])
+    columns = {}
+    for name, values in (("damage", after), ("interaction", after - alone)):
+        columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = case.bootstrap.summarise(values)
+    return columns
+
+
+def _against(
+    case: Case, scores: dict[str, Floats], known: list[Target]
+) -> tuple[dict[str, Floats], pd.DataFrame]:
+    """Each method's accuracy, and a test of each pair. The known units are the sample."""
+    from lesion.stats import ranking  # scikit-learn takes a second to import.
+
+    chosen = set(known)
+    truth = np.array([unit in chosen for unit in case.candidates])
+    placed = {name: ranking.placements(own, truth) for name, own in scores.items()}
+    auc, low, high = Bootstrap(range(len(known)), case.seed).summarise(np.array(list(placed.values())))
+    columns = {
+        "auc": auc,
+        "auc_low": low,
+        "auc_high": high,
+        "average_precision": np.array([ranking.average_precision(own, truth) for own in scores.values()]),
+        "hits_at_20": np.array([ranking.hits(own, truth, _HITS) for own in scores.values()]),
+    }
+    tests = [
+        (a, b, float(np.mean(placed[a] - placed[b])), ranking.paired_p(placed[a] - placed[b], case.seed))
+        for a, b in combinations(scores, 2)
+    ]
+    return columns, pd.DataFrame(tests, columns=["method", "other", "auc_difference", "p"])

@@ -1,0 +1,75 @@
+"""What the search itself adds to the result."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lesion.engine import sweep
+from lesion.engine.edits import INTACT
+from lesion.engine.work import Trial
+from lesion.methods.backups.case import Part
+from lesion.methods.backups.scoring import Gains, score_columns
+from lesion.methods.backups.search import Search, summarise_agreement
+from lesion.methods.study import Study, check_finite
+
+# The per-prompt energies of this many leading neurons are kept.
+_KEPT = 2048
+
+
+def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Part:
+    case, named = search.case, search.named(gains)
+    states = sweep.measure(case.runner, case.held_out, [Trial(INTACT), Trial(case.without(case.primary))])
+    by_row = np.argsort([example.row for example in study.search + study.held_out])
+    values = np.hstack([search.states.metric, states.metric])[:, by_row]
+    accuracy = np.hstack([search.states.correct, states.correct]).mean(1)
+    check_finite(values)
+    agreement = search.agreement()
+    summary = {
+        "backups": [str(search.candidates[index]) for index in named],
+        "opposing": [str(search.candidates[index]) for index in search.opposing(named)],
+        "primary": [str(unit) for unit in case.primary],
+        "metric": study.metric.value,
+        "metric_clean": float(values[0].mean()),
+        "metric_without_primary": float(values[1].mean()),
+        "accuracy_clean": float(accuracy[0]),
+        "accuracy_without_primary": float(accuracy[1]),
+        "n_prompts": len(study.source.prompts),
+        "n_held_out": len(study.held_out),
+        "primary_energy": search.primary_energy,
+        "energy_floor": gains.floor,
+        "typical_ratio": gains.typical,
+        "gain_threshold": gains.threshold,
+        "outlier_gain": gains.ordinary,
+        "screen": None if agreement is None else summarise_agreement(agreement),
+    }
+    prompts = study.table(keep_text=keep_text).assign(
+        metric_clean=values[0], metric_without_primary=values[1]
+    )
+    tables = {"scores": _scores(search, gains), "prompts": prompts}
+    return Part(summary, tables | ({} if agreement is None else {"screen": agreement}))
+
+
+def arrays(search: Search, gains: Gains, units: str) -> dict[str, NDArray[Any]]:
+    order = gains.order[:_KEPT] if units == "neurons" else gains.order
+    return {
+        "single": search.energies[0, order],
+        "conditional": search.energies[1, order],
+        units: np.array([(unit.layer, unit.index or 0) for unit in search.candidates])[order],
+        "rows": np.array([example.row for example in search.case.searched], dtype=np.int64),
+    }
+
+
+def _scores(search: Search, gains: Gains) -> pd.DataFrame:
+    """One row a candidate, best first."""
+    table = score_columns(search.energies[0], search.energies[1], gains, search.bootstrap).assign(
+        unit=[str(unit) for unit in search.candidates],
+        rank=np.argsort(gains.order) + 1,
+        exact=search.exact,
+        backup=np.isin(np.arange(len(search.candidates)), search.named(gains)),
+        effect_single=search.effects[0].mean(1),
+        effect_conditional=search.effects[1].mean(1),
+    )
+    first = ["unit", "rank", "single", "conditional", "growth", "ratio", "exact", "gain", "backup"]
+    return table[first + [name for name in table if name not in first]].sort_values("rank", ignore_index=True)

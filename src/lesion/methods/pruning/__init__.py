@@ -1,0 +1,1 @@
+"""`lesion prune`: remove the heads that matter least, given those already gone."""

@@ -1,0 +1,53 @@
+"""Held-out perplexity against sparsity, for each order of removal."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from lesion.data.examples import Tokens
+from lesion.engine.edits import INTACT
+from lesion.engine.likelihood import losses
+from lesion.engine.runner import Runner
+from lesion.methods.pruning.compensation import Compensation
+from lesion.methods.study import check_finite
+from lesion.progress import Progress
+from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.targets import Target
+
+OURS = "sequential"
+_POINTS = 3
+
+
+class Curves:
+    def __init__(self, runner: Runner, windows: Sequence[Tokens], count: int, progress: Progress) -> None:
+        """`count` is the most heads that are removed."""
+        self._runner, self._windows, self._progress = runner, windows, progress
+        self._counts = sorted({max(1, round(count * point / _POINTS)) for point in range(1, _POINTS + 1)})
+        self.dense = losses(runner, windows, [INTACT], progress.at("Measuring the dense model"))[0]
+        """[windows] in nats a token."""
+        check_finite(self.dense)
+        self.losses: dict[tuple[str, str, int], Floats] = {}
+        """[windows] by method, compensation and number of heads removed."""
+
+    def add(self, method: str, compensation: Compensation, order: Sequence[Target]) -> None:
+        stage = self._progress.at(f"Measuring {method} pruning, compensation {compensation.name}")
+        edit_sets = [compensation.edits(order[:count]) for count in self._counts]
+        found = losses(self._runner, self._windows, edit_sets, stage)
+        check_finite(found)
+        self.losses |= {
+            (method, compensation.name, n): own for n, own in zip(self._counts, found, strict=True)
+        }
+
+    def table(self, seed: int) -> pd.DataFrame:
+        """A row for each of `losses`. Ratios are of perplexities, with intervals paired by window."""
+        table = pd.DataFrame(list(self.losses), columns=["method", "compensation", "n_removed"])
+        values = np.array(list(self.losses.values()))
+        ours = np.array([self.losses[OURS, compensation, count] for _, compensation, count in self.losses])
+        table["sparsity"] = table["n_removed"] / len(self._runner.model.heads)
+        table["perplexity"] = np.exp(values.mean(1))
+        bootstrap = Bootstrap(range(len(self._windows)), seed)
+        for name, reference in (("ratio", self.dense), ("over_sequential", ours)):
+            ends = np.exp(bootstrap.summarise(values - reference))
+            table[name], table[f"{name}_low"], table[f"{name}_high"] = ends
+        return table

@@ -1,0 +1,70 @@
+"""Head pruning by conditional co-ablation."""
+
+import math
+
+from lesion import prune
+from lesion.engine.model import Model
+from lesion.papers.claims import Claim, above, near
+from lesion.papers.protocol import GPT2, Run
+
+PAPER = "Gong et al. (arXiv 2607.01940)"
+_REPORTED = {
+    "sequential": 1.68,
+    "one-shot": 2.35,
+    "taylor": 4.2,
+    "magnitude": 5.2,
+    "wanda": 7.0,
+    "random": 7.8,
+}
+# The paper goes up to 7 billion weights. These stand for its larger sizes.
+_LARGER = ("EleutherAI/pythia-1.4b", "Qwen/Qwen2.5-7B")
+_TEXT = "--text WIKITEXT_VALID --eval-text WIKITEXT_TEST"
+
+
+def claims(run: Run) -> list[Claim]:
+    """Ratios are perplexity without half of the heads over the dense model's."""
+    rows = [
+        near(f"{GPT2} {method} none", f"GPT-2, perplexity ratio, {method}", value, flags=_TEXT)
+        for method, value in _REPORTED.items()
+    ]
+    text = "GPT-2, perplexity ratio, sequential with a refit (the paper has none): at most the paper's"
+    rows.append(Claim(f"{GPT2} sequential refit", text, 1.68, (-math.inf, 1.68), _TEXT))
+    for name in dict.fromkeys([GPT2, *_LARGER, run.model or GPT2]):
+        text = f"{name}, the best baseline's perplexity over sequential's: above 1"
+        rows.append(above(f"{name} margin", text, 1, "" if name == GPT2 else f"--model {name}"))
+    return rows
+
+
+def measure(run: Run) -> None:
+    _measure(run, run.model or GPT2, run.load(run.model or GPT2))
+    for name, model in run.available(_LARGER if run.full and not run.model else ()):
+        _measure(run, name, model)
+    if not run.texts:
+        run.log.warnings.append(
+            "The reported ratios need real text, such as WikiText-2, and were not judged."
+        )
+
+
+def _measure(run: Run, name: str, model: Model) -> None:
+    count = 256 if run.full else 64
+    result = prune(
+        model,
+        run.texts.get("text"),
+        eval_text=run.texts.get("eval_text"),
+        windows=count,
+        eval_windows=count,
+        seed=run.seed,
+        progress=run.progress.shown,
+    )
+    run.log.warnings.extend(result.warnings)
+    run.log.add(f"{name} dense perplexity", run.seed, result.summary["perplexity_dense"])
+    curve = result.tables["curve"]
+    last = curve[curve["n_removed"] == len(result.summary["removed"])]
+    for row in last.to_dict("records"):
+        key = f"{name} {row['method']} {row['compensation']}" + " (own text)" * (not run.texts)
+        run.log.add(key, run.seed, row["ratio"], row["ratio_low"], row["ratio_high"])
+    rivals = last[(last["compensation"] == "none") & (last["method"] != "sequential")]
+    best = rivals.sort_values("ratio").iloc[0]
+    run.log.add(
+        f"{name} margin", run.seed, *best[["over_sequential", "over_sequential_low", "over_sequential_high"]]
+    )
