@@ -1,8 +1,15 @@
 import pytest
+from huggingface_hub import constants
 
 import lesion
 from lesion.cli import main
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keep the text that test models sample out of the user's cache."""
+    constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import lesion
+from lesion.methods.backups.request import table_names
 from lesion.papers.planted import key_prompts, planted_model
 from lesion.report.repeat import command
 
@@ -40,6 +41,35 @@ def test_the_reports_command_repeats_the_result(backups, cli):
     first = lesion.load_result("a")
     assert (status, json.loads(out)) == (0, first.summary)
     assert first.summary["primary"] == ["L2H0", "L1H1"]
+    assert cli(*shlex.split(command(first))[1:], "--out", "b")[0] == 0
+    assert Path("a/result.json").read_bytes() == Path("b/result.json").read_bytes()
+
+
+def test_the_reports_command_repeats_every_analysis(backups, cli):
+    options = [
+        "--primary",
+        "L2H0",
+        "--units",
+        "mlps",
+        "--known",
+        "L5MLP",
+        "--synergy",
+        "found",
+        "--until-gone",
+    ]
+    options += [
+        "--positions",
+        "all",
+        "--top-logits",
+        "9",
+        "--text",
+        "my prompts.csv",
+        "--text-column",
+        "prompt",
+    ]
+    assert backups(*options, "--out", "a")[0] == 0
+    first = lesion.load_result("a")
+    assert set(first.tables) <= set(table_names(True, True, True))
     assert cli(*shlex.split(command(first))[1:], "--out", "b")[0] == 0
     assert Path("a/result.json").read_bytes() == Path("b/result.json").read_bytes()
 

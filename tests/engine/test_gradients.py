@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -6,9 +7,11 @@ import pytest
 import torch
 
 import lesion
-from lesion.engine import gates, gradients
-from lesion.engine.edits import INTACT, Resample, Zero, ablate
+from lesion.data.examples import Reading
+from lesion.engine import gates, gradients, plain
+from lesion.engine.edits import INTACT, Affine, Resample, Zero, ablate
 from lesion.engine.runner import running
+from lesion.engine.work import Trial
 from lesion.papers.planted import word_tokenizer
 from lesion.targets import Kind
 from lesion.units import Head
@@ -90,3 +93,63 @@ def test_direct_effects_equal_the_slope_of_the_logit_difference_along_each_heads
             runner, [example], gates.every(model, Kind.HEADS, Zero()), direct=True
         )
     np.testing.assert_allclose(found[..., 0], torch.cat(expected), atol=1e-5)
+
+
+def hooked_score(model, example, kind, scales, cut=None):
+    """The logit difference with each unit scaled by `scales[layer, unit]`, and one block's gradient cut."""
+
+    def scale(layer, values):
+        return (values.unflatten(-1, (scales.shape[1], -1)) * scales[layer, :, None]).flatten(-2)
+
+    with ExitStack() as stack:
+        for i, block in enumerate(model.hf_model.transformer.h):
+            if kind is Kind.MLP_OUT:
+                stack.enter_context(block.mlp.register_forward_hook(lambda _, __, y, i=i: scale(i, y)))
+            else:
+                module = block.attn.c_proj if kind is Kind.HEADS else block.mlp.c_proj
+                stack.enter_context(module.register_forward_pre_hook(lambda _, x, i=i: scale(i, x[0])))
+            if i == cut:
+                stack.enter_context(block.register_forward_hook(lambda _, x, y: x[0] + (y - x[0]).detach()))
+        logits = model.hf_model(torch.tensor([example.context])).logits[0, -1]
+    return logits[3] - logits[4]
+
+
+@pytest.mark.parametrize("kind", [Kind.HEADS, Kind.NEURONS, Kind.MLP_OUT])
+def test_the_gradient_baselines_match_their_definitions_by_plain_hooks(kind):
+    model = tiny.model("gpt2")
+    examples = [replace(e, answers=((3,),), wrong_answers=((4,),)) for e in tiny.examples(2, seed=1)]
+    units = model.units(kind)
+    removed = units[len(units) // 4]
+    with running(model) as runner:
+        ablations, base = gates.every(model, kind, Zero()), ablate([removed], Zero())
+        found = gradients.attribution_scores(runner, examples, base, ablations)
+        np.testing.assert_allclose(
+            gradients.estimate_slopes(runner, examples, ablations, base=base), found[0]
+        )
+
+    kept = torch.ones(4, len(units) // 4)
+    kept[1, 0] = 0
+
+    def slope(example, layer=0, share=1.0, cut=None):
+        scales = torch.ones_like(kept)
+        scales[layer] = share
+        score = hooked_score(model, example, kind, scales.requires_grad_() * kept, cut)
+        return -torch.autograd.grad(score, scales)[0]
+
+    for column, example in enumerate(examples):
+        integrated = [sum(slope(example, i, step / 5)[i] for step in range(1, 6)) / 5 for i in range(4)]
+        dropped = sum(slope(example, cut=cut).abs() for cut in range(4)) / 3
+        expected = torch.stack([slope(example), torch.stack(integrated), dropped]).flatten(1)
+        np.testing.assert_allclose(found[..., column], expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("reading", [Reading(), Reading("all"), Reading("earlier", 5)])
+def test_the_screen_of_neurons_matches_a_small_exact_edit_at_any_reading(reading):
+    model = tiny.model("llama")
+    examples = [replace(example, reading=reading) for example in tiny.examples(2, seed=1, answers=0)]
+    small, units = Affine(0.98), model.units(Kind.NEURONS)
+    with running(model) as runner:
+        ablations = gates.every(model, Kind.NEURONS, small)
+        found = gradients.estimate_energies(runner, examples, [INTACT], ablations, draws=400, seed=0)
+    exact = plain.measure(model, examples, [Trial(ablate([unit], small)) for unit in units[::23]])
+    np.testing.assert_allclose(found[0, ::23], exact.energy, rtol=0.3, atol=1e-10)

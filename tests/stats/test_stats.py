@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.metrics import roc_auc_score
 
+from lesion.stats import ranking
 from lesion.stats.bootstrap import Bootstrap
 from lesion.stats.controls import matched_units
 from lesion.stats.outliers import outlier_level
@@ -44,3 +46,16 @@ def test_controls_overflow_to_the_nearest_layer_and_say_so():
     for seed in range(5):
         chosen, mismatched = matched_units(parse_units("5.0 5.1 4.2"), pool, np.random.default_rng(seed))
         assert (chosen, mismatched) == (parse_units("4.0 4.1 5.3"), 1)
+
+
+def test_ranking_measures_with_ties():
+    rng = np.random.default_rng(0)
+    scores, known = rng.integers(6, size=40).astype(float), rng.random(40) < 0.3
+    assert ranking.placements(scores, known).mean() == pytest.approx(roc_auc_score(known, scores))
+    shuffles = [known[np.lexsort((rng.random(40), -scores))[:10]].sum() for _ in range(4000)]
+    assert ranking.hits(scores, known, 10) == pytest.approx(np.mean(shuffles), abs=0.05)
+
+
+def test_the_paired_test_counts_sign_patterns():
+    assert ranking.paired_p(np.arange(1.0, 9.0), 0) == pytest.approx(2 / 2**8)
+    assert ranking.paired_p(np.array([1.0, -1.0, 2.0, -2.0]), 0) == ranking.paired_p(np.zeros(5), 0) == 1

@@ -70,8 +70,8 @@ def _removal(removal: dict[str, Any], metric: str) -> str:
     text = f"The behaviour outlasts {rounds} ({removal['stopped']}): removing {join(units)} leaves {left}."
     if removal["gone"]:
         text = f"After {rounds}, removing {join(units)} ends the behaviour, leaving {left}."
-    if direct := removal["not_backups"]:
-        text += f" Backups were not enough: {join(direct)} had to be added for writing the answer anyway."
+    if direct := removal["by_direct_effect"]:
+        text += f" Growth alone did not get there: direct effect on the answer added {join(direct)}."
     return text
 
 

@@ -25,8 +25,8 @@ _RANDOM_SETS = 20
 def remove_behaviour(search: Search, collateral: Collateral, *, exact: bool, min_gain: float) -> Part:
     """The primaries and the fewest added units that were found to end the behaviour.
 
-    Once nothing grows, what is left of the behaviour never depended on the primaries. Later rounds then
-    add the units that still write the answer, and are labelled so.
+    Once nothing grows, the rest comes from units that never depended on the primaries, or that cover for
+    each other completely. Later rounds then add whatever still writes the answer, and are labelled so.
     """
     case, added, by = search.case, list[Target](), "growth"
     states, direct = _States(case), list[Target]()
@@ -57,7 +57,7 @@ def remove_behaviour(search: Search, collateral: Collateral, *, exact: bool, min
         "unneeded": [str(unit) for unit in added if unit not in needed],
         "gone": stopped is None,
         "stopped": stopped,
-        "not_backups": [str(unit) for unit in needed if unit in direct],
+        "by_direct_effect": [str(unit) for unit in needed if unit in direct],
         "n_rounds": len(rounds) - 1,
     }
     return _check(case, needed, summary, collateral) | Part(tables={"rounds": pd.DataFrame(rounds)})

@@ -1,0 +1,182 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LinearRegression
+from transformers import AutoModelForCausalLM
+
+import lesion
+from lesion.engine.activity import Spread
+from lesion.methods.pruning import compensation
+from lesion.papers.planted import WORDS, key_prompts, planted_model, word_tokenizer
+from lesion.report.repeat import command
+from lesion.targets import parse_units
+from tests import tiny
+
+
+def documents(n, seed=0):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(WORDS[3:], 16)) for _ in range(n)]
+
+
+def prune(model, text=None, **options):
+    defaults = {"length": 16, "windows": 32, "eval_windows": 8, "baselines": False, "progress": False}
+    return lesion.prune(model, documents(48) if text is None else text, **defaults | options)
+
+
+def perplexity(network, texts):
+    ids = torch.tensor([word_tokenizer().encode(text) for text in texts])
+    return network(ids, labels=ids).loss.exp().item()
+
+
+@pytest.mark.parametrize(
+    ("family", "how"),
+    [
+        *((family, "refit") for family in tiny.FAMILIES),
+        ("gpt2", "mean"),
+        ("gpt_neox", "mean"),
+        ("llama", "none"),
+    ],
+)
+def test_plain_transformers_loads_the_pruned_model_and_gives_its_perplexity(family, how, tmp_path):
+    model, held_out = tiny.model(family), documents(8, seed=1)
+    before = copy.deepcopy(model.hf_model.state_dict())
+    result = prune(model, eval_text=held_out, compensation=how, sparsity=0.25)
+    folder = result.save(tmp_path / "r") / "model"
+    saved = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    assert result.summary["perplexity_pruned"] == pytest.approx(perplexity(saved, held_out), rel=1e-4)
+    assert result.summary["perplexity_dense"] == pytest.approx(perplexity(model.hf_model, held_out), rel=1e-4)
+    torch.testing.assert_close(model.hf_model.state_dict(), before, rtol=0, atol=0)
+
+    removed, pruned = result.summary["removed"], lesion.wrap(saved, word_tokenizer())
+    assert len(set(removed)) == 4
+    noise = lesion.Edit.scale(removed, 100)
+    assert lesion.run(pruned, held_out, edits=[noise]).logits.equal(lesion.run(pruned, held_out).logits)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_refit_is_least_squares_and_predicts_the_next_removal(family, monkeypatch):
+    monkeypatch.setattr(compensation, "_RIDGE", 0)
+    model, rng = tiny.model(family), np.random.default_rng(0)
+    width = model.anatomy.head_width
+    heads = rng.normal(size=(500, 4 * width)) @ rng.normal(size=(4 * width, 4 * width)) + 1
+    refit = compensation.Compensation("refit", model, [Spread(heads.mean(0), np.cov(heads.T, bias=True))] * 4)
+    values = torch.tensor(heads, dtype=torch.float32).view(500, 4, width)
+    rest = LinearRegression(fit_intercept=family == "gpt2").fit(heads[:, 2 * width :], heads[:, : 2 * width])
+    both = refit.maps(parse_units("L1H0 L1H1"))[1](values)
+    np.testing.assert_allclose(both[:, :2].flatten(1), rest.predict(heads[:, 2 * width :]), atol=0.01)
+
+    first, stepped = parse_units("L1H0"), values.clone()
+    stepped[:, 1] = refit.ablations(first)[first[0].point](values)[:, 1]
+    np.testing.assert_allclose(refit.maps(first)[1](stepped), both, atol=0.01)
+
+
+def test_measuring_again_spares_the_second_of_two_heads_that_cover_for_each_other():
+    # The backup writes as much as the primary, so either alone can go unnoticed.
+    network = planted_model("L1H0", waking=["L3H1"], helpers=["L5H2"])
+    network.transformer.h[3].attn.c_proj.weight.data[16:24] *= 3
+    for block in network.transformer.h:
+        block.mlp.c_proj.weight.data.zero_()
+    text = ["<s>" + f" {row['answer']}" * 15 for row in key_prompts(64)]
+    result = prune(lesion.wrap(network, word_tokenizer()), text, compensation="none", sparsity=34 / 36)
+    assert "L5H2" not in result.summary["removed"]
+    assert len({"L1H0", "L3H1"} & set(result.summary["removed"])) == 1
+
+
+def test_a_refit_makes_up_for_a_duplicated_head():
+    network = tiny.network("gpt2")
+    for block in network.transformer.h:
+        for values in (block.attn.c_attn.weight.data, block.attn.c_attn.bias.data):
+            by_head = values.unflatten(-1, (3, 4, 8))
+            by_head[..., 2:, :] = by_head[..., :2, :]
+    result = prune(lesion.wrap(network, word_tokenizer()), baselines=True)
+    # No pair of twins loses both.
+    assert len({(unit.layer, unit.index % 2) for unit in parse_units(result.summary["removed"])}) == 8
+    curve = result.tables["curve"].assign(
+        error=np.abs(result.arrays["losses"] - result.arrays["dense"]).mean(1)
+    )
+    errors = curve[curve["n_removed"] == 8].set_index(["method", "compensation"])["error"]
+    assert errors["sequential", "refit"] < errors["sequential", "none"] / 10
+    assert len(errors) == 12
+    assert "no faster" in result.summary["finding"]
+    assert set(result.figures()) == {"curves", "removed"}
+
+
+def test_with_no_text_the_model_writes_its_own_and_the_result_says_so():
+    result = lesion.prune(
+        tiny.model("gpt2"), length=8, windows=4, eval_windows=2, baselines=False, progress=False
+    )
+    assert result.summary["text"] == "sampled"
+    assert "only a proxy" in result.warnings[0]
+    assert command(result).startswith("lesion.prune(model, sparsity=0.5")
+
+
+def test_held_out_text_that_repeats_the_calibration_is_pointed_out():
+    result = prune(tiny.model("gpt2"), documents(32), eval_text=documents(8))
+    assert "8 of the 8 held-out windows largely repeat" in result.warnings[-1]
+
+
+def test_the_model_travels_with_its_result_and_no_other_file_is_lost(tmp_path):
+    first, second = (prune(tiny.model("gpt2"), sparsity=share) for share in (0.25, 0.5))
+    weights = (first.save(tmp_path / "a") / "model/model.safetensors").read_bytes()
+    opened = lesion.load_result(tmp_path / "a")
+    opened.save(tmp_path / "a", overwrite=True)
+    assert (opened.save(tmp_path / "b") / "model/model.safetensors").read_bytes() == weights
+
+    (mine := tmp_path / "a/model/notes.txt").write_text("mine")
+    with pytest.raises(lesion.LesionError, match=r"notes\.txt is not part of an earlier result"):
+        second.save(tmp_path / "a", overwrite=True)
+    mine.unlink()
+    assert (second.save(tmp_path / "a", overwrite=True) / "model/model.safetensors").read_bytes() != weights
+    with pytest.raises(lesion.LesionError, match="was changed after it was saved"):
+        opened.save(tmp_path / "c")
+
+    index = json.loads((tmp_path / "b/result.json").read_text())
+    index["folders"]["model"]["../../a/curve.csv"] = 1
+    (tmp_path / "b/result.json").write_text(json.dumps(index))
+    with pytest.raises(lesion.LesionError, match="cannot name one of its files"):
+        lesion.load_result(tmp_path / "b")
+
+
+def test_another_kind_of_result_replaces_the_model_too(result, tmp_path):
+    prune(tiny.model("gpt2")).save(tmp_path)
+    result.save(tmp_path, overwrite=True)
+    assert not (tmp_path / "model").exists()
+
+
+def test_weights_that_changed_since_are_not_saved(tmp_path):
+    network = tiny.network("gpt2")
+    result = prune(lesion.wrap(network, word_tokenizer()))
+    network.transformer.wpe.weight.data += 1
+    with pytest.raises(lesion.LesionError, match="have changed since"):
+        result.save(tmp_path / "r")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sparsity": 50}, "sparsity is 50"),
+        ({"sparsity": 0.01}, "remove none of the 16"),
+        ({"sparsity": 0.99}, "remove all of the 16"),
+        ({"compensation": "lora"}, "no compensation 'lora'"),
+        ({"compensation": "mean"}, "no bias that could hold a mean"),
+        ({"length": 0}, "window length is 0"),
+        ({"text": documents(1)}, "too short"),
+        ({"eval_text": documents(48)}, "two texts are the same"),
+        ({"eval_text": documents(1, seed=1)}, "only one window"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(lesion.LesionError, match=message):
+        prune(tiny.model("llama"), **options)
+
+
+def test_an_adapter_must_be_merged_first():
+    from peft import LoraConfig, get_peft_model
+
+    network = get_peft_model(tiny.network("llama"), LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(lesion.LesionError, match="Merge that"):
+        prune(lesion.wrap(network, word_tokenizer()))
