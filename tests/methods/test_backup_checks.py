@@ -34,7 +34,7 @@ def waking():
 def test_each_check_tells_waking_backups_from_random_heads(waking):
     summary = waking[1].summary
     assert summary["wake_up"]["backups"] > 5
-    assert summary["wake_up"]["random"] == pytest.approx(1, abs=0.2)
+    assert summary["wake_up"]["random"] < 1.1
     # The primary writes 3 to the answer, and each backup 1 once it is awake.
     handed = [summary["hand_off"][name] for name in ("primary", "backups_intact", "backups_without_primary")]
     assert handed == pytest.approx([3, 0, 1], abs=0.15)

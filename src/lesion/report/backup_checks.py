@@ -109,7 +109,7 @@ def _comparison(result: Result) -> Figure:
         "auc": "AUC for the known backups",
         "average_precision": "Average precision",
         "damage": "Damage, primaries gone",
-        "interaction": "… beyond that in the intact model",
+        "interaction": "… beyond the intact case",
     }
     shown = {name: label for name, label in labels.items() if name in table} or {
         "overlap": "Shared with the backups"

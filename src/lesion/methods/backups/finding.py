@@ -53,11 +53,11 @@ def describe(summary: dict[str, Any], noun: str) -> str:
     if removal := summary["removal"]:
         sentences.append(_removal(removal, metric))
     if (comparison := summary["comparison"]) and (aucs := comparison["auc"]):
-        best = max(aucs, key=aucs.__getitem__)
-        rival = (
-            "the best of all methods" if aucs[best] <= aucs["gain"] else f"and {best} has {aucs[best]:.2f}"
+        best = max((method for method in aucs if method != "gain"), key=aucs.__getitem__)
+        sentences.append(
+            f"On the known backups this ranking has an AUC of {aucs['gain']:.2f}, against "
+            f"{aucs[best]:.2f} for the best other method, {best}."
         )
-        sentences.append(f"On the known backups this ranking has an AUC of {aucs['gain']:.2f}, {rival}.")
     return " ".join(sentences)
 
 
