@@ -50,6 +50,28 @@ def test_a_folder_gives_a_document_for_each_file_and_names_what_it_skipped(tmp_p
     assert "d.zip" in corpus.warnings[0]
 
 
+def test_a_folder_of_tables_leaves_out_its_notes(tmp_path):
+    for name, content in {
+        "README.md": "About",
+        "info.json": '{"name": "x"}',
+        "t.jsonl": '{"text": "One"}',
+    }.items():
+        (tmp_path / name).write_text(content)
+    corpus = read_text(tmp_path)
+    assert [document.text for document in corpus.documents] == ["One"]
+    assert corpus.warnings[0].startswith("2 of the files")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("t.csv", "id,type,body\n1,text,Hello\n2,text,There"), ("t.jsonl", '{"prompt": "a b"}')],
+)
+def test_no_other_column_stands_in_for_a_missing_one(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(LesionError, match="no column"):
+        read_text(tmp_path / name)
+
+
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
@@ -82,7 +104,8 @@ def test_each_window_starts_as_the_tokenizer_starts_a_text():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_group_stays_on_one_side_of_the_split(seed):
-    rows = [{"text": f"{word} " * 30, "who": word} for word in FILLER[:6] * 4]
+    labels = ("é{}", "É{} ", "e\u0301{}", "é{}")
+    rows = [{"text": f"{word} " * 30, "who": label.format(word)} for label in labels for word in FILLER[:6]]
     used, held = split_windows(read_text(rows, group_by="who"), WORDS, 8, (40, 20), seed)
     assert (len(used), len(held)) == (40, 20)
     assert not set().union(*used) & set().union(*held)

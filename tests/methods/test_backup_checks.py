@@ -112,10 +112,24 @@ def test_a_backups_backup_is_found_in_the_second_round(strength, by_direct_effec
     assert result.summary["removal"]["by_direct_effect"] == by_direct_effect
 
 
+def test_with_a_metric_of_the_users_own_the_behaviour_is_gone_at_chance():
+    model, prompts = wrapped("L1H0", waking=["L3H1"]), key_prompts(96)
+    ids = torch.tensor([model.tokenizer.encode(f"{row['answer']} {row['wrong_answer']}") for row in prompts])
+
+    def difference(logits, rows):
+        return logits.gather(1, ids[rows]) @ torch.tensor([1.0, -1.0])
+
+    options = {"primary": "L1H0", "until_gone": True, "exact": True}
+    removal = find(model, prompts, metric=difference, **options).summary["removal"]
+    assert (removal["gone"], removal["units"][:2]) == (True, ["L1H0", "L3H1"])
+    with pytest.raises(lesion.LesionError, match="leave out compare, known and until_gone"):
+        find(model, prompts, metric=lambda *given: difference(*given).detach(), **options)
+
+
 def test_removal_stops_when_it_cannot_end_the_behaviour():
     summary = find(wrapped("L1H0", helpers=["L3H0"]), primary="L1H0", units="mlps", until_gone=True).summary
     assert not summary["removal"]["gone"]
-    assert "outlasts" in summary["finding"]
+    assert "The repeated search stopped" in summary["finding"]
 
 
 def test_intact_scores_cannot_tell_planted_backups_from_decoys():

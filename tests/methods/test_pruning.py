@@ -122,6 +122,7 @@ def test_the_model_travels_with_its_result_and_no_other_file_is_lost(tmp_path):
     first, second = (prune(tiny.model("gpt2"), sparsity=share) for share in (0.25, 0.5))
     weights = (first.save(tmp_path / "a") / "model/model.safetensors").read_bytes()
     opened = lesion.load_result(tmp_path / "a")
+    opened.summary["note"] = "mine"
     opened.save(tmp_path / "a", overwrite=True)
     assert (opened.save(tmp_path / "b") / "model/model.safetensors").read_bytes() == weights
 
@@ -144,6 +145,14 @@ def test_another_kind_of_result_replaces_the_model_too(result, tmp_path):
     prune(tiny.model("gpt2")).save(tmp_path)
     result.save(tmp_path, overwrite=True)
     assert not (tmp_path / "model").exists()
+
+
+def test_a_result_never_replaces_the_model_that_it_was_made_from(tmp_path):
+    prune(tiny.model("gpt2")).save(tmp_path)
+    swept = lesion.sweep(lesion.load(tmp_path / "model"), ["k1 w2"], progress=False)
+    with pytest.raises(lesion.LesionError, match="its own input"):
+        swept.save(tmp_path, overwrite=True)
+    assert (tmp_path / "model/model.safetensors").exists()
 
 
 def test_weights_that_changed_since_are_not_saved(tmp_path):

@@ -64,7 +64,7 @@ def test_the_backups_protocol_measures_every_claim_that_names_no_other_model(gpt
 def test_pruning_another_model_leaves_the_papers_figures_unjudged(cli, planted_folder):
     status, out, _ = cli("reproduce", "pruning", "--model", planted_folder, "--json", "--out", "r")
     claims = pd.read_csv("r/claims.csv")
-    assert (status, json.loads(out)["n_not_run"]) == (0, len(claims) - 1)
+    assert (status, json.loads(out)["n_not_run"]) == (0, claims["reported"].count())
     assert claims.dropna(subset="measured")["quantity"].tolist() == [f"{planted_folder} margin"]
     assert shlex.split(command(lesion.load_result("r")))[:5] == [
         "lesion",

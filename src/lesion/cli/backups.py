@@ -84,7 +84,7 @@ def backups(
     read_request(**asked)
     source = None if prompts is None else sources.read_prompts(prompts)
     ordinary = corpus.read_texts(text, None, text_column, None).get("text")
-    common.check_out(out, overwrite, table_names(bool(compare or known), bool(synergy), until_gone))
+    common.check_out(out, overwrite, model, table_names(bool(compare or known), bool(synergy), until_gone))
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.backups.find import find_backups

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from lesion.errors import LesionError, printable
+from lesion.errors import printable
 
 if TYPE_CHECKING:
     from lesion.engine.model import Model
@@ -90,19 +90,17 @@ def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
     print(text, file=stream, flush=True)
 
 
-def check_out(out: Path | None, overwrite: bool, tables: Iterable[str], folders: Iterable[str] = ()) -> None:
-    from lesion.results.folder import check_destination
+def check_out(
+    out: Path | None, overwrite: bool, model: str | None, tables: Iterable[str], folders: Iterable[str] = ()
+) -> None:
+    from lesion.results.folder import check_apart, check_destination
     from lesion.results.storage import file_names
 
     if out is None:
         check_destination(Path("runs"), overwrite=True)
     else:
         check_destination(out.expanduser(), overwrite=overwrite, files=[*file_names(tables), *folders])
-
-
-def check_apart(model: str, out: Path | None) -> None:
-    if out is not None and Path(model).expanduser().resolve() == (out.expanduser() / "model").resolve():
-        raise LesionError(f"The result would replace {model}, which is its own input. Choose another --out.")
+        check_apart(out.expanduser(), [model] if model else [])
 
 
 def load_model(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Model":

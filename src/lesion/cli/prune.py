@@ -46,8 +46,7 @@ def prune(
     options.check_shared(seed=seed)
     options.check_pruning(sparsity, compensation, length, windows, eval_windows)
     corpora = read_texts(text, eval_text, text_column, group_by)
-    common.check_out(out, overwrite, ["curve", "removed", "text"], ["model"])
-    common.check_apart(model, out)
+    common.check_out(out, overwrite, model, ["curve", "removed", "text"], ["model"])
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.pruning.run import prune

@@ -43,7 +43,7 @@ def reproduce(
             f"The {name} protocol uses no text. Leave out --text, --eval-text and --text-column."
         )
     corpora = read_texts(text, eval_text, text_column, None)
-    common.check_out(out, overwrite, ["claims", "measurements"])
+    common.check_out(out, overwrite, model, ["claims", "measurements"])
 
     from lesion.papers.protocol import Run
     from lesion.papers.run import reproduce

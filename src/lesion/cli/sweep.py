@@ -91,7 +91,7 @@ def sweep(
     options.check_shared(seed=seed, metric=metric)
     read_request(**asked)
     source = None if prompts is None else sources.read_prompts(prompts)
-    common.check_out(out, overwrite, ["scores", "screen", "prompts"])
+    common.check_out(out, overwrite, model, ["scores", "screen", "prompts"])
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.sweep import run

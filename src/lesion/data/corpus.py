@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +71,7 @@ def read_text(source: TextLike | Corpus, column: str | None = None, group_by: st
             documents.append(document)
             size += len(document.text)
     if not documents:
-        raise LesionError(f"{name} is empty: it holds no text.")
+        raise LesionError(" ".join([f"{name} is empty: it holds no text.", *reader.warnings[-1:]]))
     return Corpus(documents, name, path, tuple(reader.warnings))
 
 
@@ -106,19 +107,25 @@ class _Reader:
         return iter([Document(content)])
 
     def folder(self, root: Path) -> Iterator[Document]:
-        skipped = []
-        for path in sorted(root.rglob("*")):
-            if not path.is_file() or any(part.startswith(".") for part in path.relative_to(root).parts):
-                continue
-            if path.suffix.lower() in _TABLES:
-                yield from self.file(path)
-            elif self._column or self._group_by:
+        """Beside tables of text, other files are taken for notes, such as a README."""
+        paths = [
+            p
+            for p in sorted(root.rglob("*"))
+            if p.is_file() and not any(part.startswith(".") for part in p.relative_to(root).parts)
+        ]
+        skipped, any_rows = [], False
+        for path in sorted(paths, key=lambda path: path.suffix.lower() not in _TABLES):
+            is_table = path.suffix.lower() in _TABLES
+            if not is_table and (any_rows or self._column or self._group_by):
                 skipped.append(f"{path.name} is not a table.")
-            else:
-                try:
-                    yield from self.file(path)
-                except LesionError as error:
-                    skipped.append(str(error))
+                continue
+            try:
+                documents = list(self.file(path))
+            except LesionError as error:
+                skipped.append(str(error))
+                continue
+            any_rows |= is_table and bool(documents)
+            yield from documents
         if skipped:
             self.warnings.append(
                 f"{len(skipped)} of the files in {root} were skipped. The first: {skipped[0]}"
@@ -135,7 +142,7 @@ class _Reader:
         else:
             raise LesionError(f"Text must be a path, a DataFrame or an iterable, not {quote(source)}.")
         return self._rows(
-            (f"item {number} of the text", row if isinstance(row, Mapping) else {"prompt": row})
+            (f"item {number} of the text", row if isinstance(row, Mapping) else {self._key: row})
             for number, row in enumerate(rows, 1)
         )
 
@@ -144,8 +151,6 @@ class _Reader:
             row = {normalise(name): value for name, value in fields.items()}
             if all(map(is_blank, row.values())):
                 continue
-            if list(fields) == ["prompt"]:  # A bare string.
-                row = {self._key: row["prompt"]}
             for name in filter(None, (self._column or "text", self._group_by)):
                 if normalise(name) not in row:
                     raise LesionError(
@@ -164,4 +169,9 @@ class _Reader:
                 raise LesionError(
                     f"The text at {place} holds half of a character. Save it as UTF-8."
                 ) from None
-            yield Document(value, str(row[normalise(self._group_by)]) if self._group_by else None)
+            yield Document(value, _group(row[normalise(self._group_by)]) if self._group_by else None)
+
+
+def _group(label: object) -> str:
+    """Spellings of one label must not end up on both sides of a split."""
+    return unicodedata.normalize("NFKC", str(label)).strip().casefold()

@@ -53,16 +53,18 @@ def _find_header(
 ) -> tuple[int, str] | None:
     """The header's line (from 0) and the delimiter. Titles and Excel's `sep=` line may come first."""
     filled = ((number, line) for number, line in enumerate(lines) if line.strip())
-    found = []
+    found, widest = [], dict.fromkeys(delimiters, 0)
     for place, (number, line) in enumerate(islice(filled, _TITLE_LINES)):
         for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                named = column in [normalise(cell) for cell in cells]
+                width, above = sum(bool(cell.strip()) for cell in cells), widest[delimiter]
+                widest[delimiter] = max(width, above)
+                # A word such as "text" also occurs as data. Only narrow titles come above a header.
+                named = column in [normalise(cell) for cell in cells] and above < max(width, 2)
                 if named if column else _is_header(cells, is_table=is_table, is_first=place == 0):
                     # A title such as "Prompts" looks like a header of one column. Prefer a wider one.
-                    is_wide = sum(bool(cell.strip()) for cell in cells) > 1
-                    found.append(((is_wide, -number, len(cells)), (number, delimiter)))
+                    found.append(((width > 1, -number, len(cells)), (number, delimiter)))
     return max(found, key=lambda match: match[0])[1] if found else None
 
 
@@ -155,8 +157,8 @@ def _json(text: str, name: str, column: str | None) -> Iterator[Record]:
         documents.append((line, value))
 
     if len(documents) == 1:
-        return items(_unwrap(documents[0][1], name, column), name)
-    return (_record(value, f"line {line} of {name}") for line, value in documents)
+        return items(_unwrap(documents[0][1], name, column), name, column)
+    return (_record(value, f"line {line} of {name}", column) for line, value in documents)
 
 
 def _unwrap(document: object, name: str, column: str | None) -> list[object]:
@@ -184,19 +186,20 @@ def from_mapping(mapping: Mapping[str, object], name: str, column: str | None = 
     shared = {key: value for key, value in mapping.items() if key not in lists}
     for key, cells in lists.items():
         if len(cells) != len(prompts):
-            raise LesionError(f"{name} has {len(prompts)} prompts but {len(cells)} values of {quote(key)}.")
+            what = "texts" if column else "prompts"
+            raise LesionError(f"{name} has {len(prompts)} {what} but {len(cells)} values of {quote(key)}.")
     return [shared | dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
-def items(values: list[object], name: str) -> Iterator[Record]:
+def items(values: list[object], name: str, column: str | None = None) -> Iterator[Record]:
     """Records from a list of strings, mappings or conversations. The list may itself be one conversation."""
     values = [values] if is_conversation(values) else values
-    return (_record(value, f"item {number} of {name}") for number, value in enumerate(values, 1))
+    return (_record(value, f"item {number} of {name}", column) for number, value in enumerate(values, 1))
 
 
-def _record(value: object, place: str) -> Record:
-    if isinstance(value, str) or is_conversation(value):
-        return place, {"prompt": value}
+def _record(value: object, place: str, column: str | None) -> Record:
     if isinstance(value, Mapping):
         return place, value
+    if column or isinstance(value, str) or is_conversation(value):
+        return place, {column or "prompt": value}
     raise LesionError(f"Expected a prompt or a record with a 'prompt' at {place}, but found {quote(value)}.")

@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lesion.engine.edits import Linear
 from lesion.engine.model import Model
+from lesion.errors import LesionError, first_line
 
 Floats = NDArray[np.float64]
 
@@ -52,8 +54,11 @@ def save_folded(model: Model, maps: Mapping[int, Linear], folder: Path) -> None:
         state[f"{name}.weight"] = (matrix if isinstance(module, Conv1D) else matrix.T).to(old).contiguous()
         if f"{name}.bias" in state:
             state[f"{name}.bias"] = (state[f"{name}.bias"] + offset).to(old)
-    model.hf_model.save_pretrained(folder, state_dict=state)
-    model.tokenizer.save_pretrained(folder)
+    try:
+        model.hf_model.save_pretrained(folder, state_dict=state)
+        model.tokenizer.save_pretrained(folder)
+    except (ValueError, RuntimeError, SafetensorError) as error:
+        raise LesionError(f"transformers could not save the pruned model: {first_line(error)}") from error
 
 
 def _weight(module: nn.Module) -> Tensor:

@@ -95,6 +95,7 @@ class Readout:
         if logits.requires_grad and not value.requires_grad:
             raise LesionError(
                 "The metric has no gradient, which screening and proposing need. Write it with "
-                "differentiable torch operations, or pass exact=True (and name the primaries, for backups)."
+                "differentiable torch operations, or pass exact=True. For backups, also name the primaries, "
+                "and leave out compare, known and until_gone."
             )
         return value.to(logits)

@@ -19,6 +19,7 @@ class Claim:
     """The quantity that tests it."""
     text: str
     reported: float
+    """NaN for a check of our own."""
     accepted: tuple[float, float]
     """The range in which a measurement reproduces it. It is set before any run."""
     flags: str = ""
@@ -31,8 +32,8 @@ def near(key: str, text: str, reported: float, tolerance: float | None = None, f
     return Claim(key, text, reported, (round(reported - tolerance, 6), round(reported + tolerance, 6)), flags)
 
 
-def above(key: str, text: str, least: float, flags: str = "") -> Claim:
-    return Claim(key, text, least, (least, math.inf), flags)
+def above(key: str, text: str, least: float, flags: str = "", *, ours: bool = False) -> Claim:
+    return Claim(key, text, math.nan if ours else least, (least, math.inf), flags)
 
 
 class Log:

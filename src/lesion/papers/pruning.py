@@ -27,11 +27,19 @@ def claims(run: Run) -> list[Claim]:
         near(f"{GPT2} {method} none", f"GPT-2, perplexity ratio, {method}", value, flags=_TEXT)
         for method, value in _REPORTED.items()
     ]
-    text = "GPT-2, perplexity ratio, sequential with a refit (the paper has none): at most the paper's"
-    rows.append(Claim(f"{GPT2} sequential refit", text, 1.68, (-math.inf, 1.68), _TEXT))
+    text = "GPT-2, perplexity ratio, sequential with a refit: at most the paper's 1.68"
+    rows.append(Claim(f"{GPT2} sequential refit", text, math.nan, (-math.inf, 1.68), _TEXT))
     for name in dict.fromkeys([GPT2, *_LARGER, run.model or GPT2]):
         text = f"{name}, the best baseline's perplexity over sequential's: above 1"
-        rows.append(above(f"{name} margin", text, 1, "" if name == GPT2 else f"--model {name}"))
+        rows.append(
+            above(
+                f"{name} margin",
+                text,
+                1,
+                "" if name == GPT2 else f"--model {name}",
+                ours=name not in (GPT2, *_LARGER),
+            )
+        )
     return rows
 
 

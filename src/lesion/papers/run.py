@@ -14,11 +14,14 @@ def reproduce(name: str, run: Run) -> Result:
     claims = paper.claims(run)
     paper.measure(run)
     table = judge(name, claims, run.log)
-    good, bad, left = (int((table["status"] == status).sum()) for status in (REPRODUCED, FAILED, NOT_RUN))
+    theirs, ours = (table["status"][table["reported"].isna() == own] for own in (False, True))
+    good, bad, left = (int((theirs == status).sum()) for status in (REPRODUCED, FAILED, NOT_RUN))
     finding = (
-        f"Of {len(table)} claims about {name} from {paper.PAPER}, {good} reproduced within their tolerance, "
+        f"Of {len(theirs)} claims about {name} from {paper.PAPER}, {good} reproduced within their tolerance, "
         f"{bad} did not, and {left} {'was' if left == 1 else 'were'} not run at this scale."
     )
+    if tried := int((ours != NOT_RUN).sum()):
+        finding += f" Of lesion's own further checks, {(ours == REPRODUCED).sum()} of {tried} passed."
     texts = {role: run.texts[role].path if role in run.texts else None for role in ("text", "eval_text")}
     inputs = {role: corpus.digest for role, corpus in run.texts.items()}
     return Result(

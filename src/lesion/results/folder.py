@@ -27,6 +27,16 @@ def check_destination(target: Path, *, overwrite: bool, files: Iterable[str] = (
             raise LesionError(f"Cannot write to {target}: {nearest} is not a folder that you can write in.")
 
 
+def check_apart(target: Path, models: Iterable[str]) -> None:
+    """Refuse to replace an earlier result's saved model with a result that was made from it."""
+    folders = {(target / name).resolve().parent for name in storage.own_files(target) if "/" in name}
+    for model in models:
+        if Path(os.path.realpath(os.path.expanduser(model))) in folders:  # noqa: PTH111
+            raise LesionError(
+                f"The result would replace {model}, which is its own input. Choose another folder."
+            )
+
+
 @contextmanager
 def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
     """Yield an empty folder under `TARGET.partial`. If all goes well, its files become the target's."""

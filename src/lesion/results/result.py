@@ -40,6 +40,8 @@ class Result:
         A folder that is not empty needs `overwrite`. Even then only a result's own files are replaced.
         """
         target = Path(path).expanduser()
+        models = self.provenance.get("models") or [self.provenance["model"]]
+        folder.check_apart(target, [model["name"] for model in models])
         with folder.staged(target, overwrite=overwrite) as staging:
             storage.write(staging, vars(self))
             (staging / storage.REPORT).write_text(self.to_html(), encoding="utf-8")

@@ -1,6 +1,7 @@
 """The saved format: `result.json`, one CSV a table, safetensors for arrays, and any attached folders."""
 
 import csv
+import hashlib
 import json
 import re
 import shutil
@@ -34,8 +35,8 @@ def write(folder: Path, result: dict[str, Any]) -> None:
     for name, attachment in result["_attachments"].items():
         attachment(folder / name)
         paths = sorted(path for path in (folder / name).rglob("*") if path.is_file())
-        sizes = {path.relative_to(folder / name).as_posix(): path.stat().st_size for path in paths}
-        index.setdefault("folders", {})[name] = sizes
+        hashes = {path.relative_to(folder / name).as_posix(): _hash(path) for path in paths}
+        index.setdefault("folders", {})[name] = hashes
     arrays = {name: np.ascontiguousarray(array) for name, array in result["arrays"].items()}
     (folder / ARRAYS).write_bytes(safetensors.save(arrays))
     (folder / INDEX).write_text(json.dumps(index, indent=2, allow_nan=False) + "\n", encoding="utf-8")
@@ -53,22 +54,25 @@ def read(folder: Path) -> dict[str, Any]:
     with _reading(folder / ARRAYS):
         arrays = safetensors.load((folder / ARRAYS).read_bytes())
     attachments = {
-        name: partial(_copy, (folder / name).resolve(), sizes, (folder / INDEX).read_bytes())
-        for name, sizes in index["folders"].items()
+        name: partial(_copy, (folder / name).resolve(), own) for name, own in index["folders"].items()
     }
     fields = {"tables": tables, "arrays": arrays, "_attachments": attachments}
     return {name: index[name] for name in _FIELDS} | fields
 
 
-def _copy(source: Path, sizes: dict[str, int], index: bytes, target: Path) -> None:
+def _copy(source: Path, hashes: dict[str, str], target: Path) -> None:
     """An attached folder is too large to hold in memory, so it is saved again from where it was opened."""
-    with _reading(source):
-        changed = any((source / name).stat().st_size != size for name, size in sizes.items())
-        if changed or (source.parent / INDEX).read_bytes() != index:
-            raise ValueError("it is not the one that this result was opened with")
-    for name in sizes:
+    for name, expected in hashes.items():
+        with _reading(source / name):
+            if _hash(source / name) != expected:
+                raise ValueError("it is not the file that this result was saved with")
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, target / name)
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_names(tables: Iterable[str]) -> list[str]:
@@ -109,7 +113,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
 
 
 def _attached_files(index: dict[str, Any]) -> list[str]:
-    return [f"{name}/{file}" for name, sizes in index["folders"].items() for file in sizes]
+    return [f"{name}/{file}" for name, files in index["folders"].items() for file in files]
 
 
 def _table_file(name: str) -> str:

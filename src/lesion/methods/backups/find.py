@@ -8,6 +8,7 @@ from lesion.data.corpus import Corpus, TextLike, read_texts
 from lesion.data.examples import Scorer
 from lesion.data.sources import PromptSet, PromptsLike
 from lesion.data.windows import windows
+from lesion.engine import gradients
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
@@ -125,6 +126,8 @@ def find_backups(
             proposed, table = propose_primaries(case)
             case, extra = replace(case, primary=proposed), extra | Part(tables={"proposal": table})
         _check_candidates(case, request)
+        if callable(metric) and (compare or until_gone):  # Learn before the search if it has no gradient.
+            gradients.estimate_slopes(runner, searched[:1], case.ablations)
 
         search = Search(case, min_gain).run(exact=exact)
         gains, collateral = search.gains(), Collateral(case, ordinary)

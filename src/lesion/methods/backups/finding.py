@@ -62,14 +62,15 @@ def describe(summary: dict[str, Any], noun: str) -> str:
 
 
 def _removal(removal: dict[str, Any], metric: str) -> str:
-    units, rounds = removal["units"], f"{removal['n_rounds']} round{'s' * (removal['n_rounds'] != 1)}"
+    units, n = join(removal["units"]), removal["n_rounds"]
     where = "held-out" if removal["held_out"] else "searched"
-    left = (
-        f"a {metric} of {removal['metric']:.2f} and {removal['accuracy']:.0%} accuracy on the {where} prompts"
-    )
-    text = f"The behaviour outlasts {rounds} ({removal['stopped']}): removing {join(units)} leaves {left}."
+    left = f"the {metric} at {removal['metric']:.2f} and {where} accuracy at {removal['accuracy']:.0%}"
     if removal["gone"]:
-        text = f"After {rounds}, removing {join(units)} ends the behaviour, leaving {left}."
+        text = f"Removing {units} ends the behaviour, leaving {left}."
+    else:
+        after = f" after {n} round{'s' * (n > 1)}" if n else ""
+        text = f"The repeated search stopped{after}, because {removal['stopped']}. "
+        text += f"Removing {units} leaves {left}."
     if direct := removal["by_direct_effect"]:
         text += f" Growth alone did not get there: direct effect on the answer added {join(direct)}."
     return text

@@ -31,11 +31,11 @@ def remove_behaviour(search: Search, collateral: Collateral, *, exact: bool, min
     case, added, by = search.case, list[Target](), "growth"
     states, direct = _States(case), list[Target]()
     rounds = [states.row(0, "primary", case.primary, [])]
-    stopped = None if states.level([], intact=True) > 0 else "the intact model does not show it"
+    stopped = None if states.level([], intact=True) > 0 else "the intact model does not show the behaviour"
     while stopped is None and not states.gone(added):
         later, found = replace(case, primary=case.primary + added), list[Target]()
         if len(rounds) > _MOST_ROUNDS or not later.candidates:
-            stopped = "no more are run" if later.candidates else f"no {case.noun} is left"
+            stopped = "that is the limit" if later.candidates else f"no {case.noun} is left"
             break
         if by == "growth":
             found = _helpers(Search(later, min_gain).run(exact=exact) if added else search)
@@ -69,9 +69,12 @@ def _helpers(search: Search) -> list[Target]:
     return [search.candidates[index] for index in search.named(search.gains()) if harm[index] > 0]
 
 
-def _level(metric: Metric, values: Measurements, trial: int) -> float:
+def _level(case: Case, values: Measurements, trial: int) -> float:
     """How much of the behaviour there is. Only a logit difference has a zero that means none of it."""
-    return float((values.metric if metric is Metric.LOGIT_DIFFERENCE else values.correct)[trial].mean())
+    if case.metric is Metric.LOGIT_DIFFERENCE:
+        return float(values.metric[trial].mean())
+    chance = 0.5 if case.searched[0].wrong_answers else 0
+    return float(values.correct[trial].mean()) - chance
 
 
 class _States:
@@ -89,7 +92,7 @@ class _States:
         return self._known[key]
 
     def level(self, added: list[Target], *, intact: bool = False) -> float:
-        return _level(self._case.metric, self._values([] if intact else self._case.primary + added), 0)
+        return _level(self._case, self._values([] if intact else self._case.primary + added), 0)
 
     def value(self, added: list[Target]) -> float:
         """The metric, signed so that more is more of the behaviour."""
@@ -123,7 +126,7 @@ def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral:
     summary |= {"held_out": fresh, "text": collateral.source}
     summary |= {name: float(table[name][1]) for name in ("metric", "accuracy", "rise")}
     warnings = []
-    if summary["gone"] and _level(case.metric, values, 1) > 2 * _LEFT * _level(case.metric, values, 0):
+    if summary["gone"] and _level(case, values, 1) > 2 * _LEFT * _level(case, values, 0):
         warnings.append(
             "The final set ends the behaviour on the searched prompts, but over a fifth of it is left on "
             "the held-out ones. Use more prompts."

@@ -86,4 +86,5 @@ class Compensation:
 def _penalised(moments: Floats) -> Floats:
     # The last term keeps a head that never varies, such as a zeroed one, from making this singular.
     variances = np.diag(moments)
-    return moments + np.diag(_RIDGE * variances + 1e-8 * variances.mean() + 1e-30)
+    penalised: Floats = moments + np.diag(_RIDGE * variances + 1e-8 * variances.mean() + 1e-30)
+    return penalised

@@ -19,8 +19,11 @@ _PRIMARIES, _ADDED, _RANDOM_SETS = 4, 10, 8
 
 
 def measure(run: Run, name: str, model: Model) -> None:
-    if model.anatomy.vocabulary < _IDS[1] or (model.max_tokens or 2 * _COPY) < 2 * _COPY:
-        run.log.warnings.append(f"Induction was skipped on {name}, whose vocabulary or context is too small.")
+    few = len(model.heads) < _PRIMARIES + 2 * _ADDED
+    if few or model.anatomy.vocabulary < _IDS[1] or (model.max_tokens or 2 * _COPY) < 2 * _COPY:
+        run.log.warnings.append(
+            f"Induction was skipped on {name}, which has too few heads, tokens or positions."
+        )
         return
     count = 64 if run.full else 12
     detect, score, evaluate = (

@@ -65,7 +65,7 @@ _IOI = (
         -0.02,
         (-_ACCURACY, _ACCURACY),
     ),
-    Claim("gap gain", "The same for lesion's own top eight", -0.02, (-_ACCURACY, _ACCURACY)),
+    Claim("gap gain", "The same for lesion's own top eight", math.nan, (-_ACCURACY, _ACCURACY)),
 )
 _CLEAN_STATE = {"single": "single ablation", "atp": "AtP", "eap_ig": "EAP-IG", "grad_drop": "GradDrop"}
 _OTHER = (
@@ -97,9 +97,9 @@ def claims(run: Run) -> list[Claim]:
         rows.append(Claim(f"{name} induction growth", text, 2.1, (2.1, 12), f"--model {name}"))
     for name in dict.fromkeys([GPT2, SMALL[1], *own]):
         if name not in (PYTHIA, *FAMILIES.values()):
-            text = f"Induction on {name} (not in the paper): growth's drop over random's is above 1"
-            rows.append(above(f"{name} induction growth", text, 1, f"--model {name}"))
+            text = f"Induction on {name}: growth's drop over random's is above 1"
+            rows.append(above(f"{name} induction growth", text, 1, f"--model {name}", ours=True))
     for name in dict.fromkeys([GPT2, *LARGER, *own]):
         text = f"Wake-up on {name}: the norm of growth's top eight rises"
-        rows.append(above(f"{name} wake-up", text, 1, f"--model {name}"))
+        rows.append(above(f"{name} wake-up", text, 1, f"--model {name}", ours=name not in (GPT2, *LARGER)))
     return rows
