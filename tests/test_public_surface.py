@@ -15,8 +15,8 @@ def signature(function):
 
 
 def test_exported_names():
-    names = ["Edit", "LesionError", "Model", "Result", "__version__", "capture", "find_backups", "generate"]
-    names += ["load", "load_result", "prune", "run", "sweep", "wrap"]
+    names = ["Edit", "LesionError", "Model", "Result", "__version__", "capture", "find_backups"]
+    names += ["find_retrieval_heads", "generate", "load", "load_result", "prune", "run", "sweep", "wrap"]
     assert lesion.__all__ == names
     assert all(getattr(lesion, name) for name in names)
 
@@ -31,6 +31,12 @@ def test_signatures():
         "holdout=0.25, min_gain=1.25, positions='last', top_logits=None, compare=False, known=None, "
         "synergy=None, until_gone=False, text=None, text_column=None, metric=None, chat=False, bos=False, "
         "keep_text=True, seed=0, progress=True)"
+    )
+    assert signature(lesion.find_retrieval_heads) == (
+        "(model, needles=None, *, literal=False, haystack=None, length=128, "
+        "depths=(0.1, 0.3, 0.5, 0.7, 0.9), trials=64, holdout=0.5, score='direct', ablation='query', "
+        "top=(5, 10, 20), max_new_tokens=None, questions=None, cache=False, rescue=False, chat=False, "
+        "bos=False, keep_text=True, seed=0, progress=True)"
     )
     assert signature(lesion.prune) == (
         "(model, text=None, *, sparsity=0.5, compensation='refit', baselines=True, eval_text=None, "
@@ -78,7 +84,9 @@ def test_commands_and_flags():
         f"--positions --top-logits --compare --known --synergy --until-gone --text --text-column {shared}",
         "prune": "model --text --sparsity --compensation --no-baselines --eval-text --text-column --group-by "
         f"--length --windows --eval-windows --no-text {running}",
-        "reproduce": f"name --full --model --text --eval-text --text-column {running}",
+        "reproduce": f"name --full --model --text --eval-text --text-column --data {running}",
+        "retrieval": "model --needles --literal --haystack --length --depths --trials --holdout --score "
+        f"--ablation --top --max-new-tokens --questions --cache --rescue --chat --bos --no-text {running}",
         "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --layers --to "
         f"--freeze-mlps --attribution --exact {shared}",
         "inspect": "model --device --dtype --trust-remote-code --json",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lesion.interventions.edit import Edit
     from lesion.methods.backups.find import find_backups
     from lesion.methods.pruning.run import prune
+    from lesion.methods.retrieval.run import find_retrieval_heads
     from lesion.methods.sweep.run import sweep
     from lesion.results.result import Result, load_result
 
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "capture",
     "find_backups",
+    "find_retrieval_heads",
     "generate",
     "load",
     "load_result",
@@ -43,6 +45,7 @@ _HOMES = {
     "Result": "results.result",
     "capture": "interventions.calls",
     "find_backups": "methods.backups.find",
+    "find_retrieval_heads": "methods.retrieval.run",
     "generate": "interventions.calls",
     "load": "engine.loading",
     "load_result": "results.result",

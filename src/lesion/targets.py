@@ -23,6 +23,8 @@ class Kind(IntEnum):
     """What a layer computes, in order."""
 
     RESID_PRE = auto()
+    Q_RAW = auto()
+    """Queries as they leave their projection, before any norm and rotation."""
     Q = auto()
     K = auto()
     V = auto()
@@ -134,7 +136,7 @@ def _parse_name(name: str) -> Target | None:
         return Target(int(found[1]), Kind.NEURONS, int(found[2]))
     if found := re.fullmatch(rf"l{_NUMBER}\.?kv{_NUMBER}\.([kv])", name):
         return Target(int(found[1]), _KINDS[found[3]], int(found[2]), grouped=True)
-    found = re.fullmatch(r"(.+)\.(q|k|v|z|route)", name)
+    found = re.fullmatch(r"(.+)\.(q_raw|q|k|v|z|route)", name)
     try:
         head = parse_head(found[1] if found else name)
     except LesionError:

@@ -30,7 +30,7 @@ from tests import tiny
 UNITS = [
     *("1.resid_pre", "1.attn_out", "1.resid_mid", "L1MLP", "1.resid_post", "3.resid_mid", "3.resid_post"),
     *("L1H2", "L3H1", "2.heads", "L1N5", "3.neurons"),
-    *("L1H2.q", "2.q", "L1H2.k", "L1KV1.k", "2.k", "L1H3.v", "L2KV0.v"),
+    *("L1H2.q", "2.q", "L1H2.k", "L1KV1.k", "2.k", "L1H3.v", "L2KV0.v", "L2H1.q_raw"),
 ]
 ROUTES = ["1.route@-1:part", "L2H1.route@all:0", "0.route@part", "3.route@-1+continuation:0+-1"]
 PLACES = ["", "@-1", "@part", "@0+continuation"]

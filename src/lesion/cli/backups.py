@@ -17,7 +17,8 @@ def backups(
         list[str] | None,
         typer.Option(
             metavar="UNITS",
-            help="What to remove, such as L9H9,L9MLP,L8N838. By default, up to three are proposed.",
+            help="What to remove, such as L9H9,L9MLP,L8N838, or the folder of a retrieval result. "
+            "By default, up to three are proposed.",
         ),
     ] = None,
     units: Annotated[
@@ -73,15 +74,20 @@ def backups(
 ) -> None:
     """Find the heads, MLPs or neurons that take over when the primaries are removed."""
     from lesion.data import corpus, sources
+    from lesion.methods.retrieval.onward import from_retrieval
 
     # Whatever can be checked without the model is checked before it is downloaded.
-    sources.check_choice(prompts, task)
+    folder = primary[0] if primary and len(primary) == 1 else None
+    handed = from_retrieval(folder, wants_prompts=prompts is None and task is None)
+    if not (handed and handed.prompts):
+        sources.check_choice(prompts, task)
     options.check_shared(ablation=ablation, holdout=holdout, seed=seed, metric=metric)
     options.check_min_gain(min_gain)
-    lists = {"primary": primary, "known": known, "synergy": synergy}
+    lists = {"primary": handed.heads if handed else primary, "known": known, "synergy": synergy}
     asked: dict[str, Any] = {name: ",".join(given) if given else None for name, given in lists.items()}
     asked |= {"units": units, "positions": positions, "top_logits": top_logits}
     read_request(**asked)
+    asked |= {"primary": folder} if handed else {}
     source = None if prompts is None else sources.read_prompts(prompts)
     ordinary = corpus.read_texts(text, None, text_column, None).get("text")
     common.check_out(out, overwrite, model, table_names(bool(compare or known), bool(synergy), until_gone))

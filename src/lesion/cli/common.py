@@ -130,7 +130,7 @@ def _default_folder(result: "Result") -> Path:
     """Named from all that decides the result, so that a repeat replaces only itself."""
     model, settings = result.provenance["model"], result.settings
     identity = json.dumps([model, result.provenance["inputs"], settings], sort_keys=True)
-    sources = (settings.get(name) for name in ("name", "task", "prompts", "text"))
-    words = (result.kind, Path(model["name"]).name, Path(next(filter(None, sources), "sampled")).stem)
+    sources = (settings.get(name) for name in ("name", "task", "prompts", "needles", "retrieval", "text"))
+    words = (result.kind, Path(model["name"]).name, Path(next(filter(None, sources), "default")).stem)
     name = "-".join(re.sub(r"[^\w.-]+", "_", word)[:40] for word in words)
     return Path("runs") / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def reproduce(
-    name: Annotated[str, typer.Argument(metavar="NAME", help=f"What to reproduce: {' or '.join(PAPERS)}.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help=f"What to reproduce: {', '.join(PAPERS)}.")],
     full: Annotated[
         bool, typer.Option("--full", help="Run at the paper's size, which takes hours on a CPU.")
     ] = False,
@@ -25,6 +25,9 @@ def reproduce(
     text: common.Text = None,
     eval_text: common.EvalText = None,
     text_column: common.TextColumn = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="DIR", help="For retrieval: a folder with the paper's benchmarks.")
+    ] = None,
     out: common.Out = None,
     overwrite: common.Overwrite = False,
     seed: common.Seed = 0,
@@ -42,6 +45,8 @@ def reproduce(
         raise LesionError(
             f"The {name} protocol uses no text. Leave out --text, --eval-text and --text-column."
         )
+    if data is not None and name != "retrieval":
+        raise LesionError(f"The {name} protocol uses no --data. Leave it out.")
     corpora = read_texts(text, eval_text, text_column, None)
     common.check_out(out, overwrite, model, ["claims", "measurements"])
 
@@ -51,5 +56,5 @@ def reproduce(
     def load(which: str) -> "Model":
         return common.load_model(which, device, dtype, trust_remote_code)
 
-    result = reproduce(name, Run(load, model, full, seed, corpora, text_column))
+    result = reproduce(name, Run(load, model, full, seed, corpora, text_column, data))
     common.deliver(result, out, overwrite=overwrite, as_json=json)

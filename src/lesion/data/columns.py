@@ -92,19 +92,19 @@ def _to_prompt(place: str, row: dict[str, object], columns: dict[str, str]) -> P
         messages = chat.read_messages(value, where)
         if not messages and columns[role] in _CHAT_NAMES and re.match(r"\s*\[\s*\{", str(value)):
             raise LesionError(f"Write {where} as a JSON list of messages, each with a role and content.")
-        return _text(chat.joined(messages) if messages else value, columns[role], place), messages
+        return as_text(chat.joined(messages) if messages else value, columns[role], place), messages
 
     def span(column: str) -> tuple[int, int]:
         value = row[column]
         value = ":".join(map(str, value)) if isinstance(value, list | tuple | np.ndarray) else value
-        return spans.locate(text, _text(value, column, place), f"The {column!r} at {place}")
+        return spans.locate(text, as_text(value, column, place), f"The {column!r} at {place}")
 
     def several(role: str) -> tuple[str, ...]:
         if role not in columns:
             return ()
         value = row[columns[role]]
         values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
-        return tuple(_text(item, columns[role], place) for item in values)
+        return tuple(as_text(item, columns[role], place) for item in values)
 
     text, messages = one("prompt")
     counterfactual, other_messages = one("counterfactual") if "counterfactual" in columns else (None, ())
@@ -129,7 +129,7 @@ def is_blank(value: object) -> bool:
     return value is None or value is pd.NA or (isinstance(value, Real) and value != value)
 
 
-def _text(value: object, column: str, place: str) -> str:
+def as_text(value: object, column: str, place: str) -> str:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return str(value)
     if not isinstance(value, str) or is_blank(value):

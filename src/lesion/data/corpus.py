@@ -101,7 +101,10 @@ class _Reader:
         """A text file is one document, and a table has one in each row."""
         content = text.decode(text.read_bytes(path), path.name, self.warnings)
         if path.suffix.lower() in _TABLES or self._column:
-            return self._rows(files.parse(content, path.name, self.warnings, self._key))
+            try:
+                return self._rows(files.parse(content, path.name, self.warnings, self._key))
+            except files.MissingColumnError as error:
+                raise LesionError(f"{error} Name it with --text-column, or give a plain .txt file.") from None
         if self._group_by:
             raise LesionError(f"{path.name} is plain text, so it has no column to group by.")
         return iter([Document(content)])

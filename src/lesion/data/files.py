@@ -21,6 +21,10 @@ from lesion.errors import LesionError, quote
 _TITLE_LINES = 20
 
 
+class MissingColumnError(LesionError):
+    """The caller knows the remedy."""
+
+
 def parse(text: str, name: str, warnings: list[str], column: str | None = None) -> Iterator[Record]:
     """The records of a file called `name`. Its content decides the format where the ending does not."""
     ending = name.rpartition(".")[2].lower()
@@ -34,9 +38,8 @@ def parse(text: str, name: str, warnings: list[str], column: str | None = None) 
         return _table(lines, *header, name, warnings)
     first = next(line for line in lines if line.strip())
     if column is not None:
-        raise LesionError(
-            f"{name} has no column named {quote(column)}: it starts with {quote(first)}. "
-            "Name the column with --text-column, or give plain text in a .txt file without that flag."
+        raise MissingColumnError(
+            f"{name} has no column named {quote(column)}: it starts with {quote(first)}."
         )
     if is_table:
         raise LesionError(

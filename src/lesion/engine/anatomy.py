@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -14,6 +14,7 @@ from lesion.engine import temporary
 from lesion.engine.attention import Attention
 from lesion.engine.interface import Rule, call_flat, flat_attention
 from lesion.engine.layout import View, pack
+from lesion.engine.queries import Query, find_queries
 from lesion.targets import Kind, Point
 
 
@@ -36,6 +37,7 @@ class Layer:
     parallel: bool
     """Whether the MLP reads the stream before attention has written to it."""
     returns_tuple: bool
+    query: Query | None = None
 
     @property
     def outputs(self) -> dict[Kind, nn.Module]:
@@ -62,6 +64,7 @@ class Anatomy:
     def shape(self, point: Point) -> tuple[int, ...]:
         """Of one token's values."""
         return {
+            Kind.Q_RAW: (self.n_heads, self.key_width),
             Kind.Q: (self.n_heads, self.key_width),
             Kind.K: (self.n_kv_heads, self.key_width),
             Kind.V: (self.n_kv_heads, self.head_width),
@@ -75,6 +78,8 @@ class Anatomy:
         layer = self.layers[point.layer]
         if point.kind is Kind.NEURONS and layer.down is None:
             return "its MLPs have no single row of neurons (a mixture of experts has none)"
+        if point.kind is Kind.Q_RAW and layer.query is None:
+            return "its queries are not a slice of one projection's output"
         if point.kind in (Kind.ATTN_OUT, Kind.RESID_MID, Kind.MLP_OUT) and layer.writers is None:
             return "its blocks do not simply add their attention and MLP to the residual stream"
         if point.kind is Kind.RESID_MID and layer.parallel:
@@ -142,6 +147,8 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
         raise UnknownAnatomyError("its attention's temperature follows a token's place in the batch")
 
     layers = tuple(_find_layer(block, seen) for block in _find_blocks(model, seen))
+    queries = find_queries(model, block, [layer.attention for layer in layers])
+    layers = tuple(replace(layer, query=queries.get(layer.attention)) for layer in layers)
     shapes = {(*seen.heads[m].shape[1:], *seen.keys[m].shape[1:]) for m in seen.heads}
     if len(shapes) > 1:
         raise UnknownAnatomyError("its layers differ in the number or the width of their heads")

@@ -12,6 +12,8 @@ from lesion.engine.layout import View
 
 # Scores that are written out at once, which keeps memory linear in the length of a prompt.
 _SCORES = 2**23
+# Past this many tokens, a mask too is made for only some queries at a time.
+_LONG = 1024
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,10 @@ class Attention:
                 heads[rows] = part.view.flat((part.weights().to(values.dtype) @ values).transpose(1, 2))
             return heads
         # Sequences are padded on the right, where a causal mask already hides the padding.
-        mask = self._mask()
-        query = self.view.queries(self.query).transpose(1, 2)
+        query, causal = self.view.queries(self.query).transpose(1, 2), self._is_causal()
+        if not causal and len(self.query) > self._rows_at_once and self.view.key_grid.shape[1] > _LONG:
+            return torch.cat([part.outputs() for _, part in self.parts()])
+        mask = None if causal else self._mask()
         grid = functional.scaled_dot_product_attention(
             query,
             self.spread(self.key),
@@ -71,7 +75,7 @@ class Attention:
 
     def parts(self, rows: Tensor | None = None) -> Iterator[tuple[Tensor, "Attention"]]:
         """Split rising rows of the view into small groups, each with its routes worked into its keys."""
-        block, n_heads = self.view.block, self.query.shape[1]
+        block = self.view.block
         nodes = self.view.rows(torch.arange(len(block.tokens), device=block.tokens.device))
         rows = torch.arange(len(nodes), device=nodes.device) if rows is None else rows
         groups = [(rows, replace(self, routes=()))]
@@ -85,8 +89,12 @@ class Attention:
                     divided.append((group[taken], attention._along(route)))
             groups = divided
         for group, attention in groups:
-            for chunk in group.split(max(1, _SCORES // (n_heads * block.grid.shape[1]))):
+            for chunk in group.split(self._rows_at_once):
                 yield chunk, replace(attention, view=View(block, nodes[chunk]), query=self.query[chunk])
+
+    @property
+    def _rows_at_once(self) -> int:
+        return max(1, _SCORES // (self.query.shape[1] * self.view.block.grid.shape[1]))
 
     def _along(self, route: Route) -> "Attention":
         n_heads = self.query.shape[1]
@@ -143,11 +151,19 @@ class Attention:
             raise ValueError("its attention is not causal")
         return seen
 
-    def _mask(self) -> Tensor | None:
-        """None where the plain causal mask will do."""
+    def _mask(self) -> Tensor:
         masks, visibility = self.view.masks, self.rule.visibility
         if visibility not in masks:
-            seen = self._seen()
-            causal = self.view.nodes is None and seen.equal(torch.ones_like(seen).tril())
-            masks[visibility] = None if causal else seen
+            masks[visibility] = self._seen()
         return masks[visibility]
+
+    def _is_causal(self) -> bool:
+        """Whether the plain causal mask will do."""
+        view, visibility = self.view, self.rule.visibility
+        if visibility not in view.causal:
+            keys = torch.arange(view.key_grid.shape[1], device=view.key_grid.device)
+            view.causal[visibility] = view.nodes is None and all(
+                bool((visibility.sees(queries, keys) == (keys <= queries)).all())
+                for queries in keys[None, None, :, None].split(256, dim=2)
+            )
+        return view.causal[visibility]

@@ -105,14 +105,9 @@ def _attribute_block(
         for wrong in example.wrong_answers:
             choice[row, wrong[0]] -= 1
 
-    norm, unembedding = model.anatomy.final_norm, model.hf_model.get_output_embeddings()
-    assert norm is not None
-    normed = norm(seen[last])
-    logit = _dot(choice[None], unembedding(normed))
-    direction, bias = _through_linear(unembedding, normed, choice[None])
-    direction, shift = _through_norm(norm, seen[last], direction)
+    normed, direction, biases = readout_direction(model, seen[last], choice[None])
+    logit = _dot(choice[None], model.hf_model.get_output_embeddings()(normed))
     parts = {point: _dot(direction, seen[point]).T for point in (*model.points(Kind.MLP_OUT), _EMBEDDING)}
-    biases = bias + shift
     for point in model.points(Kind.HEADS):
         parts[point], bias = _split(model.anatomy.layers[point.layer], point.kind, seen[point], direction)
         biases += bias
@@ -121,8 +116,20 @@ def _attribute_block(
     return parts, biases[0], logit[0]
 
 
-def _split(layer: Layer, kind: Kind, values: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    """[B, heads or neurons] contributions along a direction of the stream, and [1, B] those of the biases."""
+def readout_direction(model: Model, final: Tensor, choice: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For the [1, B, width] stream before the final norm, and [1, B, vocabulary] weights on the logits:
+    the normed stream, and the weighted logits as a [1, B, width] slope and a [1, B] constant.
+    """
+    norm = model.anatomy.final_norm
+    assert norm is not None
+    normed = norm(final)
+    direction, bias = through_linear(model.hf_model.get_output_embeddings(), normed, choice)
+    direction, shift = _through_norm(norm, final, direction)
+    return normed, direction, bias + shift
+
+
+def pull_back(layer: Layer, kind: Kind, flat: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """A direction of the stream as a slope on [1, B, columns] heads or neurons, and a constant."""
     assert layer.writers is not None
     branch, projection, writer = (
         (layer.attention, layer.projection, layer.writers[0])
@@ -130,14 +137,20 @@ def _split(layer: Layer, kind: Kind, values: Tensor, direction: Tensor) -> tuple
         else (layer.mlp, layer.down, layer.writers[1])
     )
     assert projection is not None
-    flat, shift = values.flatten(2), torch.zeros((), device=values.device)
+    shift = torch.zeros((), device=flat.device)
     if writer is not branch:
         direction, shift = _through_norm(writer, projection(flat), direction)
-    slope, bias = _through_linear(projection, flat, direction)
-    return (slope * flat.float())[0].unflatten(1, (values.shape[2], -1)).sum(-1), bias + shift
+    slope, bias = through_linear(projection, flat, direction)
+    return slope, bias + shift
 
 
-def _through_linear(
+def _split(layer: Layer, kind: Kind, values: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, heads or neurons] contributions along a direction of the stream, and [1, B] those of the biases."""
+    slope, bias = pull_back(layer, kind, values.flatten(2), direction)
+    return (slope * values.flatten(2).float())[0].unflatten(1, (values.shape[2], -1)).sum(-1), bias
+
+
+def through_linear(
     module: Callable[[Tensor], Tensor], like: Tensor, direction: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`direction · module(x)` near x = 0, as a slope and a constant.
@@ -157,8 +170,8 @@ def _through_norm(norm: nn.Module, inputs: Tensor, direction: Tensor) -> tuple[T
     Near zero, any norm is its frozen self at another scale. So this needs no knowledge of its kind.
     """
     change = norm(inputs).float() - norm(torch.zeros_like(inputs)).float()
-    reach = _dot(_through_linear(norm, inputs, functional.normalize(change, dim=-1))[0], inputs)
-    slope, constant = _through_linear(norm, inputs, direction)
+    reach = _dot(through_linear(norm, inputs, functional.normalize(change, dim=-1))[0], inputs)
+    slope, constant = through_linear(norm, inputs, direction)
     return slope * (change.norm(dim=-1) / reach).where(reach != 0, 0)[..., None], constant
 
 

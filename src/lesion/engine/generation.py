@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -12,11 +13,11 @@ from lesion.engine.edits import Edits, From, Resample
 from lesion.engine.layout import pack
 from lesion.engine.passes import Needs, Passes
 from lesion.engine.replacements import Replacer
-from lesion.engine.runner import Runner, Trace
+from lesion.engine.runner import START, Runner, Trace
 from lesion.errors import LesionError
 from lesion.progress import SILENT, Progress
 from lesion.stats.seeds import stream
-from lesion.targets import CONTINUATION, Kind
+from lesion.targets import CONTINUATION, Kind, Point
 
 Step = Callable[[list[int], list[Tokens]], Tensor]
 """(the examples still going, every example's tokens so far) → their [going, vocabulary] logits."""
@@ -38,30 +39,35 @@ class Decoding:
         noise = stream(self.seed, f"token {step}", row).gumbel(size=len(logits))
         return int(np.argmax(logits.cpu().double().numpy() / self.temperature + noise))
 
+    def run(self, examples: Sequence[Example], step: Step) -> list[Tokens]:
+        tokens: list[Tokens] = [()] * len(examples)
+        going = list(range(len(examples)))
+        while going:
+            for owner, logits in zip(going, step(going, tokens), strict=True):
+                tokens[owner] += (self.choose(logits, examples[owner].row, len(tokens[owner])),)
+            going = [
+                i for i in going if len(tokens[i]) < self.max_new_tokens and tokens[i][-1] not in self.stop
+            ]
+        return tokens
+
+    def with_room(self, examples: Sequence[Example]) -> list[Example]:
+        """With a placeholder for each token that will be fed back."""
+        room = (0,) * (self.max_new_tokens - 1)
+        return [replace(example, answers=(), wrong_answers=(), after=room) for example in examples]
+
 
 def generate(
     runner: Runner, examples: Sequence[Example], edits: Edits, decoding: Decoding, progress: Progress = SILENT
 ) -> list[Tokens]:
     """Each example's new tokens, up to and including a stop token."""
-    room = (0,) * (decoding.max_new_tokens - 1)
-    examples = [replace(example, answers=(), wrong_answers=(), after=room) for example in examples]
+    examples = decoding.with_room(examples)
     needs, made = Needs([edits]), dict[int, Tokens]()
     needs.keys_values = True
     blocks = split_blocks(runner, examples, kept=needs.points(runner.model.n_layers))
     for indices in progress.track(blocks, len(blocks)):
         own = [examples[i] for i in indices]
         step = (_rerunning if _follows_other_runs(edits) else _cached)(runner, own, edits, needs)
-        tokens: list[Tokens] = [()] * len(own)
-        going = list(range(len(own)))
-        while going:
-            for owner, logits in zip(going, step(going, tokens), strict=True):
-                tokens[owner] += (decoding.choose(logits, own[owner].row, len(tokens[owner])),)
-            going = [
-                i
-                for i in going
-                if len(tokens[i]) < decoding.max_new_tokens and tokens[i][-1] not in decoding.stop
-            ]
-        made |= zip(indices, tokens, strict=True)
+        made |= zip(indices, decoding.run(own, step), strict=True)
         del step  # Free this block before the next is built.
     return [made[index] for index in range(len(examples))]
 
@@ -83,19 +89,31 @@ def _rerunning(runner: Runner, examples: list[Example], edits: Edits, needs: Nee
     return step
 
 
-def _cached(runner: Runner, examples: list[Example], edits: Edits, needs: Needs) -> Step:
-    """The block has a node for every token to come. Each step fills some in, and computes only those."""
-    block = pack(examples, runner.model.device, lambda e: [*needs.tags(e), *[e.row] * len(e.after)])
-    taps, trace = Replacer(runner, block, needs.donated).taps(edits), Trace(keys_values={})
-    ends = block.tokens.new_tensor([len(example.context) - 1 for example in examples])
+class Cache:
+    """A block with a node for every token to come. Each step fills some in, and computes only those."""
 
-    def step(going: list[int], tokens: list[Tokens]) -> Tensor:
-        done = len(tokens[going[0]])
-        nodes = reads = block.grid[going, ends[going] + done]
-        if done:
+    def __init__(self, runner: Runner, examples: Sequence[Example], needs: Needs) -> None:
+        self._runner, self.trace = runner, Trace(keys_values={})
+        self.block = pack(examples, runner.model.device, lambda e: [*needs.tags(e), *[e.row] * len(e.after)])
+        self.replacer = Replacer(runner, self.block, needs.donated)
+        self._ends = self.block.tokens.new_tensor([len(example.context) - 1 for example in examples])
+
+    def steps(self, edits: Edits, nodes: Tensor | None, start: Point = START) -> Step:
+        """The first step computes `nodes` from `start` on, and takes the rest from the trace."""
+        block, taps = self.block, self.replacer.taps(edits)
+        forward = partial(self._runner.forward, block, taps, trace=self.trace)
+
+        def step(going: list[int], tokens: list[Tokens]) -> Tensor:
+            done = len(tokens[going[0]])
+            reads = block.grid[going, self._ends[going] + done]
+            if not done:
+                return forward(nodes=nodes, reads=reads, start=start)
             block.tokens[reads] = reads.new_tensor([tokens[owner][-1] for owner in going])
-        else:
-            nodes = (~block.inside((CONTINUATION,))).nonzero()[:, 0]
-        return runner.forward(block, taps, trace=trace, nodes=nodes, reads=reads)
+            return forward(nodes=reads, reads=reads)
 
-    return step
+        return step
+
+
+def _cached(runner: Runner, examples: list[Example], edits: Edits, needs: Needs) -> Step:
+    cache = Cache(runner, examples, needs)
+    return cache.steps(edits, (~cache.block.inside((CONTINUATION,))).nonzero()[:, 0])

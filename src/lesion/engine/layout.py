@@ -75,8 +75,9 @@ class View:
     def __init__(self, block: Block, nodes: Tensor | None = None) -> None:
         """`nodes` is in rising order. None is all of them."""
         self.block, self.nodes = block, nodes
-        self.masks: dict[object, Tensor | None] = {}
-        """What attention has worked out for this view, by its rule."""
+        self.masks: dict[object, Tensor] = {}
+        self.causal: dict[object, bool] = {}
+        """These two hold what attention has worked out for this view, by its rule."""
         if nodes is None:
             self.key_grid = self._query_grid = block.grid
             sequences, slots = block.sequences, block.positions

@@ -28,6 +28,7 @@ from lesion.engine.edits import (
     walk,
 )
 from lesion.engine.model import Model
+from lesion.engine.queries import Query
 from lesion.engine.replacements import as_donor
 from lesion.engine.work import Measurements, Trial
 from lesion.targets import Kind, Point
@@ -77,6 +78,10 @@ class Run:
                         stack.enter_context(
                             module.register_forward_pre_hook(partial(self._before, Point(index, kind)))
                         )
+                if query := layer.query:
+                    stack.enter_context(
+                        query.module.register_forward_hook(partial(self._query, index, query))
+                    )
                 for kind, module in layer.outputs.items():
                     stack.enter_context(
                         module.register_forward_hook(partial(self._after, Point(index, kind)))
@@ -90,6 +95,9 @@ class Run:
     def _before(self, point: Point, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         values = args[0].reshape(-1, *self._model.anatomy.shape(point))
         return (self._edit(point, values).reshape(args[0].shape), *args[1:])
+
+    def _query(self, layer: int, query: Query, module: Any, args: Any, output: Tensor) -> Tensor:
+        return query.edited(output, partial(self._edit, Point(layer, Kind.Q_RAW)))
 
     def _after(self, point: Point, module: Any, args: Any, output: Any) -> Any:
         values = self._edit(point, first(output)[0])

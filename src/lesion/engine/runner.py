@@ -17,6 +17,7 @@ from lesion.engine.interface import Rule, call_flat, flat_attention
 from lesion.engine.kernels import fast_kernels
 from lesion.engine.layout import Block, View
 from lesion.engine.model import Model
+from lesion.engine.queries import Query
 from lesion.targets import Kind, Point
 
 Forward = Callable[..., Any]
@@ -178,6 +179,12 @@ class Runner:
         blank = residual.new_zeros(1, len(residual), anatomy.n_heads * anatomy.head_width)
         return anatomy.layers[layer].projection(blank), None
 
+    def _query(self, layer: int, query: Query, module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        point, state = Point(layer, Kind.Q_RAW), self._state
+        if state is None or (point not in state.taps.edits and point not in state.taps.watchers):
+            return output
+        return query.edited(output, partial(self._tap, state, point))
+
     def _attend(
         self, state: _Pass, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule
     ) -> Tensor:
@@ -277,6 +284,8 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
             ):
                 if module is not None:
                     stack.enter_context(temporary.around(module, partial(wrapper, index)))
+            if query := layer.query:
+                stack.enter_context(query.module.register_forward_hook(partial(runner._query, index, query)))
             for kind, module in layer.outputs.items():
                 stack.enter_context(module.register_forward_hook(partial(runner._output, Point(index, kind))))
         yield runner

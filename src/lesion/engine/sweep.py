@@ -36,14 +36,14 @@ class Rounds:
         if self._passes is None:
             return measure(self._runner, self._examples, trials, progress)
         self._passes.rewind()
-        items = [Item(trial, tuple(range(len(self._examples)))) for trial in _order(trials)]
+        items = [Item(trial, tuple(range(len(self._examples)))) for trial in sharing_order(trials)]
         outcomes = progress.track(_run(self._passes, trials, items), len(items))
         return merge(outcomes, len(trials), len(self._examples))
 
 
 def plan(runner: Runner, examples: Sequence[Example], trials: Sequence[Trial]) -> list[Item]:
     """The sweep's items, in the order that shares most work."""
-    order, kept = _order(trials), _needs(trials).points(runner.model.n_layers)
+    order, kept = sharing_order(trials), _needs(trials).points(runner.model.n_layers)
     blocks = map(tuple, split_blocks(runner, examples, kept=kept))
     return [Item(trial, block) for block in blocks for trial in order]
 
@@ -58,7 +58,7 @@ def execute(
         yield from _run(Passes(runner, [examples[i] for i in indices], needs), trials, group)
 
 
-def _order(trials: Sequence[Trial]) -> list[int]:
+def sharing_order(trials: Sequence[Trial]) -> list[int]:
     """Sorting trials by their edits, layer by layer, walks the tree of shared layers depth first.
 
     So "u and the primaries" follows "u alone", and reuses its layers up to the first primary.

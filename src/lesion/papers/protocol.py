@@ -22,6 +22,8 @@ class Run:
     seed: int = 0
     texts: Mapping[str, Corpus] = field(default_factory=dict)
     text_column: str | None = None
+    data: str | None = None
+    """A folder of benchmark files that cannot be shipped."""
     progress: Progress = field(default_factory=lambda: Progress(shown=True))
     log: Log = field(default_factory=Log)
     loaded: list[dict[str, Any]] = field(default_factory=list)

@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
 from lesion.errors import LesionError, printable, quote
-from lesion.report import backups, prune, repeat, reproduce, style, sweep
+from lesion.report import backups, prune, repeat, reproduce, retrieval, style, sweep
 from lesion.results.result import Result
 from lesion.units import join
 
-_KINDS = {"backups": backups, "sweep": sweep, "prune": prune, "reproduce": reproduce}
+_KINDS = {"backups": backups, "sweep": sweep, "prune": prune, "retrieval": retrieval, "reproduce": reproduce}
 
 
 def figures(result: Result) -> dict[str, Figure]:

@@ -4,7 +4,7 @@ import shlex
 
 from lesion.results.result import Result
 
-_FUNCTIONS = {"backups": "find_backups"}
+_FUNCTIONS = {"backups": "find_backups", "retrieval": "find_retrieval_heads"}
 # On by default, and turned off by these flags.
 _NEGATED = {"keep_text": "no_text", "baselines": "no_baselines"}
 
@@ -22,8 +22,11 @@ def command(result: Result) -> str:
     variables = [role for role in inputs if not settings[role]] + ["metric"] * (
         given.get("metric") == "custom"
     )
+    if "retrieval" in inputs:  # The primaries and the prompts both came from that result.
+        given["primary"] = given.pop("retrieval", None)
     if model["wrapped"] or variables:
-        values = {name: repr(value) for name, value in given.items()} | {name: name for name in variables}
+        values = {name: repr(value) for name, value in given.items()}
+        values |= {"primary" if name == "retrieval" else name: name for name in variables}
         first = [values.pop("prompts")] if "prompts" in values else []
         arguments = ["model", *first, *(f"{name}={value}" for name, value in values.items())]
         return f"lesion.{_FUNCTIONS.get(result.kind, result.kind)}({', '.join(arguments)})"

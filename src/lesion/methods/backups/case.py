@@ -1,12 +1,10 @@
 """What the search and every check share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from lesion.data.examples import Example, Metric
@@ -71,15 +69,3 @@ class Case:
         values = sweep.measure(self.runner, self.held_out, trials, self.progress.at(stage))
         check_finite(values.metric)
         return values
-
-
-@dataclass(frozen=True)
-class Part:
-    """What one analysis adds to the result."""
-
-    summary: dict[str, Any] = field(default_factory=dict)
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    def __or__(self, other: "Part") -> "Part":
-        return Part(self.summary | other.summary, self.tables | other.tables, self.warnings + other.warnings)

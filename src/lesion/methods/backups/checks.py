@@ -3,10 +3,10 @@
 import numpy as np
 
 from lesion.methods.backups import knockout, mechanism
-from lesion.methods.backups.case import Part
 from lesion.methods.backups.collateral import Collateral
 from lesion.methods.backups.controls import Controls
 from lesion.methods.backups.search import Search
+from lesion.methods.part import Part
 from lesion.targets import Target
 
 _NOT_RUN = Part(dict.fromkeys(("recovered", "wake_up", "hand_off", "freezing", "collateral")))

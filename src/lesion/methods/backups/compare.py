@@ -7,9 +7,10 @@ import pandas as pd
 
 from lesion.engine import activity, gradients
 from lesion.engine.edits import INTACT
-from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.case import Case
 from lesion.methods.backups.scoring import ROUNDING
 from lesion.methods.backups.search import Search
+from lesion.methods.part import Part
 from lesion.methods.study import check_finite
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.seeds import stream

@@ -1,5 +1,6 @@
 """The entry point: prepare, search, check, and gather the result."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
@@ -15,7 +16,7 @@ from lesion.engine.runner import running
 from lesion.errors import LesionError
 from lesion.methods import options
 from lesion.methods.backups import finding, outcome
-from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.case import Case
 from lesion.methods.backups.checks import check_backups
 from lesion.methods.backups.collateral import LENGTH, WINDOWS, Collateral
 from lesion.methods.backups.compare import compare_methods
@@ -24,6 +25,8 @@ from lesion.methods.backups.removal import remove_behaviour
 from lesion.methods.backups.request import FOUND, MOST_IN_SYNERGY, Request, read_request
 from lesion.methods.backups.search import Search
 from lesion.methods.backups.synergy import measure_synergy
+from lesion.methods.part import Part
+from lesion.methods.retrieval.onward import from_retrieval
 from lesion.methods.study import prepare
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
@@ -39,7 +42,7 @@ def find_backups(
     prompts: PromptsLike | PromptSet | None = None,
     *,
     task: str | None = None,
-    primary: Units | None = None,
+    primary: Units | Result | os.PathLike[str] | None = None,
     units: Literal["heads", "mlps", "neurons"] = "heads",
     ablation: Literal["zero", "mean", "resample"] = "zero",
     exact: bool = False,
@@ -73,7 +76,8 @@ def find_backups(
             and, optionally, `answer`, `wrong_answer` and `counterfactual`.
         task: A built-in task, in place of `prompts`, such as `ioi`.
         primary: The units to remove, such as `["L9H9", "L9MLP", "L8N838"]`. By default, up to three of
-            the candidates' kind that write the answer most directly.
+            the candidates' kind that write the answer most directly. Or a retrieval result or its folder,
+            for its heads and, unless others are given, its trials.
         units: The kind of candidate.
         ablation: What replaces a unit's output: zeros, its mean, or its value on another prompt.
         exact: Measure every candidate, instead of screening with gradients and verifying the leaders.
@@ -100,6 +104,10 @@ def find_backups(
     model = refreshed(model)
     options.check_shared(ablation=ablation, holdout=holdout, seed=seed, metric=metric)
     options.check_min_gain(min_gain)
+    if handed := from_retrieval(primary, wants_prompts=prompts is None and task is None):
+        primary = handed.heads
+        if handed.prompts:
+            prompts, chat, bos = handed.prompts, handed.chat, handed.bos
     request = read_request(
         units=units, primary=primary, known=known, synergy=synergy, positions=positions, top_logits=top_logits
     )
@@ -147,12 +155,15 @@ def find_backups(
 
     about_model, summary = model.describe(), part.summary | {"primary_proposed": request.primary is None}
     inputs = {"prompts": study.source.digest} | ({"text": corpus.digest} if corpus else {})
+    if handed and handed.prompts:
+        inputs = {"retrieval": inputs.pop("prompts")} | inputs
     return Result(
         kind="backups",
         summary={"finding": finding.describe(summary, case.noun)} | summary,
         settings=study.settings(task, metric)
         | {
             "primary": _names(request.primary),
+            "retrieval": handed.path if handed and handed.prompts else None,
             "units": units,
             "exact": bool(exact),
             "holdout": float(holdout),
@@ -172,6 +183,7 @@ def find_backups(
         warnings=[
             *study.cautions(summary["accuracy_clean"]),
             *(corpus.warnings if corpus else ()),
+            *(handed.cautions(about_model) if handed else ()),
             *finding.cautions(summary, part.tables, about_model["dtype"], case.noun),
             *part.warnings,
         ],

@@ -3,8 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.case import Case
 from lesion.methods.backups.controls import Controls
+from lesion.methods.part import Part
 from lesion.targets import Target
 
 _AS_DAMAGING = 1

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from lesion.engine import sweep
 from lesion.engine.edits import INTACT
 from lesion.engine.work import Trial
-from lesion.methods.backups.case import Part
 from lesion.methods.backups.scoring import Gains, score_columns
 from lesion.methods.backups.search import Search, summarise_agreement
+from lesion.methods.part import Part
 from lesion.methods.study import Study, check_finite
 
 # The per-prompt energies of this many leading neurons are kept.

@@ -9,11 +9,12 @@ import pandas as pd
 from lesion.data.examples import Metric
 from lesion.engine import sweep
 from lesion.engine.work import Measurements, Trial
-from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.case import Case
 from lesion.methods.backups.collateral import Collateral
 from lesion.methods.backups.controls import Controls
 from lesion.methods.backups.primaries import writers
 from lesion.methods.backups.search import Search
+from lesion.methods.part import Part
 from lesion.targets import Target
 
 _MOST_ROUNDS = 12

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from lesion.engine.interactions import interaction_energies
-from lesion.methods.backups.case import Case, Part
+from lesion.methods.backups.case import Case
 from lesion.methods.backups.scoring import ROUNDING
+from lesion.methods.part import Part
 from lesion.methods.study import check_finite
 from lesion.stats.bootstrap import Floats
 from lesion.targets import Target

@@ -1,0 +1,190 @@
+"""Hide needles in filler, and write the prompts."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import zip_longest
+
+import numpy as np
+
+from lesion.data import chat
+from lesion.data.corpus import Corpus
+from lesion.data.needles import built_in
+from lesion.data.needles.needle import Needle
+from lesion.data.prompts import Prompt
+from lesion.data.tokens import Encoder
+from lesion.errors import LesionError, quote
+from lesion.stats.overlap import holds
+from lesion.stats.seeds import stream
+
+NEEDLE, HAYSTACK = "needle", "haystack"
+"""The names of a trial's spans. The haystack's holds the needle's."""
+_END = r"""[.!?]["')\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f]|\n\n|\Z"""
+# Text with no sentences is cut at a space, or anywhere.
+_SENTENCE = re.compile(rf"\S.{{0,400}}?(?:{_END})|\S.{{0,200}}\s|\S.{{200}}", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Trial:
+    needle: Needle
+    """With its name filled in."""
+    before: str
+    after: str
+    depth: float
+    length: int
+
+    def prompt(self, as_chat: bool, *, literal: bool = False, hidden: bool = True) -> Prompt:
+        """Without `hidden`, the needle is left out."""
+        needle = self.needle.literal if literal and self.needle.literal else self.needle
+        haystack = " ".join(filter(None, (self.before, needle.text * hidden, self.after)))
+        prompt = ask(needle, haystack, as_chat)
+        start = prompt.spans[HAYSTACK][0] + len(self.before) + bool(self.before)
+        return replace(
+            prompt, spans=prompt.spans | {NEEDLE: (start, start + len(needle.text))} if hidden else {}
+        )
+
+
+def ask(needle: Needle, haystack: str, as_chat: bool) -> Prompt:
+    head, tail = (part.replace("{question}", needle.question) for part in needle.template.split("{haystack}"))
+    head = head.lstrip()
+    messages = [("system", needle.system)] * bool(needle.system) + [("user", head + haystack + tail)]
+    start = len(chat.joined(tuple(messages))) - len(haystack + tail)
+    if as_chat:
+        messages += [("assistant", needle.prefix)] * bool(needle.prefix)
+    text = chat.joined(tuple(messages))
+    return Prompt(
+        text if as_chat else f"{text}\nAnswer: {needle.prefix}".rstrip(),
+        needle.answers[:1],
+        place=needle.place,
+        spans={HAYSTACK: (start, start + len(haystack))},
+        messages=tuple(messages) if as_chat else (),
+    )
+
+
+def split_needles(needles: Sequence[Needle], holdout: float, seed: int) -> tuple[list[Needle], list[Needle]]:
+    """(to detect with, held out). The two share no needle, and no answer except a character's name."""
+    groups: list[list[Needle]] = []
+    homes: dict[str, int] = {}
+    for needle in needles:
+        keys = [needle.text, *(answer.casefold() for answer in needle.answers if answer != "{CHAR}")]
+        known = sorted({homes[key] for key in keys if key in homes}) or [len(groups)]
+        groups += [[]] * (known[0] == len(groups))
+        for other in known[1:]:  # This needle joins two groups.
+            groups[known[0]], groups[other] = groups[known[0]] + groups[other], []
+            homes = {key: known[0] if home == other else home for key, home in homes.items()}
+        groups[known[0]].append(needle)
+        homes |= dict.fromkeys(keys, known[0])
+    groups = [groups[i] for i in stream(seed, "needles").permutation(len(groups)) if groups[i]]
+    # Taking every nth in order of relation gives each relation its share.
+    groups.sort(key=lambda group: group[0].relation)
+    sides: tuple[list[Needle], list[Needle]] = ([], [])
+    for place, group in enumerate(groups):
+        sides[int((place + 1) * holdout) > int(place * holdout)].extend(group)
+    if holdout and not sides[1] and len(groups) > 1:
+        return [needle for group in groups[:-1] for needle in group], groups[-1]
+    return sides
+
+
+class Builder:
+    def __init__(self, encoder: Encoder, haystack: Corpus | None, seed: int, *, strict: bool) -> None:
+        """With `strict`, an answer in the user's haystack is an error, and is otherwise skipped."""
+        self._encoder, self._haystack, self._seed, self._strict = encoder, haystack, seed, strict
+        self._sentences = built_in.filler()
+        if haystack is not None:
+            found = (_SENTENCE.findall(document.text) for document in haystack.documents)
+            self._sentences = [" ".join(sentence.split()) for own in found for sentence in own]
+        self._size = cache(lambda text: len(encoder.raw(f" {text}")))
+        self.skipped: set[str] = set()
+        """The answers that the user's haystack held."""
+
+    def trials(
+        self, needles: Sequence[Needle], rows: range, lengths: Sequence[int], depths: Sequence[float]
+    ) -> list[Trial]:
+        """Relations take turns. Each row has its own name and filler."""
+        relations = dict.fromkeys(needle.relation for needle in needles)
+        columns = ([needle for needle in needles if needle.relation == own] for own in relations)
+        turns = [needle for rank in zip_longest(*columns) for needle in rank if needle]
+        cells = [(depth, length) for depth in depths for length in lengths]
+        made = []
+        for place, row in enumerate(rows):
+            rng = stream(self._seed, "trial", row)
+            # Each sweep of the cells is shuffled, so that no needle keeps to one depth.
+            order = stream(self._seed, "cells", rows.start + place // len(cells)).permutation(len(cells))
+            depth, length = cells[order[place % len(cells)]]
+            made.append(self._trial(_named(turns[place % len(turns)], rng), depth, length, rng))
+        return made
+
+    def _trial(self, needle: Needle, depth: float, length: int, rng: np.random.Generator) -> Trial:
+        if given := [a for a in needle.answers if holds(f"{needle.question} {needle.prefix}", a)]:
+            raise LesionError(
+                f"The answer {quote(given[0])} at {needle.place} is in its own question or prefix."
+            )
+        room = length - self._count(Trial(needle, "", "", depth, length))
+        if room < 0:
+            raise LesionError(
+                f"The needle at {needle.place}, {quote(needle.text)}, needs {length - room:,} tokens with "
+                f"its question, and does not fit a length of {length:,}. Raise --length."
+            )
+        chosen, left = [], room
+        for sentence in self._filler(needle, rng):
+            if self._size(sentence) > left:
+                # Cut the last sentence, or a long one would leave the trial far too short.
+                words = sentence.split(" ")
+                chosen += [" ".join(words[: len(words) * left // self._size(sentence)])] * (left > 16)
+                break
+            chosen.append(sentence)
+            left -= self._size(sentence)
+        else:
+            raise LesionError(
+                f"The haystack {self._haystack and self._haystack.name} is too short: it has "
+                f"{room - left:,} usable tokens, and a length of {length:,} needs {room:,}. "
+                "Give more text, or lower --length."
+            )
+        while True:
+            cut = round(depth * len(chosen))
+            trial = Trial(
+                needle, " ".join(chosen[:cut]).strip(), " ".join(chosen[cut:]).strip(), depth, length
+            )
+            if self._count(trial) <= length:
+                return trial
+            chosen.pop()
+
+    def _filler(self, needle: Needle, rng: np.random.Generator) -> Iterator[str]:
+        """The user's text from a random sentence on, once through. Ours shuffled, without end."""
+        answers, size = (
+            (*needle.answers, *(needle.literal.answers if needle.literal else ())),
+            len(self._sentences),
+        )
+        while True:
+            start = int(rng.integers(size))
+            for index in rng.permutation(size) if self._haystack is None else range(start - size, start):
+                sentence = self._sentences[index]
+                if not (held := [answer for answer in answers if holds(sentence, answer)]):
+                    yield sentence
+                elif self._haystack is not None and self._strict:
+                    raise LesionError(
+                        f"The haystack already holds {quote(held[0])}, the answer at {needle.place}: "
+                        f"{quote(sentence, 90)}. Remove one of the two."
+                    )
+                elif self._haystack is not None:
+                    self.skipped.add(held[0])
+            if self._haystack is not None:
+                return
+
+    def _count(self, trial: Trial) -> int:
+        prompt = replace(trial.prompt(self._encoder.chat), spans={})
+        text = chat.templated(prompt, self._encoder.tokenizer).text if self._encoder.chat else prompt.text
+        return len(self._encoder.prefix) + len(self._encoder.raw(text))
+
+
+def _named(needle: Needle, rng: np.random.Generator, name: str | None = None) -> Needle:
+    if not needle.names:
+        return needle
+    name = name or needle.names[rng.integers(len(needle.names))]
+    text, question, prefix, *answers = (
+        part.replace("{CHAR}", name)
+        for part in (needle.text, needle.question, needle.prefix, *needle.answers)
+    )
+    twin = needle.literal and _named(needle.literal, rng, name)
+    return replace(needle, text=text, question=question, prefix=prefix, answers=tuple(answers), literal=twin)

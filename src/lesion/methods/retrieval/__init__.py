@@ -1,0 +1,1 @@
+"""`lesion retrieval`: the heads that write an answer from the context."""

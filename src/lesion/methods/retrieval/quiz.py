@@ -1,0 +1,107 @@
+"""Questions put to the model, and the marks for its replies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lesion.data.examples import Example, Tokens
+from lesion.data.prompts import Prompt
+from lesion.data.tokens import Encoder
+from lesion.engine.contributions import Steps
+from lesion.engine.edits import INTACT, Edits
+from lesion.engine.generation import Decoding
+from lesion.engine.replies import generate_each
+from lesion.engine.runner import Runner
+from lesion.errors import LesionError
+from lesion.progress import Progress
+from lesion.stats import overlap
+from lesion.stats.bootstrap import Floats
+
+# Tokens allowed beyond the answer's own: for a reply that is already begun, and for a free one.
+_AFTER_PREFIX, _FREE = 2, 20
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Each is [edit sets, questions]."""
+
+    right: Floats
+    rouge: Floats
+    tokens: list[list[Tokens]]
+
+
+@dataclass(frozen=True)
+class Quiz:
+    encoder: Encoder
+    examples: list[Example]
+    answers: list[tuple[str, ...]]
+    new_tokens: int
+
+    @staticmethod
+    def of(
+        encoder: Encoder,
+        prompts: Sequence[Prompt],
+        answers: Sequence[tuple[str, ...]],
+        *,
+        begun: bool,
+        new_tokens: int | None = None,
+        warnings: list[str] | None = None,
+    ) -> "Quiz":
+        """Prompts with no list for `warnings` are built in, and the tokenizer must know their words."""
+        examples = encoder.examples(prompts, [] if warnings is None else warnings, built_in=warnings is None)
+        longest = max((len(encoder.raw(f" {answer}")) for own in answers for answer in own), default=0)
+        room = int(new_tokens or longest + (_AFTER_PREFIX if begun else _FREE))
+        for example, prompt in zip(examples, prompts, strict=True):
+            if encoder.max_tokens and len(example.context) + room - 1 > encoder.max_tokens:
+                raise LesionError(
+                    f"The prompt for {prompt.place or 'a control'} leaves no room for a reply of {room} "
+                    f"tokens in the model's context of {encoder.max_tokens:,}. "
+                    "Shorten it, or lower --length or --max-new-tokens."
+                )
+        return Quiz(encoder, examples, list(answers), room)
+
+    def ask(self, runner: Runner, progress: Progress, edit_sets: Sequence[Edits] = (INTACT,)) -> Marks:
+        decoding = Decoding(self.new_tokens, runner.model.stop_tokens)
+        made = generate_each(runner, self.examples, edit_sets, decoding, progress)
+        marks = [
+            [
+                (overlap.is_right(text, answers), overlap.rouge_l(text, answers))
+                for text, answers in zip(self.texts(own), self.answers, strict=True)
+            ]
+            for own in made
+        ]
+        right, rouge = np.moveaxis(np.array(marks, dtype=float).reshape(len(made), -1, 2), -1, 0)
+        return Marks(right, rouge, made)
+
+    def texts(self, replies: Sequence[Tokens]) -> list[str]:
+        """Each reply's first line. A base model goes on to ask itself other questions."""
+        return [
+            self._text(e, tokens).strip().partition("\n")[0]
+            for e, tokens in zip(self.examples, replies, strict=True)
+        ]
+
+    def answer_steps(self, index: int, reply: Tokens) -> Steps:
+        """Where a right reply predicts the first use of each of its answer's words."""
+        example = self.examples[index]
+        text = self._text(example, reply)
+        answer = next(
+            a for a in self.answers[index] if overlap.is_right(text.strip().partition("\n")[0], [a])
+        )
+        wanted, found = overlap.words(answer), list(overlap.WORD.finditer(text))
+        said = ["".join(overlap.words(word[0])) for word in found]
+        # A word such as "the" may come earlier by itself, so the whole phrase is preferred.
+        whole = (range(i, i + len(wanted)) for i in range(len(said)) if said[i : i + len(wanted)] == wanted)
+        spans = [found[i].span() for i in next(whole, None) or [said.index(w) for w in wanted if w in said]]
+        ends = [len(self._text(example, reply[:n]).rstrip("\ufffd")) for n in range(len(reply) + 1)]
+        return [
+            (len(example.context) - 1 + n, token)
+            for n, token in enumerate(reply)
+            # A token that holds only part of a character adds nothing to the text yet.
+            if any(ends[n] < end and max(ends[n + 1], ends[n] + 1) > start for start, end in spans)
+        ]
+
+    def _text(self, example: Example, reply: Tokens) -> str:
+        special = set(self.encoder.tokenizer.all_special_ids)
+        # The end of the prompt is enough to decode the first space.
+        return self.encoder.text_after(example.context[-4:], tuple(t for t in reply if t not in special))

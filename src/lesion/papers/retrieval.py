@@ -1,0 +1,131 @@
+"""Retrieval heads by logit contribution."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from lesion import find_retrieval_heads
+from lesion.errors import LesionError
+from lesion.papers.claims import Claim, above, near
+from lesion.papers.protocol import Run
+from lesion.results.result import Result
+
+PAPER = "Gema, Alex and Minervini (arXiv 2607.01002)"
+_SMALL, _QWEN = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B"
+_OTHERS = (
+    "Qwen/Qwen3-14B",
+    "Qwen/Qwen3-32B",
+    "google/gemma-3-12b-it",
+    "google/gemma-3-27b-it",
+    "allenai/Olmo-3.1-32B-Instruct",
+)
+_FULL = "--full --data DIR"
+_FILES = ("nolima.json", "haystack.txt", "musique.jsonl", "babilong.jsonl")
+_TOLERANCE = 0.08
+_REPORTED = (
+    ("nolima none", "NoLiMa ROUGE-L, intact", 0.401),
+    ("nolima locos", "NoLiMa ROUGE-L without the top 50", 0.0),
+    ("nolima token_matching", "NoLiMa ROUGE-L without token matching's top 50", 0.292),
+    ("musique none", "MuSiQue accuracy, intact", 0.55),
+    ("musique locos", "MuSiQue accuracy without the top 50", 0.08),
+    ("babilong none", "BABILong accuracy, intact", 0.62),
+    ("babilong locos", "BABILong accuracy without the top 50", 0.20),
+)
+# The paper's claims in words, each as a quantity that must be above a level.
+_IN_WORDS = (
+    ("over token_matching", "the top heads cost more ROUGE-L than token matching's", 1e-9),
+    ("over random", "the top heads cost more ROUGE-L than random ones", 1e-9),
+    ("recall kept", "share of parametric recall kept, mean recalibrated", 0.8),
+    ("arithmetic kept", "share of arithmetic kept, mean recalibrated", 0.8),
+    ("literal lost", "literal retrieval falls too", 1e-9),
+    ("literal dissociation", "non-literal retrieval falls further than literal", 1e-9),
+    ("late score", "share of the positive score in the later half of the layers", 0.5),
+    ("late patching", "the same share of the total patching effect", 0.5),
+)
+
+
+def claims(run: Run) -> list[Claim]:
+    rows = [
+        near(f"{_QWEN} {key}", f"Qwen3-8B: {text}", value, _TOLERANCE, _FULL)
+        for key, text, value in _REPORTED
+    ]
+    rows.append(Claim("wins", "Models, of six, on which it beats attention alone", 3, (2, 4), _FULL))
+    name = run.model or (_QWEN if run.full else _SMALL)
+    rows += [above(f"{name} {key}", f"{name}: {text}", least) for key, text, least in _IN_WORDS]
+    text = f"{name}: the top heads cost more ROUGE-L than attention's"
+    return [*rows, above(f"{name} over attention", text, 1e-9, ours=True)]
+
+
+def measure(run: Run) -> None:
+    if run.full != (run.data is not None):
+        raise LesionError(f"--full and --data go together. The folder holds {', '.join(_FILES)}.")
+    if not run.full:
+        name = run.model or _SMALL
+        _in_words(run, name, find_retrieval_heads(run.load(name), **_options(run)))
+        return
+    nolima, haystack, *questions = paths = [Path(str(run.data)).expanduser() / file for file in _FILES]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise LesionError(f"The file {missing[0]} does not exist. The folder must hold {', '.join(_FILES)}.")
+    first, wins = run.model or _QWEN, []
+    for name, model in run.available([first] if run.model else [first, *_OTHERS]):
+        options: dict[str, Any] = _options(run) | {
+            "chat": True,
+            "length": 4096,
+            "top": (1, 5, 10, 20, 50),
+            "haystack": haystack,
+            "trials": 400,
+        }
+        if name == first:
+            # NoLiMa has no literal twins, so the claims in words use the built-in needles.
+            built_in = find_retrieval_heads(model, **options)
+            _in_words(run, name, built_in)
+        for path in questions if name == first else [None]:
+            result = find_retrieval_heads(model, nolima, questions=path, **options)
+            for ranking, row in _at_largest(result, "questions").items():
+                run.log.add(
+                    f"{name} {path and path.stem} {ranking}",
+                    run.seed,
+                    row["accuracy"],
+                    row["accuracy_low"],
+                    row["accuracy_high"],
+                )
+        run.log.warnings.extend(result.warnings)
+        rows = _at_largest(result, "ablation")
+        for ranking, row in rows.items():
+            run.log.add(
+                f"{name} nolima {ranking}", run.seed, row["rouge_l"], row["rouge_l_low"], row["rouge_l_high"]
+            )
+        wins += [rows["locos"]["rouge_l"] < rows["attention"]["rouge_l"]] if rows else []
+    if len(wins) == 1 + len(_OTHERS):
+        run.log.add("wins", run.seed, sum(wins))
+
+
+def _options(run: Run) -> dict[str, Any]:
+    return {"score": "bare", "seed": run.seed, "progress": run.progress.shown}
+
+
+def _at_largest(result: Result, table: str) -> dict[str, dict[Any, Any]]:
+    """By ranking, with `none` for the intact model."""
+    rows = result.tables[table].sort_values("k").to_dict("records") if table in result.tables else []
+    return {row["ranking"]: row for row in rows}
+
+
+def _in_words(run: Run, name: str, result: Result) -> None:
+    """At the smallest k that ends retrieval."""
+    run.log.warnings.extend(result.warnings)
+    if "ablation" not in result.tables:
+        run.log.warnings.append(result.summary["finding"])
+        return
+    k, kept, found = result.summary["k"], result.summary["kept"] or {}, dict[str, float]()
+    rouge = result.tables["ablation"].query(f"k == {k}").set_index("ranking")["rouge_l"]
+    found |= {f"over {other}": rouge[other] - rouge["locos"] for other in rouge.index.drop("locos")}
+    found |= {f"{task} kept": kept.get(f"{task}_recalibrated", math.nan) for task in ("recall", "arithmetic")}
+    lost = 1 - kept.get("literal", math.nan)
+    left = result.summary["accuracy_ablated"]["locos"] / max(result.summary["accuracy_held_out"], 1e-9)
+    found |= {"k": k, "literal lost": lost, "literal dissociation": 1 - left - lost}
+    for column in ("score", "patching"):
+        positive = result.tables["layers"][column].clip(lower=0).to_numpy()
+        found[f"late {column}"] = positive[len(positive) // 2 :].sum() / max(positive.sum(), 1e-9)
+    for key, value in found.items():
+        if not math.isnan(value):
+            run.log.add(f"{name} {key}", run.seed, value)
