@@ -48,7 +48,7 @@ def speed(model):
     ids, times = torch.tensor([example.context]), {"scoring": [], "plain": [], "plain with our kernels": []}
     for _ in range(6):
         with running(model) as runner:
-            times["scoring"].append(seconds(lambda: score(runner, example, steps)))  # noqa: B023
+            times["scoring"].append(seconds(lambda: score(runner, example, steps)))
         for name in list(times)[1:]:
             with torch.no_grad(), nullcontext() if name == "plain" else fast_kernels(model.hf_model):
                 times[name].append(seconds(lambda: model.hf_model(ids, use_cache=False, logits_to_keep=1)))

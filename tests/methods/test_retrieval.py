@@ -124,7 +124,7 @@ def test_the_heads_and_trials_go_on_to_a_backup_search():
     onward = lesion.find_backups(lesion.wrap(model, word_tokenizer()), primary=result, progress=False)
     assert (onward.summary["primary"], onward.summary["backups"]) == (["L2H0"], ["L5H1"])
     assert onward.tables["prompts"]["prompt"].tolist() == result.tables["trials"]["prompt"].tolist()
-    assert "primary=primary" in command(onward)
+    assert "primary=retrieval" in command(onward)
 
 
 def test_the_contrast_rescales_the_rest_to_the_needles_length():

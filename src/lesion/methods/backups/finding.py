@@ -11,6 +11,7 @@ from lesion.methods.backups.search import MOST_NEURONS
 from lesion.units import join
 
 _FEW_PROMPTS = 16
+_MOST_LISTED = 16
 
 
 def describe(summary: dict[str, Any], noun: str) -> str:
@@ -19,13 +20,13 @@ def describe(summary: dict[str, Any], noun: str) -> str:
     one = len(primary) == 1
     without = f"once {join(primary)} {'is' if one else 'are'} removed"
     if len(backups) > 1:
-        sentences = [f"{len(backups)} {noun}s matter more {without}: {join(backups)}."]
+        sentences = [f"{len(backups)} {noun}s matter more {without}: {_listed(backups)}."]
     elif backups:
         sentences = [f"One {noun} matters more {without}: {backups[0]}."]
     else:
         sentences = [f"No {noun} stands out as a backup {without}."]
     if opposing := summary["opposing"]:
-        sentences.append(f"{join(opposing)} work{'s' * (len(opposing) == 1)} against the answer, though.")
+        sentences.append(f"{_listed(opposing)} work{'s' * (len(opposing) == 1)} against the answer, though.")
     if summary["primary_proposed"]:
         sentences.append("No primaries were given, so they were proposed by first-order direct effect.")
     scope = f"Over all {summary['n_prompts']} prompts" if summary["n_prompts"] > 1 else "On the one prompt"
@@ -59,6 +60,10 @@ def describe(summary: dict[str, Any], noun: str) -> str:
             f"{aucs[best]:.2f} for the best other method, {best}."
         )
     return " ".join(sentences)
+
+
+def _listed(units: list[str]) -> str:
+    return join(units if len(units) <= _MOST_LISTED else [*units[:8], f"{len(units) - 8} more"])
 
 
 def _removal(removal: dict[str, Any], metric: str) -> str:
