@@ -59,6 +59,7 @@ def test_a_head_that_wakes_up_against_the_answer_is_not_confirmed():
     assert result.summary["backups"] == result.summary["opposing"] == ["L3H0"]
     assert "L3H0 works against the answer" in result.summary["finding"]
     assert result.summary["knockout"]["verdict"] == "contradicted"
+    assert any("already gone without the primaries" in warning for warning in result.warnings)
 
 
 def test_the_knockout_does_not_confirm_a_head_that_always_helps(planted):

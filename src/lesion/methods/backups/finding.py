@@ -69,7 +69,7 @@ def _listed(units: list[str]) -> str:
 def _removal(removal: dict[str, Any], metric: str) -> str:
     units, n = join(removal["units"]), removal["n_rounds"]
     where = "held-out" if removal["held_out"] else "searched"
-    left = f"the {metric} at {removal['metric']:.2f} and {where} accuracy at {removal['accuracy']:.0%}"
+    left = f"the {where} {metric} at {removal['metric']:.2f} and accuracy at {removal['accuracy']:.0%}"
     if removal["gone"]:
         text = f"Removing {units} ends the behaviour, leaving {left}."
     else:
@@ -92,6 +92,9 @@ def cautions(
         )
     if summary["primary_energy"] <= ROUNDING and not summary["backups"]:
         yield "Removing the primaries changed nothing. Check them, or try another ablation."
+    signed = summary["metric"] == Metric.LOGIT_DIFFERENCE and summary["metric_clean"] > 0
+    if summary["backups"] and signed and summary["metric_without_primary"] < 0.1 * summary["metric_clean"]:
+        yield "The behaviour is already gone without the primaries, so these backups do not repair it."
     if summary["typical_ratio"] > 1.5:
         yield (
             f"The median {noun} matters {summary['typical_ratio']:.1f} times more without the primaries. "
