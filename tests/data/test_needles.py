@@ -4,6 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from lesion import LesionError
+from lesion.data import chat
 from lesion.data.corpus import read_text
 from lesion.data.needles import built_in
 from lesion.data.needles.needle import Needle
@@ -52,6 +53,10 @@ def test_a_nolima_file(tmp_path, tokenizer):
         ({"needle": "{4}"}, "too few arguments"),
         ({"character_set": []}, "no character_set"),
         ({"task_template": "x"}, "needs one"),
+        ({"needle": "{0}"}, "count from 1"),
+        ({"needle": "\ud800"}, "half of a Unicode"),
+        ({"character_set": [""]}, "'character_set' at"),
+        ({"tests": {"t": {"input_args": "Helsinki"}}}, "another shape"),
     ],
 )
 def test_a_broken_nolima_entry_is_named(change, message):
@@ -67,15 +72,15 @@ def test_a_table_of_needles(tmp_path):
     assert found == [("The code is 007.", ("007",), "It is"), ("A", ("C",), "")]
 
 
-@pytest.mark.parametrize("chat", [False, True])
-def test_trials_fit_their_length_and_the_span_is_the_needle(tokenizer, chat):
-    encoder = Encoder(tokenizer, False, None, 49152, chat)
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_trials_fit_their_length_and_the_span_is_the_needle(tokenizer, as_chat):
+    encoder = Encoder(tokenizer, False, None, 49152, as_chat)
     trials = Builder(encoder, None, 0, strict=False).trials(
         built_in.needles(), range(12), [128, 300], [0, 0.5, 1]
     )
-    assert len({(trial.depth, trial.length) for trial in trials}) == 6
+    assert len({(round(2 * trial.depth), trial.length) for trial in trials}) == 6
     for trial, example in zip(
-        trials, encoder.examples([trial.prompt(chat) for trial in trials], []), strict=True
+        trials, encoder.examples([trial.prompt(as_chat) for trial in trials], []), strict=True
     ):
         positions = example.positions(("needle",))
         assert tokenizer.decode([example.context[p] for p in positions]).strip() == trial.needle.text
@@ -114,3 +119,65 @@ def test_word_overlap():
     assert overlap.is_right("Es ist MÜNCHEN.", ["x", "Mu\u0308nchen"])
     assert overlap.is_right("答えは東京です", ["東京"])
     assert not overlap.is_right("New Delhi, Japanese", ["New York", "Japan"])
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        ("2,000,000", "1,000,000", False),
+        ("5.3", "3.5", False),
+        ("5", "-5", False),
+        ("March 3, 1990", "March 4, 1990", False),
+        ("It is 1000.", "1,000", True),
+        ("1990-1995", "1995", True),
+        ("the 3rd, 42B", "42b", True),
+    ],
+)
+def test_numbers_must_match_whole(reply, answer, right):
+    assert overlap.is_right(reply, [answer]) == right
+
+
+@pytest.mark.parametrize("cell", ['["Japan", "Nippon"]', "['Japan', 'Nippon']", "['Japan' 'Nippon']"])
+def test_a_list_of_answers_survives_a_csv(cell):
+    assert read_needles([{"needle": "a", "question": "b", "answer": cell}]).needles[0].answers == (
+        "Japan",
+        "Nippon",
+    )
+
+
+def test_a_repeated_column_and_needles_given_as_questions_are_refused(tmp_path):
+    (tmp_path / "n.csv").write_text("needle,question,answer,question\na,b,c,d\n")
+    with pytest.raises(LesionError, match="two columns named 'question'"):
+        read_needles(tmp_path / "n.csv")
+    with pytest.raises(LesionError, match="is a NoLiMa needle"):
+        read_needles([ENTRY], "context")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_reworded_nolima_entry_stays_with_its_original(seed):
+    needles = read_needles([ENTRY, ENTRY | {"needle": "On {1} is the boat of {CHAR}."}]).needles
+    found, held = split_needles(needles, 0.5, seed)
+    assert held
+    assert not {n.question for n in found} & {n.question for n in held}
+
+
+def trial_in(tokenizer, text, answer="Japan", length=200):
+    builder = Builder(Encoder(tokenizer, False, None, 49152), read_text([text]), 0, strict=True)
+    return builder.trials([Needle("A fact.", "Where?", (answer,))], range(1), [length], [0.5])[0]
+
+
+@pytest.mark.parametrize("answer", ["St. Louis", "Ft. Worth", "New York City"])
+def test_an_answer_is_found_across_a_full_stop_and_in_part(tokenizer, answer):
+    with pytest.raises(LesionError, match="already holds"):
+        trial_in(tokenizer, "From St. Louis we went to Ft. Worth and New York. " * 40, answer)
+
+
+def test_unspaced_text_fills_a_trial(tokenizer):
+    assert 150 < len(tokenizer.encode(trial_in(tokenizer, "ภาษาไทย" * 300).prompt(False).text)) <= 200
+
+
+def test_a_reasoning_model_is_asked_to_answer_at_once(tokenizer, monkeypatch):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %}<think></think>{% endif %}"
+    monkeypatch.setattr(tokenizer, "chat_template", template)
+    prompt = trial_in(tokenizer, "It was calm. " * 90).prompt(True)
+    assert chat.templated(prompt, tokenizer).text.endswith("<think></think>")

@@ -30,7 +30,7 @@ from tests import tiny
 UNITS = [
     *("1.resid_pre", "1.attn_out", "1.resid_mid", "L1MLP", "1.resid_post", "3.resid_mid", "3.resid_post"),
     *("L1H2", "L3H1", "2.heads", "L1N5", "3.neurons"),
-    *("L1H2.q", "2.q", "L1H2.k", "L1KV1.k", "2.k", "L1H3.v", "L2KV0.v", "L2H1.q_raw"),
+    *("L1H2.q", "2.q", "L1H2.k", "L1KV1.k", "2.k", "L1H3.v", "L2KV0.v"),
 ]
 ROUTES = ["1.route@-1:part", "L2H1.route@all:0", "0.route@part", "3.route@-1+continuation:0+-1"]
 PLACES = ["", "@-1", "@part", "@0+continuation"]
@@ -76,6 +76,9 @@ def test_each_unit_and_each_replacement(family):
                 yield ablate([target], replacements[turn % len(replacements)])
         for replacement in (Zero(), mean, Resample()):
             yield from (ablate([route], replacement) for route in targets(model, ROUTES))
+            yield from (
+                ablate([query], replacement) for query in targets(model, ["L2H1.q_raw", "1.q_raw@-1"])
+            )
 
     assert (assert_twins(model, examples, edit_sets) > 1e-8).mean() > 0.8
 

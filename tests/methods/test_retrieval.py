@@ -61,6 +61,8 @@ def test_the_ablations_use_other_needles_and_single_the_head_out(found):
 def test_a_mean_query_does_not_harm_a_head_whose_query_is_constant():
     summary = find(ablation="query").summary
     assert (summary["accuracy_ablated"]["locos"], summary["verdict"]) == (1, "inconclusive")
+    assert "specific" not in finding.describe(summary | {"specific": "yes", "kept": {}})
+    assert finding.describe(summary | {"accuracy_held_out": 0}).endswith("too few to test this on.")
 
 
 def test_one_group_needs_the_whole_cache(found, tmp_path):
@@ -180,6 +182,8 @@ def test_the_worst_control_that_the_model_can_do_decides_specificity(same, own, 
         ({"score": "tuned"}, "no score 'tuned'"),
         ({"literal": True}, "built-in needles"),
         ({"cache": True, "holdout": 0}, "need held-out trials"),
+        ({"needles": NEEDLES[:1], "rescue": True}, "need held-out needles"),
+        ({"length": "2,048"}, "write it without one"),
         ({"chat": True}, "no chat template"),
     ],
 )

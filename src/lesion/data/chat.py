@@ -60,7 +60,7 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
             "This model's tokenizer has no chat template. Leave out --chat, or use a chat model."
         )
     messages = prompt.messages or (("user", prompt.text),)
-    text, other = _render(tokenizer, messages, prompt.place), prompt.counterfactual_messages
+    text, other = _render(tokenizer, messages, prompt), prompt.counterfactual_messages
     if prompt.counterfactual is not None and not other:
         last = max((i for i, (role, _) in enumerate(messages) if role == "user"), default=len(messages) - 1)
         other = _with_content(messages, last, prompt.counterfactual)
@@ -73,7 +73,7 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
             start, end, index = start - size - 1, end - size - 1, index + 1
         # Searching for the words themselves might find them in the template's own text.
         content = messages[index][1]
-        offset = _render(tokenizer, _with_content(messages, index, _MARK), prompt.place).find(_MARK)
+        offset = _render(tokenizer, _with_content(messages, index, _MARK), prompt).find(_MARK)
         if not text.startswith(content.rstrip(), offset):  # The template trims its messages.
             offset -= len(content) - len(content.lstrip())
         if end > len(content) or text[offset + start : offset + end] != content[start:end]:
@@ -86,7 +86,7 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
     return replace(
         prompt,
         text=text,
-        counterfactual=_render(tokenizer, other, prompt.place) if other else None,
+        counterfactual=_render(tokenizer, other, prompt) if other else None,
         spans={name: moved(name, *characters) for name, characters in prompt.spans.items()},
     )
 
@@ -95,7 +95,7 @@ def _with_content(messages: Messages, index: int, content: str) -> Messages:
     return (*messages[:index], (messages[index][0], content), *messages[index + 1 :])
 
 
-def _render(tokenizer: Any, messages: Messages, place: str) -> str:
+def _render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
     """A last message of the assistant's is the start of its reply."""
     started = messages[-1][0] == "assistant"
     try:
@@ -104,9 +104,10 @@ def _render(tokenizer: Any, messages: Messages, place: str) -> str:
             tokenize=False,
             add_generation_prompt=not started,
             continue_final_message=started,
+            **({"enable_thinking": False} if prompt.at_once else {}),
         )
     except Exception as error:  # Templates raise their own kinds.
         raise LesionError(
-            f"The chat template refused the messages at {place}: {first_line(error)}"
+            f"The chat template refused the messages at {prompt.place}: {first_line(error)}"
         ) from error
     return text

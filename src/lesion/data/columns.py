@@ -44,12 +44,13 @@ def role_of(name: object) -> str | None:
     return next((role for role, names in _NAMES.items() if known in names), None)
 
 
-def check_distinct(names: Iterable[object], source: str) -> None:
-    """Refuse a header in which two columns would be read as the same one."""
+def check_distinct(names: Iterable[object], source: str, column: str | None = None) -> None:
+    """Refuse a header in which two columns would be read as the same one. `column` is the main one."""
+    needles = (column, "question", "prefix") if column in ("needle", "context") else ()
     known = [normalise(name) for name in names]
     seen = set()
     for name in known:
-        if name in seen and (role_of(name) or spans.span_name(name)):
+        if name in seen and (role_of(name) or spans.span_name(name) or name in needles):
             raise LesionError(f"{source} has two columns named {name!r}. Remove or rename one.")
         seen.add(name)
 

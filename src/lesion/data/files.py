@@ -35,7 +35,7 @@ def parse(text: str, name: str, warnings: list[str], column: str | None = None) 
     lines = text.split("\n")
     is_table = ending in ("csv", "tsv", "tab")
     if header := _find_header(lines, is_table, "\t,;|" if ending in ("tsv", "tab") else ",\t;|", column):
-        return _table(lines, *header, name, warnings)
+        return _table(lines, *header, name, warnings, column)
     first = next(line for line in lines if line.strip())
     if column is not None:
         raise MissingColumnError(
@@ -110,10 +110,12 @@ def _rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[t
     return iter(rows)
 
 
-def _table(lines: list[str], start: int, delimiter: str, name: str, warnings: list[str]) -> Iterator[Record]:
+def _table(
+    lines: list[str], start: int, delimiter: str, name: str, warnings: list[str], main: str | None
+) -> Iterator[Record]:
     rows = _rows(lines, start, delimiter, name)
     header = [cell.strip() for cell in next(rows)[1]]
-    check_distinct(header, name)
+    check_distinct(header, name, main)
     if any(line.strip(f" {delimiter}") and not line.startswith("sep=") for line in lines[:start]):
         warnings.append(
             f"Line {start + 1} of {name} was taken as the header, and what is above it was skipped."
@@ -141,7 +143,7 @@ def _json(text: str, name: str, column: str | None) -> Iterator[Record]:
     """One document, or several in a row as in JSON Lines."""
 
     def fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        check_distinct((key for key, _ in pairs), name)
+        check_distinct((key for key, _ in pairs), name, column)
         return dict(pairs)
 
     # Numbers stay as they were written: the answer 1.50 is not 1.5.

@@ -29,6 +29,8 @@ class Prompt:
     messages: Messages = ()
     """For a conversation. `text` is then their contents, a line each."""
     counterfactual_messages: Messages = ()
+    at_once: bool = False
+    """Ask the chat template for a reply with no reasoning before it, where it has that switch."""
 
 
 def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:

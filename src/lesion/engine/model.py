@@ -65,6 +65,12 @@ class Model:
         return getattr(config, "max_position_embeddings", None)
 
     @property
+    def window(self) -> int | None:
+        """The width of the sliding window, if any layer has one."""
+        config = self.hf_model.config.get_text_config()
+        return getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
+
+    @property
     def stop_tokens(self) -> set[int]:
         """Those that end generation."""
         listed = getattr(getattr(self.hf_model, "generation_config", None), "eos_token_id", None)

@@ -7,11 +7,15 @@ from collections.abc import Sequence
 
 # Scripts that use no spaces count by character.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(f"[{_UNSPACED}]|(?:[^\\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0980-\u0dff])+")
+_LETTER = f"[^\\W_{_UNSPACED}]"
+_NUMBER = re.compile(rf"(?:(?<![\w-])[-−])?(?:\d{{1,3}}(?:,\d{{3}})+|\d+)(?:\.\d+)?(?!{_LETTER})")
+WORD = re.compile(f"{_NUMBER.pattern}|[{_UNSPACED}]|(?:{_LETTER}|[\u0300-\u036f\u0900-\u0963\u0980-\u0dff])+")
 
 
 def words(text: str) -> list[str]:
-    return WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    """A number is one word, with its sign and without its thousands separators."""
+    found = WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return [word.replace(",", "").replace("−", "-") for word in found]
 
 
 def holds(text: str, phrase: str) -> bool:
@@ -19,10 +23,20 @@ def holds(text: str, phrase: str) -> bool:
     return f" {' '.join(words(phrase))} " in f" {' '.join(words(text))} "
 
 
+def gives_away(text: str, answer: str) -> bool:
+    """Whether the text holds a stretch of the answer that would count as a right reply."""
+    own, seen = words(answer), f" {' '.join(words(text))} "
+    runs = (" ".join(own[a:b]) for a in range(len(own)) for b in range(a + len(own) // 2 + 1, len(own) + 1))
+    return any(f" {run} " in seen and is_right(run, [answer]) for run in runs)
+
+
 def is_right(reply: str, answers: Sequence[str]) -> bool:
-    """Whether the reply has over half of some answer's words: a ROUGE-1 recall above 0.5."""
+    """Whether the reply has over half of some answer's words (ROUGE-1 recall), and all of its numbers."""
     given = Counter(words(reply))
-    return any(2 * (own & given).total() > own.total() for own in (Counter(words(a)) for a in answers))
+    return any(
+        2 * (own & given).total() > own.total() and not any(map(_NUMBER.fullmatch, own - given))
+        for own in (Counter(words(answer)) for answer in answers)
+    )
 
 
 def rouge_l(reply: str, answers: Sequence[str]) -> float:

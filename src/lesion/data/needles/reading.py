@@ -1,10 +1,12 @@
 """Needles and questions from a user's file or from Python."""
 
+import ast
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -16,6 +18,7 @@ import pandas as pd
 from lesion.data import columns, files, text
 from lesion.data.needles.needle import Needle
 from lesion.errors import LesionError, quote
+from lesion.stats.overlap import words
 
 TableLike = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
@@ -54,9 +57,11 @@ def read_needles(source: TableLike | NeedleSet, column: str = "needle") -> Needl
 
     needles: list[Needle] = []
     for place, fields in records:
-        columns.check_distinct(fields, name)
+        columns.check_distinct(fields, name, column)
         row = {columns.normalise(key): value for key, value in fields.items() if not columns.is_blank(value)}
         if "tests" in row and "questions" in row:
+            if column != "needle":
+                raise LesionError(f"The entry at {place} is a NoLiMa needle. Give its file as --needles.")
             needles += _nolima(row, place)
         elif row:
             needles.append(_needle(row, column, place))
@@ -77,13 +82,27 @@ def _needle(row: dict[str, object], column: str, place: str) -> Needle:
         columns.as_text(row[name], name, place).strip() if name in row else ""
         for name in (column, "question", "prefix")
     )
-    answers = row["answer"] if isinstance(row["answer"], list | tuple | np.ndarray) else [row["answer"]]
-    given = tuple(columns.as_text(answer, "answer", place).strip() for answer in answers)
-    return Needle(own, question, _checked(given, place), prefix, str(row.get("relation", "")), place=place)
+    answers = _checked(_texts(_unpacked(row["answer"]), "answer", place), place)
+    return Needle(own, question, answers, prefix, str(row.get("relation", "")), place=place)
+
+
+def _unpacked(cell: object) -> object:
+    """A list of text that was saved in a table's cell, as JSON or as Python prints it."""
+    if isinstance(cell, str) and re.fullmatch(r"""\[['"].*['"]\]""", cell.strip()):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError):
+                # numpy prints no commas, and Python would join its items.
+                return parse(re.sub(r"""(?<=\S['"]) (?=['"])""", ", ", cell.strip()))
+    return cell
+
+
+def _texts(value: object, column: str, place: str) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple | np.ndarray) else [value]
+    return tuple(columns.as_text(item, column, place).strip() for item in items)
 
 
 def _checked(answers: tuple[str, ...], place: str) -> tuple[str, ...]:
-    if bare := [answer for answer in answers if not re.search(r"\w", answer)]:
+    if bare := [answer for answer in answers if not words(answer)]:
         raise LesionError(f"The answer {quote(bare[0])} at {place} has no word to look for in a reply.")
     return answers
 
@@ -91,19 +110,29 @@ def _checked(answers: tuple[str, ...], place: str) -> tuple[str, ...]:
 def _nolima(entry: dict[str, Any], place: str) -> list[Needle]:
     """A needle for each test and each of its questions. The answer is the character unless given."""
 
-    def filled(value: str, arguments: list[str]) -> str:
-        return re.sub(r"\{(\d+)\}", lambda found: str(arguments[int(found[1]) - 1]), value)
+    def filled(value: object, column: str, test: dict[str, Any]) -> str:
+        if not isinstance(test["input_args"], list | tuple | np.ndarray):
+            raise TypeError
+        arguments = _texts(test["input_args"], "input_args", place)
+        text = columns.as_text(value, column, place)
+        if "{0}" in text:
+            raise LesionError(f"The {column!r} at {place} uses {{0}}, but arguments count from 1.")
+        return re.sub(r"\{(\d+)\}", lambda found: arguments[int(found[1]) - 1], text)
+
+    def answers(test: dict[str, Any]) -> tuple[str, ...]:
+        given = _texts(test.get("gold_answers") or "{CHAR}", "gold_answers", place)
+        return _checked(tuple(filled(answer, "gold_answers", test) for answer in given), place)
 
     try:
         made = [
             Needle(
-                filled(entry["needle"], test["input_args"]),
-                filled(question, test["input_args"]),
-                _checked(tuple(map(str, _listed(test.get("gold_answers") or "{CHAR}"))), place),
+                filled(entry["needle"], "needle", test),
+                filled(question, "questions", test),
+                answers(test),
                 relation=str(kind),
-                names=tuple(map(str, _listed(entry.get("character_set", [])))),
-                template=str(entry["task_template"]),
-                system=str(entry.get("system_prompt", "")),
+                names=_checked(_texts(entry.get("character_set", []), "character_set", place), place),
+                template=columns.as_text(entry["task_template"], "task_template", place),
+                system="".join(_texts(entry.get("system_prompt", []), "system_prompt", place)),
                 place=f"test {label} of {place}",
             )
             for label, test in entry["tests"].items()
@@ -122,7 +151,3 @@ def _nolima(entry: dict[str, Any], place: str) -> list[Needle]:
         if not needle.names and "{CHAR}" in "".join((needle.text, *needle.answers)):
             raise LesionError(f"The entry at {place} uses {{CHAR}} but has no character_set.")
     return made
-
-
-def _listed(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str) else list(value)

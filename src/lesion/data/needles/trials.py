@@ -15,12 +15,13 @@ from lesion.data.needles.needle import Needle
 from lesion.data.prompts import Prompt
 from lesion.data.tokens import Encoder
 from lesion.errors import LesionError, quote
-from lesion.stats.overlap import holds
+from lesion.stats.overlap import gives_away, holds, words
 from lesion.stats.seeds import stream
 
 NEEDLE, HAYSTACK = "needle", "haystack"
 """The names of a trial's spans. The haystack's holds the needle's."""
-_END = r"""[.!?]["')\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f]|\n\n|\Z"""
+_NO_TITLE = r"(?<!\b[A-Z])(?<!\b(?:St|Mr|Ms|Dr|Mt))(?<!\bMrs)"
+_END = rf"""(?:{_NO_TITLE}\.|[!?])["')\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f]|\n\n|\Z"""
 # Text with no sentences is cut at a space, or anywhere.
 _SENTENCE = re.compile(rf"\S.{{0,400}}?(?:{_END})|\S.{{0,200}}\s|\S.{{200}}", re.DOTALL)
 
@@ -32,6 +33,7 @@ class Trial:
     before: str
     after: str
     depth: float
+    """The share of the filler's tokens that come before the needle."""
     length: int
 
     def prompt(self, as_chat: bool, *, literal: bool = False, hidden: bool = True) -> Prompt:
@@ -59,6 +61,7 @@ def ask(needle: Needle, haystack: str, as_chat: bool) -> Prompt:
         place=needle.place,
         spans={HAYSTACK: (start, start + len(haystack))},
         messages=tuple(messages) if as_chat else (),
+        at_once=True,
     )
 
 
@@ -67,7 +70,9 @@ def split_needles(needles: Sequence[Needle], holdout: float, seed: int) -> tuple
     groups: list[list[Needle]] = []
     homes: dict[str, int] = {}
     for needle in needles:
-        keys = [needle.text, *(answer.casefold() for answer in needle.answers if answer != "{CHAR}")]
+        # Where the answer is a name drawn for each trial, the question stands for it.
+        texts = (needle.text, *(needle.question if a == "{CHAR}" else a for a in needle.answers))
+        keys = [" ".join(words(text)) or text for text in texts]
         known = sorted({homes[key] for key in keys if key in homes}) or [len(groups)]
         groups += [[]] * (known[0] == len(groups))
         for other in known[1:]:  # This needle joins two groups.
@@ -130,25 +135,24 @@ class Builder:
         for sentence in self._filler(needle, rng):
             if self._size(sentence) > left:
                 # Cut the last sentence, or a long one would leave the trial far too short.
-                words = sentence.split(" ")
-                chosen += [" ".join(words[: len(words) * left // self._size(sentence)])] * (left > 16)
+                chosen += [_shortened(sentence, left / self._size(sentence))] * (left > 16)
                 break
             chosen.append(sentence)
             left -= self._size(sentence)
         else:
             raise LesionError(
-                f"The haystack {self._haystack and self._haystack.name} is too short: it has "
-                f"{room - left:,} usable tokens, and a length of {length:,} needs {room:,}. "
-                "Give more text, or lower --length."
+                f"The haystack is too short: it has {room - left:,} usable tokens, and a length of "
+                f"{length:,} needs {room:,}. Give more text, or lower --length."
             )
         while True:
-            cut = round(depth * len(chosen))
-            trial = Trial(
-                needle, " ".join(chosen[:cut]).strip(), " ".join(chosen[cut:]).strip(), depth, length
-            )
+            ends = np.cumsum([0, *map(self._size, chosen)])
+            cut = int(np.abs(ends - depth * ends[-1]).argmin())
+            before, after = (" ".join(part).strip() for part in (chosen[:cut], chosen[cut:]))
+            trial = Trial(needle, before, after, float(ends[cut] / max(ends[-1], 1)), length)
             if self._count(trial) <= length:
                 return trial
-            chosen.pop()
+            last = chosen.pop()
+            chosen += [_shortened(last, 0.9)] * (self._size(last) > 16)
 
     def _filler(self, needle: Needle, rng: np.random.Generator) -> Iterator[str]:
         """The user's text from a random sentence on, once through. Ours shuffled, without end."""
@@ -156,11 +160,14 @@ class Builder:
             (*needle.answers, *(needle.literal.answers if needle.literal else ())),
             len(self._sentences),
         )
+        previous = ""
         while True:
             start = int(rng.integers(size))
             for index in rng.permutation(size) if self._haystack is None else range(start - size, start):
                 sentence = self._sentences[index]
-                if not (held := [answer for answer in answers if holds(sentence, answer)]):
+                # An answer may stand across what was taken for a sentence's end.
+                if not (held := [a for a in answers if gives_away(f"{previous} {sentence}", a)]):
+                    previous = sentence
                     yield sentence
                 elif self._haystack is not None and self._strict:
                     raise LesionError(
@@ -176,6 +183,13 @@ class Builder:
         prompt = replace(trial.prompt(self._encoder.chat), spans={})
         text = chat.templated(prompt, self._encoder.tokenizer).text if self._encoder.chat else prompt.text
         return len(self._encoder.prefix) + len(self._encoder.raw(text))
+
+
+def _shortened(sentence: str, share: float) -> str:
+    """Cut at a space, unless that would lose much more."""
+    start = sentence[: int(len(sentence) * share)]
+    whole = start.rpartition(" ")[0]
+    return whole if 2 * len(whole) > len(start) else start
 
 
 def _named(needle: Needle, rng: np.random.Generator, name: str | None = None) -> Needle:

@@ -107,6 +107,10 @@ def find_backups(
     if handed := from_retrieval(primary, wants_prompts=prompts is None and task is None):
         primary = handed.heads
         if handed.prompts:
+            if (chat and not handed.chat) or (bos and not handed.bos):
+                raise LesionError(
+                    "The retrieval result's trials are run as they were then. Leave out --chat and --bos."
+                )
             prompts, chat, bos = handed.prompts, handed.chat, handed.bos
     request = read_request(
         units=units, primary=primary, known=known, synergy=synergy, positions=positions, top_logits=top_logits

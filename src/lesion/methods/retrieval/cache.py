@@ -75,7 +75,13 @@ def compress(
             for n in counts[1:]
         },
     }
-    return Part({"cache": needed}, {"cache": table}), masks
+    warnings = []
+    if (window := model.window) and window < max(len(example.context) for example in examples):
+        warnings.append(
+            f"Some layers see only the last {window:,} tokens. The share of the cache kept counts them as if "
+            "they stored every token."
+        )
+    return Part({"cache": needed}, {"cache": table}, warnings), masks
 
 
 def _with_evicted(example: Example, counts: list[int], total: int) -> Example:

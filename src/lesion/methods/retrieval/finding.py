@@ -71,7 +71,10 @@ def describe(summary: dict[str, Any]) -> str:
     sentences = [f"The model answers {rates}.", leaders]
     if verdict == "not_validated":
         return " ".join([*sentences, "No ablation tested this."])
-    after = summary["accuracy_ablated"]
+    after, passed = summary["accuracy_ablated"], round(summary["accuracy_held_out"] * summary["n_held_out"])
+    if passed < FEWEST_PASSED:
+        few = f"It answers {passed} of {summary['n_held_out']} with other needles, too few to test this on."
+        return " ".join([*sentences, few])
     outcome = {
         "confirmed": "so retrieval needs these heads",
         "partial": "so these heads matter more than others, though not by the margin that confirms them",
@@ -84,7 +87,8 @@ def describe(summary: dict[str, Any]) -> str:
     )
     rival = ", which is no worse a choice" * (after["attention"] <= after[OURS])
     sentences.append(f"Choosing by attention alone leaves {after['attention']:.0%}{rival}.")
-    return " ".join([*sentences, *_specificity(summary), *_uses(summary)])
+    sentences += _specificity(summary) if verdict != "inconclusive" else []
+    return " ".join([*sentences, *_uses(summary)])
 
 
 def _specificity(summary: dict[str, Any]) -> list[str]:

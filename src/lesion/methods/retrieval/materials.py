@@ -15,6 +15,8 @@ from lesion.methods.retrieval.quiz import Marks, Quiz
 from lesion.methods.retrieval.request import Request
 from lesion.units import join
 
+_FEW = 5
+
 
 @dataclass(frozen=True)
 class Side:
@@ -69,13 +71,18 @@ class Materials:
                 f"A length of {max(request.lengths):,} exceeds the model's context of {limit:,}."
             )
         pool = needles.needles if needles else built_in.needles()
+        pool = [needle.literal or needle for needle in pool] if literal else pool
         found, held = split_needles(pool, holdout, self._seed)
-        if literal:
-            found, held = ([needle.literal or needle for needle in own] for own in (found, held))
         builder = Builder(self._encoder, haystack, self._seed, strict=needles is not None)
         first, total = request.counts[0], sum(request.counts)
         if total > first and not held:
             self.warnings.append("All needles share a text or an answer, so none could be held out.")
+            first = total
+        elif total > first and len(held) < _FEW:
+            self.warnings.append(
+                f"The held-out trials repeat only {len(held)} needle{'s' * (len(held) > 1)}, so the "
+                "ablations may not hold for others, and their intervals are too narrow."
+            )
         trials = [
             builder.trials(own, rows, request.lengths, request.depths) if own else []
             for own, rows in ((found, range(first)), (held, range(first, total)))

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lesion.data.sources import PromptSet, read_prompts
@@ -49,6 +49,7 @@ def from_retrieval(primary: object, *, wants_prompts: bool) -> Handed | None:
         prompts = read_prompts(
             [{"prompt": row["prompt"], "answer": json.loads(row["answers"])} for row in rows]
         )
+        prompts = replace(prompts, prompts=[replace(prompt, at_once=True) for prompt in prompts.prompts])
     return Handed(
         primary.summary["heads"],
         prompts,

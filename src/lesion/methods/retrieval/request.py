@@ -1,5 +1,6 @@
 """The options of a retrieval study, checked before any model is needed."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -42,6 +43,8 @@ def read_request(
     options.check_shared(seed=0, holdout=holdout)
     if max_new_tokens is not None:
         options.check_count("number of new tokens", max_new_tokens)
+    if isinstance(length, str) and re.fullmatch(r"[0-9],[0-9]{3}|[0-9]+,0[0-9]{2}", length.strip()):
+        raise LesionError(f"The length is {quote(length)}. Commas separate lengths, so write it without one.")
     held = min(round(trials * holdout), int(trials) - 1)
     return Request(
         _numbers(length, int, lambda n: n > 0, "lengths", "numbers of tokens, such as 128,512"),

@@ -105,6 +105,11 @@ def find_retrieval_heads(
     seed = int(seed)
     materials = Materials(encoder, max_new_tokens, seed)
     detecting, held = materials.sides(given, filler, request, holdout, bool(literal))
+    if not held and (asked or cache or rescue):
+        raise LesionError(
+            "--questions, --cache and --rescue need held-out needles, but all of these share a text or an "
+            "answer. Add others."
+        )
     controls, own = materials.controls() if held else {}, materials.questions(asked) if asked else None
 
     with running(model) as runner:
