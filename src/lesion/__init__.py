@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lesion.interventions.calls import capture, generate, run
     from lesion.interventions.edit import Edit
     from lesion.methods.backups.find import find_backups
+    from lesion.methods.probes.run import probe
     from lesion.methods.pruning.run import prune
     from lesion.methods.retrieval.run import find_retrieval_heads
     from lesion.methods.sweep.run import sweep
@@ -32,6 +33,7 @@ __all__ = [
     "generate",
     "load",
     "load_result",
+    "probe",
     "prune",
     "run",
     "sweep",
@@ -49,6 +51,7 @@ _HOMES = {
     "generate": "interventions.calls",
     "load": "engine.loading",
     "load_result": "results.result",
+    "probe": "methods.probes.run",
     "prune": "methods.pruning.run",
     "run": "interventions.calls",
     "sweep": "methods.sweep.run",

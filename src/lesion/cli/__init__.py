@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lesion._version import __version__
-from lesion.cli import backups, common, inspect, prune, reproduce, retrieval, sweep
+from lesion.cli import backups, common, inspect, probe, prune, reproduce, retrieval, sweep
 from lesion.errors import LesionError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command("backups")(backups.backups)
 app.command("sweep")(sweep.sweep)
 app.command("retrieval")(retrieval.retrieval)
+app.command("probe")(probe.probe)
 app.command("prune")(prune.prune)
 app.command("reproduce")(reproduce.reproduce)
 app.command("inspect")(inspect.inspect)

@@ -48,6 +48,7 @@ EvalText = Annotated[
 TextColumn = Annotated[
     str | None, typer.Option(metavar="COLUMN", help="A table's column of text, if it is not named text.")
 ]
+Layers = Annotated[list[str] | None, typer.Option(metavar="LIST", help="Only these layers, such as 0-5,9.")]
 Ablation = Annotated[str, typer.Option(metavar="zero|mean|resample", help="What replaces a unit's output.")]
 Holdout = Annotated[
     float,

@@ -45,9 +45,7 @@ def sweep(
             help="For the residual: resid_pre (the default), resid_mid, resid_post, attn_out or mlp_out.",
         ),
     ] = None,
-    layers: Annotated[
-        list[str] | None, typer.Option(metavar="LIST", help="Only these layers, such as 0-5,9.")
-    ] = None,
+    layers: common.Layers = None,
     to: Annotated[
         list[str] | None,
         typer.Option(

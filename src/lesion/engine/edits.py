@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example
@@ -71,7 +73,18 @@ class Linear:
         return mapped.view(values.shape).to(values.dtype)
 
 
-Replacement = Zero | Mean | Resample | From | Affine | Linear | Function
+@dataclass(frozen=True, eq=False)
+class PerRow:
+    """Replace a whole point's values by `factor · values + offset`, with an offset for each example."""
+
+    factor: float
+    offsets: NDArray[np.float32]
+    """[examples, ...] one token's values each."""
+    slots: Mapping[int, int]
+    """An example's row → its place in `offsets`."""
+
+
+Replacement = Zero | Mean | Resample | From | Affine | Linear | PerRow | Function
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def load(
     `dtype` is float32, bfloat16 or float16, whatever the checkpoint stores. Code in the checkpoint runs
     only with `trust_remote_code`.
     """
-    name, target = os.fspath(name), _check_device(device)
+    name, target = os.fspath(name), check_device(device)
     precision = _DTYPES.get(str(dtype).removeprefix("torch."))
     if precision is None:
         raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
@@ -120,7 +120,7 @@ def _drops_soft_cap(hf_model: Any) -> bool:
     return bool(capped) and config._attn_implementation == "sdpa"
 
 
-def _check_device(device: str | torch.device) -> torch.device:
+def check_device(device: str | torch.device) -> torch.device:
     try:
         target = torch.device(device)
         torch.zeros(1, device=target).item()

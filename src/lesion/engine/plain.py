@@ -22,6 +22,7 @@ from lesion.engine.edits import (
     Function,
     Linear,
     Mean,
+    PerRow,
     Resample,
     Zero,
     mean_slots,
@@ -164,6 +165,8 @@ class Run:
                 return mean.repeat_interleave(like.shape[1] // mean.shape[1], dim=1)
             case Linear(matrix, offset):
                 return (like.flatten(1) @ matrix + offset).view(like.shape)
+            case PerRow(factor, offsets, slots):
+                return factor * like + torch.from_numpy(offsets[slots[self._example.row]]).to(like)
             case Resample() as source:
                 return self._sources[source].values[point][self._example.donor_positions()]
             case From() as source:

@@ -21,6 +21,7 @@ from lesion.engine.edits import (
     Function,
     Linear,
     Mean,
+    PerRow,
     Replacement,
     Resample,
     Zero,
@@ -36,6 +37,7 @@ def tags_for(edits: Collection[Edit]) -> Tags:
     """Tags under which prompts share a token only if every one of these edits treats them alike."""
     kinds = {type(edit.replacement) for edit in edits}
     places = list({place for edit in edits for place in (edit.target.at, edit.target.keys) if place})
+    private = {edit.target.at for edit in edits if isinstance(edit.replacement, PerRow)}
 
     def tags(example: Example) -> Sequence[Hashable]:
         size = len(example.context)
@@ -48,6 +50,10 @@ def tags_for(edits: Collection[Edit]) -> Tags:
             for position in example.positions(place):
                 if position < size:
                     own[position].append(number)
+        for at in private:
+            # Tokens after the prompt have no tags, so the prompt's last stands in for them.
+            for position in example.positions(at)[:1]:
+                own[min(position, size - 1)].append(("row", example.row))
         return [tuple(tag) for tag in own]
 
     return tags
@@ -106,6 +112,10 @@ class Replacer:
                 return like.new_zeros(()).expand_as(like)
             case Affine() | Linear():
                 return replacement(like)
+            case PerRow(factor, offsets, slots):
+                rows = offsets[[slots[example.row] for example in self._block.examples]]
+                owners = self._block.owners if nodes is None else self._block.owners[nodes]
+                return Affine(factor, torch.from_numpy(rows).to(like)[owners])(like)
             case Function():
                 raise TypeError("a function has no values apart from its tokens")
             case Mean(tables):

@@ -1,9 +1,11 @@
 """Checks of the options that methods share. They need no model, so a command can make them first."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 from lesion.errors import LesionError, quote
+from lesion.units import split_list
 
 ABLATIONS = ("zero", "mean", "resample")
 COMPENSATIONS = ("refit", "mean", "none")
@@ -50,3 +52,24 @@ def check_pruning(
     check_count("window length", length, 4)
     check_count("number of windows", windows)
     check_count("number of evaluation windows", eval_windows, 2)
+
+
+def read_list(value: object, what: str) -> list[object]:
+    items = split_list(value) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    if not (listed := list[object](items)):
+        raise LesionError(f"The list of {what} is empty. Name some, or leave it out.")
+    return listed
+
+
+def read_layers(value: object) -> list[int]:
+    layers: set[int] = set()
+    for item in read_list(value, "layers"):
+        found = (
+            re.fullmatch("([0-9]{1,4})(?:-([0-9]{1,4}))?", str(item))
+            if isinstance(item, str | Integral)
+            else None
+        )
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise LesionError(f"{quote(item)} is not a layer. Count from 0, as in 3,6,9 or 0-5.")
+        layers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return sorted(layers)

@@ -8,11 +8,18 @@ from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
 from lesion.errors import LesionError, printable, quote
-from lesion.report import backups, prune, repeat, reproduce, retrieval, style, sweep
+from lesion.report import backups, probe, prune, repeat, reproduce, retrieval, style, sweep
 from lesion.results.result import Result
 from lesion.units import join
 
-_KINDS = {"backups": backups, "sweep": sweep, "prune": prune, "retrieval": retrieval, "reproduce": reproduce}
+_KINDS = {
+    "backups": backups,
+    "sweep": sweep,
+    "prune": prune,
+    "probe": probe,
+    "retrieval": retrieval,
+    "reproduce": reproduce,
+}
 
 
 def figures(result: Result) -> dict[str, Figure]:

@@ -6,7 +6,7 @@ from lesion.results.result import Result
 
 _FUNCTIONS = {"backups": "find_backups", "retrieval": "find_retrieval_heads"}
 # On by default, and turned off by these flags.
-_NEGATED = {"keep_text": "no_text", "baselines": "no_baselines"}
+_NEGATED = {"keep_text": "no_text", "baselines": "no_baselines", "untrained": "no_untrained"}
 
 
 def command(result: Result) -> str:

@@ -58,3 +58,18 @@ class Bootstrap:
     def _reach(self, tail: float) -> float:
         """Student's quantile in units of the draws' spread, which is too small by √((n − 1)/(n + 1))."""
         return float(-stdtrit(self._n - 1, tail) * np.sqrt((self._n + 1) / (self._n - 1)))
+
+
+class Grouped(Bootstrap):
+    """For rows that come in groups. A group shares its weights, and counts as one piece of evidence."""
+
+    def __init__(self, groups: NDArray[np.intp], seed: int) -> None:
+        """`groups` is [n], numbered from 0 with no gaps."""
+        super().__init__(range(groups.max() + 1), seed)
+        self._order, self._sizes = np.argsort(groups, kind="stable"), np.bincount(groups)
+
+    def means(self, values: Floats) -> Floats:
+        sums = np.add.reduceat(values[..., self._order], self._sizes.cumsum() - self._sizes, axis=-1)
+        both = super().means(np.vstack([sums.reshape(-1, self._n), self._sizes]))
+        means: Floats = (both[:-1] / both[-1]).reshape(*values.shape[:-1], DRAWS)
+        return means

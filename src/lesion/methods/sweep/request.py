@@ -1,15 +1,12 @@
 """What a sweep is asked to do. It needs no model, so a command can check it first."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
-from lesion.errors import LesionError, quote
+from lesion.errors import LesionError
 from lesion.methods import options
 from lesion.targets import SITES, Kind, Place, Target, parse_place, parse_targets, spell_place
-from lesion.units import split_list
 
 UNITS = {
     "heads": Kind.HEADS,
@@ -101,7 +98,7 @@ def read_request(
         denoise=bool(denoise),
         at=_places(at),
         keys=_places("each" if keys is None else keys),
-        layers=None if layers is None else _layers(layers),
+        layers=None if layers is None else options.read_layers(layers),
         receivers=None if to is None else _receivers(to),
         freeze_mlps=bool(freeze_mlps),
         attribution=bool(attribution),
@@ -109,34 +106,13 @@ def read_request(
     )
 
 
-def _items(value: object, what: str) -> list[object]:
-    items = split_list(value) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
-    if not (listed := list[object](items)):
-        raise LesionError(f"The list of {what} is empty. Name some, or leave it out.")
-    return listed
-
-
 def _places(value: PlacesLike) -> list[Place] | None:
-    items = _items(value, "positions")
+    items = options.read_list(value, "positions")
     return None if items == ["each"] else list(dict.fromkeys(map(parse_place, items)))
 
 
-def _layers(value: object) -> list[int]:
-    layers: set[int] = set()
-    for item in _items(value, "layers"):
-        found = (
-            re.fullmatch("([0-9]{1,4})(?:-([0-9]{1,4}))?", str(item))
-            if isinstance(item, str | Integral)
-            else None
-        )
-        if not found or int(found[2] or found[1]) < int(found[1]):
-            raise LesionError(f"{quote(item)} is not a layer. Count from 0, as in 3,6,9 or 0-5.")
-        layers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return sorted(layers)
-
-
 def _receivers(value: str | Iterable[str]) -> list[Target]:
-    if (items := _items(value, "receivers")) == ["logits"]:
+    if (items := options.read_list(value, "receivers")) == ["logits"]:
         return []
     receivers = list(dict.fromkeys(parse_targets(items).values()))
     for receiver in receivers:

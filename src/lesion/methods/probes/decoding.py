@@ -1,0 +1,148 @@
+"""Is it represented? Linear probes at each site, beside shuffled labels and two other controls."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lesion.data.examples import Example
+from lesion.engine.stream import Values
+from lesion.methods.probes.places import Position
+from lesion.methods.probes.split import Side
+from lesion.methods.probes.variables import Variable
+from lesion.progress import Progress
+from lesion.stats.bootstrap import Floats, Grouped
+from lesion.stats.ridge import Ridge
+
+SHUFFLES = 99
+PENALTIES = np.logspace(-4, 3, 8)
+"""For each row, on standardised features."""
+_TOKEN_FEATURES, _TOKEN_OFFSETS, _COLUMNS = 1024, 16, 1024
+
+
+class Probe:
+    """A ridge probe on one side's rows of [prompts, width] values, with the penalty that scores best."""
+
+    def __init__(self, values: Values, target: Variable, side: Side, *, standardise: bool = True) -> None:
+        self._codes, self._side = target.codes[side.rows], side
+        own = values[side.rows].astype(np.float64)
+        spread = own.std(0)
+        # Standardising must not make a feature of rounding errors.
+        varies = spread > 4e-6 * np.sqrt((own**2).mean())
+        self._scale: Floats = varies / np.where(varies & standardise, spread, 1)
+        self._ridge, self._penalties = Ridge(own * self._scale), PENALTIES * len(own)
+        errors = list(self._ridge.errors(self._codes, side.folds, self._penalties))
+        self._best = int(np.argmin([(error**2).sum() for error in errors]))
+        self.losses: Floats = (errors[self._best] ** 2).sum(1) / _variance(self._codes)
+        """[rows] squared errors out of fold, as shares of the target's variance."""
+        self.score = 1 - float(self.losses.mean())
+        self.accuracy = target.accuracy(self._codes - errors[self._best], side.rows)
+
+    @property
+    def weights(self) -> Floats:
+        """[width, r]."""
+        return self._scale[:, None] * self._ridge.weights(self._codes, self._penalties[self._best])
+
+    def predict(self, values: Values) -> Floats:
+        weights = self._ridge.weights(self._codes, self._penalties[self._best])
+        predicted: Floats = (values * self._scale - self._ridge.mean) @ weights + self._codes.mean(0)
+        return predicted
+
+    def shuffled(self, orders: Sequence[Any]) -> Floats:
+        """[orders] the score with the labels in each order, again at the best penalty."""
+        (n, rank), scores = self._codes.shape, []
+        for start in range(0, len(orders), step := max(_COLUMNS // rank, 1)):
+            codes = np.concatenate([self._codes[order] for order in orders[start : start + step]], axis=1)
+            errors = self._ridge.errors(codes, self._side.folds, self._penalties)
+            scores.append(np.min([(e**2).sum(0).reshape(-1, rank).sum(1) for e in errors], axis=0))
+        found: Floats = 1 - np.concatenate(scores) / (n * _variance(self._codes))
+        return found
+
+
+def _variance(codes: Floats) -> float:
+    return max(float(codes.var(0).sum()), 1e-12)
+
+
+@dataclass(frozen=True)
+class Decoded:
+    table: pd.DataFrame
+    """A row for each site, layer by layer."""
+    shuffled: Floats
+    """[SHUFFLES] the best score of any site."""
+
+    @property
+    def threshold(self) -> float:
+        return max(float(self.shuffled.max()), 0)
+
+
+def decode(
+    values: Values,
+    blank: Values | None,
+    examples: Sequence[Example],
+    layers: Sequence[int],
+    positions: Sequence[Position],
+    target: Variable,
+    sides: tuple[Side, Side | None],
+    progress: Progress,
+) -> Decoded:
+    """`values` is [layers, positions, prompts, width], and `blank` the same from an untrained model.
+
+    A site is represented if it beats the best site of every shuffle, which allows for having tried many.
+    """
+    side, held = sides
+    orders = [side.shuffle(draw) for draw in range(SHUFFLES)]
+    tokens = [Probe(_tokens(examples, own), target, side, standardise=False).losses for own in positions]
+    cells = list(product(range(len(layers)), range(len(positions))))
+    rows, losses, shuffled = [], [], []
+    for i, j in progress.track(cells, len(cells)):
+        probe = Probe(values[i, j], target, side)
+        untrained = np.nan * probe.losses if blank is None else Probe(blank[i, j], target, side).losses
+        losses.append([probe.losses, untrained, tokens[j]])
+        shuffled.append(probe.shuffled(orders))
+        row = {"site": site_name(layers[i], positions[j]), "layer": layers[i], "position": positions[j].name}
+        row |= {"accuracy": probe.accuracy, "held_out_score": np.nan}
+        if held:
+            codes = target.codes[held.rows]
+            errors = codes - probe.predict(values[i, j, held.rows])
+            row["held_out_score"] = 1 - (errors**2).sum(1).mean() / _variance(codes)
+        rows.append(row)
+
+    bootstrap, best = Grouped(side.groups, side.seed), np.max(shuffled, axis=0)
+    scores, draws = 1 - np.mean(losses, axis=-1), 1 - bootstrap.means(np.array(losses))
+    low, high = bootstrap.interval(draws[:, 0])
+    ahead = bootstrap.interval(draws[:, :1] - draws[:, 1:])[0] > 0
+    represented, table = scores[:, 0] > max(best.max(), 0), pd.DataFrame(rows)
+    table = table.iloc[:, :3].assign(score=scores[:, 0], low=low, high=high).join(table.iloc[:, 3:])
+    return Decoded(
+        table.assign(
+            shuffled=np.mean(shuffled, axis=1),
+            untrained=scores[:, 1],
+            tokens=scores[:, 2],
+            p=(1 + (best >= scores[:, :1]).sum(1)) / (1 + SHUFFLES),
+            represented=represented,
+            learned=represented & (ahead | np.isnan(scores[:, 1:])).all(1),
+        ),
+        best,
+    )
+
+
+def site_name(layer: int, position: Position) -> str:
+    return f"{layer}.resid_post@{position.name}"
+
+
+def _tokens(examples: Sequence[Example], position: Position) -> Values:
+    """[prompts, features] which tokens occur up to the position, and which stand at each distance from it."""
+    features = []
+    for example in examples:
+        seen = example.context[example.positions(position.token)[0] :: -1]
+        features.append([*((None, token) for token in seen), *enumerate(seen[:_TOKEN_OFFSETS])])
+    counts = Counter(feature for own in features for feature in dict.fromkeys(own))
+    columns = {feature: column for column, (feature, _) in enumerate(counts.most_common(_TOKEN_FEATURES))}
+    found = np.zeros((len(examples), len(columns)), np.float32)
+    for row, own in zip(found, features, strict=True):
+        row[[columns[feature] for feature in own if feature in columns]] = 1
+    return found

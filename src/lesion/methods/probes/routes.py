@@ -1,0 +1,98 @@
+"""By which route? Cut what the answer's queries read from each position, or patch it from a donor."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lesion.data.examples import Example
+from lesion.engine import sweep
+from lesion.engine.edits import INTACT, Edits, Replacement, Resample, Zero, ablate
+from lesion.engine.runner import Runner
+from lesion.engine.work import Trial
+from lesion.methods.part import Part
+from lesion.methods.probes import donors
+from lesion.methods.probes.places import ANSWER, Position
+from lesion.methods.probes.split import Side
+from lesion.progress import Progress
+from lesion.stats.bootstrap import Floats, Grouped
+from lesion.stats.ridge import Indices
+from lesion.stats.shares import share
+from lesion.targets import Kind, Target
+
+
+def rated(name: str, hits: Floats) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), share(hits), strict=True))
+
+
+def _to_answer(source: Position, layers: Iterable[int], replacement: Replacement) -> Edits:
+    return ablate([Target(layer, Kind.ROUTE, None, ANSWER, (source.span,)) for layer in layers], replacement)
+
+
+def cuts(
+    runner: Runner, examples: Sequence[Example], held: Side, sources: Sequence[Position], progress: Progress
+) -> Part:
+    """For each source, in the first n layers and in the last n, for every n from 0."""
+    depth = runner.model.n_layers
+    cases = {
+        (source.name, end, n): _to_answer(source, layers, Zero())
+        for source in sources
+        for n in range(depth + 1)
+        for end, layers in (("first", range(n)), ("last", range(depth - n, depth)))
+    }
+    distinct = {edits: i for i, edits in enumerate(dict.fromkeys([INTACT, *cases.values()]))}
+    found = sweep.measure(runner, [examples[row] for row in held.rows], list(map(Trial, distinct)), progress)
+    metric = np.transpose(Grouped(held.groups, held.seed).summarise(found.metric))
+    rows = [
+        dict(zip(("source", "end", "n_layers"), case, strict=True))
+        | rated("accuracy", found.correct[distinct[edits]])
+        | dict(zip(("metric", "metric_low", "metric_high"), metric[distinct[edits]], strict=True))
+        for case, edits in cases.items()
+    ]
+    return Part(tables={"cuts": pd.DataFrame(rows).sort_values("end", kind="stable", ignore_index=True)})
+
+
+def patches(
+    runner: Runner,
+    examples: Sequence[Example],
+    held: Side,
+    sources: Sequence[Position],
+    factors: Mapping[str, Indices],
+    right: NDArray[np.bool_],
+    progress: Progress,
+) -> Part:
+    """In every layer, the answer's queries alone see the donor's keys and values at the source.
+
+    `right` is [prompts]. Only pairs that the intact model gets right can show whose answer wins.
+    """
+    trials = [Trial(_to_answer(source, range(runner.model.n_layers), Resample())) for source in sources]
+    rows, warnings = list[dict[str, Any]](), []
+    for factor in progress.track(factors, len(factors)):
+        if not (pairs := donors.differing_in(factor, factors, examples, held, right)):
+            warnings.append(f"No pair that differs in {factor!r} is answered right, so none was patched.")
+            continue
+        theirs = [examples[row] for row in pairs.values()]
+        own = [
+            donors.with_donor(examples[row], other, sources) for row, other in zip(pairs, theirs, strict=True)
+        ]
+        taken = np.zeros((len(sources), 0))
+        if own[0].answers != theirs[0].answers:
+            both = list(zip(own, theirs, strict=True))
+            own = [_contest(example, example, other) for example, other in both]
+            taken = sweep.measure(runner, [_contest(e, other, e) for e, other in both], trials).correct
+        kept = sweep.measure(runner, own, trials).correct
+        rows += [
+            {"factor": factor, "source": source.name, "n": len(own)} | rated("kept", a) | rated("donor", b)
+            for source, a, b in zip(sources, kept, taken, strict=True)
+        ]
+        if any(example.alignment != tuple(range(len(example.donor or ()))) for example in own):
+            warnings.append("Some donors' tokens stand at other positions, which their keys then carry too.")
+    return Part(tables={"patches": pd.DataFrame(rows)} if rows else {}, warnings=warnings)
+
+
+def _contest(example: Example, winner: Example, loser: Example) -> Example:
+    """Where prompts have wrong answers, the two answers are set against each other."""
+    return replace(example, answers=winner.answers, wrong_answers=example.wrong_answers and loser.answers)

@@ -1,0 +1,181 @@
+"""The entry point: read the inputs, run the stages, and gather the result."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from lesion.data.examples import Scorer
+from lesion.data.sources import PromptSet, PromptsLike
+from lesion.engine import sweep
+from lesion.engine.edits import INTACT
+from lesion.engine.loading import refreshed
+from lesion.engine.model import Model
+from lesion.engine.runner import running
+from lesion.engine.work import Trial
+from lesion.errors import LesionError
+from lesion.methods import options
+from lesion.methods.probes import donors, finding, route_search, variables
+from lesion.methods.probes.changes import Planner
+from lesion.methods.probes.places import locate
+from lesion.methods.probes.request import read_request
+from lesion.methods.probes.routes import cuts, patches
+from lesion.methods.probes.split import split
+from lesion.methods.probes.study import ProbeStudy
+from lesion.methods.study import prepare
+from lesion.progress import Progress
+from lesion.results.provenance import provenance
+from lesion.results.result import Result
+from lesion.targets import Kind, Target
+
+
+def probe(
+    model: Model,
+    prompts: PromptsLike | PromptSet | None = None,
+    *,
+    target: str,
+    task: str | None = None,
+    kind: Literal["auto", "numeric", "log", "categorical"] = "auto",
+    at: int | str | Iterable[int | str] | None = None,
+    layers: int | str | Iterable[int] | None = None,
+    group_by: str | None = None,
+    holdout: float = 0.3,
+    margin: float = 0.1,
+    all_sites: bool = False,
+    untrained: bool = True,
+    routes: bool = False,
+    factors: str | Iterable[str] | None = None,
+    threshold: float = 0.02,
+    metric: str | Scorer | None = None,
+    chat: bool = False,
+    bos: bool = False,
+    keep_text: bool = True,
+    seed: int = 0,
+    progress: bool = True,
+) -> Result:
+    """Test whether a labelled quantity is linearly represented, and whether the answer depends on it.
+
+    Probes read the residual stream after each block. Where one works, the quantity is erased and swapped
+    on held-out prompts. That tests its linear trace alone: the model may hold it in other forms too.
+
+    Args:
+        model: From `lesion.load` or `lesion.wrap`.
+        prompts: A file, a DataFrame or records. Give this or `task`.
+        target: The column to probe for.
+        task: The name of built-in prompts.
+        kind: How to read the column. `log` is sign(y) · log(1 + |y|).
+        at: Positions and spans, or `each`. By default every span and the last token.
+        layers: Those to probe. By default all.
+        group_by: A column whose rows stay in one fold. By default, near-duplicates do.
+        holdout: The share of prompts kept for the causal tests. 0 skips them.
+        margin: An effect under this share of the whole site's counts as none.
+        all_sites: Test every represented site, not only the last token's and the most decodable.
+        untrained: Probe an untrained copy as a control. It needs as much memory as the model.
+        routes: Also cut, patch and search the attention routes between the positions.
+        factors: Columns in which the routes' donors differ, one at a time. By default the target.
+        threshold: The accuracy that a cut must cost for the search to keep its route.
+        metric: A metric's name, or a function of (logits, rows). By default the answers decide.
+        chat: Write the prompts in the tokenizer's chat template.
+        bos: Start each prompt with a BOS token, if the tokenizer does not.
+        keep_text: False keeps all text, tokens and labels out of the result.
+        seed: Fixes the built-in prompts, the split and every random draw.
+        progress: Report progress on stderr.
+
+    Raises:
+        LesionError: For bad input, with its cause.
+    """
+    model = refreshed(model)
+    options.check_shared(seed=seed, metric=metric)
+    request = read_request(
+        target=target,
+        kind=kind,
+        at=at,
+        layers=layers,
+        group_by=group_by,
+        holdout=holdout,
+        margin=margin,
+        all_sites=all_sites,
+        routes=routes,
+        factors=factors,
+        threshold=threshold,
+    )
+    seed, chosen = int(seed), request.layers or list(range(model.n_layers))
+    for layer in chosen:
+        model.check_target(Target(layer, Kind.RESID_POST))
+    given = prepare(
+        model, prompts, task, ablation="zero", holdout=0, bos=bos, seed=seed, chat=chat, metric=metric
+    )
+    rows, warnings = given.source.prompts, list[str]()
+    variable = variables.read_target(rows, request.target, kind, warnings)
+    fitted, held = sides = split(rows, variable, request.group_by, holdout, seed)
+    positions, examples = locate(given, request.places)
+    others = variables.covariates(rows, variable, fitted.rows, warnings)
+    planner, sources = None, [position for position in positions if not position.is_last]
+    differing = {name: variables.levels_of(rows, name) for name in request.factors}
+    if held:
+        fixed = np.column_stack([np.zeros((len(rows), 0)), *others.values()])
+        planner = Planner(variable, fixed, fitted, held, donors.any_other(variable, held))
+        donors.check_factors(differing, examples, held)
+    if routes and not sources:
+        raise LesionError(
+            "--routes needs positions before the last token. Name spans in span:NAME columns, or pass --at."
+        )
+
+    study = ProbeStudy(examples, variable, chosen, positions, sides, Progress(shown=progress))
+    blank, stage = study.untrained_values(model) if untrained else None, study.progress.at
+    with running(model) as runner:
+        values, decoded = study.decode(runner, blank)
+        del blank
+        intact = sweep.measure(runner, examples, [Trial(INTACT)])
+        if planner and decoded.table["represented"].any():
+            study.test(runner, values, decoded, planner, float(margin), bool(all_sites))
+        if routes and held:
+            right = intact.correct[0] > 0
+            study.part |= cuts(runner, examples, held, sources, stage("Cutting routes"))
+            study.part |= patches(runner, examples, held, sources, differing, right, stage("Patching routes"))
+            study.part |= route_search.search(
+                runner, examples, (fitted, held), sources, float(threshold), stage("Searching for routes")
+            )
+    study.conclude(decoded, float(margin))
+
+    plain = given.examples
+    given = replace(
+        given,
+        search=[plain[row] for row in fitted.rows],
+        held_out=[plain[row] for row in held.rows] if held else [],
+    )
+    accuracy = float(intact.correct.mean())
+    summary = {"reference": None, "routes": None} | study.part.summary
+    summary |= {
+        "target": request.target,
+        "n_classes": None if variable.corners is None else len(variable.corners),
+        "margin": float(margin),
+        "held_fixed": list(others),
+        "metric": given.metric.value,
+        "metric_clean": float(intact.metric.mean()),
+        "accuracy": accuracy,
+        "n_prompts": len(rows),
+        "n_held_out": len(given.held_out),
+    }
+    settings = {k: v for k, v in given.settings(task, metric).items() if k not in ("ablation", "reference")}
+    settings |= {"target": request.target, "kind": kind, "at": request.at, "layers": request.layers}
+    settings |= {"group_by": request.group_by, "holdout": float(holdout), "margin": float(margin)}
+    settings |= {"all_sites": bool(all_sites), "untrained": bool(untrained), "routes": bool(routes)}
+    settings |= {"factors": request.factors or None, "threshold": float(threshold) if routes else None}
+    labelled = json.dumps([given.source.digest, [prompt.labels for prompt in rows]])
+    # The reader suspects that a column named target or label was meant as the answer.
+    cautions = [w for w in given.cautions(accuracy) if not w.startswith(f"The column {request.target!r} was")]
+    return Result(
+        kind="probe",
+        summary={"finding": finding.describe(summary)} | summary,
+        settings=settings | {"keep_text": bool(keep_text), "seed": seed},
+        provenance=provenance(
+            model.describe(), {"prompts": hashlib.sha256(labelled.encode()).hexdigest()}, seed
+        ),
+        warnings=list(dict.fromkeys([*cautions, *warnings, *study.part.warnings])),
+        tables=study.part.tables | {"prompts": given.table(keep_text=bool(keep_text))},
+        arrays=study.arrays,
+    )

@@ -1,0 +1,225 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lesion
+from lesion.data.sources import read_prompts
+from lesion.methods.probes import route_search, variables, verdicts
+from lesion.methods.probes.split import Side, split
+from lesion.report.repeat import command
+from tests import probes, tiny
+
+ROWS = probes.prompts(200)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return probes.network()
+
+
+def run(model, target, rows=ROWS, **options):
+    return lesion.probe(model, rows, target=target, **{"untrained": False, "progress": False} | options)
+
+
+@pytest.fixture(scope="module")
+def used(model):
+    return run(model, "key", untrained=True, routes=True, factors="key,colour")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_used_an_unused_and_an_absent_variable(seed):
+    network, rows = probes.network(seed), probes.prompts(200, seed)
+    found = [run(network, name, rows, seed=seed).summary["verdict"] for name in ("key", "colour", "coin")]
+    assert found == ["used", "represented_not_used", "not_represented"]
+
+
+def test_the_key_is_used_at_its_token_before_its_head_and_at_the_last_token_after(model):
+    result = run(model, "key", all_sites=True)
+    assert set(result.summary["used_at"]) == {
+        *(f"{layer}.resid_post@key" for layer in (0, 1)),
+        *(f"{layer}.resid_post@-1" for layer in (2, 3)),
+    }
+    late = result.tables["sites"].set_index("site").loc["3.resid_post@key"]
+    assert (late["represented"], late["verdict"]) == (True, "inconclusive")
+
+
+def test_a_whole_swap_at_the_end_is_the_donors_output(model, used):
+    rows, donors = used.arrays["rows"], used.arrays["donors"]
+    assert all(ROWS[a]["key"] != ROWS[b]["key"] for a, b in zip(rows, donors, strict=True))
+    ids = torch.tensor([model.tokenizer.encode(row["prompt"]) for row in ROWS])
+    logits = model.hf_model(ids).logits[:, -1].detach().numpy()
+    right, wrong = (
+        model.tokenizer.convert_tokens_to_ids([ROWS[row][name] for row in rows])
+        for name in ("answer", "wrong_answer")
+    )
+    change = (logits[donors, right] - logits[donors, wrong]) - (logits[rows, right] - logits[rows, wrong])
+    swap = used.tables["effects"].set_index(["site", "test"]).loc["3.resid_post@-1", "swap"]
+    assert swap["whole"] == pytest.approx(np.abs(change).mean(), rel=1e-4)
+    assert swap["share"] == pytest.approx(1, abs=0.02)
+
+
+def test_the_controls_tell_what_was_learned(used):
+    sites = used.tables["sites"].set_index("site")
+    assert sites.loc["0.resid_post@key", ["score", "untrained", "tokens"]].min() > 0.99
+    assert not sites.loc["0.resid_post@key", "learned"]
+    assert sites.loc["3.resid_post@-1", "score"] > sites.loc["3.resid_post@-1", "untrained"]
+    assert sites["shuffled"].abs().max() < 0.05
+
+
+def test_the_routes_are_the_planted_one(used):
+    cuts = used.tables["cuts"].set_index(["source", "end", "n_layers"])["accuracy"].sort_index()
+    assert (cuts["key", "first"] == 1).tolist() == [True, True, True, False, False]
+    assert (cuts["key", "last"] == 1).tolist() == [True, True, False, False, False]
+    assert (cuts["colour"] == 1).all()
+    patches = used.tables["patches"].set_index(["factor", "source"])
+    assert patches.loc[[("key", "key"), ("key", "colour")], "donor"].tolist() == [1, 0]
+    assert patches.loc[("key", "key"), "kept"] == 0
+    routes = used.tables["routes"].iloc[:, 1:5].drop_duplicates().to_numpy().tolist()
+    assert routes == [["key", "the answer", 2, 2]]
+    assert used.summary["routes"]["accuracy"] == 1 > used.summary["routes"]["random"]
+
+
+@pytest.mark.parametrize(
+    ("drops", "layers"),
+    [
+        ([0, 0.01, 0.019], []),
+        ([0, 0.1, 0.11, 0.3, 0.3, 0.3, 0.9], [1, 2, 3]),
+        ([0.5, 0.55, 0.59], [0]),
+    ],
+)
+def test_a_route_extends_until_two_layers_add_too_little(drops, layers):
+    assert list(route_search.needed(np.array(drops), 0.02)) == layers
+
+
+def test_a_number_on_a_log_scale_and_prompts_with_no_answers(model):
+    rows = [{"prompt": row["prompt"], "Target": row["size"]} for row in ROWS]
+    result = run(model, "Target", rows, kind="log")
+    assert (result.summary["verdict"], result.summary["metric"]) == ("used", "kl")
+    assert result.summary["n_classes"] is None
+    assert not any("kept as a label" in warning for warning in result.warnings)
+
+
+def test_a_target_that_follows_the_used_one_is_flagged(model):
+    rows = [row | {"high": row["key"] > "k1"} for row in ROWS]
+    result = run(model, "high", rows, holdout=0)
+    assert any("goes along with 'key' and 'size'" in warning for warning in result.warnings)
+    assert "key" not in result.summary["held_fixed"]
+    assert (result.summary["verdict"], set(result.figures())) == ("inconclusive", {"maps", "controls"})
+
+
+def test_copies_of_a_prompt_do_not_make_a_random_label_decodable(model):
+    assert run(model, "coin", ROWS[:40] * 5).summary["verdict"] == "not_represented"
+
+
+def test_near_duplicates_and_groups_stay_together():
+    rows = [
+        {"prompt": f"a{i} met b{i}", "counterfactual": f"c{i}", "y": i % 2, "g": i // 10} for i in range(60)
+    ]
+    rows += [
+        {"prompt": f"B{i} met a{i}!", "counterfactual": "d", "y": i % 2, "g": i // 10} for i in range(60)
+    ]
+    rows += [{"prompt": f"c{i}", "counterfactual": "d", "y": 0, "g": i // 10} for i in range(60)]
+    prompts = read_prompts(rows).prompts
+    target = variables.read_target(prompts, "y", "auto", [])
+    for column, unit in ((None, lambda rows: rows % 60), ("g", lambda rows: rows % 60 // 10)):
+        fitted, held = split(prompts, target, column, 0.3, 0)
+        parts = [set(unit(own)) for own in (held.rows, *(fitted.rows[fold] for fold in fitted.folds))]
+        assert sum(map(len, parts)) == len(set().union(*parts))
+
+
+def test_a_shuffle_moves_groups_whole():
+    groups = np.random.default_rng(0).permutation(np.repeat(np.arange(20), [2, 3] * 10))
+    order = Side(np.arange(50), groups, 0).shuffle(0)
+    assert sorted(order) == list(range(50))
+    assert all(len(set(groups[order][groups == own])) == 1 for own in range(20))
+    assert (groups[order] != groups).mean() > 0.5
+
+
+EVIDENCE = {
+    "test": "erase",
+    "matters": True,
+    "exceeds": False,
+    "share": 0.02,
+    "share_low": 0,
+    "share_high": 0.05,
+}
+EVIDENCE |= {
+    "effect": 0.02,
+    "effect_high": 0.05,
+    "random": 0,
+    "chance": 0,
+    "score_before": 0.9,
+    "score_after": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("site", "across", "verdict"),
+    [
+        ({}, {}, "represented_not_used"),
+        ({}, {"share_high": 0.11}, "inconclusive"),
+        ({}, {"score_after": 0.5}, "inconclusive"),
+        ({"matters": False}, {"matters": False}, "inconclusive"),
+        ({"share_high": 0.3, "effect_high": 0.2}, {}, "inconclusive"),
+        ({"exceeds": True, "effect": 0.05}, {}, "inconclusive"),
+        ({"exceeds": True, "effect": 0.5}, {}, "used"),
+        ({}, {"exceeds": True, "effect": 0.5}, "used"),
+    ],
+)
+def test_non_use_needs_an_interval_a_working_erasure_and_a_site_that_matters(site, across, verdict):
+    rows = [EVIDENCE | {"site": "a"} | site, EVIDENCE | {"site": verdicts.ACROSS} | across]
+    judged = [verdicts.of_site(pd.DataFrame([row]), 0.1) for row in rows]
+    effects = pd.DataFrame(rows).join(pd.DataFrame(judged, columns=["verdict", "reason"]))
+    assert verdicts.overall(pd.DataFrame({"represented": [True]}), effects, 0.1)["verdict"] == verdict
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "gemma2"])
+def test_other_families(family):
+    result = run(tiny.model(family), "colour", ROWS[:80], untrained=True, routes=True, layers="0,2")
+    assert result.tables["sites"].set_index("site").loc["0.resid_post@colour", "represented"]
+    assert set(result.figures()) == {"maps", "controls", "effects", "cuts", "routes"}
+
+
+def test_the_command_keeps_text_as_text_and_repeats(cli, model, tmp_path):
+    model.hf_model.save_pretrained(tmp_path / "m")
+    model.tokenizer.save_pretrained(tmp_path / "m")
+    pd.DataFrame(ROWS).rename(columns={"colour": "<b>Colour"}).to_csv(tmp_path / "p.csv", index=False)
+    flags = ["--target", "<b>Colour", "--at", "-1", "--layers", "2-3", "--no-untrained", "--no-text"]
+    status, out, _ = cli("probe", "m", "--prompts", "p.csv", *flags, "--json", "--out", "r")
+    assert (status, json.loads(out)["verdict"]) == (0, "represented_not_used")
+    assert "<b>" not in (tmp_path / "r/report.html").read_text()
+    assert not any("w0" in file.read_text() for file in (tmp_path / "r").glob("*.csv"))
+    again = cli(*command(lesion.load_result("r")).replace("'", "").split()[1:], "--json")
+    assert json.loads(again[1]) == json.loads(out)
+
+
+def changed(name, value, rows=(3,)):
+    return [row | {name: value} if index in rows else row for index, row in enumerate(ROWS)]
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "options", "message"),
+    [
+        ("coin", changed("coin", "up", range(200)), {}, "'coin' is constant: it is 'up'"),
+        ("coin", changed("coin", None), {}, "'coin' at item 4 .* is missing"),
+        ("size", changed("size", "NaN"), {}, "'size' at item 4 .* is missing"),
+        ("size", changed("size", "1,5"), {}, "'1,5', which is missing or no finite number"),
+        ("coin", changed("coin", "edge"), {}, "class 'edge' of 'coin' has only one example, at item 4"),
+        ("coin", ROWS[:12], {}, "too few rows: 12 leave 8"),
+        ("coin", ROWS, {"group_by": "colour"}, "too few values of 'colour'"),
+        ("key", ROWS, {"routes": True, "factors": "key,size"}, "no valid donors for 'key'"),
+        ("kind", ROWS, {}, "no values in a column 'kind'. Theirs are"),
+        ("key", ROWS, {"at": "verb"}, "no span 'verb'"),
+        ("key", ROWS, {"at": "all"}, "reads one token"),
+        ("key", ROWS, {"at": -1, "routes": True}, "positions before the last"),
+        ("key", ROWS, {"layers": 4}, "out of range"),
+        ("key", ROWS, {"margin": 10}, "margin is 10"),
+        ("key", ROWS, {"factors": "key"}, "Pass that too"),
+    ],
+)
+def test_bad_input_is_named(model, target, rows, options, message):
+    with pytest.raises(lesion.LesionError, match=message):
+        run(model, target, rows, **options)

@@ -1,0 +1,45 @@
+"""A network that carries a key and a colour to the last token. It answers the key and ignores the colour."""
+
+import numpy as np
+import torch
+
+import lesion
+from lesion.papers.planted import FILLER, HEAD, KEYS, RELAY, WORDS, planted_model, word_tokenizer
+
+COLOURS = FILLER[:2]
+_MARK = RELAY.start + 1
+
+
+@torch.no_grad()
+def network(seed=0):
+    """L2H0 copies the key, and L1H1 the colour."""
+    model = planted_model("L2H0", shape=(4, 4), seed=seed)
+    attention, width = model.transformer.h[1].attn, model.config.n_embd
+    for sign, colour in zip((1, -1), COLOURS, strict=True):
+        model.transformer.wte.weight[WORDS.index(colour), [RELAY.start, _MARK]] = torch.tensor([sign, 1.0])
+    q, k, v = (part * width + HEAD for part in range(3))
+    attention.c_attn.bias[q], attention.c_attn.weight[_MARK, k] = 60, 1
+    attention.c_attn.weight[:, v] = attention.c_proj.weight[q] = 0
+    attention.c_attn.weight[RELAY.start, v] = attention.c_proj.weight[q, RELAY.start + 2] = 1
+    return lesion.wrap(model, word_tokenizer())
+
+
+def prompts(n, seed=0):
+    """`coin` is not in the prompt at all."""
+    rng, rows = np.random.default_rng(seed), []
+    for _ in range(n):
+        (key, other), colour, filler = rng.permutation(4)[:2], rng.choice(COLOURS), rng.choice(FILLER[2:], 3)
+        rows.append(
+            {
+                "prompt": f"<s> {filler[0]} {KEYS[key]} {filler[1]} {colour} {filler[2]} ?",
+                "answer": KEYS[key],
+                "wrong_answer": KEYS[other],
+                "span:key": KEYS[key],
+                "span:colour": colour,
+                "key": KEYS[key],
+                "size": 10.5**key,
+                "colour": colour,
+                "coin": rng.choice(["heads", "tails"]),
+            }
+        )
+    return rows
