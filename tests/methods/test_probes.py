@@ -56,8 +56,9 @@ def test_a_whole_swap_at_the_end_is_the_donors_output(model, used):
         for name in ("answer", "wrong_answer")
     )
     change = (logits[donors, right] - logits[donors, wrong]) - (logits[rows, right] - logits[rows, wrong])
+    by_class = pd.Series(np.abs(change)).groupby([ROWS[row]["key"] for row in rows]).mean()
     swap = used.tables["effects"].set_index(["site", "test"]).loc["3.resid_post@-1", "swap"]
-    assert swap["whole"] == pytest.approx(np.abs(change).mean(), rel=1e-4)
+    assert swap["whole"] == pytest.approx(by_class.mean(), rel=1e-4)
     assert swap["share"] == pytest.approx(1, abs=0.02)
 
 
@@ -111,7 +112,7 @@ def test_a_target_that_follows_the_used_one_is_flagged(model):
 
 
 def test_copies_of_a_prompt_do_not_make_a_random_label_decodable(model):
-    assert run(model, "coin", ROWS[:40] * 5).summary["verdict"] == "not_represented"
+    assert run(model, "coin", ROWS[:40] * 5).summary["n_represented"] == 0
 
 
 def test_near_duplicates_and_groups_stay_together():
@@ -130,12 +131,60 @@ def test_near_duplicates_and_groups_stay_together():
         assert sum(map(len, parts)) == len(set().union(*parts))
 
 
-def test_a_shuffle_moves_groups_whole():
-    groups = np.random.default_rng(0).permutation(np.repeat(np.arange(20), [2, 3] * 10))
-    order = Side(np.arange(50), groups, 0).shuffle(0)
-    assert sorted(order) == list(range(50))
+@pytest.mark.parametrize("constant", [True, False])
+def test_a_shuffle_moves_groups_whole(constant):
+    groups = np.random.default_rng(0).permutation(np.repeat(np.arange(20), [2, 3] * 10 if constant else 2))
+    rows = np.arange(len(groups))
+    order = Side(rows, groups, 0).shuffle(groups if constant else rows, 0)
     assert all(len(set(groups[order][groups == own])) == 1 for own in range(20))
+    assert len(set(groups[order])) == 20
     assert (groups[order] != groups).mean() > 0.5
+
+
+def test_a_rare_class_is_not_drowned_by_the_common_one_or_hidden_by_its_copies(model):
+    rows = [row | {"rare": row["key"] == "k0"} for row in ROWS]
+    rare, common = ([row for row in rows if row["rare"] == own] for own in (True, False))
+    effects = run(model, "rare", rare[:10] + common, at=-1).tables["effects"].set_index("site")
+    assert effects.loc["all layers", "share"] > 0.25
+    assert run(model, "rare", rare * 3 + common, at=-1).summary["verdict"] == "used"
+
+
+def test_too_few_groups_cannot_show_that_nothing_is_there(model):
+    rows = [row | {"y": row["key"] < "k2", "g": row["key"] + row["colour"]} for row in ROWS]
+    summary = run(model, "y", rows, group_by="g", layers=3, at=-1).summary
+    assert (summary["verdict"], summary["n_represented"]) == ("inconclusive", 0)
+
+
+def test_a_label_that_goes_with_the_answer_is_not_called_used_without_a_word(model):
+    rows = [
+        {name: row[name] for name in ("prompt", "answer", "colour")}
+        for index, row in enumerate(probes.prompts(500))
+        if (row["colour"] == "w0") == (row["key"] < "k2") or index % 3 == 0
+    ]
+    summary = run(model, "colour", rows).summary
+    assert summary["tied"] == ["answer"]
+    assert summary["verdict"] != "used" or "could explain the effect" in summary["finding"]
+
+
+def test_a_span_inside_another_keeps_its_route(model):
+    rows = [row | {"span:phrase": " ".join(row["prompt"].split()[2:6])} for row in ROWS[:80]]
+    tables = run(model, "key", rows, routes=True, layers=3).tables
+    assert set(tables["patches"].query("donor == 1")["source"]) == {"key", "phrase"}
+    assert set(tables["routes"]["source"]) == {"key"}
+
+
+@pytest.mark.parametrize(
+    ("values", "warning"),
+    [
+        (["250", "500", "1.500"], "decimal points"),
+        (["$1", "$2"], "read as classes"),
+        ("12?", "a missing one"),
+    ],
+)
+def test_labels_that_a_spreadsheet_formatted_get_a_warning(values, warning):
+    prompts, warnings = read_prompts([{"prompt": "a", "y": value} for value in values] * 2).prompts, []
+    variables.read_target(prompts, "y", "auto", warnings)
+    assert warning in warnings[0]
 
 
 EVIDENCE = {
@@ -173,7 +222,7 @@ def test_non_use_needs_an_interval_a_working_erasure_and_a_site_that_matters(sit
     rows = [EVIDENCE | {"site": "a"} | site, EVIDENCE | {"site": verdicts.ACROSS} | across]
     judged = [verdicts.of_site(pd.DataFrame([row]), 0.1) for row in rows]
     effects = pd.DataFrame(rows).join(pd.DataFrame(judged, columns=["verdict", "reason"]))
-    assert verdicts.overall(pd.DataFrame({"represented": [True]}), effects, 0.1)["verdict"] == verdict
+    assert verdicts.overall(pd.DataFrame({"represented": [True]}), effects, 0.1, 0)["verdict"] == verdict
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "gemma2"])

@@ -102,12 +102,12 @@ class Study:
                     "Shorten it."
                 )
 
-    def cautions(self, accuracy: float) -> Iterator[str]:
-        """`accuracy` is the intact model's."""
+    def cautions(self, accuracy: float, *, grouped: bool = False) -> Iterator[str]:
+        """`accuracy` is the intact model's. With `grouped`, the intervals allow for repeats."""
         yield from self.warnings
         examples = self.examples
         repeats = len(examples) - len({(e.context, e.answers, e.wrong_answers) for e in examples})
-        if repeats > 0.1 * len(examples):
+        if repeats > 0.1 * len(examples) and not grouped:
             yield (
                 f"{repeats} of the {len(examples)} prompts repeat another. "
                 "The intervals count them as new evidence, and so are too narrow."

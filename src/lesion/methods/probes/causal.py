@@ -44,6 +44,7 @@ def run_plans(
     plans: Mapping[str, Plan],
     output: Edits,
     held: Side,
+    weights: Floats,
     margin: float,
     progress: Progress,
 ) -> tuple[Part, Floats]:
@@ -61,13 +62,14 @@ def run_plans(
     index = np.array([[distinct[edits] for edits in own] for own in cases])
 
     bootstrap = Grouped(held.groups, held.seed)
-    means, draws = sizes.mean(-1)[index.T], bootstrap.means(sizes)[index.T]
+    weighted = sizes * weights
+    means, draws = weighted.mean(-1)[index.T], (bootstrap.means(weighted) / bootstrap.means(weights))[index.T]
     # What the effect must exceed, from (whole, effect, random, chance).
     contrasts = np.array([[-margin, 1, 0, 0], [0, 1, -1, 0], [0, 1, 0, -_UNLUCKY]])
     bounds = bootstrap.lower_bound(contrasts @ means, np.tensordot(contrasts, draws, 1), len(tests))
     shares = means[1:] / np.maximum(means[0], 1e-12)
     low, high = bootstrap.interval(draws[1] / np.maximum(draws[0], 1e-12))
-    reference = max(sizes[distinct[output]].mean(), means[0].max())
+    reference = max(weighted[distinct[output]].mean(), means[0].max())
     floor = _ROUNDING ** (0.5 if examples[0].metric is Metric.KL else 1)
     table = pd.DataFrame(tests, columns=["site", "test"]).assign(
         share=shares[0],

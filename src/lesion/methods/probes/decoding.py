@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,7 @@ from lesion.methods.probes.split import Side
 from lesion.methods.probes.variables import Variable
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
-from lesion.stats.ridge import Ridge
+from lesion.stats.ridge import Indices, Ridge
 
 SHUFFLES = 99
 PENALTIES = np.logspace(-4, 3, 8)
@@ -52,14 +51,14 @@ class Probe:
         predicted: Floats = (values * self._scale - self._ridge.mean) @ weights + self._codes.mean(0)
         return predicted
 
-    def shuffled(self, orders: Sequence[Any]) -> Floats:
+    def shuffled(self, orders: Sequence[Indices]) -> Floats:
         """[orders] the score with the labels in each order, again at the best penalty."""
         (n, rank), scores = self._codes.shape, []
         for start in range(0, len(orders), step := max(_COLUMNS // rank, 1)):
             codes = np.concatenate([self._codes[order] for order in orders[start : start + step]], axis=1)
             errors = self._ridge.errors(codes, self._side.folds, self._penalties)
             scores.append(np.min([(e**2).sum(0).reshape(-1, rank).sum(1) for e in errors], axis=0))
-        found: Floats = 1 - np.concatenate(scores) / (n * _variance(self._codes))
+        found: Floats = 1 - np.concatenate(scores) / [n * _variance(self._codes[order]) for order in orders]
         return found
 
 
@@ -94,7 +93,7 @@ def decode(
     A site is represented if it beats the best site of every shuffle, which allows for having tried many.
     """
     side, held = sides
-    orders = [side.shuffle(draw) for draw in range(SHUFFLES)]
+    orders = [side.shuffle(target.levels, draw) for draw in range(SHUFFLES)]
     tokens = [Probe(_tokens(examples, own), target, side, standardise=False).losses for own in positions]
     cells = list(product(range(len(layers)), range(len(positions))))
     rows, losses, shuffled = [], [], []

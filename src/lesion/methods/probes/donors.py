@@ -80,7 +80,8 @@ def with_donor(example: Example, donor: Example, positions: Sequence[Position]) 
     """Each position's tokens line up with the donor's, last to last. The rest count from the end."""
     paired = replace(example, donor=donor.context, alignment=None)
     alignment = paired.donor_positions()[: len(example.context)]
-    for position in positions:
+    # Where spans nest, the inner one has the last word.
+    for position in sorted(positions, key=lambda own: -len(example.positions((own.span,)))):
         own, theirs = example.positions((position.span,)), donor.positions((position.span,))
         for back, token in enumerate(reversed(own) if theirs else (), 1):
             alignment[token] = theirs[max(len(theirs) - back, 0)]

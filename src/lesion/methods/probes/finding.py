@@ -16,8 +16,11 @@ _OPENINGS = {
 
 def describe(summary: dict[str, Any]) -> str:
     verdict, best, evidence = summary["verdict"], summary["best"], summary["evidence"]
-    sentences = [f"{quote(summary['target'])} {_OPENINGS[verdict]}."]
-    if verdict == ABSENT:
+    unknown = verdict == INCONCLUSIVE and not summary["n_represented"]
+    sentences = [
+        f"{quote(summary['target'])} {'may or may not be represented' if unknown else _OPENINGS[verdict]}."
+    ]
+    if not summary["n_represented"]:
         sentences.append(
             f"The best of {summary['n_sites']} probes has an R² of {best['score']:.2f}, and shuffled labels "
             f"reach {summary['shuffled_best']:.2f}."
@@ -27,6 +30,9 @@ def describe(summary: dict[str, Any]) -> str:
         sentences.append(_tested(evidence, summary["margin"]) if evidence else "")
     if verdict == INCONCLUSIVE:
         sentences.append(f"{summary['reason'].capitalize()}.")
+    if verdict == USED and summary["tied"]:
+        others = join(map(quote, summary["tied"][:5]))
+        sentences.append(f"It goes along with {others} in these prompts, which could explain the effect.")
     if routes := summary["routes"]:
         sentences.append(
             f"With {routes['share_of_edges']:.0%} of the edges between these positions, accuracy is "

@@ -24,8 +24,13 @@ class Position:
 
     @property
     def span(self) -> str:
-        """Its tokens, less those of any later position, so that no route leads from a token to itself."""
+        """Its tokens but the prompt's last, so that no route leads from a token to itself."""
         return f"span {self.name}"
+
+    @property
+    def own(self) -> str:
+        """The same, less those of any smaller position that overlaps it."""
+        return f"own {self.name}"
 
 
 def locate(study: Study, asked: list[Place] | None) -> tuple[list[Position], list[Example]]:
@@ -49,10 +54,14 @@ def locate(study: Study, asked: list[Place] | None) -> tuple[list[Position], lis
     positions = [Position(spell_place(found[tokens]), tokens == last) for tokens in order]
 
     def marked(index: int, example: Example) -> Example:
-        spans, taken = list(example.spans), {len(example.context) - 1}
-        for position, tokens in zip(reversed(positions), reversed(order), strict=True):
-            own = tuple(token for token in tokens[index] if token not in taken)
-            spans += [(f"token {position.name}", tokens[index][-1:]), (position.span, own)]
+        end, tokens = len(example.context) - 1, [own[index] for own in order]
+        spans, taken = list(example.spans), {end}
+        for own, position in sorted(zip(tokens, positions, strict=True), key=lambda pair: len(pair[0])):
+            spans += [
+                (f"token {position.name}", own[-1:]),
+                (position.span, tuple(token for token in own if token != end)),
+                (position.own, tuple(token for token in own if token not in taken)),
+            ]
             taken.update(own)
         return replace(example, spans=tuple(spans), donor=None)
 

@@ -50,8 +50,8 @@ def read_request(
             )
     if (routes or all_sites) and not holdout:
         raise LesionError("--routes and --all-sites need held-out prompts. Raise --holdout.")
-    if factors is not None and not routes:
-        raise LesionError("--factors chooses the donors for --routes. Pass that too.")
+    if (factors is not None or threshold != 0.02) and not routes:
+        raise LesionError("--factors and --threshold are options of --routes. Pass that too.")
     # A column's name may hold spaces.
     listed = [name for name in factors.split(",") if name.strip()] if isinstance(factors, str) else factors
     names = map(_column, [target] if factors is None else options.read_list(listed, "factors"))

@@ -55,8 +55,8 @@ class Search:
     def cutting(self, edges: Iterable[Edge]) -> Edits:
         keys = defaultdict(list)
         for layer, source, destination in sorted(edges):
-            keys[layer, destination].append(self._positions[source].span)
-        queries = [*((position.span,) for position in self._positions), ANSWER]
+            keys[layer, destination].append(self._positions[source].own)
+        queries = [*((position.own,) for position in self._positions), ANSWER]
         routes = [
             Target(layer, Kind.ROUTE, None, queries[to], tuple(own)) for (layer, to), own in keys.items()
         ]

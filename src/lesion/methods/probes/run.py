@@ -112,7 +112,7 @@ def probe(
     variable = variables.read_target(rows, request.target, kind, warnings)
     fitted, held = sides = split(rows, variable, request.group_by, holdout, seed)
     positions, examples = locate(given, request.places)
-    others = variables.covariates(rows, variable, fitted.rows, warnings)
+    others, tied = variables.covariates(rows, variable, fitted.rows, warnings)
     planner, sources = None, [position for position in positions if not position.is_last]
     differing = {name: variables.levels_of(rows, name) for name in request.factors}
     if held:
@@ -154,6 +154,7 @@ def probe(
         "n_classes": None if variable.corners is None else len(variable.corners),
         "margin": float(margin),
         "held_fixed": list(others),
+        "tied": tied,
         "metric": given.metric.value,
         "metric_clean": float(intact.metric.mean()),
         "accuracy": accuracy,
@@ -167,7 +168,11 @@ def probe(
     settings |= {"factors": request.factors or None, "threshold": float(threshold) if routes else None}
     labelled = json.dumps([given.source.digest, [prompt.labels for prompt in rows]])
     # The reader suspects that a column named target or label was meant as the answer.
-    cautions = [w for w in given.cautions(accuracy) if not w.startswith(f"The column {request.target!r} was")]
+    cautions = [
+        w
+        for w in given.cautions(accuracy, grouped=True)
+        if not w.startswith(f"The column {request.target!r} was")
+    ]
     return Result(
         kind="probe",
         summary={"finding": finding.describe(summary)} | summary,

@@ -30,20 +30,16 @@ class Side:
         order = stream(self.seed, "folds").permutation(self.groups.max() + 1)[self.groups] % FOLDS
         return [np.flatnonzero(order == fold) for fold in np.unique(order)]
 
-    def shuffle(self, draw: int) -> Indices:
-        """A permutation that moves groups whole, since labels that agree within groups fit more easily."""
-        rng = stream(self.seed, "shuffle", draw)
-        places = rng.permutation(self.groups.max() + 1)[self.groups] + rng.random(len(self.rows))
-        # Sorting by size keeps each group's labels within one group, where there is another like it.
-        sizes, order = np.bincount(self.groups)[self.groups], np.empty_like(self.groups)
-        order[np.lexsort((self.groups, sizes))] = np.lexsort((places, sizes if self._level else 0 * sizes))
+    def shuffle(self, levels: Indices, draw: int) -> Indices:
+        """[rows] whose labels each row takes. Groups move whole, since each is one piece of evidence."""
+        rng, own = stream(self.seed, "shuffle", draw), levels[self.rows]
+        moved, firsts = rng.permutation(self.groups.max() + 1), np.unique(self.groups, return_index=True)[1]
+        if (own == own[firsts][self.groups]).all():
+            return firsts[moved][self.groups].astype(np.intp)
+        # Groups of unequal size overlap their neighbours a little.
+        order = np.empty_like(self.groups)
+        order[np.argsort(self.groups, kind="stable")] = np.argsort(moved[self.groups] + rng.random(len(own)))
         return order
-
-    @property
-    def _level(self) -> bool:
-        """Whether nearly every group has enough others of its size to trade with."""
-        sizes = np.bincount(self.groups)
-        return bool((np.bincount(sizes)[sizes][self.groups] >= FOLDS).mean() > 0.8)
 
 
 def split(

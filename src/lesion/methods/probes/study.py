@@ -23,9 +23,6 @@ from lesion.methods.probes.variables import Variable
 from lesion.methods.study import check_finite
 from lesion.progress import Progress
 
-# If shuffled labels score this well, a real representation could go unseen.
-_BLUNT = 0.25
-
 
 @dataclass
 class ProbeStudy:
@@ -53,9 +50,9 @@ class ProbeStudy:
             values, blank, self.examples, self.layers, self.positions, self.target, self.sides, stage
         )
         self.arrays["shuffled"] = decoded.shuffled
-        if decoded.threshold > _BLUNT:
+        if decoded.threshold > verdicts.BLUNT:
             weak = f"Shuffled labels reach an R² of {decoded.threshold:.2f}, so weaker probes go unseen."
-            self.part |= Part(warnings=[f"{weak} Add prompts."])
+            self.part |= Part(warnings=[f"{weak} Add prompts, or groups of them."])
         return values, decoded
 
     def test(
@@ -86,7 +83,14 @@ class ProbeStudy:
         )
         testing = [self.examples[row] for row in held.rows]
         part, self.arrays["effects"] = causal.run_plans(
-            runner, testing, plans, output, held, margin, at(f"Testing {len(plans) - 1} sites")
+            runner,
+            testing,
+            plans,
+            output,
+            held,
+            self.target.weights(held.rows),
+            margin,
+            at(f"Testing {len(plans) - 1} sites"),
         )
         self.arrays |= {"rows": held.rows, "donors": held.rows[planner.donors]}
         self.part |= part
@@ -98,7 +102,8 @@ class ProbeStudy:
         numbers = ("score", "held_out_score", "accuracy", "untrained", "tokens")
         best = {"site": row["site"], "learned": bool(row["learned"])}
         best |= {name: None if math.isnan(row[name]) else float(row[name]) for name in numbers}
-        summary = verdicts.overall(sites, effects, margin * self.part.summary.get("reference", 0)) | {
+        small = margin * self.part.summary.get("reference", 0)
+        summary = verdicts.overall(sites, effects, small, decoded.threshold) | {
             "best": best,
             "shuffled_best": decoded.threshold,
             "n_sites": len(sites),

@@ -17,7 +17,8 @@ from lesion.stats.ridge import Indices
 from lesion.units import join
 
 MOST_CLASSES = 100
-_MISSING = re.compile(r"(?i)#?n/a|<na>|nan|null|#value!|#div/0!")
+_MISSING = re.compile(r"(?i)#?n/a|<na>|nan|null|#(?:value|div/0|ref|num|null)!|#name\?")
+_FORMATTED = re.compile(r"[-+$€£]*[0-9][0-9.,'\s]*[%€]?")
 # A column is tied to the target if chance would link them so closely less often than this.
 _TIED = 0.001
 
@@ -38,6 +39,12 @@ class Variable:
             return math.nan
         return float(((predicted @ self.corners.T).argmax(1) == self.levels[rows]).mean())
 
+    def weights(self, rows: Indices) -> Floats:
+        """[rows] of mean 1. Classes count equally, since erasing hardly moves a common one."""
+        levels = self.levels[rows] * (self.corners is not None)
+        weights: Floats = len(rows) / len(set(levels)) / np.bincount(levels)[levels]
+        return weights
+
 
 def columns_of(prompts: Sequence[Prompt]) -> list[str]:
     labels = dict.fromkeys(name for prompt in prompts for name in prompt.labels)
@@ -56,10 +63,11 @@ def cells(prompts: Sequence[Prompt], name: str) -> list[str]:
     found = []
     for prompt in prompts:
         answers = {"answer": prompt.answers, "wrong_answer": prompt.wrong_answers}.get(name)
-        text = unicodedata.normalize("NFKC", answers[0] if answers else prompt.labels.get(name, "")).strip()
+        text = unicodedata.normalize("NFC", answers[0] if answers else prompt.labels.get(name, "")).strip()
         if not answers and (not text or _MISSING.fullmatch(text)):
+            mark = f" (it is {quote(text)})" * bool(text)
             raise LesionError(
-                f"The {quote(name)} at {prompt.place} is missing. Fill it in or remove the row."
+                f"The {quote(name)} at {prompt.place} is missing{mark}. Fill it in or remove the row."
             )
         found.append(text)
     return found
@@ -88,6 +96,9 @@ def read_target(prompts: Sequence[Prompt], name: str, kind: str, warnings: list[
             f"The {column} at {prompts[bad[0]].place} is {quote(texts[bad[0]])}, which is missing or no "
             "finite number. Write it as in 1234.5, or pass --kind categorical."
         )
+    dotted = [text for text in texts if "." in text]
+    if 0 < len(dotted) < len(texts) and all(re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", t) for t in dotted):
+        warnings.append(f"The points in {column} were read as decimal points, not as marks of thousands.")
     if kind == "log":
         numbers = np.sign(numbers) * np.log1p(np.abs(numbers))
     variable = _numeric(name, numbers, levels)
@@ -101,7 +112,7 @@ def _classes(
 ) -> Variable:
     sizes, column = np.bincount(levels), quote(name)
     if len(sizes) > MOST_CLASSES or len(sizes) > len(levels) / 2:
-        commas = all(re.fullmatch(r"[-+]?[0-9.,]+%?", text) for text in texts)
+        commas = all(map(_FORMATTED.fullmatch, texts))
         raise LesionError(
             f"The target {column} has {len(sizes):,} classes in {len(levels):,} rows. "
             + ("Write numbers as in 1234.5." if commas else f"Merge them into {MOST_CLASSES} or fewer.")
@@ -113,9 +124,10 @@ def _classes(
         )
     if len({text.casefold() for text in texts}) < len(set(texts)):
         warnings.append(f"Some classes of {column} differ only in their capitals, and were kept apart.")
-    if "NA" in texts:
-        warnings.append(f"NA was read as a class of {column}. If it marks missing values, remove those rows.")
-    if all(re.fullmatch(r"[-+]?[0-9.,]+", text) for text in texts) and "," in "".join(texts):
+    numbers = np.isfinite(_numbers(texts))
+    if {"NA", "?", "-"} & set(texts) or 0.5 < numbers.mean() < 1:
+        warnings.append(f"Every value of {column} was read as a class. Remove any that mark a missing one.")
+    elif not numbers.all() and all(map(_FORMATTED.fullmatch, texts)):
         warnings.append(f"{column} was read as classes. For numbers, write them as in 1234.5.")
     return _categorical(name, levels)
 
@@ -141,8 +153,8 @@ def _categorical(name: str, levels: Indices) -> Variable:
 
 def covariates(
     prompts: Sequence[Prompt], target: Variable, rows: Indices, warnings: list[str]
-) -> dict[str, Floats]:
-    """The [prompts, k] codes of the other columns that only chance links to the target in these rows.
+) -> tuple[dict[str, Floats], list[str]]:
+    """The [prompts, k] codes of the columns that only chance links to the target, and those tied to it.
 
     Holding them fixed keeps that chance out of the target's direction. A column that is really tied to
     the target may be its effect, and holding it fixed would hide that.
@@ -152,16 +164,18 @@ def covariates(
     for other in sorted(filter(None, others), key=lambda other: other.codes.shape[1]):
         if (size := other.codes.shape[1]) > room:
             continue
-        if _chance(target.codes[rows], other.codes[rows]) > _TIED:
+        chance, overlap = _link(target.codes[rows], other.codes[rows])
+        if chance > _TIED:
             free[other.name], room = other.codes, room - size
-        elif other.name not in ("answer", "wrong_answer"):
+        # An answer that follows from the target, or the reverse, is the behaviour under study.
+        elif other.name != "wrong_answer" and (other.name != "answer" or overlap < 0.9):
             tied.append(other.name)
     if tied:
         warnings.append(
             f"The target goes along with {join(map(quote, tied[:5]))} in these prompts, so a probe or an "
             "erasure may act on that instead. Balance the prompts to tell them apart."
         )
-    return free
+    return free, tied
 
 
 def _other(prompts: Sequence[Prompt], name: str) -> Variable | None:
@@ -176,9 +190,10 @@ def _other(prompts: Sequence[Prompt], name: str) -> Variable | None:
     return _categorical(name, levels) if 0 < levels.max() < MOST_CLASSES else None
 
 
-def _chance(first: Floats, second: Floats) -> float:
-    """The p-value of no linear link, from Pillai's trace."""
+def _link(first: Floats, second: Floats) -> tuple[float, float]:
+    """From Pillai's trace: the p-value of no linear link, and how much of the narrower the other explains."""
     a, b = (linalg.orth(codes - codes.mean(0), 1e-9) for codes in (first, second))
     if not a.size or not b.size:
-        return 1.0
-    return float(stats.chi2.sf((len(a) - 1) * ((a.T @ b) ** 2).sum(), a.shape[1] * b.shape[1]))
+        return 1.0, 0.0
+    trace, ranks = float(((a.T @ b) ** 2).sum()), (a.shape[1], b.shape[1])
+    return float(stats.chi2.sf((len(a) - 1) * trace, math.prod(ranks))), trace / min(ranks)

@@ -9,6 +9,9 @@ ACROSS = "all layers"
 """The name of the erasure at every represented site at once."""
 # An erasure worked if a new probe keeps under this share of its score.
 _LEFT = 0.2
+BLUNT = 0.25
+"""If shuffled labels reach this R², a real representation can go unseen."""
+_NO_POWER = "there are too few prompts, or groups of them, to tell a working probe from chance"
 _UNCLEAR = "the effect is neither clearly inside the margin nor clearly beyond it and the controls"
 _MINOR = "that site uses it, but the effect is inside the margin for the model's whole output"
 
@@ -41,13 +44,17 @@ def with_verdicts(sites: pd.DataFrame, effects: pd.DataFrame | None) -> pd.DataF
     return sites.join(pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns[:3], float)))
 
 
-def overall(sites: pd.DataFrame, effects: pd.DataFrame | None, small: float) -> dict[str, Any]:
+def overall(
+    sites: pd.DataFrame, effects: pd.DataFrame | None, small: float, shuffled: float
+) -> dict[str, Any]:
     """Effects under `small` count as none for the model, however much of their own site's they are.
 
     One site can show use, since its bounds allow for all tests. Non-use needs the erasure across layers,
     and no site in doubt.
     """
     if not sites["represented"].any():
+        if shuffled > 2 * BLUNT or (sites["held_out_score"] > BLUNT).any():
+            return {"verdict": INCONCLUSIVE, "reason": _NO_POWER, "evidence": None}
         return {"verdict": ABSENT, "reason": "no probe beats shuffled labels", "evidence": None}
     if effects is None:
         return {
