@@ -7,6 +7,7 @@ import typer
 
 import lesion
 from lesion.cli import app
+from tests.released import MAKERS
 
 
 def signature(function):
@@ -16,7 +17,17 @@ def signature(function):
 
 def test_exported_names():
     names = ["Edit", "LesionError", "Model", "Result", "__version__", "capture", "find_backups"]
-    names += ["find_retrieval_heads", "generate", "load", "load_result", "prune", "run", "sweep", "wrap"]
+    names += [
+        "find_retrieval_heads",
+        "generate",
+        "load",
+        "load_result",
+        "probe",
+        "prune",
+        "run",
+        "sweep",
+        "wrap",
+    ]
     assert lesion.__all__ == names
     assert all(getattr(lesion, name) for name in names)
 
@@ -37,6 +48,11 @@ def test_signatures():
         "depths=(0.1, 0.3, 0.5, 0.7, 0.9), trials=64, holdout=0.5, score='direct', ablation='query', "
         "top=(5, 10, 20), max_new_tokens=None, questions=None, cache=False, rescue=False, chat=False, "
         "bos=False, keep_text=True, seed=0, progress=True)"
+    )
+    assert signature(lesion.probe) == (
+        "(model, prompts=None, *, target, task=None, kind='auto', at=None, layers=None, group_by=None, "
+        "holdout=0.3, margin=0.1, all_sites=False, untrained=True, routes=False, factors=None, "
+        "threshold=0.02, metric=None, chat=False, bos=False, keep_text=True, seed=0, progress=True)"
     )
     assert signature(lesion.prune) == (
         "(model, text=None, *, sparsity=0.5, compensation='refit', baselines=True, eval_text=None, "
@@ -82,9 +98,11 @@ def test_commands_and_flags():
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
         "backups": "model --task --prompts --primary --units --ablation --exact --holdout --min-gain "
         f"--positions --top-logits --compare --known --synergy --until-gone --text --text-column {shared}",
+        "probe": "model --target --task --prompts --kind --at --layers --group-by --holdout --margin "
+        f"--all-sites --no-untrained --routes --factors --threshold {shared}",
         "prune": "model --text --sparsity --compensation --no-baselines --eval-text --text-column --group-by "
         f"--length --windows --eval-windows --no-text {running}",
-        "reproduce": f"name --full --model --text --eval-text --text-column --data {running}",
+        "reproduce": f"name --full --model --text --eval-text --text-column --data --train {running}",
         "retrieval": "model --needles --literal --haystack --length --depths --trials --holdout --score "
         f"--ablation --top --max-new-tokens --questions --cache --rescue --chat --bos --no-text {running}",
         "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --layers --to "
@@ -93,16 +111,17 @@ def test_commands_and_flags():
     }
 
 
-@pytest.mark.parametrize(("kind", "fixture"), [("backups", "result"), ("sweep", "swept")])
-def test_a_new_result_has_every_key_and_column_of_the_released_one(kind, fixture, request):
-    released = lesion.load_result(request.path.parent / "fixtures" / "format-1" / kind)
-    result = request.getfixturevalue(fixture)
+@pytest.mark.parametrize("name", ["backups", "sweep", *MAKERS])
+def test_a_new_result_has_every_key_and_column_of_the_released_one(name, request, planted):
+    released = lesion.load_result(request.path.parent / "fixtures" / "format-1" / name)
+    fixture = {"backups": "result", "sweep": "swept"}.get(name)
+    result = request.getfixturevalue(fixture) if fixture else MAKERS[name](planted)
 
     def keys(value, path=()):
         inner = value.items() if isinstance(value, dict) else ()
         return {path}.union(*(keys(item, (*path, key)) for key, item in inner))
 
-    for name in ("summary", "settings", "provenance", "arrays"):
-        assert keys(getattr(released, name)) <= keys(getattr(result, name))
-    for name, table in released.tables.items():
-        assert set(table.dtypes.items()) <= set(result.tables[name].dtypes.items())
+    for field in ("summary", "settings", "provenance", "arrays"):
+        assert keys(getattr(released, field)) <= keys(getattr(result, field))
+    for table, rows in released.tables.items():
+        assert set(rows.dtypes.items()) <= set(result.tables[table].dtypes.items())

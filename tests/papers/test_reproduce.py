@@ -9,13 +9,14 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import lesion
 from lesion.data import tasks
-from lesion.papers import backups
+from lesion.papers import backups, retrieval
 from lesion.papers.backups import ioi, synthetic
 from lesion.papers.claims import Log, above, judge, near
 from lesion.papers.protocol import GPT2, Run
 from lesion.papers.run import reproduce
 from lesion.progress import SILENT
 from lesion.report.repeat import command
+from tests import needles, tiny
 
 
 def test_the_status_follows_from_the_measurement_and_the_tolerance():
@@ -75,9 +76,24 @@ def test_pruning_another_model_leaves_the_papers_figures_unjudged(cli, planted_f
     ]
 
 
+def test_the_retrieval_protocol_judges_the_papers_claims_in_words(monkeypatch):
+    # A planted network cannot read the built-in needles.
+    monkeypatch.setattr(retrieval, "find_retrieval_heads", lambda *_, **__: needles.find(ablation="output"))
+    result = reproduce("retrieval", Run(lambda _: tiny.model("gpt2"), model="m", progress=SILENT))
+    status = result.tables["claims"].set_index("quantity")["status"]
+    # Its one head is in layer 2 of 6.
+    assert (status["m over random"], status["m late score"]) == ("reproduced", "not reproduced")
+    assert status["wins"] == "not run at this scale"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["probes"], "Use one of: backups, pruning"), (["backups", "--text", "a.txt"], "uses no text")],
+    [
+        (["probes"], "Use one of: backups, pruning"),
+        (["pruning", "--train"], "trains nothing"),
+        (["retrieval", "--full"], "go together"),
+        (["backups", "--text", "a.txt"], "uses no text"),
+    ],
 )
 def test_bad_input_exits_2(cli, arguments, message):
     status, _, err = cli("reproduce", *arguments)

@@ -1,5 +1,6 @@
 import csv
 import errno
+import html
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
 import lesion
 from lesion.results import storage
@@ -121,3 +123,19 @@ def test_a_format_1_sweep_result_opens_whole_and_draws():
     assert set(scores["position"]) == {"-2", "-1"}
     np.testing.assert_allclose(loaded.arrays["effects"].mean(1), scores["effect"][scores["exact"]])
     assert loaded.summary["top"][0] in loaded.to_html()
+
+
+@pytest.mark.parametrize("name", ["backups-checks", "prune", "retrieval", "probe", "reproduce"])
+def test_every_other_format_1_result_opens_whole_draws_and_saves_again(name, tmp_path):
+    """The fixtures stand for what users have saved. Never regenerate them."""
+    folder = FIXTURES / "format-1" / name
+    loaded = lesion.load_result(folder)
+    assert loaded.summary == json.loads((folder / "result.json").read_text(encoding="utf-8"))["summary"]
+    assert html.escape(loaded.summary["finding"][-30:], quote=False) in loaded.to_html()
+    again = loaded.save(tmp_path / name)
+    for file in folder.rglob("*.*"):
+        if file.name not in ("result.json", "arrays.safetensors"):
+            assert (again / file.relative_to(folder)).read_bytes() == file.read_bytes()
+    np.testing.assert_equal(
+        lesion.load_result(again).arrays, load_file(folder / "arrays.safetensors") if loaded.arrays else {}
+    )

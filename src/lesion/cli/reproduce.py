@@ -28,6 +28,9 @@ def reproduce(
     data: Annotated[
         str | None, typer.Option(metavar="DIR", help="For retrieval: a folder with the paper's benchmarks.")
     ] = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="For digits: train the small model anew, under runs/. It resumes.")
+    ] = False,
     out: common.Out = None,
     overwrite: common.Overwrite = False,
     seed: common.Seed = 0,
@@ -47,6 +50,8 @@ def reproduce(
         )
     if data is not None and name != "retrieval":
         raise LesionError(f"The {name} protocol uses no --data. Leave it out.")
+    if train and name != "digits":
+        raise LesionError(f"The {name} protocol trains nothing. Leave out --train.")
     corpora = read_texts(text, eval_text, text_column, None)
     common.check_out(out, overwrite, model, ["claims", "measurements"])
 
@@ -56,5 +61,5 @@ def reproduce(
     def load(which: str) -> "Model":
         return common.load_model(which, device, dtype, trust_remote_code)
 
-    result = reproduce(name, Run(load, model, full, seed, corpora, text_column, data))
+    result = reproduce(name, Run(load, model, full, seed, corpora, text_column, data, train, device))
     common.deliver(result, out, overwrite=overwrite, as_json=json)

@@ -24,6 +24,9 @@ class Run:
     text_column: str | None = None
     data: str | None = None
     """A folder of benchmark files that cannot be shipped."""
+    train: bool = False
+    device: str = "cpu"
+    """Where to train."""
     progress: Progress = field(default_factory=lambda: Progress(shown=True))
     log: Log = field(default_factory=Log)
     loaded: list[dict[str, Any]] = field(default_factory=list)

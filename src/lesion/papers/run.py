@@ -35,7 +35,7 @@ def reproduce(name: str, run: Run) -> Result:
         },
         settings={"name": name, "full": run.full, "model": run.model}
         | texts
-        | {"text_column": run.text_column, "data": run.data, "seed": run.seed},
+        | {"text_column": run.text_column, "data": run.data, "train": run.train, "seed": run.seed},
         provenance=provenance(run.loaded[0], inputs, run.seed) | {"models": run.loaded},
         warnings=list(dict.fromkeys(run.log.warnings)),
         tables={"claims": table, "measurements": run.log.table()},

@@ -44,7 +44,7 @@ class Ridge:
             for fold, part in zip(folds, parts, strict=True):
                 a = part * np.sqrt(shrink)
                 if len(a) <= a.shape[1]:
-                    errors[fold] = np.linalg.inv(np.eye(len(a)) - a @ a.T) @ errors[fold]
-                else:  # Woodbury's identity, for the smaller inverse.
+                    errors[fold] = np.linalg.solve(np.eye(len(a)) - a @ a.T, errors[fold])
+                else:  # Woodbury's identity, for the smaller system.
                     errors[fold] += a @ np.linalg.solve(np.eye(a.shape[1]) - a.T @ a, a.T @ errors[fold])
             yield errors

@@ -1,0 +1,36 @@
+"""Small results with every option on, like those saved under fixtures/format-1."""
+
+import lesion
+from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
+from lesion.papers.protocol import Run
+from lesion.papers.run import reproduce
+from lesion.progress import SILENT
+from tests import needles, probes, tiny
+
+TEXT = [" ".join(WORDS[3 + (row + 1) * place % 28] for place in range(16)) for row in range(12)]
+
+
+def small():
+    network = tiny.network("gpt2", hidden_size=8, num_hidden_layers=2, num_attention_heads=2, n_positions=128)
+    return lesion.wrap(network, word_tokenizer())
+
+
+def checks(planted):
+    options = {"known": "L4H1,L0H3", "synergy": "L2H0,L4H1", "until_gone": True, "text": TEXT}
+    return lesion.find_backups(planted, key_prompts(24), primary="L2H0", progress=False, **options)
+
+
+def retrieval(_):
+    questions = [{"context": f"w9 k{i} w10", "question": "?", "answer": f"w{i}"} for i in range(2)]
+    return needles.find(ablation="output", trials=16, questions=questions, cache=True, rescue=True)
+
+
+MAKERS = {
+    "backups-checks": checks,
+    "prune": lambda _: lesion.prune(small(), TEXT, length=16, windows=8, eval_windows=2, progress=False),
+    "retrieval": retrieval,
+    "probe": lambda _: lesion.probe(
+        probes.network(), probes.prompts(48), target="key", routes=True, keep_text=False, progress=False
+    ),
+    "reproduce": lambda _: reproduce("pruning", Run(lambda _: small(), model="small", progress=SILENT)),
+}
