@@ -35,7 +35,8 @@ class Side:
         rng, own = stream(self.seed, "shuffle", draw), levels[self.rows]
         moved, firsts = rng.permutation(self.groups.max() + 1), np.unique(self.groups, return_index=True)[1]
         if (own == own[firsts][self.groups]).all():
-            return firsts[moved][self.groups].astype(np.intp)
+            sources: Indices = firsts[moved][self.groups]
+            return sources
         # Groups of unequal size overlap their neighbours a little.
         order = np.empty_like(self.groups)
         order[np.argsort(self.groups, kind="stable")] = np.argsort(moved[self.groups] + rng.random(len(own)))
