@@ -6,7 +6,6 @@ import typer
 
 from lesion.cli import common
 from lesion.methods import options
-from lesion.methods.probes.request import TABLES, read_request
 
 
 def probe(
@@ -63,6 +62,7 @@ def probe(
 ) -> None:
     """Test whether a labelled quantity is decodable, and whether the model uses it."""
     from lesion.data import sources
+    from lesion.methods.probes.request import TABLES, read_request
     from lesion.methods.probes.variables import read_target
 
     asked: dict[str, Any] = {"at": at and ",".join(at), "layers": layers and ",".join(layers)}
