@@ -85,6 +85,23 @@ def test_measuring_again_spares_the_second_of_two_heads_that_cover_for_each_othe
     assert len({"L1H0", "L3H1"} & set(result.summary["removed"])) == 1
 
 
+@pytest.mark.parametrize("how", ["none", "mean", "refit"])
+def test_each_energy_is_that_of_plain_passes_with_the_head_and_without(how, tmp_path):
+    # Two layers, so that the third step at the latest meets a layer that has already lost a head.
+    network = tiny.network("gpt2")
+    network.transformer.h, network.config.n_layer = network.transformer.h[:2], 2
+    model, text = lesion.wrap(network, word_tokenizer()), documents(1)
+    ids = torch.tensor([word_tokenizer().encode(text[0])])
+    logits = [network(ids).logits[0]]
+    for count in (1, 2, 3):
+        result = prune(model, text, eval_text=documents(2, seed=1), compensation=how, sparsity=count / 8)
+        saved = AutoModelForCausalLM.from_pretrained(result.save(tmp_path / str(count)) / "model")
+        logits.append(saved(ids).logits[0])
+    p, changes = logits[0].softmax(-1), torch.stack(logits).diff(dim=0)
+    variances = (p * changes**2).sum(-1) - (p * changes).sum(-1) ** 2
+    np.testing.assert_allclose(result.tables["removed"]["energy"], variances.mean(1).detach(), rtol=1e-3)
+
+
 def test_a_refit_makes_up_for_a_duplicated_head():
     network = tiny.network("gpt2")
     for block in network.transformer.h:

@@ -1,6 +1,7 @@
 """What stands in for removed heads. Each choice is an affine map that folds into the output projection."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,12 @@ class Compensation:
 
     def edits(self, removed: Collection[Target]) -> Edits:
         return frozenset(Edit(Target(layer, Kind.HEADS), own) for layer, own in self.maps(removed).items())
+
+    def further(self, removed: Collection[Target], head: Target) -> Edits:
+        """What to add to `edits(removed)` so that `head` is gone too."""
+        # The new map reads only survivors, which the old one leaves as they are, so it can simply follow.
+        gone = [head, *(other for other in removed if other.layer == head.layer)]
+        return frozenset(replace(edit, order=1) for edit in self.edits(gone))
 
     def ablations(self, removed: Collection[Target]) -> Ablations:
         """What would stand in for each surviving head, were it alone to go next."""

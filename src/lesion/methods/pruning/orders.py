@@ -1,15 +1,16 @@
 """The order in which each method removes heads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lesion.data.examples import Example, Reading, Tokens
 from lesion.data.windows import to_predict
-from lesion.engine import gradients, projections
+from lesion.engine import gradients, projections, sweep
 from lesion.engine.runner import Runner
+from lesion.engine.work import Trial
 from lesion.methods.pruning.compensation import Compensation
 from lesion.methods.study import check_finite
 from lesion.progress import Progress
@@ -17,9 +18,15 @@ from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
 from lesion.targets import Kind, Target
 
-# A step removes at most this share of all heads, and measures on this many tokens.
+# A step removes at most this share of all heads, and screens on this many tokens.
 _STEP = 1 / 18
 _STEP_TOKENS = 1536
+# The screen can mistake a vital head for an idle one. So this many times the heads that a step needs
+# are measured exactly, on this share of its windows.
+_SHORTLIST = 3
+_VERIFIED_SHARE = 1 / 4
+# Each trial holds a square matrix as wide as the layer.
+_TRIALS_AT_ONCE = 24
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class Removal:
     head: Target
     step: int
     energy: float
-    """The estimated energy of removing it, given the heads of earlier steps."""
+    """The exact energy of removing it, given the heads of earlier steps."""
 
 
 class Orders:
@@ -46,10 +53,10 @@ class Orders:
         steps = math.ceil(count / max(1, round(_STEP * len(self._heads))))
         for step in progress.track(range(steps), steps):
             removed = [removal.head for removal in removals]
-            energies = self._energies(removed, step)
-            left = [i for i in np.argsort(energies, kind="stable") if self._heads[i] not in removed]
             wanted = count * (step + 1) // steps - len(removed)
-            removals += [Removal(self._heads[i], step + 1, float(energies[i])) for i in left[:wanted]]
+            left = [head for head in self._ranked(self._screen(removed, step)) if head not in removed]
+            shortlist = self._verify(left[: _SHORTLIST * wanted], removed, step)
+            removals += sorted(shortlist, key=lambda removal: removal.energy)[:wanted]
         return removals
 
     def baselines(self) -> dict[str, list[Target]]:
@@ -63,28 +70,40 @@ class Orders:
                 (np.abs(weight).sum(1) * compensation.losses(layer)).reshape(model.n_heads, -1).sum(1)
             )
         text = to_predict(self._windows[: self._batch])
+        slopes = gradients.estimate_slopes(self._runner, text, compensation.ablations(()))
         scores = {
-            "one-shot": self._energies([], 0),
-            "taylor": np.abs(gradients.estimate_slopes(self._runner, text, compensation.ablations(()))).mean(
-                1
-            ),
+            "one-shot": self._screen([], 0),
+            "taylor": np.abs(slopes).mean(1),
             "wanda": np.concatenate(wanda),
             "magnitude": np.concatenate(magnitude),
             "random": stream(self._seed, "random order").random(len(self._heads)),
         }
-        return {
-            name: [self._heads[i] for i in np.argsort(own, kind="stable")] for name, own in scores.items()
-        }
+        return {name: self._ranked(own) for name, own in scores.items()}
 
-    def _energies(self, removed: list[Target], step: int) -> Floats:
-        """[heads] over all positions."""
+    def _ranked(self, scores: Floats) -> list[Target]:
+        return [self._heads[i] for i in np.argsort(scores, kind="stable")]
+
+    def _examples(self, step: int) -> list[Example]:
+        rows = range(step * self._batch, (step + 1) * self._batch)
+        return [Example(r, self._windows[r % len(self._windows)], reading=Reading("all")) for r in rows]
+
+    def _verify(self, heads: list[Target], removed: list[Target], step: int) -> Iterator[Removal]:
+        examples = self._examples(step)[: math.ceil(_VERIFIED_SHARE * self._batch)]
+        state = self._compensation.edits(removed)
+        for start in range(0, len(heads), _TRIALS_AT_ONCE):
+            some = heads[start : start + _TRIALS_AT_ONCE]
+            trials = [Trial(self._compensation.further(removed, head), state) for head in some]
+            energies = sweep.measure(self._runner, examples, trials).energy.mean(1)
+            check_finite(energies)
+            yield from (Removal(head, step + 1, float(own)) for head, own in zip(some, energies, strict=True))
+
+    def _screen(self, removed: list[Target], step: int) -> Floats:
+        """[heads] estimated energies, over all positions."""
         if not removed and self._first is not None:
             return self._first
-        rows = range(step * self._batch, (step + 1) * self._batch)
-        examples = [Example(r, self._windows[r % len(self._windows)], reading=Reading("all")) for r in rows]
         state, ablations = self._compensation.edits(removed), self._compensation.ablations(removed)
         found = gradients.estimate_energies(
-            self._runner, examples, [state], ablations, draws=1, seed=self._seed
+            self._runner, self._examples(step), [state], ablations, draws=1, seed=self._seed
         )
         check_finite(found)
         energies: Floats = found[0].mean(1)
