@@ -16,7 +16,16 @@ def signature(function):
 
 
 def test_exported_names():
-    names = ["Edit", "LesionError", "Model", "Result", "__version__", "capture", "find_backups"]
+    names = [
+        "Edit",
+        "LesionError",
+        "Model",
+        "Result",
+        "__version__",
+        "adapt_dictionary",
+        "capture",
+        "find_backups",
+    ]
     names += [
         "find_retrieval_heads",
         "generate",
@@ -26,6 +35,7 @@ def test_exported_names():
         "prune",
         "run",
         "sweep",
+        "train_dictionary",
         "wrap",
     ]
     assert lesion.__all__ == names

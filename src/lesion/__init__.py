@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from lesion.engine.model import Model
     from lesion.interventions.calls import capture, generate, run
     from lesion.interventions.edit import Edit
+    from lesion.methods.adaptation.run import adapt_dictionary
     from lesion.methods.backups.find import find_backups
     from lesion.methods.probes.run import probe
     from lesion.methods.pruning.run import prune
     from lesion.methods.retrieval.run import find_retrieval_heads
     from lesion.methods.sweep.run import sweep
+    from lesion.methods.training.run import train_dictionary
     from lesion.results.result import Result, load_result
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "Model",
     "Result",
     "__version__",
+    "adapt_dictionary",
     "capture",
     "find_backups",
     "find_retrieval_heads",
@@ -37,6 +40,7 @@ __all__ = [
     "prune",
     "run",
     "sweep",
+    "train_dictionary",
     "wrap",
 ]
 
@@ -45,6 +49,7 @@ _HOMES = {
     "Edit": "interventions.edit",
     "Model": "engine.model",
     "Result": "results.result",
+    "adapt_dictionary": "methods.adaptation.run",
     "capture": "interventions.calls",
     "find_backups": "methods.backups.find",
     "find_retrieval_heads": "methods.retrieval.run",
@@ -55,6 +60,7 @@ _HOMES = {
     "prune": "methods.pruning.run",
     "run": "interventions.calls",
     "sweep": "methods.sweep.run",
+    "train_dictionary": "methods.training.run",
     "wrap": "engine.loading",
 }
 

@@ -22,6 +22,8 @@ SPAN_NAME = re.compile(r"[^\W\d]\w*")
 class Kind(IntEnum):
     """What a layer computes, in order."""
 
+    FEATURES = auto()
+    """A dictionary's. They come first wherever its site is, so that a pass resumed here reaches them."""
     RESID_PRE = auto()
     Q_RAW = auto()
     """Queries as they leave their projection, before any norm and rotation."""
@@ -42,8 +44,12 @@ class Kind(IntEnum):
 
 
 SITES = (Kind.RESID_PRE, Kind.ATTN_OUT, Kind.RESID_MID, Kind.MLP_OUT, Kind.RESID_POST)
-UNITS = {"heads": Kind.HEADS, "mlps": Kind.MLP_OUT, "neurons": Kind.NEURONS}
-NOUNS = {Kind.HEADS: "head", Kind.MLP_OUT: "MLP", Kind.NEURONS: "neuron"}
+UNITS = {"heads": Kind.HEADS, "mlps": Kind.MLP_OUT, "neurons": Kind.NEURONS, "features": Kind.FEATURES}
+NOUNS = {Kind.HEADS: "head", Kind.MLP_OUT: "MLP", Kind.NEURONS: "neuron", Kind.FEATURES: "feature"}
+OWN_KINDS = tuple(kind for kind in Kind if kind is not Kind.FEATURES)
+"""Those that a model has without a dictionary."""
+SCALARS = (Kind.NEURONS, Kind.FEATURES)
+"""Units that are one number each, and come in thousands."""
 
 
 class Point(NamedTuple):
@@ -58,7 +64,7 @@ class Target:
     layer: int
     kind: Kind
     index: int | None = None
-    """A query head or a neuron. None is all of them."""
+    """A query head, a neuron or a feature. None is all of them."""
     at: Place = None
     """For a route, its queries."""
     keys: Place = None
@@ -77,6 +83,8 @@ class Target:
             name = f"{self.layer}.{self.kind.word}"
         elif self.kind is Kind.NEURONS:
             name = f"L{self.layer}N{self.index}"
+        elif self.kind is Kind.FEATURES:
+            name = f"F{self.index}"
         else:
             name = f"L{self.layer}{'KV' if self.grouped else 'H'}{self.index}"
             name += "" if self.kind is Kind.HEADS else f".{self.kind.word}"
@@ -114,7 +122,7 @@ def parse_place(value: object) -> Place:
     return tuple(dict.fromkeys(place))
 
 
-_KINDS = {kind.word: kind for kind in Kind} | {"z": Kind.HEADS}
+_KINDS = {kind.word: kind for kind in OWN_KINDS} | {"z": Kind.HEADS}
 # TransformerLens's hook_q and hook_k come before the rotation and ours after it, so they are no aliases.
 # Nor is hook_pattern: editing a route changes its keys and values, not its weights.
 _LENS = {f"hook_{kind.word}": kind for kind in SITES} | {
@@ -180,14 +188,21 @@ def parse_targets(values: object) -> dict[str, Target]:
 
 
 def parse_units(values: object) -> list[Target]:
-    """Read whole heads, MLPs and neurons: a list, or a string of them between commas. Repeats count once."""
+    """Read whole heads, MLPs, neurons and features: a list, or a string of them between commas.
+
+    Repeats count once. A feature's layer is 0 until `Model.placed` gives it its dictionary's.
+    """
     items = split_list(values) if isinstance(values, str) else values
     units = []
     for item in items if isinstance(items, Iterable) else [items]:
+        if isinstance(item, str) and (found := re.fullmatch(f"f{_NUMBER}", item.strip().lower())):
+            units.append(Target(0, Kind.FEATURES, int(found[1])))
+            continue
         unit = _parse_name(item.strip().lower()) if isinstance(item, str) else of_head(parse_head(item))
         if unit is None or unit.kind not in NOUNS or (unit.index is None) != (unit.kind is Kind.MLP_OUT):
             raise LesionError(
-                f"{quote(item)} is not a head, an MLP or a neuron. Write one as in L9H6, L3MLP or L3N120."
+                f"{quote(item)} is not a head, an MLP or a neuron. Write one as in L9H6, L3MLP or L3N120, "
+                "or a dictionary's feature as in F1234."
             )
         units.append(unit)
     return list(dict.fromkeys(units))

@@ -5,7 +5,18 @@ import sys
 import typer
 
 from lesion._version import __version__
-from lesion.cli import backups, common, inspect, probe, prune, reproduce, retrieval, sweep
+from lesion.cli import (
+    adapt,
+    backups,
+    common,
+    inspect,
+    probe,
+    prune,
+    reproduce,
+    retrieval,
+    sweep,
+    train_dictionary,
+)
 from lesion.errors import LesionError
 
 app = typer.Typer(
@@ -20,6 +31,8 @@ app.command("sweep")(sweep.sweep)
 app.command("retrieval")(retrieval.retrieval)
 app.command("probe")(probe.probe)
 app.command("prune")(prune.prune)
+app.command("adapt")(adapt.adapt)
+app.command("train-dictionary")(train_dictionary.train_dictionary)
 app.command("reproduce")(reproduce.reproduce)
 app.command("inspect")(inspect.inspect)
 

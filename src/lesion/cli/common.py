@@ -16,6 +16,7 @@ import typer
 from lesion.errors import printable
 
 if TYPE_CHECKING:
+    from lesion.dictionaries.files import Opened
     from lesion.engine.model import Model
     from lesion.results.result import Result
 
@@ -47,6 +48,27 @@ EvalText = Annotated[
 ]
 TextColumn = Annotated[
     str | None, typer.Option(metavar="COLUMN", help="A table's column of text, if it is not named text.")
+]
+GroupBy = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="Keep each group on one side of the held-out split.")
+]
+Length = Annotated[int, typer.Option(metavar="N", help="Tokens in a window of text.")]
+DictionaryPath = Annotated[
+    str | None,
+    typer.Option(
+        "--dictionary",
+        metavar="PATH",
+        help="An SAE or transcoder whose features are units: a folder, or OWNER/REPOSITORY/SUBFOLDER on the "
+        "hub.",
+    ),
+]
+DictionarySite = Annotated[
+    str | None,
+    typer.Option(
+        "--site",
+        metavar="SITE",
+        help="Where the dictionary sits, such as 6.resid_pre, if its file does not say.",
+    ),
 ]
 Layers = Annotated[list[str] | None, typer.Option(metavar="LIST", help="Only these layers, such as 0-5,9.")]
 Ablation = Annotated[str, typer.Option(metavar="zero|mean|resample", help="What replaces a unit's output.")]
@@ -104,13 +126,28 @@ def check_out(
         check_apart(out.expanduser(), [model] if model else [])
 
 
-def load_model(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Model":
-    say(f"Loading {name}...", sys.stderr)
-    # The libraries' notes and retry logs would bury the one message that matters.
+def _quieten() -> None:
+    """The libraries' notes and retry logs would bury the one message that matters."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def open_dictionary(path: str, site: str | None, out: Path | None) -> "Opened":
+    _quieten()
+    from lesion.dictionaries import files
+    from lesion.results.folder import check_apart
+
+    opened = files.open_dictionary(path, site)
+    if out is not None and opened.folder:
+        check_apart(out.expanduser(), [opened.folder])
+    return opened
+
+
+def load_model(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Model":
+    say(f"Loading {name}...", sys.stderr)
+    _quieten()
     from lesion.engine.loading import load
 
     return load(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)

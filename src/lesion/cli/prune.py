@@ -25,10 +25,8 @@ def prune(
     ] = False,
     eval_text: common.EvalText = None,
     text_column: common.TextColumn = None,
-    group_by: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Keep each group on one side of the held-out split.")
-    ] = None,
-    length: Annotated[int, typer.Option(metavar="N", help="Tokens in a window of text.")] = 128,
+    group_by: common.GroupBy = None,
+    length: common.Length = 128,
     windows: Annotated[int, typer.Option(metavar="N", help="Windows to calibrate on.")] = 64,
     eval_windows: Annotated[int, typer.Option(metavar="N", help="Windows to measure perplexity on.")] = 32,
     no_text: common.NoText = False,

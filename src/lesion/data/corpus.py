@@ -91,6 +91,15 @@ def read_texts(
     return found
 
 
+def read_pair(
+    text: TextLike | Corpus, reference: TextLike | Corpus | None, column: str | None, group_by: str | None
+) -> tuple[Corpus, Corpus | None]:
+    """A text, and one to compare it with. `column` is for both, unless the second is a plain file."""
+    plain = isinstance(reference, str | os.PathLike) and Path(reference).suffix.lower() == ".txt"
+    corpus = read_text(text, column, group_by)
+    return corpus, None if reference is None else read_text(reference, None if plain else column)
+
+
 class _Reader:
     def __init__(self, column: str | None, group_by: str | None) -> None:
         self._column, self._group_by = column, group_by

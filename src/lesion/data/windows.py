@@ -1,7 +1,10 @@
 """Cut text into windows of tokens, and keep some of it apart."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
+
+import pandas as pd
 
 from lesion.data.corpus import Corpus
 from lesion.data.examples import Example, Tokens
@@ -12,6 +15,8 @@ from lesion.stats.seeds import stream
 # With fewer documents than this, a split is by passage.
 _MANY = 8
 _CHARACTERS_PER_TOKEN = 4
+# Tokens in a row that count as a repeat.
+_RUN = 16
 _BREAK = re.compile(r"(?<=\S)\s")
 
 
@@ -22,32 +27,74 @@ def windows(corpus: Corpus, encoder: Encoder, length: int, count: int) -> list[T
 
 
 def split_windows(
-    corpus: Corpus, encoder: Encoder, length: int, counts: tuple[int, int], seed: int
-) -> tuple[list[Tokens], list[Tokens]]:
-    """Windows to use and windows held out, from different groups, else documents, else passages."""
+    corpus: Corpus, encoder: Encoder, length: int, counts: Sequence[int], seed: int
+) -> list[list[Tokens]]:
+    """Windows to use, then each held-out set: from different groups, else documents, else passages."""
     groups: dict[object, list[str]] = {}
     for number, document in enumerate(corpus.documents):
         for part, passage in enumerate(_passages(document.text, length)):
             own = number if len(corpus.documents) >= _MANY else (number, part)
             groups.setdefault(own if document.group is None else document.group, []).append(passage)
-    if len(groups) < 2:
-        cause = "is too short" if corpus.documents[0].group is None else "has only one group"
-        raise LesionError(f"{corpus.name} {cause}, so no part of it can be held out. Give more text.")
-    parts, held, size = list(groups.values()), set[int](), 0
-    sizes = [sum(map(len, passages)) for passages in parts]
-    wanted = sum(sizes) * counts[1] / sum(counts)
-    # Groups too large for the held-out share come last. The very last is never taken.
-    order = sorted(
-        stream(seed, "text split").permutation(len(parts)).tolist(), key=lambda i: sizes[i] > wanted
-    )
-    for index in order[:-1]:
-        if size < wanted:
-            held.add(index)
-            size += sizes[index]
-    used, kept = ([p for i, own in enumerate(parts) if (i in held) == side for p in own] for side in (0, 1))
-    return (
-        _cut(used, encoder, length, counts[0], f"The part of {corpus.name} that is not held out"),
-        _cut(kept, encoder, length, counts[1], f"The held-out part of {corpus.name}"),
+    if len(groups) < len(counts):
+        few = "only one group" if len(groups) == 1 else f"only {len(groups)} groups"
+        cause = "is too short" if corpus.documents[0].group is None else f"has {few}"
+        parts_wanted = "no part of it can" if len(counts) == 2 else f"{len(counts) - 1} parts of it cannot"
+        raise LesionError(f"{corpus.name} {cause}, so {parts_wanted} be held out. Give more text.")
+    parts = list(groups.values())
+    sizes, sides = [sum(map(len, passages)) for passages in parts], [0] * len(parts)
+    shuffled = stream(seed, "text split").permutation(len(parts)).tolist()
+    for side in range(len(counts) - 1, 0, -1):
+        wanted, size = sum(sizes) * counts[side] / sum(counts), 0
+        # Groups too large for the share come last. One is left for each side that is still to be filled.
+        order = sorted((sizes[i] > wanted, place, i) for place, i in enumerate(shuffled) if not sides[i])
+        for *_, index in order[:-side]:
+            if size < wanted:
+                sides[index] = side
+                size += sizes[index]
+    found = []
+    for side, count in enumerate(counts):
+        passages = [
+            passage for own, taken in zip(parts, sides, strict=True) if taken == side for passage in own
+        ]
+        name = (
+            f"The held-out part of {corpus.name}"
+            if side
+            else f"The part of {corpus.name} that is not held out"
+        )
+        found.append(_cut(passages, encoder, length, count, name))
+    return found
+
+
+def check_enough(corpus: Corpus, held_out: Sequence[Sequence[Tokens]], length: int) -> None:
+    """One window gives no interval."""
+    if min(map(len, held_out)) < 2:
+        raise LesionError(
+            f"{corpus.name} is too short: a held-out part of it fills only one window of {length:,} tokens. "
+            "Give more text."
+        )
+
+
+def repeats(used: Sequence[Tokens], held_out: Sequence[Tokens], use: str, flattered: str) -> list[str]:
+    """A warning, if held-out windows largely repeat the others."""
+
+    def runs(window: Tokens) -> set[Tokens]:
+        return {window[start : start + _RUN] for start in range(len(window) - _RUN + 1)}
+
+    held = list(map(runs, held_out))
+    wanted = set[Tokens]().union(*held)
+    seen = {run for window in used for run in runs(window) & wanted}
+    if not (repeated := sum(len(own & seen) > len(own) / 4 for own in held)):
+        return []
+    return [
+        f"{repeated} of the {len(held)} held-out windows largely repeat {use} text, which flatters "
+        f"{flattered}."
+    ]
+
+
+def shown(held_out: Sequence[Tokens], encoder: Encoder) -> pd.DataFrame:
+    """The first windows as the model saw them, for a report."""
+    return pd.DataFrame(
+        {"tokens": [json.dumps(encoder.pieces(own), ensure_ascii=False) for own in held_out[:3]]}
     )
 
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from lesion.data.examples import Example
 from lesion.engine.batching import split_blocks
-from lesion.engine.capture import capture
-from lesion.engine.edits import Edits
+from lesion.engine.capture import blocks_under, capture
+from lesion.engine.edits import INTACT, Edits
 from lesion.engine.layout import pack, unshared
+from lesion.engine.replacements import as_donor
 from lesion.engine.runner import Runner, Taps
 from lesion.progress import SILENT, Progress
-from lesion.targets import Kind, Point, Target
+from lesion.targets import SCALARS, Kind, Point, Target
 
 Floats = NDArray[np.float64]
 
@@ -52,6 +53,21 @@ def correlations(runner: Runner, examples: Sequence[Example], kind: Kind, others
     return ((n * xy - torch.outer(x, y)) / spreads.sqrt()).where(spreads > 0, 0).clamp(-1, 1).numpy()
 
 
+def live_features(
+    runner: Runner, examples: Sequence[Example], edit_sets: Sequence[Edits]
+) -> NDArray[np.bool_]:
+    """[features] whether each fires on any example under any of the edits, or on an example's donor."""
+    (point,) = runner.model.points(Kind.FEATURES)
+    live = torch.zeros(runner.model.anatomy.shape(point), dtype=torch.bool)
+    donors = [as_donor(example) for example in examples if example.donor]
+    for own, edits in (*((examples, edits) for edits in edit_sets), (donors, INTACT)):
+        for _, passes in blocks_under(runner, own, edits):
+            taps = passes.taps(edits)
+            taps.watchers[point] = lambda values: live.logical_or_(values.any(0).cpu())
+            runner.watch(passes.block, taps)
+    return live.numpy()
+
+
 def head_spreads(runner: Runner, examples: Sequence[Example], progress: Progress = SILENT) -> list[Spread]:
     """One for each layer."""
     points, n = runner.model.points(Kind.HEADS), 0
@@ -83,6 +99,7 @@ def _watch(
 
 def _norms(point: Point, values: Tensor) -> Tensor:
     """[tokens, ...] → [tokens, units], on the CPU."""
-    by_unit = {Kind.MLP_OUT: values[:, None], Kind.NEURONS: values[..., None]}.get(point.kind, values)
+    by_unit = values[..., None] if point.kind in SCALARS else values
+    by_unit = values[:, None] if point.kind is Kind.MLP_OUT else by_unit
     norms: Tensor = by_unit.float().norm(dim=-1).cpu().double()
     return norms

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lesion.data.examples import Example
 from lesion.engine import temporary
 from lesion.engine.attention import Attention
+from lesion.engine.features import Features
 from lesion.engine.interface import Rule, call_flat, flat_attention
 from lesion.engine.layout import View, pack
 from lesion.engine.queries import Query, find_queries
@@ -37,6 +38,8 @@ class Layer:
     parallel: bool
     """Whether the MLP reads the stream before attention has written to it."""
     returns_tuple: bool
+    mlp_norm: nn.Module | None
+    """What turns the stream into the MLP's input: a norm, or an identity. None if it is neither."""
     query: Query | None = None
 
     @property
@@ -60,6 +63,8 @@ class Anatomy:
     inner_width: int
     """Of the widest activation in a block."""
     vocabulary: int
+    features: Features | None = None
+    """Those of a dictionary, where a method has attached one."""
 
     def shape(self, point: Point) -> tuple[int, ...]:
         """Of one token's values."""
@@ -71,11 +76,14 @@ class Anatomy:
             Kind.ROUTE: (self.n_heads,),
             Kind.HEADS: (self.n_heads, self.head_width),
             Kind.NEURONS: (self.layers[point.layer].n_neurons,),
+            Kind.FEATURES: (len(self.features.directions) if self.features else 0,),
         }.get(point.kind, (self.width,))
 
     def obstacle(self, point: Point) -> str | None:
         """Why the model has no such activation, if it has none."""
         layer = self.layers[point.layer]
+        if point.kind is Kind.FEATURES and not (self.features and self.features.point == point):
+            return "no dictionary was given for that layer"
         if point.kind is Kind.NEURONS and layer.down is None:
             return "its MLPs have no single row of neurons (a mixture of experts has none)"
         if point.kind is Kind.Q_RAW and layer.query is None:
@@ -193,6 +201,7 @@ def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
     down = next((m for m in downs if seen.output(m).equal(seen.output(mlp))), None)
     writers = _find_writers(block, attention, mlp, seen)
     middle = seen.inputs[block] + seen.output(writers[0]) if writers else seen.inputs[block]
+    parallel = not seen.readers(middle, block.children())
     return Layer(
         block=block,
         attention=attention,
@@ -202,9 +211,20 @@ def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
         down=down,
         n_neurons=seen.inputs[down].shape[-1] if down else 0,
         writers=writers,
-        parallel=not seen.readers(middle, block.children()),
+        parallel=parallel,
         returns_tuple=isinstance(seen.outputs[block], tuple),
+        mlp_norm=_find_mlp_norm(block, mlp, seen.inputs[block] if parallel else middle, seen),
     )
+
+
+def _find_mlp_norm(block: nn.Module, mlp: nn.Module, stream: Tensor, seen: _Seen) -> nn.Module | None:
+    if mlp not in seen.inputs:
+        return None
+    if seen.inputs[mlp].equal(stream):
+        return nn.Identity()
+    norms = seen.readers(stream, (m for m in block.children() if not _has_matrix(m)))
+    # Untrained norms are all alike. The MLP's is the last to be called.
+    return next((m for m in reversed(norms) if seen.output(m).equal(seen.inputs[mlp])), None)
 
 
 def _find_writers(

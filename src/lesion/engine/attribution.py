@@ -18,7 +18,7 @@ from lesion.engine.model import Model
 from lesion.engine.passes import Passes
 from lesion.engine.runner import Runner
 from lesion.progress import SILENT, Progress
-from lesion.targets import Kind, Point, Target
+from lesion.targets import SCALARS, Kind, Point, Target
 
 _WRITES = (Kind.HEADS, Kind.MLP_OUT)
 _EMBEDDING = Point(0, Kind.RESID_PRE)
@@ -55,7 +55,7 @@ def attribute(
 def attribute_units(
     runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits
 ) -> NDArray[np.float64]:
-    """[units, examples] what these heads, neurons or MLPs write to that logit under the edits."""
+    """[units, examples] what these heads, neurons, MLPs or features write to that logit under the edits."""
     return _attribute(runner, examples, units, edits, SILENT)[:-2]
 
 
@@ -65,9 +65,9 @@ def _attribute(
     """[units + 2, examples], ending with the biases' share and the logit."""
     found = np.zeros((len(units) + 2, len(examples)))
     examples = [_at_first_difference(example) for example in examples]
-    neurons = {unit.point for unit in units if unit.kind is Kind.NEURONS}
+    scalars = {unit.point for unit in units if unit.kind in SCALARS}
     for indices, passes in blocks_under(runner, examples, edits, progress):
-        parts, biases, logit = _attribute_block(runner, passes, edits, neurons)
+        parts, biases, logit = _attribute_block(runner, passes, edits, scalars)
         rows = [*(parts[unit.point][:, unit.index or 0] for unit in units), biases, logit]
         found[:, indices] = torch.stack(rows).cpu().double().numpy()
     return found
@@ -84,7 +84,7 @@ def _at_first_difference(example: Example) -> Example:
 
 
 def _attribute_block(
-    runner: Runner, passes: Passes, edits: Edits, neurons: Collection[Point]
+    runner: Runner, passes: Passes, edits: Edits, scalars: Collection[Point]
 ) -> tuple[dict[Point, Tensor], Tensor, Tensor]:
     """[B, parts] for each point, then [B] the biases outside the MLPs and [B] the logit."""
     model, block, seen = runner.model, passes.block, dict[Point, Tensor]()
@@ -93,7 +93,9 @@ def _attribute_block(
     def keep(point: Point, values: Tensor) -> None:
         seen[point] = values[reads][None]
 
-    points = [_EMBEDDING, last, *neurons, *(point for kind in _WRITES for point in model.points(kind))]
+    points = [_EMBEDDING, last, *scalars, *(point for kind in _WRITES for point in model.points(kind))]
+    features = model.anatomy.features
+    points += [features.site] if features else []
     taps = passes.taps(edits)
     taps.watchers |= {point: partial(keep, point) for point in points}
     capped = runner.forward(block, taps, reads=reads)
@@ -111,8 +113,14 @@ def _attribute_block(
     for point in model.points(Kind.HEADS):
         parts[point], bias = _split(model.anatomy.layers[point.layer], point.kind, seen[point], direction)
         biases += bias
-    for point in neurons:
-        parts[point], _ = _split(model.anatomy.layers[point.layer], point.kind, seen[point], direction)
+    for point in scalars:
+        layer, slope = model.anatomy.layers[point.layer], direction
+        if features and point == features.point:
+            if features.site.kind in (Kind.HEADS, Kind.NEURONS):
+                slope, _ = pull_back(layer, features.site.kind, seen[features.site].flatten(2), direction)
+            parts[point] = (seen[point] * (slope @ features.directions.T))[0]
+        else:
+            parts[point], _ = _split(layer, point.kind, seen[point], direction)
     return parts, biases[0], logit[0]
 
 

@@ -56,5 +56,7 @@ def _costs(runner: Runner, gradients: bool, kept: Iterable[Point]) -> tuple[int,
         token, cell = (x + 3 * x * layers // 2 for x in (token, cell))
     else:
         token += (anatomy.width + heads) * layers
+    if anatomy.features:
+        token += (8 if gradients else 4) * len(anatomy.features.directions)
     token += sum(math.prod(anatomy.shape(point)) for point in kept)
     return size * token, size * cell, 4 * 6 * anatomy.vocabulary

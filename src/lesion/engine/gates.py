@@ -1,4 +1,4 @@
-"""Passes whose logits can be differentiated with respect to ablating each head, neuron or MLP.
+"""Passes whose logits can be differentiated with respect to ablating each head, neuron, MLP or feature.
 
 Each unit of each example gets a gate g, and outputs `a + g · (replacement − a)`. At g = 0 the pass is
 unchanged, and the gradient with respect to g estimates the effect of going to g = 1, the ablation.
@@ -23,7 +23,7 @@ from lesion.progress import Progress
 from lesion.targets import Kind, Point
 
 Ablations = Mapping[Point, Replacement]
-"""What replaces the units of each layer, in order. The points are all heads, all neurons or all MLPs."""
+"""What replaces the units of each layer, in order. The points are all of one kind."""
 
 
 def every(model: Model, kind: Kind, replacement: Replacement) -> Ablations:
@@ -68,8 +68,9 @@ class Gated:
     def partway(self, edits: Edits, point: Point, share: float) -> tuple[Tensor, Tensor]:
         """The last pass again with one layer's gates at `share`: its logits, and those gates."""
         gates = [gate.detach() for gate in self.gates]
-        gates[point.layer] = torch.full_like(gates[point.layer], share, requires_grad=True)
-        return self._forward(edits, gates, start=point, direct=False, keep=False), gates[point.layer]
+        place = list(self._ablations).index(point)
+        gates[place] = torch.full_like(gates[place], share, requires_grad=True)
+        return self._forward(edits, gates, start=point, direct=False, keep=False), gates[place]
 
     def _forward(
         self, edits: Edits, gates: list[Tensor], *, start: Point, direct: bool, keep: bool
@@ -78,8 +79,8 @@ class Gated:
         for point, gate in zip(self._ablations, gates, strict=True):
             # Gates come first, so that an edit which mixes units passes their effect on.
             taps.edits[point].insert(0, partial(self._gate, point, gate))
-            if keep:
-                taps.edits[Point(point.layer, Kind.RESID_POST)].append(partial(self._note, point.layer))
+        for point in self._runner.model.points(Kind.RESID_POST) if keep else ():
+            taps.edits[point].append(partial(self._note, point.layer))
         with torch.enable_grad():
             return self._runner.forward(
                 self._block, taps, trace=self._trace, start=start, direct=direct, keep=keep

@@ -1,4 +1,4 @@
-"""First-order estimates for all heads, neurons or MLPs at once. Units are in the order of `Model.units`."""
+"""First-order estimates for all units of a kind at once, in the order of `Model.units`."""
 
 from collections.abc import Sequence
 
@@ -91,15 +91,16 @@ def attribution_scores(
     for indices, block in graph_blocks(runner, examples, progress):
         gated = Gated(runner, block, ablations, base)
         logits = gated.forward(base)
-        readout, n = Readout(block, runner.forward(block) if base else logits), len(gated.gates)
-        outputs = [gated.outputs[layer] for layer in range(n)]
-        found = _slopes(_score(readout, logits), [*gated.gates, *outputs])
-        slopes, downstream = found[:n], found[n:]
+        readout, n = Readout(block, runner.forward(block) if base else logits), runner.model.n_layers
+        layers = [point.layer for point in ablations]
+        outputs = {layer: gated.outputs[layer] for layer in range(layers[0], n)}
+        found = _slopes(_score(readout, logits), [*gated.gates, *outputs.values()])
+        slopes, downstream = found[: len(layers)], dict(zip(outputs, found[len(layers) :], strict=True))
 
         # Cutting a block changes nothing after it. Before it, the slope arrives by the skip path alone.
-        dropped = [layer * slope.abs() for layer, slope in enumerate(slopes)]
-        for cut in range(1, n):
-            earlier = _slopes(outputs[cut - 1], gated.gates[:cut], downstream[cut])
+        dropped = [layer * slope.abs() for layer, slope in zip(layers, slopes, strict=True)]
+        for cut in range(layers[0] + 1, n):
+            earlier = _slopes(outputs[cut - 1], gated.gates[: cut - layers[0]], downstream[cut])
             for total, slope in zip(dropped, earlier, strict=False):
                 total += slope.abs()
 

@@ -55,25 +55,25 @@ def is_down(source: str) -> bool:
     return False
 
 
-def explain(name: str, error: Exception) -> str:
+def explain(name: str, error: Exception, what: str = "model") -> str:
     shown = quote(name, 200)
     kinds = _kinds(error)
     statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in _causes(error)}
     if "GatedRepoError" in kinds:
-        return f"The model {shown} is gated. Accept its terms on the hub, then run `hf auth login`."
+        return f"The {what} {shown} is gated. Accept its terms on the hub, then run `hf auth login`."
     if kinds & {"RepositoryNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
         return (
-            f"The model {shown} was not found: it is no folder here, and the hub does not offer it. "
+            f"The {what} {shown} was not found: it is no folder here, and the hub does not offer it. "
             "Check the spelling, or run `hf auth login` if it is private."
         )
     if kinds & (_NETWORK_ERRORS | {"LocalEntryNotFoundError"}):
         return (
-            f"The model {shown} is not in the local cache, and the hub cannot be reached. "
-            "Check the network and HF_HUB_OFFLINE, or give a folder that holds the model."
+            f"The {what} {shown} is not in the local cache, and the hub cannot be reached. "
+            f"Check the network and HF_HUB_OFFLINE, or give a folder that holds the {what}."
         )
     if "trust_remote_code" in str(error):
         return (
-            f"The model {shown} needs its own code to run. If you trust that code, pass --trust-remote-code "
+            f"The {what} {shown} needs its own code to run. If you trust that code, pass --trust-remote-code "
             "(trust_remote_code=True from Python)."
         )
-    return f"The model {shown} could not be loaded: {first_line(error)}"
+    return f"The {what} {shown} could not be loaded: {first_line(error)}"

@@ -44,6 +44,16 @@ def onednn_works() -> bool:
         return False
 
 
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear` for [N, in] float32 inputs, by oneDNN where that is possible and worth it."""
+    tracked = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (inputs, weight, bias)
+    )
+    if tracked or not inputs.is_cpu or not len(inputs) or weight.numel() < _MIN_WEIGHTS or not onednn_works():
+        return functional.linear(inputs, weight, bias)
+    return onednn_linear(inputs, weight, bias)
+
+
 class _FrozenLinear(torch.autograd.Function):
     """A linear map with a gradient for its input alone."""
 

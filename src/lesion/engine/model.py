@@ -1,7 +1,7 @@
 """A Hugging Face model, with what the engine has learned about it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -77,10 +77,17 @@ class Model:
         return {*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id} - {None}
 
     def points(self, kind: Kind) -> list[Point]:
+        if kind is Kind.FEATURES:
+            return [self.anatomy.features.point] if self.anatomy.features else []
         return [Point(layer, kind) for layer in range(self.n_layers)]
 
+    def placed(self, unit: Target) -> Target:
+        """A feature's name has no layer. This gives it its dictionary's."""
+        features = self.anatomy.features
+        return replace(unit, layer=features.site.layer) if features and unit.kind is Kind.FEATURES else unit
+
     def units(self, kind: Kind) -> list[Target]:
-        """Every head, neuron or MLP, layer by layer."""
+        """Every head, neuron, MLP or feature, layer by layer."""
         if kind is Kind.MLP_OUT:
             return [Target(*point) for point in self.points(kind)]
         return [Target(*point, i) for point in self.points(kind) for i in range(self.anatomy.shape(point)[0])]
@@ -95,6 +102,10 @@ class Model:
                 f"{self.name} (architecture {self.hf_model.config.model_type}) has no {target.kind.word}, "
                 f"because {obstacle}. `lesion inspect` lists what it has."
             )
+        if target.kind is Kind.FEATURES:
+            if (target.index or 0) >= (size := self.anatomy.shape(target.point)[0]):
+                raise LesionError(f"{target} is out of range: the dictionary has features 0 to {size - 1}.")
+            return
         count, parts = self.n_heads, "heads"
         if target.grouped:
             count, parts = self.anatomy.n_kv_heads, "KV heads"

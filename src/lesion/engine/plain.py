@@ -69,6 +69,7 @@ class Run:
             if isinstance(source, From | Resample)
         }
         self.values: dict[Point, Tensor] = {}
+        self._features = model.anatomy.features
         with ExitStack() as stack, temporary.frozen(model.hf_model), torch.no_grad():
             if inside:
                 stack.enter_context(plain_attention.rerouted(model, self._attend))
@@ -108,7 +109,7 @@ class Run:
                 Point(point.layer, Kind.RESID_MID),
             )
             new = self._edit(middle, before + values)
-            if any(edit.target.point == middle for edit in self._edits):
+            if any(edit.target.point == middle for edit in self._edits) or self._has_features(middle):
                 values = new - before
         return with_first(output, values[None])
 
@@ -135,8 +136,16 @@ class Run:
         self.values[Point(layer, Kind.ROUTE)] = weights
         return heads
 
+    def _has_features(self, point: Point) -> bool:
+        return self._features is not None and self._features.site == point
+
     def _edit(self, point: Point, values: Tensor) -> Tensor:
         values = values.clone()
+        if (features := self._features) and self._has_features(point):
+            before = features.encode(values if features.source == point else self.values[features.source])
+            before[0] = 0
+            change = (self._edit(features.point, before) - before) @ features.directions
+            values[1:] += change.view(values.shape)[1:].to(values)
         for edit in self._edits:
             if edit.target.point == point:
                 where = self._example.positions(edit.target.at), self._parts(edit)

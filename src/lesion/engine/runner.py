@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lesion.engine import temporary
 from lesion.engine.anatomy import first, with_first
 from lesion.engine.attention import Attention, Route, per_query_head
+from lesion.engine.features import Features
 from lesion.engine.interface import Rule, call_flat, flat_attention
 from lesion.engine.kernels import fast_kernels
 from lesion.engine.layout import Block, View
@@ -36,6 +37,9 @@ class Taps:
     """Each gets a point's [A, ...] values after its edits. A route's watcher gets the `Attention`."""
     pinned: set[int] = field(default_factory=set)
     """Layers where an edit overwrites every head at every token, so that attention need not run."""
+
+    def touch(self, point: Point) -> bool:
+        return point in self.edits or point in self.watchers
 
     def record(self, points: Iterable[Point]) -> dict[Point, Any]:
         """A dict that the pass will fill."""
@@ -75,6 +79,10 @@ class _Pass:
     rows: Tensor | None = None
     """The rows that the running module was narrowed to."""
     residual: Tensor | None = None
+    features: Features | None = None
+    """The model's, if the pass edits or watches them."""
+    source: Tensor | None = None
+    """What a transcoder's features are computed from."""
 
 
 class _FinishedError(Exception):
@@ -113,7 +121,8 @@ class Runner:
         view, taps, last = View(block, nodes), taps or Taps(), self.model.n_layers - 1
         reads = block.reads if reads is None else reads
         reads = reads if nodes is None else torch.searchsorted(nodes, reads)
-        needed = None if any(point > (last, Kind.HEADS) for point in taps.watchers) else reads.unique()
+        late = any(point > (last, Kind.HEADS) or point == (last, Kind.FEATURES) for point in taps.watchers)
+        needed, features = None if late else reads.unique(), self.model.anatomy.features
         keep = keep and trace is not None
         self._state = _Pass(
             view,
@@ -124,6 +133,7 @@ class Runner:
             needed,
             direct,
             last if last_layer is None else last_layer,
+            features=features if features and taps.touch(features.point) else None,
         )
         try:
             tokens, positions = view.rows(block.tokens), view.rows(block.positions)
@@ -145,8 +155,19 @@ class Runner:
         nodes = state.view.nodes
         if state.rows is not None:
             nodes = state.rows if nodes is None else nodes[state.rows]
+        features = state.features
+        if features and point == features.site:
+            source, positions = (
+                values if point == features.source else state.source,
+                state.view.block.positions,
+            )
+            assert source is not None
+            edit = partial(self._tap, state, features.point)
+            values = features.edited(values, source, positions if nodes is None else positions[nodes], edit)
         for tap in state.taps.edits.get(point, ()):
             values = tap(values, nodes)
+        if features and point == features.source:
+            state.source = values
         if point in state.taps.watchers:
             state.taps.watchers[point](values)
         return values
@@ -181,7 +202,7 @@ class Runner:
 
     def _query(self, layer: int, query: Query, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         point, state = Point(layer, Kind.Q_RAW), self._state
-        if state is None or (point not in state.taps.edits and point not in state.taps.watchers):
+        if state is None or not state.taps.touch(point):
             return output
         return query.edited(output, partial(self._tap, state, point))
 
@@ -254,12 +275,15 @@ class Runner:
             return output
         values = self._tap(state, point, first(output)[0])
         middle = Point(point.layer, Kind.RESID_MID)
-        if point.kind is Kind.ATTN_OUT and (middle in state.taps.edits or middle in state.taps.watchers):
+        wanted = state.taps.touch(middle) or (state.features and state.features.source == middle)
+        if point.kind is Kind.ATTN_OUT and wanted:
             # No module yields the middle of the stream, so attention's output makes up the difference.
             assert state.residual is not None
             old = state.residual + values
             new = self._tap(state, middle, old)
-            values = values.where(new == old, new - state.residual)
+            # A gate at zero changes no value, but its gradient must get through.
+            unchanged = values + (new - old) if new.requires_grad else values
+            values = unchanged.where(new == old, new - state.residual)
         return with_first(output, values[None])
 
 

@@ -1,4 +1,4 @@
-"""First-order estimates of the effect of editing each neuron or each route, from one backward pass."""
+"""First-order estimates of the effect of editing each neuron, feature or route, from one backward pass."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ def estimate_effects(
 ) -> Iterator[NDArray[np.float32]]:
     """The metric after each edit minus before, as [points, places, neurons or keys, B] for each block.
 
-    The points are all neurons or all routes. For routes, `places` are the queries.
+    The points are all of one kind. For routes, `places` are the queries.
     """
     donated = value_points(points) if replacement == Resample() else []
     routes = points[0].kind is Kind.ROUTE

@@ -4,13 +4,13 @@ from typing import Any
 
 from lesion.engine import attribution
 from lesion.engine.model import Model
-from lesion.targets import Kind
+from lesion.targets import OWN_KINDS
 
 
 def survey(model: Model) -> dict[str, Any]:
     anatomy = model.anatomy
     obstacles = {
-        kind.word: next(filter(None, map(anatomy.obstacle, model.points(kind))), None) for kind in Kind
+        kind.word: next(filter(None, map(anatomy.obstacle, model.points(kind))), None) for kind in OWN_KINDS
     }
     obstacles["attribution"] = attribution.obstacle(model)
     obstacles["chat"] = (

@@ -40,6 +40,13 @@ def check_count(what: str, value: object, least: int = 1) -> None:
         raise LesionError(f"The {what} is {quote(value)}. Give a whole number, {least} or more.")
 
 
+def check_number(what: str, value: object, *, zero: bool = False) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) < float("inf") or not (value or zero):
+        raise LesionError(
+            f"The {what} is {quote(value)}. Give a number {'of 0 or more' if zero else 'above 0'}."
+        )
+
+
 def check_pruning(
     sparsity: object, compensation: object, length: object, windows: object, eval_windows: object
 ) -> None:

@@ -8,13 +8,26 @@ from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
 from lesion.errors import LesionError, printable, quote
-from lesion.report import backups, probe, prune, repeat, reproduce, retrieval, style, sweep
+from lesion.report import (
+    adapt,
+    backups,
+    probe,
+    prune,
+    repeat,
+    reproduce,
+    retrieval,
+    style,
+    sweep,
+    train_dictionary,
+)
 from lesion.results.result import Result
 from lesion.units import join
 
 _KINDS = {
+    "adapt": adapt,
     "backups": backups,
     "sweep": sweep,
+    "train-dictionary": train_dictionary,
     "prune": prune,
     "probe": probe,
     "retrieval": retrieval,

@@ -4,7 +4,13 @@ import shlex
 
 from lesion.results.result import Result
 
-_FUNCTIONS = {"backups": "find_backups", "retrieval": "find_retrieval_heads"}
+_FUNCTIONS = {
+    "adapt": "adapt_dictionary",
+    "backups": "find_backups",
+    "retrieval": "find_retrieval_heads",
+    "spectrum": "fit_spectrum",
+    "train-dictionary": "train_dictionary",
+}
 # On by default, and turned off by these flags.
 _NEGATED = {"keep_text": "no_text", "baselines": "no_baselines", "untrained": "no_untrained"}
 
@@ -15,7 +21,8 @@ def command(result: Result) -> str:
     given = {
         name: value
         for name, value in settings.items()
-        if name != "reference"
+        # Beside an ablation, the reference is where its values came from, and no argument.
+        if (name != "reference" or "ablation" not in settings)
         and (value is False if name in _NEGATED else value is not None and value is not False)
     }
     inputs = [role for role in result.provenance["inputs"] if role != "prompts" or not settings["task"]]

@@ -28,7 +28,7 @@ def check_destination(target: Path, *, overwrite: bool, files: Iterable[str] = (
 
 
 def check_apart(target: Path, models: Iterable[str]) -> None:
-    """Refuse to replace an earlier result's saved model with a result that was made from it."""
+    """Refuse to replace an earlier result's saved model or dictionary with a result that was made from it."""
     folders = {(target / name).resolve().parent for name in storage.own_files(target) if "/" in name}
     for model in models:
         if Path(os.path.realpath(os.path.expanduser(model))) in folders:  # noqa: PTH111

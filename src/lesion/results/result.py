@@ -41,7 +41,7 @@ class Result:
         """
         target = Path(path).expanduser()
         models = self.provenance.get("models") or [self.provenance["model"]]
-        folder.check_apart(target, [model["name"] for model in models])
+        folder.check_apart(target, [model["name"] for model in models] + self.provenance.get("folders", []))
         with folder.staged(target, overwrite=overwrite) as staging:
             storage.write(staging, vars(self))
             (staging / storage.REPORT).write_text(self.to_html(), encoding="utf-8")

@@ -1,6 +1,5 @@
 """The entry point: cut the text, choose heads, measure, and gather the result."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -28,8 +27,6 @@ from lesion.methods.pruning.orders import Orders
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
-
-_SHOWN = 3
 
 
 def prune(
@@ -124,8 +121,7 @@ def prune(
     steps = [(str(r.head), r.step, r.energy) for r in removals[compensation]]
     tables = {"curve": curve, "removed": pd.DataFrame(steps, columns=["unit", "step", "energy"])}
     if keep_text:
-        pieces = [json.dumps(encoder.pieces(window), ensure_ascii=False) for window in held_out[:_SHOWN]]
-        tables["text"] = pd.DataFrame({"tokens": pieces})
+        tables["text"] = cutting.shown(held_out, encoder)
     return Result(
         kind="prune",
         summary={"finding": finding.describe(summary, compensation)} | summary,
@@ -134,7 +130,7 @@ def prune(
         warnings=[
             *(warning for corpus in corpora.values() for warning in corpus.warnings),
             *finding.cautions(summary, settings, len(spreads[0].mean)),
-            *_repeats(used, held_out),
+            *cutting.repeats(used, held_out, "calibration", "the pruned model"),
         ],
         tables=tables,
         arrays={"dense": curves.dense, "losses": np.array(list(curves.losses.values()))},
@@ -181,20 +177,6 @@ def _cut(
     if len(held_out) < 2:
         raise LesionError(f"The held-out text fills only one window of {length:,} tokens. Give more text.")
     return used, held_out
-
-
-def _repeats(used: list[Tokens], held_out: list[Tokens], run: int = 16) -> list[str]:
-    def runs(window: Tokens) -> set[Tokens]:
-        return {window[start : start + run] for start in range(len(window) - run + 1)}
-
-    seen = set[Tokens]().union(*map(runs, used))
-    repeated = sum(len(own & seen) > len(own) / 4 for own in map(runs, held_out))
-    if not repeated:
-        return []
-    return [
-        f"{repeated} of the {len(held_out)} held-out windows largely repeat calibration text, "
-        "which flatters the pruned model."
-    ]
 
 
 def _save(model: Model, weights: str, maps: Mapping[int, Linear], folder: Path) -> None:

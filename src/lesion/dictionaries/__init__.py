@@ -1,0 +1,1 @@
+"""SAEs and transcoders: the type, its file formats, its place in a model, and a trainer."""

@@ -1,0 +1,142 @@
+"""Find a dictionary in a folder, on the hub or in a result, and write one."""
+
+import glob
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from lesion.dictionaries import other_formats, sae_lens, sparsify
+from lesion.dictionaries.dictionary import Dictionary
+from lesion.engine import hub
+from lesion.errors import LesionError, quote
+from lesion.results.result import Result
+from lesion.sites import Site, names_module, parse_site
+
+FOLDER = "dictionary"
+"""A result's subfolder."""
+_READERS: dict[str, Callable[[Path], Dictionary]] = {
+    sae_lens.WEIGHTS: sae_lens.read,
+    sparsify.WEIGHTS: sparsify.read,
+    "params.npz": other_formats.read_gemma_scope,
+    "ae.pt": other_formats.read_dictionary_learning,
+}
+_CONFIGS = ("cfg.json", "config.json")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A dictionary whose site is known."""
+
+    dictionary: Dictionary
+    site: Site
+    path: str | None
+    """As it was given. None for a result in memory."""
+    folder: str | None
+    site_given: str | None
+    """The user's site, if the file names none."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return f"The dictionary {quote(self.path, 200)}" if self.path else "The dictionary"
+
+
+DictionaryLike = str | os.PathLike[str] | Result
+
+
+def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) -> Opened:
+    if isinstance(source, Opened):
+        return source
+    asked = None if site is None else parse_site(site)
+    path = folder = None
+    if isinstance(source, Result):
+        if FOLDER not in source._attachments:
+            raise LesionError(f"This {source.kind} result holds no dictionary.")
+        with tempfile.TemporaryDirectory() as scratch:
+            source._attachments[FOLDER](Path(scratch, FOLDER))
+            dictionary = read_dictionary(Path(scratch, FOLDER))
+    elif isinstance(source, str | os.PathLike):
+        path = os.fspath(source)
+        weights = _locate(path)
+        dictionary, folder = read_dictionary(weights), str(weights.parent.resolve())
+    else:
+        raise LesionError(f"A dictionary must be a path or a result that holds one, not {quote(source)}.")
+    name = f"The dictionary {quote(path, 200)}" if path else "The dictionary"
+    if dictionary.boosts:
+        raise LesionError(f"{name} predicts another dictionary's error, so it cannot be used by itself.")
+    if dictionary.format == "gemma_scope" and asked and asked.input:
+        dictionary = replace(dictionary, transcoder=True)
+    own, asked = (s.as_transcoder() if s and dictionary.transcoder else s for s in (dictionary.site, asked))
+    if own and asked and not own.coincides(asked):
+        raise LesionError(f"{name} is for the site {own}, not {asked}. Leave out --site.")
+    if (found := own or asked) is None:
+        raise LesionError(f"{name} names no site that lesion knows. Give it, as in --site 6.resid_post.")
+    if found.input and not dictionary.transcoder:
+        raise LesionError(f"{name} is an SAE, and {found} is a transcoder's input. Name the SAE's own site.")
+    by_module = dictionary.by_module if own else names_module(str(site))
+    return Opened(
+        replace(dictionary, site=found, by_module=by_module), found, path, folder, None if own else site
+    )
+
+
+def read_dictionary(path: Path) -> Dictionary:
+    """From a folder or its file of weights."""
+    weights = _weights_in(path, str(path)) if path.is_dir() else path
+    return _READERS[weights.name if weights.name in _READERS else "params.npz"](weights)
+
+
+def write_dictionary(dictionary: Dictionary, folder: Path) -> None:
+    """In SAELens's format, unless it came from sparsify or is a TopK transcoder, which SAELens lacks."""
+    foreign = dictionary.format == "sparsify" or (dictionary.transcoder and dictionary.k)
+    (sparsify if foreign else sae_lens).write(dictionary, folder)
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    if not name.strip():
+        raise LesionError(
+            "The dictionary's name is empty. Give a folder, or OWNER/REPOSITORY/SUBFOLDER on the hub."
+        )
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+        if path.name in _READERS or path.suffix == ".npz":
+            return path
+        if path.name not in _CONFIGS:
+            raise LesionError(f"{quote(name, 200)} is no dictionary that lesion knows: {_formats()}.")
+        path = path.parent
+    if os.path.isdir(path):  # noqa: PTH112
+        return _weights_in(path, name)
+    parts = name.removeprefix("hf://").strip("/").split("/")
+    local = path.is_absolute() or name.startswith(".") or os.path.isdir(parts[0])  # noqa: PTH112
+    if len(parts) < 2 or ".." in parts or local:
+        raise LesionError(f"The dictionary folder {quote(name, 200)} does not exist.")
+    return _weights_in(_download(name, "/".join(parts[:2]), parts[2:]), name)
+
+
+def _download(name: str, repository: str, parts: list[str]) -> Path:
+    parts = parts[:-1] if parts and parts[-1] in (*_READERS, *_CONFIGS) else parts
+    wanted = [glob.escape("/".join([*parts, file])) for file in (*_READERS, *_CONFIGS)]
+    try:
+        return Path(snapshot_download(repository, allow_patterns=wanted), *parts)
+    except Exception as error:  # The hub's errors are of many kinds.
+        raise LesionError(hub.explain(name, error, "dictionary")) from error
+
+
+def _weights_in(folder: Path, name: str) -> Path:
+    for place in (folder, folder / FOLDER):
+        if found := [place / file for file in _READERS if (place / file).is_file()]:
+            return found[0]
+    inner = sorted(own.parent.name for file in _READERS for own in folder.glob(f"*/{file}"))
+    hint = (
+        f"Give one of its subfolders, such as {quote(inner[0])}"
+        if inner
+        else "Give the subfolder that has one"
+    )
+    raise LesionError(f"{quote(name, 200)} holds no dictionary: {_formats()}. {hint}.")
+
+
+def _formats() -> str:
+    return f"its weights would be in {', '.join(list(_READERS)[:-1])} or {list(_READERS)[-1]}"

@@ -1,0 +1,125 @@
+"""Put a dictionary in a model: check that it belongs there, and find which activations it expects."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lesion import sites
+from lesion.data.examples import Tokens
+from lesion.dictionaries.codes import Decoder, encode
+from lesion.dictionaries.dictionary import Dictionary
+from lesion.dictionaries.files import Opened
+from lesion.engine import site_values
+from lesion.engine.features import Features
+from lesion.engine.model import Model
+from lesion.engine.runner import Runner
+from lesion.engine.site_values import Pair, width_of
+from lesion.errors import LesionError
+from lesion.sites import Input, Site
+from lesion.targets import Point
+
+# With more unexplained variance than this, other sites are tried.
+_POOR = 0.5
+# Another site is named if it leaves at most this share of the error.
+_BETTER = 0.7
+_SCANNED_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Placed:
+    dictionary: Dictionary
+    """On the model's device, with its centring decided."""
+    site: Site
+    centring: dict[str, float] | None
+    """The unexplained variance on plain and on centred activations, where both were tried."""
+    warnings: list[str]
+
+    def describe(self) -> dict[str, object]:
+        """What a result records."""
+        own = self.dictionary
+        return {
+            "site": str(self.site),
+            "kind": "skip " * (own.skip is not None) + ("transcoder" if own.transcoder else "SAE"),
+            "activation": own.activation,
+            "n_features": len(own),
+            "width": len(own.bias),
+            "format": own.format,
+            "centred": bool(own.centred),
+            "centring": self.centring,
+        }
+
+
+def check_place(model: Model, opened: Opened) -> None:
+    own, site = opened.dictionary, opened.site
+    site_values.check_site(model, site)
+    for verb, width in (("reads", own.encoder.shape[1]), ("writes", len(own.bias))):
+        if width != width_of(model, site):
+            raise LesionError(
+                f"{opened.name} {verb} activations of width {width:,}, but {site} of {model.name} has width "
+                f"{width_of(model, site):,}. It belongs to another model or site."
+            )
+    if own.by_module and site_values.follows_norm(model, site.point):
+        raise LesionError(
+            f"{opened.name} is for a module's own output, but in {model.name} a norm follows that module, "
+            f"and lesion's {site.point.kind.word} comes after the norm."
+        )
+
+
+def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair) -> Placed:
+    """`pair` holds the site's values on the windows, which should be the most ordinary text at hand."""
+    model, site = runner.model, opened.site
+    own, centring = opened.dictionary.to(model.device), None
+    if own.centred is None and site_values.can_be_centred(model, site):
+        centring = {"plain": _fvu(own, pair), "centred": _fvu(replace(own, centred=True), pair)}
+        own = replace(own, centred=centring["centred"] < centring["plain"])
+    own = replace(own, centred=bool(own.centred))
+    error, warnings = min(centring.values()) if centring else _fvu(own, pair), list(own.notes)
+    if not math.isfinite(error):
+        raise LesionError(
+            f"The activations at {site} do not vary on this text, or the reconstruction overflows."
+        )
+    if error > _POOR or opened.site_given:
+        errors = _scan(runner, own, site, windows[: math.ceil(_SCANNED_TOKENS / len(windows[0]))])
+        best = min(errors, key=errors.__getitem__)
+        if errors[best] < _BETTER * min(errors[site], 1):
+            message = (
+                f"{opened.name} leaves {errors[site]:.0%} of the variance unexplained at {site}, but only "
+                f"{errors[best]:.0%} at {best}. "
+            )
+            if errors[site] >= 1 and opened.site_given:
+                raise LesionError(f"{message}Try --site {best}.")
+            warnings.append(f"{message}Check its site.")
+        elif error >= 1:
+            warnings.append(
+                f"{opened.name} does worse than the mean activation (unexplained variance {error:.3g}), and "
+                "no other site fits it. It may be for another model, or for scaled activations."
+            )
+    return Placed(own, site, centring, warnings)
+
+
+def _fvu(dictionary: Dictionary, pair: Pair) -> float:
+    return encode(dictionary, *pair).fvu(Decoder.of(dictionary))
+
+
+def _scan(runner: Runner, dictionary: Dictionary, site: Site, windows: Sequence[Tokens]) -> dict[Site, float]:
+    """The unexplained variance at the site's kind in every layer, and at every kind in its layer."""
+    model = runner.model
+    others = [replace(site, point=Point(layer, site.point.kind)) for layer in range(model.n_layers)]
+    if site.input:
+        others += [replace(site, input=own) for own in Input]
+    else:
+        others += [Site(Point(site.point.layer, kind)) for kind in sites.KINDS]
+    usable = [own for own in dict.fromkeys(others) if not site_values.obstacle(model, own)]
+    usable = [own for own in usable if width_of(model, own) == width_of(model, site)]
+    pairs = next(site_values.read_sites(runner, usable, windows))
+    found = {own: _fvu(replace(dictionary, site=own), pair) for own, pair in zip(usable, pairs, strict=True)}
+    return {own: error if math.isfinite(error) else math.inf for own, error in found.items()}
+
+
+def with_features(model: Model, placed: Placed) -> Model:
+    """The model, with the dictionary's features among its units."""
+    own, source = placed.dictionary, site_values.source_of(model, placed.site)
+    features = Features(
+        placed.site.point, source.point, lambda x: own.features(source.inputs(x)), own.decoder
+    )
+    return replace(model, anatomy=replace(model.anatomy, features=features))

@@ -1,0 +1,167 @@
+"""SAELens's format, from before and after its version 6."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from lesion.dictionaries import stored
+from lesion.dictionaries.dictionary import Activation, Dictionary, Normalisation
+from lesion.dictionaries.stored import OURS, Config, Weights
+from lesion.sites import Site, find_site, names_module
+from lesion.targets import Kind
+
+WEIGHTS = "sae_weights.safetensors"
+_ARCHITECTURES: dict[str, Activation] = {
+    "standard": "relu",
+    "topk": "topk",
+    "jumprelu": "jumprelu",
+    "batchtopk": "jumprelu",
+    "matryoshka_batchtopk": "jumprelu",
+    "gated": "gated",
+    "transcoder": "relu",
+    "skip_transcoder": "relu",
+    "jumprelu_transcoder": "jumprelu",
+    "jumprelu_skip_transcoder": "jumprelu",
+}
+_FIELDS = """
+    architecture d_in d_out d_sae dtype device apply_b_dec_to_input normalize_activations reshape_activations
+    metadata k rescale_acts_by_decoder_norm
+    decoder_init_norm l1_coefficient lp_norm l1_warm_up_steps use_sparse_activations aux_loss_coefficient
+    jumprelu_init_threshold jumprelu_bandwidth jumprelu_sparsity_loss_mode jumprelu_tanh_scale
+    jumprelu_ste_to_input l0_coefficient l0_warm_up_steps pre_act_loss_coefficient target_l0 topk_threshold_lr
+    matryoshka_widths use_matryoshka_aux_loss
+""".split()  # noqa: SIM905
+_METADATA = """
+    model_name model_class_name model_from_pretrained_kwargs hook_name hook_name_out dataset_path context_size
+    prepend_bos seqpos_slice exclude_special_tokens neuronpedia_id sae_lens_training_version
+""".split()  # noqa: SIM905
+_RENAMED = {
+    "hook_point": "hook_name",
+    "hook_point_head_index": "hook_head_index",
+    "activation_fn_str": "activation_fn",
+}
+_UNFOLDED = "expected_average_only_in"
+
+
+def read(path: Path) -> Dictionary:
+    config, weights = Config(path.with_name("cfg.json")), Weights(path)
+    values = {_RENAMED.get(name, name): value for name, value in config.values.items()}
+    if "metadata" in values:
+        config.refuse_others(_FIELDS)
+        about = config.section(values["metadata"], "metadata")
+    else:  # Older files hold all of the trainer's settings, side by side.
+        about = {name: values[name] for name in (*_METADATA, "hook_head_index") if name in values}
+    if about.get("hook_head_index") is not None:
+        raise config.refuse("hook_head_index", about["hook_head_index"])
+    architecture = config.choice("architecture", values.get("architecture", "standard"), _ARCHITECTURES)
+    activation, transcoder = _ARCHITECTURES[architecture], architecture.endswith("transcoder")
+    if config.choice("activation_fn", values.get("activation_fn") or "relu", ("relu", "topk")) == "topk":
+        activation = "topk"
+    normalisation = values.get("normalize_activations") or "none"
+    normalisation = _UNFOLDED if normalisation is True else normalisation
+    config.choice("normalize_activations", normalisation, (*get_args(Normalisation), _UNFOLDED))
+
+    encoder, bias = (
+        weights.take("W_enc", "if").T.contiguous(),
+        weights.take("b_dec", "o" if transcoder else "i"),
+    )
+    width = "o" if transcoder else "i"
+    dictionary = Dictionary(
+        encoder,
+        weights.take("b_mag" if activation == "gated" else "b_enc", "f"),
+        weights.take("W_dec", f"f{width}"),
+        bias,
+        activation,
+        offset=bias if not transcoder and config.flag("apply_b_dec_to_input", True) else None,
+        skip=weights.take("W_skip", "oi") if "skip" in architecture else None,
+        normalisation=cast(Normalisation, "none" if normalisation == _UNFOLDED else normalisation),
+        transcoder=transcoder,
+        config=about,
+    )
+    config.check_sizes(
+        {"d_in": weights.sizes["i"], "d_sae": weights.sizes["f"], "d_out": weights.sizes[width]}
+    )
+    dictionary = _with_activation(dictionary, config, weights)
+    weights.finish()
+    if normalisation == _UNFOLDED:
+        note = (
+            f"{config.path} says that activations were scaled in training, but does not hold the factor. "
+            "They were left unscaled, as in SAELens. If the fit is poor, call "
+            "fold_activation_norm_scaling_factor there."
+        )
+        dictionary = replace(dictionary, notes=(note,))
+    ours, hook = config.section(about.get(OURS), OURS), str(about.get("hook_name"))
+    site = find_site(hook)
+    if transcoder and site and (out := about.get("hook_name_out")):
+        written = find_site(str(out))
+        if not written or written.point != (site.point.layer, Kind.MLP_OUT):
+            raise config.refuse("hook_name_out", out)
+    return stored.with_ours(replace(dictionary, site=site, by_module=names_module(hook)), ours, config)
+
+
+def _with_activation(dictionary: Dictionary, config: Config, weights: Weights) -> Dictionary:
+    changes: dict[str, Any] = {}
+    if dictionary.activation == "topk":
+        old = config.section(config.values.get("activation_fn_kwargs"), "activation_fn_kwargs")
+        changes["k"] = config.k(old.get("k", config.values.get("k")), len(dictionary))
+    elif dictionary.activation == "gated":
+        changes |= {"gate_bias": weights.take("b_gate", "f"), "log_gain": weights.take("r_mag", "f")}
+    elif "topk_threshold" in weights:
+        changes["threshold"] = weights.take("topk_threshold", "").repeat(len(dictionary))
+    elif "log_threshold" in weights:
+        changes["threshold"] = weights.take("log_threshold", "f").exp()
+    elif dictionary.activation == "jumprelu":
+        changes["threshold"] = weights.take("threshold", "f")
+    dictionary = replace(dictionary, **changes)
+    if config.flag("rescale_acts_by_decoder_norm", False):
+        # Folded in, or a new decoder would change the codes.
+        norms = dictionary.decoder.norm(dim=1, keepdim=True)
+        dictionary = replace(
+            dictionary,
+            encoder=dictionary.encoder * norms,
+            encoder_bias=dictionary.encoder_bias * norms[:, 0],
+            decoder=dictionary.decoder / norms.where(norms > 0, 1),
+        )
+    for name in ("scaling_factor", "finetuning_scaling_factor"):
+        if (factor := weights.optional(name, "f")) is not None:
+            dictionary = replace(dictionary, decoder=dictionary.decoder * factor[:, None])
+    return dictionary
+
+
+def write(dictionary: Dictionary, folder: Path) -> None:
+    subtracts = dictionary.offset is not None and not dictionary.transcoder
+    own, site = dictionary.with_offset(dictionary.bias if subtracts else None), dictionary.site
+    architecture: str = "standard" if own.activation == "relu" else own.activation
+    config: dict[str, Any] = {"k": own.k, "rescale_acts_by_decoder_norm": False} if own.k else {}
+    about = dict(own.config) if own.format == "sae_lens" else {}
+    if own.transcoder:
+        architecture = (
+            "jumprelu_" * (own.threshold is not None) + "skip_" * (own.skip is not None) + "transcoder"
+        )
+        config["d_out"] = len(own.bias)
+    if site and not (own.by_module and "hook_name" in about):
+        about["hook_name"] = site.hook
+        about |= {"hook_name_out": Site(site.point).hook} if own.transcoder else {}
+    config |= {
+        "architecture": architecture,
+        "d_in": own.encoder.shape[1],
+        "d_sae": len(own),
+        "dtype": "float32",
+        "device": "cpu",
+        "apply_b_dec_to_input": subtracts,
+        "normalize_activations": own.normalisation,
+        "reshape_activations": "hook_z" if site and site.point.kind is Kind.HEADS else "none",
+        # SAELens reads a file with no version, or an earlier one, by its old layout.
+        "metadata": about | {"sae_lens_version": "6.0.0", OURS: stored.ours(own)},
+    }
+    tensors = {
+        "W_enc": own.encoder.T,
+        "b_mag" if own.activation == "gated" else "b_enc": own.encoder_bias,
+        "W_dec": own.decoder,
+        "b_dec": own.bias,
+        "threshold": own.threshold,
+        "b_gate": own.gate_bias,
+        "r_mag": own.log_gain,
+        "W_skip": own.skip,
+    }
+    stored.write(folder, WEIGHTS, tensors, config)

@@ -1,0 +1,68 @@
+"""The format of EleutherAI's sparsify."""
+
+from pathlib import Path
+
+from lesion.dictionaries import stored
+from lesion.dictionaries.dictionary import Dictionary
+from lesion.dictionaries.stored import OURS, Config, Weights
+from lesion.errors import LesionError
+from lesion.sites import find_site
+
+WEIGHTS = "sae.safetensors"
+_KEPT = ("expansion_factor", "multi_topk")
+_FIELDS = (
+    "activation",
+    "k",
+    "d_in",
+    "num_latents",
+    "normalize_decoder",
+    "skip_connection",
+    "transcode",
+    OURS,
+)
+
+
+def read(path: Path) -> Dictionary:
+    config, weights = Config(path.with_name("cfg.json")), Weights(path)
+    config.refuse_others((*_FIELDS, *_KEPT))
+    activation = config.choice("activation", config.values.get("activation", "topk"), ("topk", "groupmax"))
+    encoder, bias = weights.take("encoder.weight", "fi"), weights.take("b_dec", "i")
+    transcoder = config.flag("transcode", False)
+    dictionary = Dictionary(
+        encoder,
+        weights.take("encoder.bias", "f"),
+        weights.take("W_dec", "fi"),
+        bias,
+        activation,
+        config.k(config.values.get("k"), len(encoder)),
+        offset=None if transcoder else bias,
+        skip=weights.take("W_skip", "ii") if config.flag("skip_connection", False) else None,
+        transcoder=transcoder,
+        site=find_site(path.absolute().parent.name),
+        by_module=True,
+        format="sparsify",
+        config={name: config.values[name] for name in _KEPT if name in config.values},
+    )
+    config.check_sizes({"d_in": len(bias), "num_latents": len(encoder)})
+    weights.finish()
+    if activation == "groupmax" and len(encoder) % dictionary.k:
+        raise LesionError(
+            f"In {config.path}, {len(encoder)} features do not make {dictionary.k} equal groups."
+        )
+    return stored.with_ours(dictionary, config.section(config.values.get(OURS), OURS), config)
+
+
+def write(dictionary: Dictionary, folder: Path) -> None:
+    own = dictionary.with_offset(None if dictionary.transcoder else dictionary.bias)
+    config = (own.config if own.format == "sparsify" else {}) | {
+        "activation": own.activation,
+        "k": own.k,
+        "d_in": len(own.bias),
+        "num_latents": len(own),
+        "normalize_decoder": False,
+        "skip_connection": own.skip is not None,
+        "transcode": own.transcoder,
+        OURS: stored.ours(own),
+    }
+    tensors = {"encoder.weight": own.encoder, "encoder.bias": own.encoder_bias, "W_dec": own.decoder}
+    stored.write(folder, WEIGHTS, tensors | {"b_dec": own.bias, "W_skip": own.skip}, config)

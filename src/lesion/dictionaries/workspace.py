@@ -1,0 +1,85 @@
+"""What a training run keeps on disk: its activations, so that memory is flat, and its progress."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from huggingface_hub import constants
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from lesion.dictionaries.codes import Values
+from lesion.dictionaries.training import Trainer
+from lesion.errors import LesionError, first_line
+from lesion.progress import Progress
+
+_SAVE_SECONDS = 10
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def rows(
+        self, shape: tuple[int, int], step: int, make: Callable[[int], Values], progress: Progress
+    ) -> Values:
+        """A matrix on disk. `make(n)` gives its n-th `step` rows, unless they are there already."""
+        path, size, piece = self._folder / "activations", 4 * shape[0] * shape[1], 4 * step * shape[1]
+        with path.open("ab") as file:
+            pieces = range(-(-shape[0] // step))
+            pieces = pieces[len(pieces) if file.tell() == size else file.tell() // piece :]
+            if size - file.tell() > (free := shutil.disk_usage(self._folder).free):
+                raise LesionError(
+                    f"The activations need {size / 1e9:,.1f} GB in {self._folder.parent}, which has "
+                    f"{free / 1e9:,.1f} GB free. Lower --tokens, or set HF_ASSETS_CACHE to a folder on a "
+                    "larger disk."
+                )
+            file.truncate(min(pieces.start * piece, size))
+            for number in progress.track(pieces, len(pieces)) if pieces else ():
+                file.write(make(number).tobytes())
+        return np.asarray(np.memmap(path, np.float32, "r", shape=shape))
+
+    def train(self, trainer: Trainer, progress: Progress) -> None:
+        """From the last saved step to the end."""
+        path, saved = self._folder / "state.safetensors", time.monotonic()
+        if path.exists():
+            trainer.restore(load_file(path))
+            progress = progress.at(f"{progress.stage}, resumed at step {trainer.step:,} of {trainer.steps:,}")
+        for _ in progress.track(range(trainer.step, trainer.steps), trainer.steps - trainer.step):
+            trainer.advance()
+            if trainer.step == trainer.steps or time.monotonic() - saved > _SAVE_SECONDS:
+                save_file(trainer.state(), path.with_suffix(".partial"))
+                path.with_suffix(".partial").replace(path)
+                saved = time.monotonic()
+
+
+@contextmanager
+def workspace(identity: object) -> Iterator[Workspace]:
+    """A folder named from all that decides the run. It is kept if the run is cut short, and else removed."""
+    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
+    folder = Path(constants.HF_ASSETS_CACHE, "lesion", "training", name)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock"), timeout=0):
+            folder.mkdir(exist_ok=True)
+            try:
+                yield Workspace(folder)
+            except LesionError:  # The same settings would fail in the same way.
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+            shutil.rmtree(folder, ignore_errors=True)
+    except Timeout:
+        raise LesionError(
+            "The same training is running in another process. Wait for it, or stop it."
+        ) from None
+    except (OSError, SafetensorError) as error:
+        raise LesionError(
+            f"Training cannot use {folder}: {first_line(error)}. Free some space or set HF_ASSETS_CACHE to "
+            "another folder. If the files there are damaged, delete them."
+        ) from error

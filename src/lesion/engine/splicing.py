@@ -1,0 +1,112 @@
+"""Put other values in one activation's place, and see what the model then predicts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lesion.data.examples import Example, Reading, Tokens
+from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine.layout import Block, pack, unshared
+from lesion.engine.runner import Runner, Taps, Trace
+from lesion.progress import SILENT, Progress
+from lesion.targets import Point
+
+Floats = NDArray[np.float64]
+Values = NDArray[np.float32]
+# Rows of logits whose temporaries stay in the cache.
+_ROWS = 16
+
+
+def spliced_losses(
+    runner: Runner,
+    point: Point,
+    windows: Sequence[Tokens],
+    replacements: Sequence[Values],
+    progress: Progress = SILENT,
+) -> tuple[Floats, Floats]:
+    """[replacements, windows] the rise in cross-entropy, and KL(intact ‖ spliced), in nats a token.
+
+    A replacement is [windows × (length − 1), width], for all but each window's first token. That one is left
+    as it is, and its prediction is not counted.
+    """
+    examples = [Example(row, window[:-1], reading=Reading("all")) for row, window in enumerate(windows)]
+    found, blocks = np.zeros((2, len(replacements), len(windows))), split_blocks(runner, examples)
+    for indices in progress.track(blocks, len(blocks)):
+        release_memory()
+        block, trace = pack([examples[i] for i in indices], runner.model.device, unshared), Trace()
+        reads = block.grid[:, 1:].flatten()
+        targets = reads.new_tensor([windows[i][2:] for i in indices]).view(-1, 1)
+        intact = runner.forward(block, trace=trace, reads=reads).log_softmax(-1)
+        for place, values in enumerate(replacements):
+            own = values.reshape(len(windows), -1, values.shape[1])[indices, :-1]
+            taps = _putting(point, block, reads, torch.from_numpy(own).flatten(0, 1))
+            logits = runner.forward(block, taps, trace=trace, start=point, reads=reads, keep=False)
+            pieces = zip(*(x.split(_ROWS) for x in (intact, logits, targets)), strict=True)
+            scores = torch.cat([_compare(*piece) for piece in pieces], dim=1)
+            found[:, place, indices] = scores.view(2, len(indices), -1).mean(2).cpu().double().numpy()
+    return found[0], found[1]
+
+
+def _compare(intact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+    drop = intact - logits.log_softmax(-1)
+    return torch.stack([drop.gather(1, targets)[:, 0], (intact.exp() * drop).sum(-1)])
+
+
+def _putting(point: Point, block: Block, where: Tensor, new: Tensor) -> Taps:
+    """Taps that put [len(where), width] values at these nodes."""
+    slots = torch.full_like(block.tokens, -1)
+    slots[where] = torch.arange(len(where), device=slots.device)
+
+    def put(values: Tensor, nodes: Tensor | None) -> Tensor:
+        own = slots if nodes is None else slots[nodes]
+        return new.to(values)[own].where(own[:, None] >= 0, values.flatten(1)).view(values.shape)
+
+    taps = Taps()
+    taps.edits[point].append(put)
+    return taps
+
+
+Scores = Callable[[Values], Floats]
+"""[prompts, variants, width] values for the last token → [prompts, variants] scores."""
+
+
+def last_token_scores(
+    runner: Runner, point: Point, prompts: Sequence[Tokens], most: int, progress: Progress = SILENT
+) -> Iterator[tuple[slice, Floats, Scores]]:
+    """For each block: its prompts, their intact scores, and a way to score up to `most` variants of each.
+
+    The score is the logit of the intact model's choice, less the mean logit. The prompts are equally long.
+    """
+    step = max(1, runner.memory // (most * 4 * 6 * runner.model.anatomy.vocabulary))
+    starts = range(0, len(prompts), step)
+    for start in progress.track(starts, len(starts)):
+        release_memory()
+        own = prompts[start : start + step]
+        # Each variant has a last token of its own, on a prefix that all share.
+        examples = [Example(row, own[row // most]) for row in range(len(own) * most)]
+        block = pack(
+            examples, runner.model.device, lambda e: [e.row // most] * (len(e.context) - 1) + [e.row]
+        )
+        trace, lasts = Trace(keys_values={}), block.reads.view(len(own), most)
+        logits = runner.forward(block, trace=trace, reads=lasts[:, 0])
+        choice = logits.argmax(-1)
+        scores = partial(_score_variants, runner, point, block, trace, lasts, choice)
+        yield slice(start, start + step), _centred(logits, choice), scores
+
+
+def _score_variants(
+    runner: Runner, point: Point, block: Block, trace: Trace, lasts: Tensor, choice: Tensor, values: Values
+) -> Floats:
+    count = values.shape[1]
+    nodes = lasts[:, :count].flatten()
+    taps = _putting(point, block, nodes, torch.from_numpy(values).flatten(0, 1))
+    logits = runner.forward(block, taps, trace=trace, start=point, nodes=nodes, reads=nodes, keep=False)
+    return _centred(logits, choice.repeat_interleave(count)).reshape(-1, count)
+
+
+def _centred(logits: Tensor, choice: Tensor) -> Floats:
+    return (logits.gather(1, choice[:, None])[:, 0] - logits.mean(-1)).cpu().double().numpy()

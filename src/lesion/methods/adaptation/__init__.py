@@ -1,0 +1,1 @@
+"""Test a dictionary on new text, and refit its decoder."""

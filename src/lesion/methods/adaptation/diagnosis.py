@@ -1,0 +1,117 @@
+"""Does a dictionary hold on new text as well as on its own?"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+from lesion.data.tokens import Encoder
+from lesion.dictionaries.codes import Decoder, Encoded, Values
+from lesion.methods.adaptation import geometry
+from lesion.methods.fidelity import Estimate, HeldOut
+from lesion.methods.part import Part
+from lesion.stats.bootstrap import LEVEL, Floats
+
+MARGIN = 1.25
+"""The error or the KL must grow by this factor to count as a loss of fidelity."""
+_GROUPS = 8
+_WORST = 20
+_CONTEXT = 10
+
+
+@dataclass(frozen=True)
+class Domain:
+    held_out: HeldOut
+    encoded: Encoded
+    fidelity: dict[str, Estimate]
+    """The unchanged dictionary's comes first."""
+
+
+def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int) -> Part:
+    domains, axes = {"text": text, "reference": reference}, geometry.decoder_axes(decoder.directions)
+    # Sampling noise widens a gap, so both are measured on equally many tokens.
+    count, width = min(len(own.held_out.windows) for own in domains.values()), len(decoder.bias)
+    targets = [
+        own.encoded.targets.reshape(len(own.held_out.windows), -1, width)[:count] for own in domains.values()
+    ]
+    rows = [
+        {"domain": name}
+        | own.held_out.columns(own.fidelity).to_dict("records")[0]
+        | _gap(values, axes, rank)
+        | {"active": float(own.encoded.firing_rates().sum())}
+        for (name, own), values in zip(domains.items(), targets, strict=True)
+    ]
+    summary: dict[str, Any] = {"rank": rank, "gap": rows[0]["gap"], "gap_reference": rows[1]["gap"]}
+    summary |= {"gap_chance": geometry.chance_gap(rank, width)} | _shift(*targets)
+    for name in ("fvu", "delta_ce", "kl"):
+        summary |= {name: rows[0][name], f"{name}_reference": rows[1][name]}
+    fewer = min(domains.values(), key=lambda own: len(own.held_out.windows)).held_out.bootstrap
+    ratios = {}
+    for name in ("fvu", "kl"):
+        above, below = (own.fidelity[name] for own in domains.values())
+        low, high = fewer.interval(_ratio(above.draws[0], below.draws[0]))
+        ratios[name] = float(_ratio(above.value[0], below.value[0])), float(low), float(high)
+        summary |= dict(
+            zip((f"{name}_ratio{end}" for end in ("", "_low", "_high")), ratios[name], strict=True)
+        )
+    verdict = "holds" if all(high < MARGIN for _, _, high in ratios.values()) else "inconclusive"
+    if any(value > MARGIN and low > 1 for value, low, _ in ratios.values()):
+        verdict = "degraded"
+    features = pd.DataFrame({"feature": [f"F{index}" for index in range(len(decoder.directions))]}).assign(
+        **{f"rate_{name}": own.encoded.firing_rates() for name, own in domains.items()}
+    )
+    return Part(
+        {"verdict": verdict, "diagnosis": summary}, {"diagnosis": pd.DataFrame(rows), "features": features}
+    )
+
+
+def _ratio(above: Floats, below: Floats) -> Floats:
+    """Below a millionth, an error or a KL is rounding."""
+    return np.maximum(above, 1e-6) / np.maximum(below, 1e-6)
+
+
+def _gap(targets: Values, axes: Floats, rank: int) -> dict[str, float]:
+    """`targets` is [windows, tokens, width]. The interval is a jackknife's, over runs of windows."""
+
+    def measure(windows: Values) -> float:
+        return geometry.gap(axes, geometry.active_axes(windows.reshape(-1, windows.shape[2])), rank)
+
+    groups = np.array_split(np.arange(len(targets)), min(_GROUPS, len(targets)))
+    value, others = measure(targets), [measure(np.delete(targets, group, 0)) for group in groups]
+    margin = float(stdtrit(len(groups) - 1, (1 + LEVEL) / 2) * np.std(others) * np.sqrt(len(groups) - 1))
+    return {"gap": value, "gap_low": max(value - margin, 0), "gap_high": value + margin}
+
+
+def _shift(text: Values, reference: Values) -> dict[str, float]:
+    """The distance between the second moments over the reference's size, and what sampling alone gives."""
+
+    def moment(windows: Values) -> Floats:
+        rows = windows.reshape(-1, windows.shape[2])
+        return geometry.second_moment(rows) / len(rows)
+
+    size = np.linalg.norm(base := moment(reference))
+    halves = [np.linalg.norm(moment(own[::2]) - moment(own[1::2])) for own in (text, reference)]
+    return {
+        "shift": float(np.linalg.norm(moment(text) - base) / size),
+        "shift_floor": float(np.linalg.norm(halves) / 2 / size),
+    }
+
+
+def worst_tokens(domain: Domain, decoder: Decoder, encoder: Encoder) -> pd.DataFrame:
+    """The kinds of token that add most error beyond the mean token's, each with its worst occurrence."""
+    windows = domain.held_out.windows
+    errors = domain.encoded.errors(decoder) / domain.encoded.deviations().mean()
+    cells = pd.DataFrame({"token": np.array(windows)[:, 1:].ravel(), "error": errors})
+    kinds = cells.groupby("token")["error"].agg(["size", "mean", "idxmax"])
+    kinds = kinds.assign(excess=kinds["size"] * (kinds["mean"] - errors.mean())).nlargest(_WORST, "excess")
+    rows = []
+    for count, mean, cell in kinds[["size", "mean", "idxmax"]].to_numpy().tolist():
+        window, position = divmod(int(cell), len(windows[0]) - 1)
+        context = windows[window][max(0, position + 2 - _CONTEXT) : position + 2]
+        pieces = json.dumps(encoder.pieces(context), ensure_ascii=False)
+        share = count * mean / (errors.sum() or 1)
+        rows.append((encoder.pieces(context[-1:])[0], int(count), mean, share, pieces))
+    return pd.DataFrame(rows, columns=["token", "count", "error", "share", "context"])

@@ -1,0 +1,78 @@
+"""Say in plain words whether a dictionary holds, what mending it gave, and what to be careful about."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lesion.methods.adaptation.request import Request
+
+_VERDICTS = {
+    "holds": "holds on this text",
+    "degraded": "is less faithful on this text",
+    "inconclusive": "may or may not hold on this text",
+}
+_FITS = {"bias": "A new bias", "ridge": "A ridge refit of the decoder", "gae": "GAE at rank {rank}"}
+
+
+def describe(summary: dict[str, Any]) -> str:
+    found, about = summary["diagnosis"], summary["dictionary"]
+    other = (
+        "the reference text"
+        if summary["reference"] == "given"
+        else "the model's own text, a proxy for its domain"
+    )
+    sentences = [
+        f"The {about['kind']} at {about['site']} {_VERDICTS[summary['verdict']]}: it leaves "
+        f"{found['fvu']:.0%} of the variance unexplained and changes the loss by {found['delta_ce']:+.2f} "
+        f"nats, against {found['fvu_reference']:.0%} and {found['delta_ce_reference']:+.2f} on {other}."
+    ]
+    if (chosen := summary["chosen"]) is None:
+        return sentences[0]
+    if chosen["method"] == "fixed":
+        return (
+            f"{sentences[0]} No refit on {summary['n_tokens']:,} tokens was clearly better, so it was left "
+            "as it is."
+        )
+    share = chosen["reduction"]
+    sentences.append(
+        f"{_FITS[chosen['method']].format(**chosen)}, on {summary['n_tokens']:,} tokens, gives "
+        f"{chosen['fvu']:.0%} and {chosen['delta_ce']:+.2f}"
+        + (f", which removes {share:.0%} of the added loss." if share and share > 0 else ".")
+    )
+    if chosen["method"] != "bias" and chosen["cosine"] is not None:
+        sentences.append(
+            f"The features that fire keep a mean cosine of {chosen['cosine']:.2f} to their old directions."
+        )
+    rotation = summary["rotation"]
+    effect = "helps" if rotation["kl_change_high"] < 0 else "hurts" if rotation["kl_change_low"] > 0 else None
+    sentences.append(f"The paper's rotation {effect or 'makes no clear difference'} here.")
+    return " ".join(sentences)
+
+
+def cautions(summary: dict[str, Any], request: Request) -> Iterator[str]:
+    if summary["reference"] == "proxy":
+        yield (
+            "With no --reference, the model's own text stands in for the dictionary's training text. If the "
+            "dictionary was trained on something else, the loss of fidelity is understated."
+        )
+    if (count := min(summary["n_eval_windows"], summary["n_reference_windows"])) < min(
+        request.eval_windows, 8
+    ):
+        yield f"There was text for only {count} windows to measure on, so the intervals are wide."
+    if (chosen := summary["chosen"]) is None:
+        return
+    if summary["n_tokens"] < 0.9 * request.tokens:
+        yield (
+            f"The text gave only {summary['n_tokens']:,} of the {request.tokens:,} tokens that were asked "
+            "for."
+        )
+    if chosen["kl_change"] > 0:
+        yield (
+            "The saved dictionary has a higher KL than the input on the held-out text, by "
+            f"{chosen['kl_change']:.3g} "
+            "nats. Keep the input" + (", or leave out --method." if request.method != "auto" else ".")
+        )
+    if chosen["cosine"] is not None and chosen["cosine"] < 0.7:
+        yield (
+            "The features' directions moved far. They fire where they did, but what they write may no longer "
+            "match their descriptions. A larger --penalty, or --method bias, moves them less."
+        )

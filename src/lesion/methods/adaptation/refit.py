@@ -1,0 +1,76 @@
+"""New decoders for frozen codes, in closed form."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lesion.dictionaries.codes import Decoder, Values
+from lesion.methods.adaptation import geometry
+from lesion.methods.adaptation.sample import Sample
+from lesion.methods.adaptation.solver import DIRECT, Solver
+from lesion.stats.bootstrap import Floats
+
+
+@dataclass(frozen=True)
+class Setting:
+    """With codes z, targets y, a decoder W and a bias b, `gae` minimises
+
+        Σ ‖y − zW − b‖² + penalty · ‖W − W₁‖² + geometry_penalty · ‖W (I − P)‖²
+
+    P projects on the targets' first `rank` principal components, and W₁ is the decoder rotated into them.
+    `rotation` is W₁ alone. `ridge` has the original decoder for W₁, and no P. `bias` refits b alone.
+    """
+
+    method: str
+    rank: int = 0
+    penalty: float = 0.0
+    geometry_penalty: float = 0.0
+
+
+FIXED, BIAS = Setting("fixed"), Setting("bias")
+
+
+class Refitter:
+    def __init__(self, original: Decoder, sample: Sample, direct: int = DIRECT) -> None:
+        self.original, self.sample, self.solver = original, sample, Solver(sample, direct)
+
+    def fit(self, setting: Setting) -> Decoder:
+        if setting == FIXED:
+            return self.original
+        sample, directions = self.sample, self.original.directions
+        if setting.method == "rotation":
+            return Decoder(self._rotated(setting.rank), self.original.bias)
+        if setting.method == "ridge":
+            directions = directions.copy()
+            directions[sample.live] += self.solver.solve(self._pull, setting.penalty)
+        elif setting.method == "gae":
+            directions = self._rotated(setting.rank)
+            inside, outside = np.hsplit(self._active, [setting.rank])
+            # The rotated decoder has nothing outside the subspace, so the two penalties simply add there.
+            pull = sample.cross @ inside - self.solver.times(directions[sample.live] @ inside)
+            within = self.solver.solve(pull, setting.penalty)
+            beyond = self.solver.solve(sample.cross @ outside, setting.penalty + setting.geometry_penalty)
+            directions[sample.live] += np.hstack([within, beyond]) @ self._active.T
+        bias = sample.mean - sample.code_mean @ directions[sample.live]
+        return Decoder(directions, bias.astype(np.float32))
+
+    def _rotated(self, rank: int) -> Values:
+        scatter, own = self._own
+        mapping = geometry.rotation(scatter, own[:, :rank], self._active[:, :rank])
+        return self.original.directions @ mapping.astype(np.float32)
+
+    @cached_property
+    def _pull(self) -> Floats:
+        """[L, width] the centred codes times the original decoder's errors."""
+        live = self.original.directions[self.sample.live].astype(np.float64)
+        return self.sample.cross - self.solver.times(live)
+
+    @cached_property
+    def _active(self) -> Floats:
+        return geometry.principal_axes(self.sample.scatter)
+
+    @cached_property
+    def _own(self) -> tuple[Floats, Floats]:
+        scatter = geometry.second_moment(self.original.directions)
+        return scatter, geometry.principal_axes(scatter)

@@ -1,0 +1,96 @@
+"""Ridge problems on sparse, centred codes: by Cholesky in the smaller dimension, or iteratively."""
+
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from lesion.dictionaries.codes import product
+from lesion.errors import LesionError
+from lesion.methods.adaptation.sample import Sample
+from lesion.stats.bootstrap import Floats
+
+DIRECT = 6144
+"""The largest Gram matrix that is factorised."""
+_ROWS = 16384
+_COLUMNS = 128
+_TOLERANCE = 1e-4
+_MOST_STEPS = 500
+
+
+class Solver:
+    """G is the [L, L] Gram matrix of the centred codes. It is formed only if it is small."""
+
+    def __init__(self, sample: Sample, direct: int = DIRECT) -> None:
+        self._sample, self._n = sample, sample.codes.shape[0]
+        self._direct = min(sample.codes.shape) <= direct
+        self._dual = self._n < len(sample.live)
+        self.converged = True
+
+    def times(self, matrix: Floats) -> Floats:
+        """G @ [L, m]."""
+        if self._direct and not self._dual:
+            return self._gram @ matrix
+        mean, total = self._sample.code_mean, np.zeros_like(matrix)
+        for start in range(0, self._n, _ROWS):
+            codes = self._sample.codes[start : start + _ROWS]
+            total += codes.T @ (codes @ matrix - mean @ matrix)
+        return total
+
+    def solve(self, right: Floats, penalty: float) -> Floats:
+        """(G + penalty · I)⁻¹ @ [L, m]."""
+        if not right.size:
+            return right
+        if not self._direct:
+            parts = (right[:, start : start + _COLUMNS] for start in range(0, right.shape[1], _COLUMNS))
+            return np.hstack([self._iterate(part, penalty) for part in parts])
+        shifted = self._gram.copy()
+        shifted.flat[:: len(shifted) + 1] += penalty
+        try:
+            factor = linalg.cho_factor(shifted.T, overwrite_a=True, check_finite=False)
+        except linalg.LinAlgError:
+            raise LesionError(f"A penalty of {penalty:.3g} is too small for these codes. Raise it.") from None
+        if not self._dual:
+            return np.asarray(linalg.cho_solve(factor, right, check_finite=False))
+        # Woodbury's identity.
+        codes, mean = self._sample.codes, self._sample.code_mean
+        weights = linalg.cho_solve(factor, codes @ right - mean @ right, check_finite=False)
+        solved: Floats = (right - codes.T @ (weights - weights.mean(0))) / penalty
+        return solved
+
+    @cached_property
+    def _gram(self) -> Floats:
+        """G, or if there are fewer tokens than features, the tokens' own."""
+        codes, mean = self._sample.codes.astype(np.float64), self._sample.code_mean
+        if not self._dual:
+            primal: Floats = (codes.T @ codes).toarray() - self._n * np.outer(mean, mean)
+            return primal
+        gram: Floats = (codes @ codes.T).toarray()
+        gram -= gram.mean(0)
+        gram -= gram.mean(1, keepdims=True)
+        return gram
+
+    def _iterate(self, right: Floats, penalty: float) -> Floats:
+        """Conjugate gradients, preconditioned by the diagonal. SciPy's takes only one column at a time."""
+        codes, mean = self._sample.codes, self._sample.code_mean.astype(np.float32)
+        transposed = codes.T.tocsr()
+        squares = np.bincount(codes.indices, np.square(codes.data), len(mean))
+        diagonal = (squares - self._n * self._sample.code_mean**2 + penalty).astype(np.float32)[:, None]
+        residual = right.astype(np.float32)
+        solution, direction = np.zeros_like(residual), residual / diagonal
+        first = size = (residual * direction).sum(0)
+        for _ in range(_MOST_STEPS):
+            if (size <= _TOLERANCE**2 * first).all():
+                break
+            image = product(codes, direction)
+            image -= mean @ direction
+            image = product(transposed, image) + np.float32(penalty) * direction
+            step = size / (direction * image).sum(0).clip(1e-30)
+            solution += step * direction
+            residual -= step * image
+            scaled = residual / diagonal
+            size, before = (residual * scaled).sum(0), size
+            direction = scaled + size / before.clip(1e-30) * direction
+        else:
+            self.converged = False
+        return solution.astype(np.float64)

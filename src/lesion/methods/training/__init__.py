@@ -1,0 +1,1 @@
+"""Train an SAE or a transcoder."""

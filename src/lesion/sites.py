@@ -1,0 +1,99 @@
+"""Where a dictionary sits in a model, and how users and other libraries spell that."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from lesion.errors import LesionError, quote
+from lesion.targets import SITES, Kind, Point
+
+
+class Input(StrEnum):
+    """What a transcoder reads, on the way from the residual stream to the MLP."""
+
+    STREAM = "mlp_resid"
+    NORMALIZED = "mlp_normalized"
+    """The norm's output before its gain and bias."""
+    MLP = "mlp_in"
+
+
+@dataclass(frozen=True)
+class Site:
+    point: Point
+    """The activation that is reconstructed."""
+    input: Input | None = None
+    """None for an SAE, which reads that same activation."""
+
+    def __str__(self) -> str:
+        return f"{self.point.layer}.{self.input or self.point.kind.word}"
+
+    def coincides(self, other: "Site") -> bool:
+        """One block's output is the next one's input."""
+        first, second = sorted((self.point, other.point))
+        adjacent = first.kind is Kind.RESID_POST and second == (first.layer + 1, Kind.RESID_PRE)
+        return self == other or adjacent
+
+    def as_transcoder(self) -> "Site":
+        """A transcoder may be named by the activation that it reads or by the one that it writes."""
+        inputs = {Kind.MLP_OUT: self.input or Input.MLP, Kind.RESID_MID: Input.STREAM}
+        if self.point.kind not in inputs:
+            raise LesionError(
+                f"A transcoder stands in for an MLP, so it cannot sit at {self}. "
+                f"Name its input, as in {self.point.layer}.mlp_in."
+            )
+        return Site(Point(self.point.layer, Kind.MLP_OUT), inputs[self.point.kind])
+
+    @property
+    def hook(self) -> str:
+        """TransformerLens's name for what is read."""
+        own = self.input or self.point.kind
+        return f"blocks.{self.point.layer}.{next(name for name, what in _HOOKS.items() if what is own)}"
+
+
+KINDS = (*SITES, Kind.HEADS, Kind.NEURONS)
+_WORDS: dict[str, Kind | Input] = {**{kind.word: kind for kind in KINDS}, **{own.value: own for own in Input}}
+_HOOKS: dict[str, Kind | Input] = {
+    **{f"hook_{kind.word}": kind for kind in SITES},
+    "attn.hook_z": Kind.HEADS,
+    "mlp.hook_post": Kind.NEURONS,
+    "hook_mlp_in": Input.STREAM,
+    "ln2.hook_normalized": Input.NORMALIZED,
+    "mlp.hook_in": Input.MLP,
+    "mlp.hook_out": Kind.MLP_OUT,
+}
+_MODULES = {"": Kind.RESID_POST, ".mlp": Kind.MLP_OUT} | dict.fromkeys(
+    (".attn", ".attention", ".self_attn"), Kind.ATTN_OUT
+)
+_MODULE = re.compile(r"(?:[a-z_]+\.)*(?:layers|h)\.([0-9]{1,7})(\.\w+|)")
+
+
+def names_module(name: str) -> bool:
+    """Whether it is a Hugging Face module's name, and so means that module's own output."""
+    return _MODULE.fullmatch(name.strip().lower()) is not None
+
+
+def find_site(name: str) -> Site | None:
+    """Read `6.resid_pre`, `blocks.6.hook_resid_pre` or `layers.6.mlp`."""
+    spellings = (
+        (r"l?([0-9]{1,7})\.(\w+)", _WORDS),
+        (r"blocks\.([0-9]{1,7})\.(.+)", _HOOKS),
+        (_MODULE, _MODULES),
+    )
+    for pattern, names in spellings:
+        if (found := re.fullmatch(pattern, name.strip().lower())) and (what := names.get(found[2])):
+            layer = int(found[1])
+            return (
+                Site(Point(layer, Kind.MLP_OUT), what)
+                if isinstance(what, Input)
+                else Site(Point(layer, what))
+            )
+    return None
+
+
+def parse_site(value: object) -> Site:
+    if not isinstance(value, str) or (site := find_site(value)) is None:
+        raise LesionError(
+            f"{quote(value)} is not a site. Write a layer and an activation, as in 6.resid_pre. An SAE reads "
+            f"one of {', '.join(kind.word for kind in KINDS)}, and a transcoder one of {', '.join(Input)}."
+        )
+    return site
