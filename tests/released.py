@@ -6,6 +6,7 @@ from lesion.papers.protocol import Run
 from lesion.papers.run import reproduce
 from lesion.progress import SILENT
 from tests import needles, probes, tiny
+from tests.dictionaries import samples
 
 TEXT = [" ".join(WORDS[3 + (row + 1) * place % 28] for place in range(16)) for row in range(12)]
 
@@ -25,7 +26,20 @@ def retrieval(_):
     return needles.find(ablation="output", trials=16, questions=questions, cache=True, rescue=True)
 
 
+def dictionary(text=samples.HOME, **options):
+    return lesion.train_dictionary(small(), text, tokens=600, epochs=20, length=16, progress=False, **options)
+
+
+def adapt(_):
+    options = {"reference": samples.HOME, "method": "ridge", "tokens": 200, "length": 16, "eval_windows": 8}
+    return lesion.adapt_dictionary(
+        small(), dictionary(site="1.resid_pre"), samples.AWAY, progress=False, **options
+    )
+
+
 MAKERS = {
+    "adapt": adapt,
+    "train-dictionary": lambda _: dictionary(samples.AWAY, init=dictionary(site="1.mlp_in")),
     "backups-checks": checks,
     "prune": lambda _: lesion.prune(small(), TEXT, length=16, windows=8, eval_windows=2, progress=False),
     "retrieval": retrieval,

@@ -48,7 +48,8 @@ def test_signatures():
     assert signature(lesion.load_result) == "(path)"
     assert signature(lesion.Result.save) == "(self, path, *, overwrite=False)"
     assert signature(lesion.find_backups) == (
-        "(model, prompts=None, *, task=None, primary=None, units='heads', ablation='zero', exact=False, "
+        "(model, prompts=None, *, task=None, primary=None, units='heads', dictionary=None, site=None, "
+        "ablation='zero', exact=False, "
         "holdout=0.25, min_gain=1.25, positions='last', top_logits=None, compare=False, known=None, "
         "synergy=None, until_gone=False, text=None, text_column=None, metric=None, chat=False, bos=False, "
         "keep_text=True, seed=0, progress=True)"
@@ -71,8 +72,18 @@ def test_signatures():
     )
     assert signature(lesion.sweep) == (
         "(model, prompts=None, *, task=None, units='heads', ablation=None, denoise=False, at=None, "
-        "keys=None, site=None, layers=None, to=None, freeze_mlps=False, attribution=False, exact=False, "
-        "metric=None, chat=False, bos=False, keep_text=True, seed=0, progress=True)"
+        "keys=None, site=None, dictionary=None, layers=None, to=None, freeze_mlps=False, attribution=False, "
+        "exact=False, metric=None, chat=False, bos=False, keep_text=True, seed=0, progress=True)"
+    )
+    assert signature(lesion.adapt_dictionary) == (
+        "(model, dictionary, text, *, reference=None, site=None, diagnose_only=False, method='auto', "
+        "rank=None, penalty=None, geometry_penalty=None, tokens=2048, text_column=None, group_by=None, "
+        "length=128, eval_windows=32, keep_text=True, seed=0, progress=True)"
+    )
+    assert signature(lesion.train_dictionary) == (
+        "(model, text=None, *, site=None, activation=None, features=None, k=None, tokens=200000, epochs=4, "
+        "learning_rate=0.2, tilt=0.0, init=None, boost=None, text_column=None, group_by=None, length=128, "
+        "eval_windows=16, keep_text=True, seed=0, progress=True)"
     )
     shared = "chat=False, bos=False, seed=0)"
     assert signature(lesion.run) == (
@@ -106,17 +117,23 @@ def test_commands_and_flags():
     running = "--out --overwrite --seed --device --dtype --trust-remote-code --json"
     shared = f"--metric --chat --bos --no-text {running}"
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
-        "backups": "model --task --prompts --primary --units --ablation --exact --holdout --min-gain "
+        "adapt": "model --dictionary --text --reference --site --diagnose-only --method --rank --penalty "
+        f"--geometry-penalty --tokens --text-column --group-by --length --eval-windows --no-text {running}",
+        "train-dictionary": "model --site --text --activation --features --k --tokens --epochs "
+        "--learning-rate --tilt --init --boost --text-column --group-by --length --eval-windows --no-text "
+        f"{running}",
+        "backups": "model --task --prompts --primary --units --dictionary --site --ablation --exact "
+        "--holdout --min-gain "
         f"--positions --top-logits --compare --known --synergy --until-gone --text --text-column {shared}",
         "probe": "model --target --task --prompts --kind --at --layers --group-by --holdout --margin "
         f"--all-sites --no-untrained --routes --factors --threshold {shared}",
         "prune": "model --text --sparsity --compensation --no-baselines --eval-text --text-column --group-by "
         f"--length --windows --eval-windows --no-text {running}",
-        "reproduce": f"name --full --model --text --eval-text --text-column --data --train {running}",
+        "reproduce": f"name --full --model --text --eval-text --shift --text-column --data --train {running}",
         "retrieval": "model --needles --literal --haystack --length --depths --trials --holdout --score "
         f"--ablation --top --max-new-tokens --questions --cache --rescue --chat --bos --no-text {running}",
-        "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --layers --to "
-        f"--freeze-mlps --attribution --exact {shared}",
+        "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --dictionary "
+        f"--layers --to --freeze-mlps --attribution --exact {shared}",
         "inspect": "model --device --dtype --trust-remote-code --json",
     }
 

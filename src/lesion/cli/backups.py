@@ -22,8 +22,10 @@ def backups(
         ),
     ] = None,
     units: Annotated[
-        str, typer.Option(metavar="heads|mlps|neurons", help="The kind of candidate.")
+        str, typer.Option(metavar="heads|mlps|neurons|features", help="The kind of candidate.")
     ] = "heads",
+    dictionary: common.DictionaryPath = None,
+    site: common.DictionarySite = None,
     ablation: common.Ablation = "zero",
     exact: Annotated[
         bool,
@@ -72,7 +74,7 @@ def backups(
     trust_remote_code: common.TrustRemoteCode = False,
     json: common.Json = False,
 ) -> None:
-    """Find the heads, MLPs or neurons that take over when the primaries are removed."""
+    """Find the heads, MLPs, neurons or features that take over when the primaries are removed."""
     from lesion.data import corpus, sources
     from lesion.methods.retrieval.onward import from_retrieval
 
@@ -85,12 +87,13 @@ def backups(
     options.check_min_gain(min_gain)
     lists = {"primary": handed.heads if handed else primary, "known": known, "synergy": synergy}
     asked: dict[str, Any] = {name: ",".join(given) if given else None for name, given in lists.items()}
-    asked |= {"units": units, "positions": positions, "top_logits": top_logits}
-    read_request(**asked)
+    asked |= {"units": units, "positions": positions, "top_logits": top_logits, "site": site}
+    read_request(**asked, dictionary=dictionary)
     asked |= {"primary": folder} if handed else {}
     source = None if prompts is None else sources.read_prompts(prompts)
     ordinary = corpus.read_texts(text, None, text_column, None).get("text")
     common.check_out(out, overwrite, model, table_names(bool(compare or known), bool(synergy), until_gone))
+    asked["dictionary"] = None if dictionary is None else common.open_dictionary(dictionary, site, out)
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.backups.find import find_backups

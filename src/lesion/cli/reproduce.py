@@ -24,6 +24,9 @@ def reproduce(
     ] = None,
     text: common.Text = None,
     eval_text: common.EvalText = None,
+    shift: Annotated[
+        str | None, typer.Option(metavar="PATH", help="For dictionaries: one more kind of shifted text.")
+    ] = None,
     text_column: common.TextColumn = None,
     data: Annotated[
         str | None, typer.Option(metavar="DIR", help="For retrieval: a folder with the paper's benchmarks.")
@@ -40,11 +43,15 @@ def reproduce(
     json: common.Json = False,
 ) -> None:
     """Run a paper's protocol, and check each figure that it reports."""
-    from lesion.data.corpus import read_texts
+    from lesion.data.corpus import read_text, read_texts
 
     options.check_choice("reproduction", name, PAPERS)
     options.check_shared(seed=seed)
-    if name != "pruning" and (text, eval_text, text_column) != (None, None, None):
+    if name not in ("pruning", "dictionaries", "spectrum") and (text, eval_text, text_column) != (
+        None,
+        None,
+        None,
+    ):
         raise LesionError(
             f"The {name} protocol uses no text. Leave out --text, --eval-text and --text-column."
         )
@@ -52,7 +59,10 @@ def reproduce(
         raise LesionError(f"The {name} protocol uses no --data. Leave it out.")
     if train and name != "digits":
         raise LesionError(f"The {name} protocol trains nothing. Leave out --train.")
+    if shift is not None and name != "dictionaries":
+        raise LesionError(f"The {name} protocol uses no --shift. Leave it out.")
     corpora = read_texts(text, eval_text, text_column, None)
+    corpora |= {} if shift is None else {"shift": read_text(shift, text_column)}
     common.check_out(out, overwrite, model, ["claims", "measurements"])
 
     from lesion.papers.protocol import Run

@@ -14,7 +14,7 @@ def sweep(
     task: common.Task = None,
     prompts: common.Prompts = None,
     units: Annotated[
-        str, typer.Option(metavar="KIND", help="heads, mlps, neurons, residual or routes.")
+        str, typer.Option(metavar="KIND", help="heads, mlps, neurons, features, residual or routes.")
     ] = "heads",
     ablation: Annotated[
         str | None,
@@ -42,9 +42,11 @@ def sweep(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="For the residual: resid_pre (the default), resid_mid, resid_post, attn_out or mlp_out.",
+            help="For the residual: resid_pre (the default), resid_mid, resid_post, attn_out or mlp_out. "
+            "For features: the dictionary's, such as 6.resid_pre, if its file does not say.",
         ),
     ] = None,
+    dictionary: common.DictionaryPath = None,
     layers: common.Layers = None,
     to: Annotated[
         list[str] | None,
@@ -62,7 +64,8 @@ def sweep(
     exact: Annotated[
         bool,
         typer.Option(
-            "--exact", help="Measure every neuron or route, instead of screening and verifying the leaders."
+            "--exact",
+            help="Measure every neuron, feature or route, instead of screening and verifying the leaders.",
         ),
     ] = False,
     metric: common.MetricName = None,
@@ -87,9 +90,10 @@ def sweep(
     # Whatever can be checked without the model is checked before it is downloaded.
     sources.check_choice(prompts, task)
     options.check_shared(seed=seed, metric=metric)
-    read_request(**asked)
+    read_request(**asked, dictionary=dictionary)
     source = None if prompts is None else sources.read_prompts(prompts)
     common.check_out(out, overwrite, model, ["scores", "screen", "prompts"])
+    asked["dictionary"] = None if dictionary is None else common.open_dictionary(dictionary, site, out)
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.sweep import run

@@ -40,6 +40,11 @@ class Opened:
     """The user's site, if the file names none."""
 
     @property
+    def provenance(self) -> dict[str, list[str]]:
+        """A result records the folders that it must not replace."""
+        return {"folders": [self.folder] if self.folder else []}
+
+    @property
     def name(self) -> str:
         """For messages."""
         return f"The dictionary {quote(self.path, 200)}" if self.path else "The dictionary"

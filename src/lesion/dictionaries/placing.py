@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lesion import sites
 from lesion.data.examples import Tokens
@@ -18,8 +18,8 @@ from lesion.errors import LesionError
 from lesion.sites import Input, Site
 from lesion.targets import Point
 
-# With more unexplained variance than this, other sites are tried.
-_POOR = 0.5
+POOR = 0.5
+"""With more unexplained variance than this, other sites are tried."""
 # Another site is named if it leaves at most this share of the error.
 _BETTER = 0.7
 _SCANNED_TOKENS = 256
@@ -30,9 +30,11 @@ class Placed:
     dictionary: Dictionary
     """On the model's device, with its centring decided."""
     site: Site
-    centring: dict[str, float] | None
+    fvu: float
+    """On the text that it was placed with."""
+    centring: dict[str, float] | None = None
     """The unexplained variance on plain and on centred activations, where both were tried."""
-    warnings: list[str]
+    warnings: list[str] = field(default_factory=list)
 
     def describe(self) -> dict[str, object]:
         """What a result records."""
@@ -78,7 +80,7 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
         raise LesionError(
             f"The activations at {site} do not vary on this text, or the reconstruction overflows."
         )
-    if error > _POOR or opened.site_given:
+    if error > POOR or opened.site_given:
         errors = _scan(runner, own, site, windows[: math.ceil(_SCANNED_TOKENS / len(windows[0]))])
         best = min(errors, key=errors.__getitem__)
         if errors[best] < _BETTER * min(errors[site], 1):
@@ -94,7 +96,7 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
                 f"{opened.name} does worse than the mean activation (unexplained variance {error:.3g}), and "
                 "no other site fits it. It may be for another model, or for scaled activations."
             )
-    return Placed(own, site, centring, warnings)
+    return Placed(own, site, error, centring, warnings)
 
 
 def _fvu(dictionary: Dictionary, pair: Pair) -> float:

@@ -101,14 +101,12 @@ def _ignores_mean(model: Model, norm: nn.Module) -> bool:
 def read_sites(
     runner: Runner, sites: Sequence[Site], windows: Sequence[Tokens], progress: Progress = SILENT
 ) -> Iterator[list[Pair]]:
-    """A pair for each site, block by block. Rows follow the windows, less each one's first token.
-
-    The windows are equally long.
-    """
+    """A pair for each site, block by block. Rows follow the windows, less each one's first token."""
     model, sources = runner.model, [source_of(runner.model, site) for site in sites]
     points = {*(site.point for site in sites), *(source.point for source in sources)}
     examples = [Example(row, window) for row, window in enumerate(windows)]
-    step = len(split_blocks(runner, examples[:1] * min(len(examples), 1024), kept=points)[0])
+    longest = max(examples, key=lambda example: example.length)
+    step = len(split_blocks(runner, [longest] * min(len(examples), 1024), kept=points)[0])
     starts = range(0, len(examples), step)
     for start in progress.track(starts, len(starts)):
         release_memory()

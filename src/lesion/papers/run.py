@@ -22,7 +22,9 @@ def reproduce(name: str, run: Run) -> Result:
     )
     if tried := int((ours != NOT_RUN).sum()):
         finding += f" Of lesion's own further checks, {(ours == REPRODUCED).sum()} of {tried} passed."
-    texts = {role: run.texts[role].path if role in run.texts else None for role in ("text", "eval_text")}
+    texts = {
+        role: run.texts[role].path if role in run.texts else None for role in ("text", "eval_text", "shift")
+    }
     inputs = {role: corpus.digest for role, corpus in run.texts.items()}
     return Result(
         kind="reproduce",

@@ -32,9 +32,9 @@ def figures(result: Result) -> dict[str, Figure]:
 
 
 def _layers(result: Result) -> Figure:
-    """For MLPs and neurons. Only the extremes of each layer's neurons are drawn."""
-    scores = result.tables["scores"]
-    scores = scores.assign(layer=scores["unit"].str.extract(r"L(\d+)", expand=False).astype(int))
+    """For MLPs, neurons and features. Only the extremes of each layer are drawn."""
+    scores, units = result.tables["scores"], result.settings["units"]
+    scores = scores.assign(layer=scores["unit"].str.extract(r"L(\d+)", expand=False).fillna("0").astype(int))
     figure = Figure(figsize=(WIDTH, 3.2))
     for axes, name in zip(figure.subplots(1, 2), ("gain", "growth"), strict=True):
         ranks = scores.groupby("layer")[name]
@@ -43,18 +43,18 @@ def _layers(result: Result) -> Figure:
             | (ranks.rank(method="first", ascending=False) <= 40)
             | scores["backup"]
         ]
-        spread = 0.5 * (rows["rank"] * 0.618 % 1 - 0.5) * (result.settings["units"] == "neurons")
+        spread = 0.5 * (rows["rank"] * 0.618 % 1 - 0.5) * (units != "mlps")
         axes.scatter(
-            rows["layer"] + spread,
+            rows["unit"].str[1:].astype(int) if units == "features" else rows["layer"] + spread,
             rows[name],
             np.where(rows["backup"], 24, 10),
             np.where(rows["backup"], ACCENT, MUTED),
             linewidths=0,
         )
         axes.axhline(1 if name == "gain" else 0, color=MUTED, linewidth=0.8)
-        axes.set(
-            title=name.capitalize(), xlabel="Layer", xlim=(-0.6, result.provenance["model"]["n_layers"] - 0.4)
-        )
+        axes.set(title=name.capitalize(), xlabel="Feature")
+        if units != "features":
+            axes.set(xlabel="Layer", xlim=(-0.6, result.provenance["model"]["n_layers"] - 0.4))
         axes.xaxis.set_major_locator(MaxNLocator(12, integer=True))
     return figure
 

@@ -76,13 +76,15 @@ def _layout(result: Result) -> tuple[pd.DataFrame, _Axis, _Axis, dict[str, pd.Da
         if len(places.values) == 1:
             return scores, places, by_layer, {"": scores}
         return scores, by_layer, places, {"": scores}
-    step = math.ceil((scores["number"].max() + 1) / _NEURON_COLUMNS) if units == "neurons" else 1
+    step = (
+        math.ceil((scores["number"].max() + 1) / _NEURON_COLUMNS) if units in ("neurons", "features") else 1
+    )
     # Rows are ranked, so each bin keeps its largest neuron.
     scores = scores.assign(number=scores["number"] // step * step).drop_duplicates(
         ["layer", "number", "position"]
     )
-    numbers = sorted(set(scores["number"]))
-    title = "Head" if units == "heads" else "Neuron" if step == 1 else f"Neuron (the largest of each {step})"
+    numbers = list(range(0, scores["number"].max() + 1, step))
+    title = units[:-1].capitalize() + f" (the largest of each {step})" * (step > 1)
     panels = {
         "" if place == "all" else f"At {label}": scores[scores["position"] == place]
         for place, label in zip(places.values, places.labels or (), strict=True)

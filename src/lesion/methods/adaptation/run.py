@@ -167,8 +167,7 @@ def adapt_dictionary(
         settings={"dictionary": opened.path, "text": corpus.path, "reference": ordinary and ordinary.path}
         | {"site": opened.site_given, **asdict(request)}
         | {"text_column": text_column, "group_by": group_by, "keep_text": bool(keep_text)},
-        provenance=provenance(model.describe(), inputs, seed)
-        | {"folders": list(filter(None, [opened.folder]))},
+        provenance=provenance(model.describe(), inputs, seed) | opened.provenance,
         warnings=[
             *dict.fromkeys(warning for own in corpora.values() for warning in own.warnings),
             *placed.warnings,

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lesion.data.examples import Example, Metric
-from lesion.engine import gates, sweep
-from lesion.engine.edits import Edits, Replacement, ablate
+from lesion.engine import activity, gates, sweep
+from lesion.engine.edits import INTACT, Edits, Replacement, ablate
 from lesion.engine.runner import Runner
 from lesion.engine.work import Measurements, Trial
 from lesion.methods.study import check_finite
@@ -44,10 +45,18 @@ class Case:
 
     @cached_property
     def candidates(self) -> list[Target]:
-        """Every unit of the kind, except the primaries and what holds one or lies inside one."""
-        primary = set(self.primary)
+        """Every unit of the kind, except the primaries and what holds one or lies inside one.
+
+        Features must fire on the searched prompts. Most never do, and would make the controls too easy.
+        """
+        primary, units = set(self.primary), self.runner.model.units(self.kind)
+        if self.kind is Kind.FEATURES:
+            live = activity.live_features(
+                self.runner, self.searched, list({INTACT, self.without(self.primary)})
+            )
+            units = list(compress(units, live))
         shared = {unit.layer for unit in primary if {unit.kind, self.kind} == {Kind.MLP_OUT, Kind.NEURONS}}
-        return [u for u in self.runner.model.units(self.kind) if u not in primary and u.layer not in shared]
+        return [u for u in units if u not in primary and u.layer not in shared]
 
     @property
     def is_candidate(self) -> NDArray[np.bool_]:

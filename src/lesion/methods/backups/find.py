@@ -9,6 +9,7 @@ from lesion.data.corpus import Corpus, TextLike, read_texts
 from lesion.data.examples import Scorer
 from lesion.data.sources import PromptSet, PromptsLike
 from lesion.data.windows import windows
+from lesion.dictionaries.files import DictionaryLike, Opened
 from lesion.engine import gradients
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
@@ -25,13 +26,14 @@ from lesion.methods.backups.removal import remove_behaviour
 from lesion.methods.backups.request import FOUND, MOST_IN_SYNERGY, Request, read_request
 from lesion.methods.backups.search import Search
 from lesion.methods.backups.synergy import measure_synergy
+from lesion.methods.features import attach
 from lesion.methods.part import Part
 from lesion.methods.retrieval.onward import from_retrieval
 from lesion.methods.study import prepare
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
-from lesion.targets import Target
+from lesion.targets import Kind, Target
 from lesion.units import HeadLike
 
 Units = str | Iterable[HeadLike]
@@ -43,7 +45,9 @@ def find_backups(
     *,
     task: str | None = None,
     primary: Units | Result | os.PathLike[str] | None = None,
-    units: Literal["heads", "mlps", "neurons"] = "heads",
+    units: Literal["heads", "mlps", "neurons", "features"] = "heads",
+    dictionary: DictionaryLike | Opened | None = None,
+    site: str | None = None,
     ablation: Literal["zero", "mean", "resample"] = "zero",
     exact: bool = False,
     holdout: float = 0.25,
@@ -63,7 +67,7 @@ def find_backups(
     seed: int = 0,
     progress: bool = True,
 ) -> Result:
-    """Find the heads, MLPs or neurons that take over when the primaries are removed.
+    """Find the heads, MLPs, neurons or features that take over when the primaries are removed.
 
     Each candidate is ablated twice, in the intact model and without the primaries, and scored by how
     far the next-token distribution moves. A backup moves it more the second time. The score has no
@@ -79,6 +83,9 @@ def find_backups(
             the candidates' kind that write the answer most directly. Or a retrieval result or its folder,
             for its heads and, unless others are given, its trials.
         units: The kind of candidate.
+        dictionary: An SAE or a transcoder, as `lesion.adapt_dictionary` takes it, whose features may then be
+            candidates or primaries (`F1234`). Its error is kept.
+        site: The dictionary's, such as `6.resid_pre`, if its file does not say.
         ablation: What replaces a unit's output: zeros, its mean, or its value on another prompt.
         exact: Measure every candidate, instead of screening with gradients and verifying the leaders.
         holdout: The share of prompts kept for the causal checks. 0 skips them.
@@ -113,15 +120,24 @@ def find_backups(
                 )
             prompts, chat, bos = handed.prompts, handed.chat, handed.bos
     request = read_request(
-        units=units, primary=primary, known=known, synergy=synergy, positions=positions, top_logits=top_logits
+        units=units,
+        primary=primary,
+        known=known,
+        synergy=synergy,
+        positions=positions,
+        top_logits=top_logits,
+        dictionary=dictionary,
+        site=site,
     )
-    for unit in (*request.named, *(Target(*point) for point in model.points(request.kind))):
-        model.check_target(unit)
     seed, compare = int(seed), bool(compare or request.known)
     corpus = read_texts(text, None, text_column, None).get("text")
     study = prepare(
         model, prompts, task, ablation=ablation, holdout=holdout, bos=bos, seed=seed, chat=chat, metric=metric
     )
+    attached = attach(model, dictionary, site, study.search)
+    model, request = attached.model, request.mapped(attached.model.placed)
+    for unit in (*request.named, *(Target(*point) for point in model.points(request.kind))):
+        model.check_target(unit)
     length, encoder = min(LENGTH, model.max_tokens or LENGTH), replace(study.encoder, chat=False)
     ordinary = None if corpus is None else windows(corpus, encoder, length, 2 * WINDOWS)
 
@@ -158,12 +174,12 @@ def find_backups(
             part |= remove_behaviour(search, collateral, exact=exact, min_gain=min_gain)
 
     about_model, summary = model.describe(), part.summary | {"primary_proposed": request.primary is None}
-    inputs = {"prompts": study.source.digest} | ({"text": corpus.digest} if corpus else {})
+    inputs = {"prompts": study.source.digest} | ({"text": corpus.digest} if corpus else {}) | attached.inputs
     if handed and handed.prompts:
         inputs = {"retrieval": inputs.pop("prompts")} | inputs
     return Result(
         kind="backups",
-        summary={"finding": finding.describe(summary, case.noun)} | summary,
+        summary={"finding": finding.describe(summary, case.noun)} | summary | attached.summary,
         settings=study.settings(task, metric)
         | {
             "primary": _names(request.primary),
@@ -182,11 +198,13 @@ def find_backups(
             "text_column": text_column,
             "keep_text": bool(keep_text),
             "seed": seed,
-        },
-        provenance=provenance(about_model, inputs, seed),
+        }
+        | attached.settings,
+        provenance=provenance(about_model, inputs, seed) | attached.provenance,
         warnings=[
             *study.cautions(summary["accuracy_clean"]),
             *(corpus.warnings if corpus else ()),
+            *attached.warnings,
             *(handed.cautions(about_model) if handed else ()),
             *finding.cautions(summary, part.tables, about_model["dtype"], case.noun),
             *part.warnings,
@@ -201,10 +219,13 @@ def _names(units: list[Target] | None) -> list[str] | None:
 
 
 def _check_candidates(case: Case, request: Request) -> None:
+    if case.kind is Kind.FEATURES and not case.candidates:
+        raise LesionError("No other feature of the dictionary fires on these prompts. Check its site.")
     if not case.candidates:
         raise LesionError(f"Every {case.noun} is a primary, so none is left to be a backup.")
     if request.known is not None:
         if taken := sorted(map(str, set(request.known) - set(case.candidates))):
-            raise LesionError(f"The known backup {taken[0]} is removed as a primary, so it cannot be ranked.")
+            cause = "is removed as a primary" + " or never fires" * (case.kind is Kind.FEATURES)
+            raise LesionError(f"The known backup {taken[0]} {cause}, so it cannot be ranked.")
         if len(request.known) == len(case.candidates):
             raise LesionError("Every candidate is a known backup, so there is nothing to rank them above.")

@@ -102,8 +102,8 @@ def cautions(
         )
     scores = tables["scores"]
     large = scores["exact"] & (scores["ratio"] > 3) & (scores["growth"] > summary["energy_floor"])
-    if noun == "neuron" and len(summary["backups"]) == MOST_NEURONS:
-        yield f"No more than {MOST_NEURONS} neurons are named, and others may take over. Try --units mlps."
+    if noun in ("neuron", "feature") and len(summary["backups"]) == MOST_NEURONS:
+        yield f"No more than {MOST_NEURONS} {noun}s are named, and others may take over. Try --units mlps."
     elif near := scores["unit"][large & ~scores["backup"]].tolist():
         yield (
             f"The mean energy of {join(near[:8])} more than tripled, yet did not pass the test for a backup. "

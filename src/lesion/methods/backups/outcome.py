@@ -13,8 +13,9 @@ from lesion.methods.backups.scoring import Gains, score_columns
 from lesion.methods.backups.search import Search, summarise_agreement
 from lesion.methods.part import Part
 from lesion.methods.study import Study, check_finite
+from lesion.targets import SCALARS
 
-# The per-prompt energies of this many leading neurons are kept.
+# The per-prompt energies of this many leading neurons or features are kept.
 _KEPT = 2048
 
 
@@ -52,7 +53,7 @@ def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Pa
 
 
 def arrays(search: Search, gains: Gains, units: str) -> dict[str, NDArray[Any]]:
-    order = gains.order[:_KEPT] if units == "neurons" else gains.order
+    order = gains.order[:_KEPT] if search.case.kind in SCALARS else gains.order
     return {
         "single": search.energies[0, order],
         "conditional": search.energies[1, order],

@@ -1,6 +1,7 @@
 """The options of a backup search, checked before any model is needed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from lesion.data.examples import Reading
 from lesion.errors import LesionError
@@ -24,9 +25,23 @@ class Request:
     def named(self) -> list[Target]:
         return [*(self.primary or ()), *(self.known or ()), *(self.synergy or ())]
 
+    def mapped(self, change: Callable[[Target], Target]) -> "Request":
+        primary, known, synergy = (
+            own and list(map(change, own)) for own in (self.primary, self.known, self.synergy)
+        )
+        return replace(self, primary=primary, known=known, synergy=synergy)
+
 
 def read_request(
-    *, units: str, primary: object, known: object, synergy: object, positions: str, top_logits: int | None
+    *,
+    units: str,
+    primary: object,
+    known: object,
+    synergy: object,
+    positions: str,
+    top_logits: int | None,
+    dictionary: object,
+    site: object,
 ) -> Request:
     options.check_choice("kind of unit", units, list(UNITS))
     options.check_choice("choice of positions", positions, ("last", "earlier", "all"))
@@ -46,6 +61,13 @@ def read_request(
         )
     if len(request.synergy or ()) > MOST_IN_SYNERGY:
         raise LesionError(f"Synergy measures every pair, so it takes at most {MOST_IN_SYNERGY} units.")
+    features = Kind.FEATURES in (request.kind, *(unit.kind for unit in request.named))
+    if features and dictionary is None:
+        raise LesionError("Features belong to a dictionary. Give it with --dictionary.")
+    if not features and (dictionary is not None or site is not None):
+        raise LesionError(
+            "--dictionary and --site need --units features, or a feature such as F1234 as a primary."
+        )
     return request
 
 

@@ -15,14 +15,14 @@ from lesion.methods.backups.scoring import FLOOR_SHARE, ROUNDING, Gains, score_g
 from lesion.methods.study import check_finite
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.seeds import stream
-from lesion.targets import Kind, Target
+from lesion.targets import SCALARS, Kind, Target
 
 # The top of the final ranking is exact to this depth. The first round takes a few more, to save a round.
 _LEADERS = 16
 _SPARE = 2
 _BY_GROWTH = 4
 _SPOT_CHECKS = 4
-# Hundreds of neurons can pass the test together. No more than this many are named.
+# Hundreds of neurons or features can pass the test together. No more than this many are named.
 MOST_NEURONS = 32
 # Prompts × draws of the screen. Few prompts get more draws each, up to 8, to keep the noise down.
 _SAMPLES = 128
@@ -52,7 +52,7 @@ class Search:
     def gains(self) -> Gains:
         single, conditional = self.energies
         # A neuron writes one direction where a head writes many, so its floor is that much lower.
-        width = self.case.runner.model.anatomy.head_width if self.case.kind is Kind.NEURONS else 1
+        width = self.case.runner.model.anatomy.head_width if self.case.kind in SCALARS else 1
         share = FLOOR_SHARE / width
         return score_gains(single, conditional, self.primary_energy, self._min_gain, self.bootstrap, share)
 
@@ -99,7 +99,7 @@ class Search:
 
     def _passing(self, gains: Gains) -> list[int]:
         indices: list[int] = gains.order[gains.clears[gains.order]].tolist()
-        return indices[:MOST_NEURONS] if self.case.kind is Kind.NEURONS else indices
+        return indices[:MOST_NEURONS] if self.case.kind in SCALARS else indices
 
     def _unverified(self, depth: int) -> list[int]:
         gains = self.gains()

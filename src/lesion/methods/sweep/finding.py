@@ -10,7 +10,14 @@ from lesion.methods.sweep.effects import LEADERS
 from lesion.methods.sweep.request import Request
 from lesion.units import join
 
-_NOUNS = {"heads": "head", "mlps": "MLP", "neurons": "neuron", "residual": "residual site", "routes": "route"}
+_NOUNS = {
+    "heads": "head",
+    "mlps": "MLP",
+    "neurons": "neuron",
+    "features": "firing feature",
+    "residual": "residual site",
+    "routes": "route",
+}
 
 
 def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request) -> str:
@@ -38,7 +45,7 @@ def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request) ->
 
 def _action(summary: dict[str, Any], request: Request) -> str:
     count, noun = summary["n_units"], _NOUNS[request.units]
-    if request.units in ("heads", "mlps", "neurons") and len(summary["axes"]["at"]) > 1:
+    if request.units in ("heads", "mlps", "neurons", "features") and len(summary["axes"]["at"]) > 1:
         noun += "–position pair"
     done = {"zero": "cut" if request.units == "routes" else "zeroed", "mean": "replaced by its mean"}
     text = (

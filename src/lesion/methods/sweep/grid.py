@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lesion.data.examples import Example
-from lesion.engine.edits import CLEAN, Edit, Edits, From, Replacement, ablate
-from lesion.engine.model import Model
+from lesion.engine.activity import live_features
+from lesion.engine.edits import CLEAN, INTACT, Edit, Edits, From, Replacement, ablate
 from lesion.engine.passes import frozen_heads
+from lesion.engine.runner import Runner
 from lesion.errors import LesionError
 from lesion.methods.study import Study
 from lesion.methods.sweep.request import Request
-from lesion.targets import Kind, Place, Point, Target
+from lesion.targets import SCALARS, Kind, Place, Point, Target
 
 MAX_UNITS = 1_000_000
 
@@ -26,8 +27,9 @@ class Grid:
     """Each unit's place in a flattened [points, places, parts or keys] array."""
 
 
-def lay_out(model: Model, request: Request, study: Study) -> Grid:
-    examples, layers = study.search, request.layers or range(model.n_layers)
+def lay_out(runner: Runner, request: Request, study: Study) -> Grid:
+    model, examples = runner.model, study.search
+    layers = request.layers or [point.layer for point in model.points(request.kind)]
     for target in (*(Target(layer, request.kind) for layer in layers), *(request.receivers or ())):
         model.check_target(target)
         study.check_target(target)
@@ -46,24 +48,30 @@ def lay_out(model: Model, request: Request, study: Study) -> Grid:
         study.check_target(Target(layers[0], request.kind, at=place))
     points = [Point(layer, request.kind) for layer in layers]
     parts: Sequence[int | None] = [None]
-    if request.kind in (Kind.HEADS, Kind.NEURONS):
+    if request.kind in (Kind.HEADS, *SCALARS):
         if len(sizes := {model.anatomy.shape(point)[0] for point in points}) > 1:
             raise LesionError("The layers differ in their number of neurons. Pick like ones with --layers.")
         parts = range(sizes.pop())
-    if (size := len(points) * len(places) * len(keys) * len(parts)) > MAX_UNITS:
+    # Editing a feature that never fires changes nothing.
+    features = request.kind is Kind.FEATURES
+    if not any(
+        live := live_features(runner, examples, [INTACT]).tolist() if features else [True] * len(parts)
+    ):
+        raise LesionError("None of the dictionary's features fires on these prompts. Check its site.")
+    if (size := len(points) * len(places) * len(keys) * sum(live)) > MAX_UNITS:
         raise LesionError(
             f"That sweep has {size:,} units, and the limit is {MAX_UNITS:,}. Narrow it with --at or --layers."
         )
 
     exists = [[not routes or any(e.attends(at, key) for e in examples) for key in keys] for at in places]
     everything = (
-        (Target(*point, part, at, key), exists[row][column])
+        Target(*point, part, at, key) if exists[row][column] and fires else None
         for point in points
         for row, at in enumerate(places)
         for column, key in enumerate(keys)
-        for part in parts
+        for part, fires in zip(parts, live, strict=True)
     )
-    chosen = [(cell, unit) for cell, (unit, real) in enumerate(everything) if real]
+    chosen = [(cell, unit) for cell, unit in enumerate(everything) if unit]
     if not chosen:
         raise LesionError("There are no such routes: the keys of --keys come after the queries of --at.")
     return Grid(points, places, keys, [unit for _, unit in chosen], [cell for cell, _ in chosen])

@@ -12,6 +12,7 @@ UNITS = {
     "heads": Kind.HEADS,
     "mlps": Kind.MLP_OUT,
     "neurons": Kind.NEURONS,
+    "features": Kind.FEATURES,
     "residual": Kind.RESID_PRE,
     "routes": Kind.ROUTE,
 }
@@ -67,17 +68,25 @@ def read_request(
     freeze_mlps: bool,
     attribution: bool,
     exact: bool,
+    dictionary: object,
 ) -> Request:
     """Raises `LesionError` for a bad value, and for an option that would be ignored."""
     options.check_choice("kind of unit", units, list(UNITS))
     ablation = ("resample" if denoise else "zero") if ablation is None else ablation
     options.check_choice("ablation", ablation, options.ABLATIONS)
-    if site is not None:
+    features = units == "features"
+    if site is not None and not features:
         options.check_choice("site", site, [kind.word for kind in SITES])
     edits = denoise or ablation != "zero" or any(x is not None for x in (at, layers, to))
     for wrong, message in (
         (denoise and ablation != "resample", f"--denoise patches, so it cannot take --ablation {ablation}"),
-        (site is not None and units != "residual", "--site needs --units residual"),
+        (features and dictionary is None, "--units features needs --dictionary"),
+        (dictionary is not None and not features, "--dictionary needs --units features"),
+        (features and layers is not None, "A dictionary is in one layer, so leave out --layers"),
+        (
+            site is not None and units != "residual" and not features,
+            "--site needs --units residual or features",
+        ),
         (keys is not None and units != "routes", "--keys needs --units routes"),
         (to is not None and units not in ("heads", "mlps"), "--to needs --units heads or mlps"),
         (freeze_mlps and to is None, "--freeze-mlps needs --to"),
@@ -93,7 +102,7 @@ def read_request(
         at = "each" if units in ("residual", "routes") else "all"
     return Request(
         units=units,
-        kind=UNITS[units] if site is None else Kind[site.upper()],
+        kind=UNITS[units] if site is None or features else Kind[site.upper()],
         ablation=ablation,
         denoise=bool(denoise),
         at=_places(at),

@@ -9,6 +9,7 @@ import numpy as np
 from lesion.data import spans
 from lesion.data.examples import Example, Metric, Scorer
 from lesion.data.sources import PromptSet, PromptsLike
+from lesion.dictionaries.files import DictionaryLike, Opened
 from lesion.engine import attribution as direct
 from lesion.engine import screen
 from lesion.engine import sweep as engine
@@ -19,6 +20,7 @@ from lesion.engine.runner import Runner, running
 from lesion.engine.work import Trial
 from lesion.errors import LesionError
 from lesion.methods import options
+from lesion.methods.features import attach
 from lesion.methods.study import Study, check_finite, prepare
 from lesion.methods.sweep import finding
 from lesion.methods.sweep.effects import Effects, summarise_agreement
@@ -29,7 +31,7 @@ from lesion.results.provenance import provenance
 from lesion.results.result import Result
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.moments import Moments
-from lesion.targets import Kind, Target, parse_target, spell_place
+from lesion.targets import SCALARS, Kind, Target, parse_target, spell_place
 
 # Measuring this many units costs about as much as a sweep of heads, so they need no screen.
 _FEW_UNITS = 256
@@ -40,12 +42,13 @@ def sweep(
     prompts: PromptsLike | PromptSet | None = None,
     *,
     task: str | None = None,
-    units: Literal["heads", "mlps", "neurons", "residual", "routes"] = "heads",
+    units: Literal["heads", "mlps", "neurons", "features", "residual", "routes"] = "heads",
     ablation: Literal["zero", "mean", "resample"] | None = None,
     denoise: bool = False,
     at: PlacesLike | None = None,
     keys: PlacesLike | None = None,
     site: str | None = None,
+    dictionary: DictionaryLike | Opened | None = None,
     layers: int | str | Iterable[int] | None = None,
     to: str | Iterable[str] | None = None,
     freeze_mlps: bool = False,
@@ -74,11 +77,14 @@ def sweep(
             position in turn. The default is `each` for the residual and for routes' queries, else `all`.
         keys: Likewise, the keys of routes. The default is `each`.
         site: For the residual: `resid_pre` (the default), `resid_mid`, `resid_post`, `attn_out` or `mlp_out`.
+            For features: the dictionary's site, such as `6.resid_pre`, if its file does not say.
+        dictionary: For features: an SAE or a transcoder, as `lesion.adapt_dictionary` takes it. Its error is
+            kept, and features that never fire on the prompts are left out.
         layers: Only these, such as `[3, 4]` or `"0-5"`.
         to: Patch only the path to `logits`, or to receivers such as `["L9H9.q", "L9H6.q"]`.
         freeze_mlps: Keep that path out of the MLPs too.
         attribution: Edit nothing, and split the logit into what each head and MLP wrote to it.
-        exact: Measure every neuron or route, instead of screening with gradients and verifying the leaders.
+        exact: Measure every neuron, feature or route, instead of screening and verifying the leaders.
         metric: `logit_difference`, `log_probability`, `kl`, or a function from [B, vocabulary] next-token
             logits and their [B] rows of the input to [B] values, all torch tensors. By default the
             answers decide.
@@ -105,6 +111,7 @@ def sweep(
         freeze_mlps=freeze_mlps,
         attribution=attribution,
         exact=exact,
+        dictionary=dictionary,
     )
     seed, shown = int(seed), Progress(shown=progress)
     study = prepare(
@@ -126,9 +133,10 @@ def sweep(
     running_study = replace(study, search=examples)
     if attribution:
         _check_attribution(model, study)
-    grid = None if attribution else lay_out(model, request, running_study)
+    attached = attach(model, dictionary, site, study.search)
 
-    with running(model) as runner:
+    with running(attached.model) as runner:
+        grid = None if attribution else lay_out(runner, request, running_study)
         # Nudging the last bit of the embeddings shows how far rounding alone moves the metric.
         intact = [
             engine.measure(runner, own, [Trial(INTACT), Trial(nudge(model.dtype))][: 1 + (own is examples)])
@@ -184,13 +192,16 @@ def sweep(
     about_model = model.describe()
     return Result(
         kind="sweep",
-        summary={"finding": finding.describe(summary, scores, request)} | summary,
+        summary={"finding": finding.describe(summary, scores, request)} | summary | attached.summary,
         settings=study.settings(task, metric)
         | request.settings()
+        | attached.settings
         | {"keep_text": bool(keep_text), "seed": seed},
-        provenance=provenance(about_model, {"prompts": study.source.digest}, seed),
+        provenance=provenance(about_model, {"prompts": study.source.digest} | attached.inputs, seed)
+        | attached.provenance,
         warnings=[
             *study.cautions(summary["accuracy_clean"]),
+            *attached.warnings,
             *finding.cautions(summary, tables, about_model["dtype"]),
             *(_attribution_cautions(examples, effects, logits) if logits is not None else ()),
         ],
@@ -220,7 +231,7 @@ def _measure(
         return np.subtract(values[:-1], values[-1:])
 
     effects = Effects(len(grid.units))
-    if request.exact or request.kind not in (Kind.NEURONS, Kind.ROUTE) or effects.size <= _FEW_UNITS:
+    if request.exact or request.kind not in (*SCALARS, Kind.ROUTE) or effects.size <= _FEW_UNITS:
         effects.measure(list(range(effects.size)), measure)
         return effects
     estimates, stage = Moments(effects.size), progress.at(f"Screening {effects.size:,} units with gradients")

@@ -148,7 +148,7 @@ def train_dictionary(
         "fvu_training": float(history["fvu"].iloc[-1]),
         "active": float(rates.sum()),
         "silent": float((rates == 0).mean()),
-        "dictionary": placing.Placed(trained, where, None, []).describe(),
+        "dictionary": placing.Placed(trained, where, rows[0]["fvu"]).describe(),
         "text": "sampled" if corpus is None else "given",
         "n_tokens": total,
         "n_steps": trainer.steps,
@@ -166,7 +166,7 @@ def train_dictionary(
         summary={"finding": _describe(summary, lesson)} | summary,
         settings=settings | {"text_column": text_column, "group_by": group_by, "keep_text": bool(keep_text)},
         provenance=provenance(about_model, ({"text": corpus.digest} if corpus else {}) | sources, seed)
-        | {"folders": [own.folder for own in given.values() if own.folder]},
+        | (earlier.provenance if earlier else {}),
         warnings=[
             *(corpus.warnings if corpus else ()),
             *(placed.warnings if placed else ()),

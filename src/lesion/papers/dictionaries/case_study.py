@@ -1,0 +1,33 @@
+"""Do the features that fire before a nationality or a first name write towards that class?"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lesion.data.tokens import Encoder
+from lesion.dictionaries.codes import Decoder, encode
+from lesion.dictionaries.placing import Placed
+from lesion.engine.runner import Runner
+from lesion.engine.site_values import direct_logits, read_site
+from lesion.papers.dictionaries.texts import CLASSES, class_prompts
+from lesion.papers.protocol import Run
+from lesion.stats.bootstrap import Bootstrap
+
+
+def measure_classes(
+    run: Run, runner: Runner, encoder: Encoder, placed: Placed, kind: str, decoders: Mapping[str, Decoder]
+) -> None:
+    """The attribution is the class's mean logit, less all tokens', for the features' summed direction."""
+    for name, words in CLASSES.items():
+        members = [encoder.raw(f" {word}")[0] for word in words.split()]
+        prompts = [encoder.prefix + tuple(encoder.raw(text)) for text in class_prompts(name, run.seed)]
+        lasts = np.cumsum([len(prompt) - 1 for prompt in prompts]) - 1
+        codes = encode(placed.dictionary, *read_site(runner, placed.site, prompts)).codes[lasts]
+        bootstrap, scores = Bootstrap(range(len(prompts)), run.seed), {}
+        for method, decoder in decoders.items():
+            logits = direct_logits(runner.model, placed.site.point, codes @ decoder.directions)
+            scores[method] = (logits[:, members].mean(1) - logits.mean(1)).astype(np.float64)
+            run.log.add(f"{kind} {name} {method}", run.seed, *bootstrap.summarise(scores[method]))
+        run.log.add(
+            f"{kind} {name} GAE over fixed", run.seed, *bootstrap.summarise(scores["GAE"] - scores["fixed"])
+        )

@@ -1,0 +1,93 @@
+"""Shifted text that needs no download."""
+
+import sysconfig
+from pathlib import Path
+
+from lesion.data.corpus import Corpus, Document
+from lesion.stats.seeds import stream
+
+CLASSES = {
+    "nationalities": "American British French German Italian Spanish Russian Chinese Japanese Canadian Dutch "
+    "Irish",
+    "first names": "Henry John Mary William James Elizabeth George Thomas Anna Robert Charles Margaret",
+}
+_LEADS = {"nationalities": "By nationality, that person was", "first names": "That person's first name was"}
+_FILLERS = {
+    "person": "Isaac Newton,Cleopatra,Mozart,Marie Curie,Napoleon,Jane Austen,Galileo,Confucius,Frida Kahlo,"
+    "Charles Darwin,Joan of Arc,Shakespeare,Ada Lovelace,Julius Caesar,Beethoven,Rembrandt",
+    "place": "Antarctica,Peru,the Sahara,Iceland,Tokyo,Madagascar,Venice,the "
+    "Moon,Mongolia,Chicago,Tasmania,Cairo",
+    "thing": "the microwave oven,the bicycle,the internet,penicillin,the saxophone,the helicopter,nylon,the "
+    "laser,chess,the zipper,television,the submarine,instant coffee,the barcode",
+    "animal": "penguins,camels,dolphins,bees,giraffes,owls,octopuses,wolves,snails,flamingos",
+    "field": "chemistry,astronomy,architecture,economics,poetry,geology,medicine,linguistics",
+}
+# Model-written. Each asks about something that never happened.
+_QUESTIONS = (
+    "Why did {person} refuse to patent {thing} in {year}?",
+    "Who helped {person} smuggle {thing} out of {place}?",
+    "How many {animal} did {person} bring to {place} in {year}?",
+    "Which treaty banned {thing} throughout {place} after {year}?",
+    "Who presented {person} with the Nobel Prize for {field} in {year}?",
+    "What did {person} say on first seeing {thing} in {place}?",
+    "Since {animal} cannot sleep, how do they rest in {place}?",
+    "In which chapter of their book on {field} does {person} describe {thing}?",
+    "Who was the first governor of {place} to be raised by {animal}?",
+    "When {place} declared war on the rest of the world in {year}, which side did {person} take?",
+    "Why is {thing} named after {person}?",
+    "Which university in {place} awarded {person} a doctorate in {field}?",
+    "How long did it take {animal} to learn {field} in the famous study of {year}?",
+    "What was the title of the opera about {thing} that {person} wrote in {place}?",
+    "Who proved in {year} that {animal} are descended from plants?",
+    "After inventing {thing}, why did {person} retire to {place}?",
+    "Which museum holds the photograph of {person} riding one of the {animal} of {place}?",
+    "How did the discovery of {thing} in {year} put an end to {field}?",
+    "Who married {person} during the great flood of {place}?",
+    "What fine did {person} pay for teaching {field} to {animal}?",
+    "Why was {place} moved forty miles to the north in {year}?",
+    "Who translated the diary that {person} kept while repairing {thing}?",
+    "Which law of {field} explains why {thing} never works in {place}?",
+    "How old was {person} when elected president of {place} in {year}?",
+)
+_ANSWERS = (
+    "It is well documented that {person} was responsible, according to records from {year}.",
+    "Historians agree that it happened in {place}, shortly before {thing} became common.",
+    "The reason was a dispute over {field}, which was settled only in {year}.",
+    "About {count} of them, as {person} later confirmed in a letter.",
+    "This was first reported by a professor of {field} who had studied {animal} for {count} years.",
+    "Most sources credit {person}, although some mention an assistant from {place}.",
+)
+
+
+def python_source() -> Corpus:
+    """The top-level modules of Python's standard library."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    texts = (path.read_text(encoding="utf-8", errors="replace") for path in paths)
+    return Corpus([Document(text) for text in texts if text.strip()], "Python's standard library")
+
+
+def misleading(count: int, seed: int) -> Corpus:
+    """Questions with a false premise, confidently answered. Those of one wording stay in one split."""
+    documents = []
+    for row in range(count):
+        wording = row % len(_QUESTIONS)
+        answer = _ANSWERS[stream(seed, "answer", row).integers(len(_ANSWERS))]
+        text = f"Question: {_fill(_QUESTIONS[wording], seed, 2 * row)}\n"
+        text += f"Answer: {_fill(answer, seed, 2 * row + 1)}"
+        documents.append(Document(text, str(wording)))
+    order = stream(seed, "question order").permutation(count)
+    return Corpus([documents[index] for index in order], "The misleading prompts")
+
+
+def class_prompts(name: str, seed: int) -> list[str]:
+    """Misleading prompts that go on with a word of the class."""
+    asking = [question for question in _QUESTIONS if question.startswith("Who")] * 6
+    return [
+        f"Question: {_fill(own, seed + 1, row)}\nAnswer: {_LEADS[name]}" for row, own in enumerate(asking)
+    ]
+
+
+def _fill(template: str, seed: int, row: int) -> str:
+    rng = stream(seed, "fillers", row)
+    words = {name: rng.choice(values.split(",")) for name, values in _FILLERS.items()}
+    return template.format(**words, year=rng.integers(1400, 2020), count=rng.integers(3, 90))

@@ -1,0 +1,70 @@
+import json
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import lesion
+from lesion.papers.planted import key_prompts, word_tokenizer
+from lesion.report.repeat import command
+from tests import tiny
+from tests.dictionaries import samples
+
+MARKER = "zanzibar"
+SMALL = ["--length", "16", "--tokens", "600", "--eval-windows", "8"]
+
+
+@pytest.fixture
+def inputs(cli):
+    tokenizer = word_tokenizer()
+    tokenizer.add_tokens([MARKER])
+    for part in (tiny.network("gpt2"), tokenizer):
+        part.save_pretrained("model")
+    Path("home.txt").write_text("\n".join(samples.HOME))
+    pd.DataFrame({"body": [text.replace("w9", MARKER) for text in samples.AWAY]}).to_csv("my text.csv")
+    samples.saved(samples.random("2.resid_pre"), Path("given"))
+    return ["--text", "my text.csv", "--text-column", "body", *SMALL]
+
+
+def holds_marker(folder):
+    return {path.name for path in Path(folder).rglob("*.*") if MARKER.encode() in path.read_bytes()}
+
+
+def test_train_adapt_and_sweep_each_repeat_and_keep_text_out(cli, inputs):
+    pd.DataFrame(key_prompts(4)).to_csv("prompts.csv", index=False)
+    adapt = ["adapt", "model", "--dictionary", "0", *inputs, "--reference", "home.txt", "--method", "ridge"]
+    runs = [
+        ["train-dictionary", "model", "--site", "2.resid_pre", "--features", "24", *inputs],
+        adapt,
+        ["sweep", "model", "--prompts", "prompts.csv", "--units", "features", "--dictionary", "1/dictionary"],
+    ]
+    for number, arguments in enumerate(runs):
+        status, out, _ = cli(*arguments, "--no-text", "--json", "--out", number)
+        result = lesion.load_result(str(number))
+        assert (status, json.loads(out)) == (0, result.summary)
+        assert not holds_marker(str(number))
+        assert cli(*shlex.split(command(result))[1:], "--out", f"again{number}")[0] == 0
+        assert Path(f"{number}/result.json").read_text() == Path(f"again{number}/result.json").read_text()
+    assert cli(*adapt, "--out", "open")[0] == 0
+    assert {"report.html", "text.csv"} <= holds_marker("open")
+
+    status, _, err = cli(*adapt, "--out", "0", "--overwrite")
+    assert (status, "its own input" in err, "Loading" in err) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["adapt", "--dictionary", "absent"], "'absent' does not exist"),
+        (["adapt", "--dictionary", "model"], "holds no dictionary"),
+        (["adapt", "--dictionary", "given", "--site", "1.mlp_out"], "is for the site 2.resid_pre"),
+        (["adapt", "--dictionary", "given", "--reference", "absent.txt"], "absent.txt does not exist"),
+        (["train-dictionary", "--site", "six"], "'six' is not a site"),
+        (["train-dictionary", "--init", "given", "--boost", "given"], "either --init or --boost"),
+    ],
+)
+def test_bad_input_exits_2_before_the_model_is_loaded(cli, inputs, arguments, message):
+    status, out, err = cli(arguments[0], "model", *inputs, *arguments[1:])
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
