@@ -77,7 +77,7 @@ def test_signatures():
     )
     assert signature(lesion.adapt_dictionary) == (
         "(model, dictionary, text, *, reference=None, site=None, diagnose_only=False, method='auto', "
-        "rank=None, penalty=None, geometry_penalty=None, tokens=2048, text_column=None, group_by=None, "
+        "rank=None, penalty=None, geometry_penalty=None, tokens=8192, text_column=None, group_by=None, "
         "length=128, eval_windows=32, keep_text=True, seed=0, progress=True)"
     )
     assert signature(lesion.train_dictionary) == (

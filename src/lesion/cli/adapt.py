@@ -46,7 +46,7 @@ def adapt(
             metavar="X", help="GAE's pull towards the active subspace. By default half of --penalty."
         ),
     ] = None,
-    tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to fit on.")] = 2048,
+    tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to fit on. The paper uses 2,048.")] = 8192,
     text_column: common.TextColumn = None,
     group_by: common.GroupBy = None,
     length: common.Length = 128,

@@ -23,7 +23,7 @@ from lesion.progress import Progress
 from lesion.stats.seeds import stream
 
 # Settings are searched on at most this many tokens. A penalty stands for a prior, so it carries over to more.
-SEARCHED = 4096
+SEARCHED = 2048
 
 
 @dataclass(frozen=True)

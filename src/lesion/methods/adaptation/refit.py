@@ -34,8 +34,15 @@ FIXED, BIAS = Setting("fixed"), Setting("bias")
 class Refitter:
     def __init__(self, original: Decoder, sample: Sample, direct: int = DIRECT) -> None:
         self.original, self.sample, self.solver = original, sample, Solver(sample, direct)
+        self._kept: dict[Setting, Decoder] = {}
 
     def fit(self, setting: Setting) -> Decoder:
+        decoder = self._kept.get(setting) or self._fit(setting)
+        if not self.solver.direct:  # Such a fit takes too long to make twice.
+            self._kept[setting] = decoder
+        return decoder
+
+    def _fit(self, setting: Setting) -> Decoder:
         if setting == FIXED:
             return self.original
         sample, directions = self.sample, self.original.directions

@@ -43,7 +43,7 @@ def adapt_dictionary(
     rank: int | None = None,
     penalty: float | None = None,
     geometry_penalty: float | None = None,
-    tokens: int = 2048,
+    tokens: int = 8192,
     text_column: str | None = None,
     group_by: str | None = None,
     length: int = 128,
@@ -69,7 +69,7 @@ def adapt_dictionary(
         rank: Of the subspaces, for the gap and for GAE. By default 64 for the gap, and chosen for GAE.
         penalty: The pull towards the old directions, against a sum of squared errors. By default chosen.
         geometry_penalty: GAE's pull towards the active subspace. By default half of `penalty`.
-        tokens: How many to fit on.
+        tokens: How many to fit on. The paper uses 2,048.
         text_column: The column that holds the text, if it is a table with none named `text`.
         group_by: A column of `text` whose groups must each stay in one of the three splits.
         length: Tokens in a window, at most the model's context.

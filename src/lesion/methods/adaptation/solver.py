@@ -23,13 +23,13 @@ class Solver:
 
     def __init__(self, sample: Sample, direct: int = DIRECT) -> None:
         self._sample, self._n = sample, sample.codes.shape[0]
-        self._direct = min(sample.codes.shape) <= direct
+        self.direct = min(sample.codes.shape) <= direct
         self._dual = self._n < len(sample.live)
         self.converged = True
 
     def times(self, matrix: Floats) -> Floats:
         """G @ [L, m]."""
-        if self._direct and not self._dual:
+        if self.direct and not self._dual:
             return self._gram @ matrix
         mean, total = self._sample.code_mean, np.zeros_like(matrix)
         for start in range(0, self._n, _ROWS):
@@ -41,7 +41,7 @@ class Solver:
         """(G + penalty · I)⁻¹ @ [L, m]."""
         if not right.size:
             return right
-        if not self._direct:
+        if not self.direct:
             parts = (right[:, start : start + _COLUMNS] for start in range(0, right.shape[1], _COLUMNS))
             return np.hstack([self._iterate(part, penalty) for part in parts])
         shifted = self._gram.copy()

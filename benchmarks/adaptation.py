@@ -1,0 +1,82 @@
+"""One closed-form fit of a GPT-2 dictionary, beside fine-tuning it to the same held-out error.
+
+python benchmarks/adaptation.py DICTIONARY TEXT
+"""
+
+import statistics
+import sys
+import time
+from dataclasses import replace
+
+import lesion
+from lesion.data.corpus import read_text
+from lesion.data.tokens import Encoder
+from lesion.data.windows import split_windows
+from lesion.dictionaries.codes import Decoder, encode
+from lesion.dictionaries.files import open_dictionary
+from lesion.dictionaries.training import Recipe, Trainer
+from lesion.engine.runner import running
+from lesion.engine.site_values import read_site
+from lesion.methods.adaptation.refit import Refitter, Setting
+from lesion.methods.adaptation.sample import summarise
+from lesion.stats.seeds import stream
+
+TOKENS = 2048
+
+
+def timed(work, repeats=1):
+    seconds = []
+    for _ in range(repeats):
+        start, value = time.perf_counter(), work()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds), value
+
+
+def main(path, text):
+    model, opened = lesion.load("openai-community/gpt2"), open_dictionary(path)
+    dictionary, original = opened.dictionary, Decoder.of(opened.dictionary)
+    encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
+    used, held_out = split_windows(read_text(text), encoder, 128, (520, 32), 0)
+    used = [used[i] for i in stream(0, "order").permutation(len(used))]
+    with running(model) as runner:
+
+        def collect(tokens):
+            return [own[:tokens] for own in read_site(runner, opened.site, used[: -(-tokens // 127)])]
+
+        test = read_site(runner, opened.site, held_out)
+        (reading, pair), encoded = timed(lambda: collect(TOKENS)), encode(dictionary, *test)
+        print(f"{len(dictionary):,} features. Error {encoded.fvu(original):.3f}. Collecting takes {reading:.2f} s.")
+
+        def fit(setting):
+            """From activations to a decoder, with nothing cached."""
+            return Refitter(original, summarise([encode(dictionary, *pair)])).fit(setting)
+
+        refitter = Refitter(original, summarise([encode(dictionary, *pair)]))
+        grid = [Setting("ridge", penalty=refitter.sample.unit * 2**power) for power in range(-1, 6)]
+        ridge = min(grid, key=lambda setting: encoded.fvu(refitter.fit(setting)))
+        gae = replace(ridge, method="gae", rank=512, geometry_penalty=ridge.penalty / 2)
+        for setting in (gae, ridge):
+            seconds, decoder = timed(lambda setting=setting: fit(setting), 3)
+            print(f"{setting.method}: {seconds:.2f} s, error {(target := encoded.fvu(decoder)):.3f}")
+
+        def tune(inputs, targets):
+            recipe = Recipe(len(dictionary), k=dictionary.k)
+            trainer = Trainer(recipe, inputs.numpy(), targets.numpy(), model.device, dictionary)
+            while trainer.step < trainer.steps:
+                trainer.advance()
+            return trainer.dictionary
+
+        for tokens in (TOKENS * 2**power for power in range(6)):
+            collecting, more = timed(lambda tokens=tokens: collect(tokens))
+            training, tuned = timed(lambda more=more: tune(*more))
+            error = encode(tuned, *test).fvu(Decoder.of(tuned))
+            print(
+                f"Fine-tuning on {tokens:,} tokens: {training:.1f} s, error {error:.3f}, {training / seconds:.0f}× "
+                f"the ridge fit, or {(collecting + training) / (reading + seconds):.0f}× with collecting."
+            )
+            if error <= target:
+                break
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
