@@ -45,7 +45,10 @@ def main(path, text):
 
         test = read_site(runner, opened.site, held_out)
         (reading, pair), encoded = timed(lambda: collect(TOKENS)), encode(dictionary, *test)
-        print(f"{len(dictionary):,} features. Error {encoded.fvu(original):.3f}. Collecting takes {reading:.2f} s.")
+        print(
+            f"{len(dictionary):,} features. Error {encoded.fvu(original):.3f}. Collecting takes "
+            f"{reading:.2f} s."
+        )
 
         def fit(setting):
             """From activations to a decoder, with nothing cached."""
@@ -71,8 +74,9 @@ def main(path, text):
             training, tuned = timed(lambda more=more: tune(*more))
             error = encode(tuned, *test).fvu(Decoder.of(tuned))
             print(
-                f"Fine-tuning on {tokens:,} tokens: {training:.1f} s, error {error:.3f}, {training / seconds:.0f}× "
-                f"the ridge fit, or {(collecting + training) / (reading + seconds):.0f}× with collecting."
+                f"Fine-tuning on {tokens:,} tokens: {training:.1f} s, error {error:.3f}, "
+                f"{training / seconds:.0f}× the ridge fit, or "
+                f"{(collecting + training) / (reading + seconds):.0f}× with collecting."
             )
             if error <= target:
                 break

@@ -150,6 +150,12 @@ def test_many_tokens_are_all_fitted_on(monkeypatch):
     assert result.tables["comparison"]["fvu"][1] == pytest.approx(adapted().tables["comparison"]["fvu"][1])
 
 
+def test_asking_for_more_than_there_is_leaves_enough_held_out():
+    result = adapt(tokens=10**6)
+    assert result.summary["n_eval_windows"] >= 16
+    assert any("gave only" in warning for warning in result.warnings)
+
+
 def test_the_three_parts_share_no_group():
     rows = [{"text": " ".join([f"w{number % 9}"] * 40), "group": number % 9} for number in range(60)]
     found = split_windows(

@@ -125,7 +125,9 @@ def test_a_format_1_sweep_result_opens_whole_and_draws():
     assert loaded.summary["top"][0] in loaded.to_html()
 
 
-@pytest.mark.parametrize("name", ["backups-checks", "prune", "retrieval", "probe", "reproduce", "adapt", "train-dictionary"])
+@pytest.mark.parametrize(
+    "name", ["backups-checks", "prune", "retrieval", "probe", "reproduce", "adapt", "train-dictionary"]
+)
 def test_every_other_format_1_result_opens_whole_draws_and_saves_again(name, tmp_path):
     """The fixtures stand for what users have saved. Never regenerate them."""
     folder = FIXTURES / "format-1" / name

@@ -44,7 +44,9 @@ def split_windows(
     sizes, sides = [sum(map(len, passages)) for passages in parts], [0] * len(parts)
     shuffled = stream(seed, "text split").permutation(len(parts)).tolist()
     for side in range(len(counts) - 1, 0, -1):
-        wanted, size = sum(sizes) * counts[side] / sum(counts), 0
+        # Where far more is asked for than the text holds, a share of it alone would leave too little.
+        least = min(sum(sizes) / 10, counts[side] * length * _CHARACTERS_PER_TOKEN)
+        wanted, size = max(sum(sizes) * counts[side] / sum(counts), least), 0
         # Groups too large for the share come last. One is left for each side that is still to be filled.
         order = sorted((sizes[i] > wanted, place, i) for place, i in enumerate(shuffled) if not sides[i])
         for *_, index in order[:-side]:

@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Literal
 
-import numpy as np
-
 from lesion.data import windows as cutting
 from lesion.data.corpus import Corpus, TextLike, read_pair
 from lesion.data.tokens import Encoder
@@ -18,9 +16,8 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
-from lesion.methods.adaptation import finding, mending
+from lesion.methods.adaptation import comparison, finding, mending
 from lesion.methods.adaptation.diagnosis import Domain, diagnose, worst_tokens
-from lesion.methods.adaptation.drift import Drift
 from lesion.methods.adaptation.request import read_request
 from lesion.methods.fidelity import HeldOut
 from lesion.methods.part import Part
@@ -118,31 +115,22 @@ def adapt_dictionary(
         test = HeldOut(runner, opened.site, tested, seed)
         known, new = (encode(placed.dictionary, *own.pair) for own in (home, test))
         at_home = home.measure([known.reconstruct(original)], shown.at("Measuring on the reference text"))
-        part, comparison = Part(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit"))), None
+        mended = None
         if request.diagnose_only:
             fidelity = test.measure([new.reconstruct(original)], shown.at("Measuring on the new text"))
         else:
             fits = mending.fit(placed, fitted, HeldOut(runner, opened.site, choosing, seed), request, shown)
-            comparison = mending.compare(fits, test, new, gap_rank, shown)
-            fidelity, drift = {name: comparison.estimates[name] for name in at_home}, Drift(original, new)
-            moved = drift.most_moved(
-                comparison.chosen, model, opened.site.point, encoder if keep_text else None
-            )
-            part = Part(
-                mending.summarise_choice(fits, comparison, test),
-                {"comparison": comparison.table, "candidates": fits.candidates, "moved": moved},
-                cutting.repeats(fitted, tested, "fitted", "the refit")
-                + ["The solver did not converge. Raise --penalty."] * (not fits.refitter.solver.converged),
-            )
-    domain = Domain(test, new, fidelity)
-    part = diagnose(domain, Domain(home, known, at_home), original, gap_rank) | part
-    attachments = {}
-    if comparison:
-        live = np.isin(np.arange(len(original.directions)), fits.refitter.sample.live)
-        part.tables["features"] = part.tables["features"].assign(
-            cosine=drift.cosines(comparison.chosen), fired_in_fit=live
+            mended = comparison.compare(fits, test, new, gap_rank, encoder if keep_text else None, shown)
+            fidelity = {name: mended.estimates[name] for name in at_home}
+    domain, attachments = Domain(test, new, fidelity), {}
+    part = diagnose(domain, Domain(home, known, at_home), original, gap_rank)
+    part |= Part(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
+    if mended:
+        features = part.tables["features"].assign(**mended.by_feature)
+        part |= mended.part | Part(
+            {}, {"features": features}, cutting.repeats(fitted, tested, "fitted", "the refit")
         )
-        adapted = comparison.chosen.put_in(replace(opened.dictionary, centred=placed.dictionary.centred))
+        adapted = mended.chosen.put_in(replace(opened.dictionary, centred=placed.dictionary.centred))
         attachments[files.FOLDER] = partial(files.write_dictionary, adapted)
     if keep_text:
         part |= Part(
