@@ -11,7 +11,6 @@ from lesion.data.tokens import Encoder
 from lesion.data.windows import split_windows
 from lesion.dictionaries.files import open_dictionary
 from lesion.papers.planted import word_tokenizer
-from lesion.sites import parse_site
 from tests import tiny
 from tests.dictionaries import samples
 from tests.dictionaries.samples import AWAY, HOME, saved
@@ -178,7 +177,7 @@ def test_centring_is_detected_and_remembered(centred, tmp_path):
     )
     hook.remove()
     result = adapt(
-        saved(replace(open_dictionary(taught).dictionary, centred=None), tmp_path),
+        saved(replace(open_dictionary(taught).dictionary, centred=None, config={}), tmp_path),
         model=model,
         eval_windows=8,
     )
@@ -196,9 +195,9 @@ def test_other_sites_and_families(family, site):
     assert "promotes_after" in result.tables["moved"]
 
 
-def test_diagnosing_alone_gives_the_same_figures_and_no_dictionary(tmp_path):
-    result = adapt(diagnose_only=True)
-    assert result.summary["diagnosis"] == pytest.approx(adapted().summary["diagnosis"])
+def test_diagnosing_alone_uses_the_whole_text_and_writes_no_dictionary(tmp_path):
+    result = adapt(text=AWAY[:13], diagnose_only=True)
+    assert (result.summary["verdict"], result.summary["n_eval_windows"]) == ("degraded", 24)
     assert result.tables["features"][["rate_text", "rate_reference"]].sum().tolist() == pytest.approx(
         [4, 4], abs=0.1
     )
@@ -253,8 +252,38 @@ def test_a_module_before_a_norm_is_refused(tmp_path):
 
 def test_a_result_never_replaces_its_input(tmp_path):
     before = {path: path.read_bytes() for path in trained().save(tmp_path).rglob("*.*")}
-    with pytest.raises(lesion.LesionError, match="its own input"):
-        adapt(tmp_path, eval_windows=4).save(tmp_path, overwrite=True)
+    for source in (tmp_path, lesion.load_result(tmp_path)):
+        with pytest.raises(lesion.LesionError, match="its own input"):
+            adapt(source, eval_windows=4).save(tmp_path, overwrite=True)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
-    assert np.isfinite(adapt(lesion.load_result(tmp_path), diagnose_only=True).summary["diagnosis"]["gap"])
-    assert open_dictionary(tmp_path).site == parse_site("2.resid_pre")
+
+
+def test_a_rotation_that_does_nothing_does_not_help():
+    result = adapt(rank=32, geometry_penalty=0)
+    assert result.summary["rotation"]["kl_change"] == pytest.approx(0, abs=1e-6)
+    assert "no clear difference" in result.summary["finding"]
+
+
+def test_a_dictionary_in_which_nothing_fires_does_not_hold(tmp_path):
+    own = samples.random("2.resid_pre", encoder_bias=torch.full([48], -1e3))
+    result = adapt(saved(own, tmp_path), samples.text(3, 15, seed=1), eval_windows=64, diagnose_only=True)
+    assert result.summary["verdict"] == "inconclusive"
+
+
+def test_an_early_sparsify_transcoder_is_pointed_to_its_input_and_never_centred(tmp_path):
+    # Those subtracted the decoder's bias from the input, as an SAE does.
+    folder = saved(
+        replace(open_dictionary(trained("1.mlp_in")).dictionary, transcoder=False), tmp_path / "layers.1.mlp"
+    )
+    (folder / "cfg.json").write_text('{"k": 4, "d_in": 32}')
+    assert any("Try --site 1.mlp_" in warning for warning in adapt(folder, diagnose_only=True).warnings)
+    about = adapt(folder, site="1.mlp_in", diagnose_only=True).summary["dictionary"]
+    assert (about["kind"], about["centred"], about["centring"]) == ("transcoder", False, None)
+
+
+def test_the_reference_need_not_have_the_texts_column(tmp_path):
+    (tmp_path / "home.md").write_text("\n".join(HOME))
+    result = adapt(
+        text=[{"body": own} for own in AWAY], reference=tmp_path, text_column="body", diagnose_only=True
+    )
+    assert result.summary["verdict"] == "degraded"

@@ -61,7 +61,7 @@ def reproduce(
         raise LesionError(f"The {name} protocol trains nothing. Leave out --train.")
     if shift is not None and name != "dictionaries":
         raise LesionError(f"The {name} protocol uses no --shift. Leave it out.")
-    corpora = read_texts(text, eval_text, text_column, None)
+    corpora = read_texts(text, eval_text, text_column, None) if text or eval_text or not shift else {}
     corpora |= {} if shift is None else {"shift": read_text(shift, text_column)}
     common.check_out(out, overwrite, model, ["claims", "measurements"])
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,10 +95,13 @@ def read_texts(
 def read_pair(
     text: TextLike | Corpus, reference: TextLike | Corpus | None, column: str | None, group_by: str | None
 ) -> tuple[Corpus, Corpus | None]:
-    """A text, and one to compare it with. `column` is for both, unless the second is a plain file."""
-    plain = isinstance(reference, str | os.PathLike) and Path(reference).suffix.lower() == ".txt"
+    """A text, and one to compare it with. `column` is for the second too, if it has one of that name."""
     corpus = read_text(text, column, group_by)
-    return corpus, None if reference is None else read_text(reference, None if plain else column)
+    if column and isinstance(reference, str | os.PathLike | pd.DataFrame):
+        with suppress(LesionError):
+            return corpus, read_text(reference, column)
+        column = None
+    return corpus, None if reference is None else read_text(reference, column)
 
 
 class _Reader:

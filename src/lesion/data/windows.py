@@ -27,9 +27,12 @@ def windows(corpus: Corpus, encoder: Encoder, length: int, count: int) -> list[T
 
 
 def split_windows(
-    corpus: Corpus, encoder: Encoder, length: int, counts: Sequence[int], seed: int
+    corpus: Corpus, encoder: Encoder, length: int, counts: Sequence[int], seed: int, floor: float = 0
 ) -> list[list[Tokens]]:
-    """Windows to use, then each held-out set: from different groups, else documents, else passages."""
+    """Windows to use, then each held-out set: from different groups, else documents, else passages.
+
+    The text is shared out as the counts are. A held-out set that falls short gets up to `floor` of it.
+    """
     groups: dict[object, list[str]] = {}
     for number, document in enumerate(corpus.documents):
         for part, passage in enumerate(_passages(document.text, length)):
@@ -44,8 +47,7 @@ def split_windows(
     sizes, sides = [sum(map(len, passages)) for passages in parts], [0] * len(parts)
     shuffled = stream(seed, "text split").permutation(len(parts)).tolist()
     for side in range(len(counts) - 1, 0, -1):
-        # Where far more is asked for than the text holds, a share of it alone would leave too little.
-        least = min(sum(sizes) / 10, counts[side] * length * _CHARACTERS_PER_TOKEN)
+        least = min(floor * sum(sizes), counts[side] * length * _CHARACTERS_PER_TOKEN)
         wanted, size = max(sum(sizes) * counts[side] / sum(counts), least), 0
         # Groups too large for the share come last. One is left for each side that is still to be filled.
         order = sorted((sizes[i] > wanted, place, i) for place, i in enumerate(shuffled) if not sides[i])
@@ -71,7 +73,7 @@ def check_enough(corpus: Corpus, held_out: Sequence[Sequence[Tokens]], length: i
     """One window gives no interval."""
     if min(map(len, held_out)) < 2:
         raise LesionError(
-            f"{corpus.name} is too short: a held-out part of it fills only one window of {length:,} tokens. "
+            f"{corpus.name} is too short: the part to measure on fills only one window of {length:,} tokens. "
             "Give more text."
         )
 

@@ -56,6 +56,8 @@ class Dictionary:
     """[width, input width]."""
     normalisation: Normalisation = "none"
     transcoder: bool = False
+    may_transcode: bool = False
+    """Whether its file leaves that open, so that its site decides."""
     site: Site | None = None
     centred: bool | None = None
     """Whether it expects activations less each token's own mean. None if its file does not say."""
@@ -142,7 +144,8 @@ class Dictionary:
         """The same codes, with the difference between the two offsets folded into the encoder's biases."""
         step = torch.zeros(self.encoder.shape[1], device=self.encoder.device)
         step = step + (0 if offset is None else offset) - (0 if self.offset is None else self.offset)
-        change = torch.cat([rows.double() @ step.double() for rows in self.encoder.split(4096)]).float()
+        pieces = [rows.cpu().double() @ step.cpu().double() for rows in self.encoder.split(4096)]
+        change = torch.cat(pieces).float().to(step.device)
         if self.gate_bias is None or self.log_gain is None:
             return replace(self, offset=offset, encoder_bias=self.encoder_bias + change)
         magnitudes = self.encoder_bias + self.log_gain.exp() * change

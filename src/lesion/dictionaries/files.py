@@ -14,6 +14,7 @@ from lesion.dictionaries.dictionary import Dictionary
 from lesion.engine import hub
 from lesion.errors import LesionError, quote
 from lesion.results.result import Result
+from lesion.results.storage import SavedFolder
 from lesion.sites import Site, names_module, parse_site
 
 FOLDER = "dictionary"
@@ -61,8 +62,10 @@ def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) ->
     if isinstance(source, Result):
         if FOLDER not in source._attachments:
             raise LesionError(f"This {source.kind} result holds no dictionary.")
+        if isinstance(attachment := source._attachments[FOLDER], SavedFolder):
+            folder = str(attachment.source)
         with tempfile.TemporaryDirectory() as scratch:
-            source._attachments[FOLDER](Path(scratch, FOLDER))
+            attachment(Path(scratch, FOLDER))
             dictionary = read_dictionary(Path(scratch, FOLDER))
     elif isinstance(source, str | os.PathLike):
         path = os.fspath(source)
@@ -73,8 +76,9 @@ def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) ->
     name = f"The dictionary {quote(path, 200)}" if path else "The dictionary"
     if dictionary.boosts:
         raise LesionError(f"{name} predicts another dictionary's error, so it cannot be used by itself.")
-    if dictionary.format == "gemma_scope" and asked and asked.input:
-        dictionary = replace(dictionary, transcoder=True)
+    if dictionary.may_transcode and asked and asked.input:
+        same = dictionary.site is None or dictionary.site.point == asked.point
+        dictionary = replace(dictionary, transcoder=True, site=None if same else dictionary.site)
     own, asked = (s.as_transcoder() if s and dictionary.transcoder else s for s in (dictionary.site, asked))
     if own and asked and not own.coincides(asked):
         raise LesionError(f"{name} is for the site {own}, not {asked}. Leave out --site.")
@@ -82,7 +86,7 @@ def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) ->
         raise LesionError(f"{name} names no site that lesion knows. Give it, as in --site 6.resid_post.")
     if found.input and not dictionary.transcoder:
         raise LesionError(f"{name} is an SAE, and {found} is a transcoder's input. Name the SAE's own site.")
-    by_module = dictionary.by_module if own else names_module(str(site))
+    by_module = dictionary.by_module or (not own and names_module(str(site)))
     return Opened(
         replace(dictionary, site=found, by_module=by_module), found, path, folder, None if own else site
     )
@@ -94,10 +98,14 @@ def read_dictionary(path: Path) -> Dictionary:
     return _READERS[weights.name if weights.name in _READERS else "params.npz"](weights)
 
 
-def write_dictionary(dictionary: Dictionary, folder: Path) -> None:
-    """In SAELens's format, unless it came from sparsify or is a TopK transcoder, which SAELens lacks."""
+def format_for(dictionary: Dictionary) -> str:
+    """SAELens's, unless it came from sparsify or is a TopK transcoder, which SAELens lacks."""
     foreign = dictionary.format == "sparsify" or (dictionary.transcoder and dictionary.k)
-    (sparsify if foreign else sae_lens).write(dictionary, folder)
+    return "sparsify" if foreign else "sae_lens"
+
+
+def write_dictionary(dictionary: Dictionary, folder: Path) -> None:
+    (sparsify if format_for(dictionary) == "sparsify" else sae_lens).write(dictionary, folder)
 
 
 def _locate(name: str) -> Path:

@@ -21,11 +21,10 @@ _CLASSES = (
 
 
 def read_gemma_scope(path: Path) -> Dictionary:
-    """The file does not say whether it is a transcoder. Its site does."""
     weights = Weights(path)
     dictionary = replace(_matrices(weights), activation="jumprelu", threshold=weights.take("threshold", "f"))
     weights.finish()
-    return replace(dictionary, format="gemma_scope")
+    return replace(dictionary, format="gemma_scope", may_transcode=True)
 
 
 def read_dictionary_learning(path: Path) -> Dictionary:

@@ -16,7 +16,7 @@ from lesion.engine.runner import Runner
 from lesion.engine.site_values import Pair, width_of
 from lesion.errors import LesionError
 from lesion.sites import Input, Site
-from lesion.targets import Point
+from lesion.targets import Kind, Point
 
 POOR = 0.5
 """With more unexplained variance than this, other sites are tried."""
@@ -71,11 +71,13 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
     """`pair` holds the site's values on the windows, which should be the most ordinary text at hand."""
     model, site = runner.model, opened.site
     own, centring = opened.dictionary.to(model.device), None
-    if own.centred is None and site_values.can_be_centred(model, site):
+    # What was trained on a Hugging Face module never met TransformerLens.
+    if own.centred is None and not own.by_module and site_values.can_be_centred(model, site):
         centring = {"plain": _fvu(own, pair), "centred": _fvu(replace(own, centred=True), pair)}
-        own = replace(own, centred=centring["centred"] < centring["plain"])
+        # The centred trial is handed one dimension of the answer, so it must win by more than that.
+        own = replace(own, centred=centring["centred"] < (1 - 3 / len(own.bias)) * centring["plain"])
     own = replace(own, centred=bool(own.centred))
-    error, warnings = min(centring.values()) if centring else _fvu(own, pair), list(own.notes)
+    error, warnings = _fvu(own, pair), list(own.notes)
     if not math.isfinite(error):
         raise LesionError(
             f"The activations at {site} do not vary on this text, or the reconstruction overflows."
@@ -90,7 +92,8 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
             )
             if errors[site] >= 1 and opened.site_given:
                 raise LesionError(f"{message}Try --site {best}.")
-            warnings.append(f"{message}Check its site.")
+            open_to_choice = opened.site_given or (own.may_transcode and best.point == site.point)
+            warnings.append(message + (f"Try --site {best}." if open_to_choice else "Check its site."))
         elif error >= 1:
             warnings.append(
                 f"{opened.name} does worse than the mean activation (unexplained variance {error:.3g}), and "
@@ -107,14 +110,17 @@ def _scan(runner: Runner, dictionary: Dictionary, site: Site, windows: Sequence[
     """The unexplained variance at the site's kind in every layer, and at every kind in its layer."""
     model = runner.model
     others = [replace(site, point=Point(layer, site.point.kind)) for layer in range(model.n_layers)]
-    if site.input:
-        others += [replace(site, input=own) for own in Input]
-    else:
+    if site.input or dictionary.may_transcode:
+        others += [Site(Point(site.point.layer, Kind.MLP_OUT), own) for own in Input]
+    if not site.input:
         others += [Site(Point(site.point.layer, kind)) for kind in sites.KINDS]
     usable = [own for own in dict.fromkeys(others) if not site_values.obstacle(model, own)]
     usable = [own for own in usable if width_of(model, own) == width_of(model, site)]
     pairs = next(site_values.read_sites(runner, usable, windows))
-    found = {own: _fvu(replace(dictionary, site=own), pair) for own, pair in zip(usable, pairs, strict=True)}
+    found = {
+        own: _fvu(replace(dictionary, site=own, transcoder=bool(own.input)), pair)
+        for own, pair in zip(usable, pairs, strict=True)
+    }
     return {own: error if math.isfinite(error) else math.inf for own, error in found.items()}
 
 

@@ -96,7 +96,11 @@ def read(path: Path) -> Dictionary:
         written = find_site(str(out))
         if not written or written.point != (site.point.layer, Kind.MLP_OUT):
             raise config.refuse("hook_name_out", out)
-    return stored.with_ours(replace(dictionary, site=site, by_module=names_module(hook)), ours, config)
+    loading = config.section(about.get("model_from_pretrained_kwargs"), "model_from_pretrained_kwargs")
+    centred = False if loading.get("center_writing_weights") is False else None
+    return stored.with_ours(
+        replace(dictionary, site=site, by_module=names_module(hook), centred=centred), ours, config
+    )
 
 
 def _with_activation(dictionary: Dictionary, config: Config, weights: Weights) -> Dictionary:

@@ -38,6 +38,8 @@ def read(path: Path) -> Dictionary:
         offset=None if transcoder else bias,
         skip=weights.take("W_skip", "ii") if config.flag("skip_connection", False) else None,
         transcoder=transcoder,
+        # Early releases kept this among the trainer's settings, which were not saved here.
+        may_transcode="transcode" not in config.values,
         site=find_site(path.absolute().parent.name),
         by_module=True,
         format="sparsify",

@@ -168,5 +168,7 @@ def with_ours(dictionary: Dictionary, values: Mapping[str, Any], config: Config)
     site, centred, boosts = (values.get(name) for name in ("site", "centred", "boosts"))
     if not isinstance(centred, bool | None) or not isinstance(boosts, str | None):
         raise config.refuse(OURS, values)
-    dictionary = replace(dictionary, centred=centred, boosts=boosts)
+    dictionary = replace(
+        dictionary, centred=dictionary.centred if centred is None else centred, boosts=boosts
+    )
     return replace(dictionary, site=parse_site(site), by_module=False) if site else dictionary

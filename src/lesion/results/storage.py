@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,20 +54,26 @@ def read(folder: Path) -> dict[str, Any]:
     with _reading(folder / ARRAYS):
         arrays = safetensors.load((folder / ARRAYS).read_bytes())
     attachments = {
-        name: partial(_copy, (folder / name).resolve(), own) for name, own in index["folders"].items()
+        name: SavedFolder((folder / name).resolve(), own) for name, own in index["folders"].items()
     }
     fields = {"tables": tables, "arrays": arrays, "_attachments": attachments}
     return {name: index[name] for name in _FIELDS} | fields
 
 
-def _copy(source: Path, hashes: dict[str, str], target: Path) -> None:
+@dataclass(frozen=True)
+class SavedFolder:
     """An attached folder is too large to hold in memory, so it is saved again from where it was opened."""
-    for name, expected in hashes.items():
-        with _reading(source / name):
-            if _hash(source / name) != expected:
-                raise ValueError("it is not the file that this result was saved with")
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
+
+    source: Path
+    hashes: dict[str, str]
+
+    def __call__(self, target: Path) -> None:
+        for name, expected in self.hashes.items():
+            with _reading(self.source / name):
+                if _hash(self.source / name) != expected:
+                    raise ValueError("it is not the file that this result was saved with")
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.source / name, target / name)
 
 
 def _hash(path: Path) -> str:

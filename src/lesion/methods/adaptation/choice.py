@@ -41,32 +41,32 @@ class Chooser:
         self._tried: dict[Setting, Candidate] = {}
 
     def search(self, request: Request) -> dict[str, Setting]:
-        """The pick of `ridge` and of `gae`, and what is `chosen`."""
-        width, shortlist = len(self._refitter.original.bias), [FIXED, BIAS]
+        """The most faithful `ridge` and `gae`, found alike so that they can be compared, and the `chosen`."""
+        width, shortlist, bests = len(self._refitter.original.bias), [FIXED, BIAS], []
         ranks = [request.rank] if request.rank else sorted({max(1, width * n // 12) for n in (1, 4, 8)})
         for rank in self._progress.at("Fitting decoders").track([0, *ranks], 1 + len(ranks)):
             at = partial(self._setting, request, rank)
-            best = self._descend(at)
+            power = self._descend(at)
+            bests.append(at(power))
             # Stronger penalties move features less, and may cost little.
-            shortlist += [at(best + step) for step in ((0,) if rank else (-1, 0, 1, 2))]
+            shortlist += [at(power + step) for step in ((0,) if rank else (-1, 0, 1, 2))]
             for candidate in self._tried.values():
                 if candidate.setting not in shortlist:
                     candidate.reconstruction = None
-        return self.choose(shortlist, request.method)
+        chosen = self.choose(shortlist, request.method)
+        gae = min(bests[1:], key=lambda setting: _kl(self._tried[setting]).mean())
+        return {"ridge": bests[0], "gae": gae, "chosen": chosen}
 
-    def choose(self, settings: Sequence[Setting], method: str) -> dict[str, Setting]:
-        """The same among given settings, which must include every method."""
+    def choose(self, settings: Sequence[Setting], method: str) -> Setting:
+        """Among settings that include no change, and one of the method."""
         candidates = [self._try(setting) for setting in dict.fromkeys(settings)]
         values = [self._reconstruct(own) for own in candidates]
         _, divergences = self._held_out.losses(values, self._progress.at("Choosing on held-out text"))
         for candidate, kl in zip(candidates, divergences, strict=True):
             candidate.kl, candidate.reconstruction = kl, None
-        picks = {
-            name: self._closest(own for own in candidates if own.setting.method == name)
-            for name in ("bias", "ridge", "gae")
-        }
-        safe = self._closest(own for own in candidates if own.setting == FIXED or self._improves(own))
-        return picks | {"chosen": picks.get(method, safe)}
+        if method == "auto":
+            return self._closest(own for own in candidates if own.setting == FIXED or self._improves(own))
+        return self._closest(own for own in candidates if own.setting.method == method)
 
     def table(self, chosen: Setting) -> pd.DataFrame:
         rows = [

@@ -17,6 +17,8 @@ from lesion.stats.bootstrap import LEVEL, Floats
 
 MARGIN = 1.25
 """The error or the KL must grow by this factor to count as a loss of fidelity."""
+USELESS = 0.8
+"""With this much of the reference's variance unexplained, a dictionary has no fidelity to keep."""
 _GROUPS = 8
 _WORST = 20
 _CONTEXT = 10
@@ -57,7 +59,8 @@ def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int) -> Pa
         summary |= dict(
             zip((f"{name}_ratio{end}" for end in ("", "_low", "_high")), ratios[name], strict=True)
         )
-    verdict = "holds" if all(high < MARGIN for _, _, high in ratios.values()) else "inconclusive"
+    alike = all(high < MARGIN for _, _, high in ratios.values())
+    verdict = "holds" if alike and summary["fvu_reference"] < USELESS else "inconclusive"
     if any(value > MARGIN and low > 1 for value, low, _ in ratios.values()):
         verdict = "degraded"
     features = pd.DataFrame({"feature": [f"F{index}" for index in range(len(decoder.directions))]}).assign(

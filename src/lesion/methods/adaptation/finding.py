@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lesion.methods.adaptation.diagnosis import USELESS
 from lesion.methods.adaptation.request import Request
 
 _VERDICTS = {
@@ -10,6 +11,7 @@ _VERDICTS = {
     "degraded": "is less faithful on this text",
     "inconclusive": "may or may not hold on this text",
 }
+_ROUNDING = 1e-5
 _FITS = {"bias": "A new bias", "ridge": "A ridge refit of the decoder", "gae": "GAE at rank {rank}"}
 
 
@@ -43,12 +45,18 @@ def describe(summary: dict[str, Any]) -> str:
             f"The features that fire keep a mean cosine of {chosen['cosine']:.2f} to their old directions."
         )
     rotation = summary["rotation"]
-    effect = "helps" if rotation["kl_change_high"] < 0 else "hurts" if rotation["kl_change_low"] > 0 else None
+    effect = "helps" if rotation["kl_change_high"] < -_ROUNDING else None
+    effect = "hurts" if rotation["kl_change_low"] > _ROUNDING else effect
     sentences.append(f"The paper's rotation {effect or 'makes no clear difference'} here.")
     return " ".join(sentences)
 
 
 def cautions(summary: dict[str, Any], request: Request) -> Iterator[str]:
+    if summary["diagnosis"]["fvu_reference"] >= USELESS:
+        yield (
+            "The dictionary explains little even of the reference text, so it cannot be said to hold "
+            "anywhere."
+        )
     if summary["reference"] == "proxy":
         yield (
             "With no --reference, the model's own text stands in for the dictionary's training text. If the "

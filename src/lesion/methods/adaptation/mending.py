@@ -11,7 +11,7 @@ from lesion.dictionaries.placing import Placed
 from lesion.engine.runner import Runner
 from lesion.engine.site_values import read_sites
 from lesion.methods.adaptation.choice import Chooser
-from lesion.methods.adaptation.refit import FIXED, Refitter, Setting
+from lesion.methods.adaptation.refit import BIAS, FIXED, Refitter, Setting
 from lesion.methods.adaptation.request import Request
 from lesion.methods.adaptation.sample import Sample, summarise
 from lesion.methods.fidelity import HeldOut
@@ -55,9 +55,12 @@ def fit(
         stage = progress.at(f"Encoding {count:,} tokens")
         refitter = Refitter(original, gather(choosing.runner, placed, windows, count, stage))
         chooser = Chooser(refitter, choosing, encoded, progress)
-        picks = chooser.choose([FIXED, *picks.values()], request.method) if picks else chooser.search(request)
+        if picks:
+            picks["chosen"] = chooser.choose([FIXED, BIAS, *picks.values()], request.method)
+        else:
+            picks = chooser.search(request)
         tables.append(chooser.table(picks["chosen"]).assign(**({} if count == tokens else {"chosen": False})))
-    settings = {"fixed": FIXED, "bias": picks["bias"], "ridge": picks["ridge"]}
+    settings = {"fixed": FIXED, "bias": BIAS, "ridge": picks["ridge"]}
     settings |= {
         "rotation": Setting("rotation", picks["gae"].rank),
         "gae": picks["gae"],

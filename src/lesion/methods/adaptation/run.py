@@ -100,7 +100,10 @@ def adapt_dictionary(
     size = min(request.length, model.max_tokens or request.length)
     encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
     counts = math.ceil(request.tokens / (size - 1)), max(2, request.eval_windows // 2), request.eval_windows
-    fitted, choosing, tested = cutting.split_windows(corpus, encoder, size, counts, seed)
+    if request.diagnose_only:
+        fitted = choosing = tested = cutting.windows(corpus, encoder, size, request.eval_windows)
+    else:
+        fitted, choosing, tested = cutting.split_windows(corpus, encoder, size, counts, seed, floor=0.1)
     cutting.check_enough(corpus, [choosing, tested], size)
     familiar = ordinary and cutting.windows(ordinary, encoder, size, request.eval_windows)
     if ordinary and familiar:
