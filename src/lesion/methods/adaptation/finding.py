@@ -38,7 +38,7 @@ def describe(summary: dict[str, Any]) -> str:
     sentences.append(
         f"{_FITS[chosen['method']].format(**chosen)}, on {summary['n_tokens']:,} tokens, gives "
         f"{chosen['fvu']:.0%} and {chosen['delta_ce']:+.2f}"
-        + (f", which removes {share:.0%} of the added loss." if share and share > 0 else ".")
+        + (f", which removes {min(share, 1):.0%} of the added loss." if share and share > 0 else ".")
     )
     if chosen["method"] != "bias" and chosen["cosine"] is not None:
         sentences.append(
