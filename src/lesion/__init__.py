@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lesion.methods.probes.run import probe
     from lesion.methods.pruning.run import prune
     from lesion.methods.retrieval.run import find_retrieval_heads
+    from lesion.methods.spectrum.run import fit_spectrum
     from lesion.methods.sweep.run import sweep
     from lesion.results.result import Result, load_result
 
@@ -30,6 +31,7 @@ __all__ = [
     "capture",
     "find_backups",
     "find_retrieval_heads",
+    "fit_spectrum",
     "generate",
     "load",
     "load_result",
@@ -48,6 +50,7 @@ _HOMES = {
     "capture": "interventions.calls",
     "find_backups": "methods.backups.find",
     "find_retrieval_heads": "methods.retrieval.run",
+    "fit_spectrum": "methods.spectrum.run",
     "generate": "interventions.calls",
     "load": "engine.loading",
     "load_result": "results.result",

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lesion._version import __version__
-from lesion.cli import backups, common, inspect, probe, prune, reproduce, retrieval, sweep
+from lesion.cli import backups, common, inspect, probe, prune, reproduce, retrieval, spectrum, sweep
 from lesion.errors import LesionError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command("backups")(backups.backups)
 app.command("sweep")(sweep.sweep)
 app.command("retrieval")(retrieval.retrieval)
 app.command("probe")(probe.probe)
+app.command("spectrum")(spectrum.spectrum)
 app.command("prune")(prune.prune)
 app.command("reproduce")(reproduce.reproduce)
 app.command("inspect")(inspect.inspect)

@@ -44,7 +44,7 @@ def reproduce(
 
     options.check_choice("reproduction", name, PAPERS)
     options.check_shared(seed=seed)
-    if name != "pruning" and (text, eval_text, text_column) != (None, None, None):
+    if name not in ("pruning", "spectrum") and (text, eval_text, text_column) != (None, None, None):
         raise LesionError(
             f"The {name} protocol uses no text. Leave out --text, --eval-text and --text-column."
         )

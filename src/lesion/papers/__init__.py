@@ -1,3 +1,3 @@
 """`lesion reproduce`: each paper's protocol, and the figures that it reports."""
 
-PAPERS = ("backups", "pruning", "retrieval", "digits")
+PAPERS = ("backups", "pruning", "retrieval", "digits", "spectrum")

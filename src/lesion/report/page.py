@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
 from lesion.errors import LesionError, printable, quote
-from lesion.report import backups, probe, prune, repeat, reproduce, retrieval, style, sweep
+from lesion.report import backups, probe, prune, repeat, reproduce, retrieval, spectrum, style, sweep
 from lesion.results.result import Result
 from lesion.units import join
 
@@ -18,6 +18,7 @@ _KINDS = {
     "prune": prune,
     "probe": probe,
     "retrieval": retrieval,
+    "spectrum": spectrum,
     "reproduce": reproduce,
 }
 

@@ -4,7 +4,7 @@ import shlex
 
 from lesion.results.result import Result
 
-_FUNCTIONS = {"backups": "find_backups", "retrieval": "find_retrieval_heads"}
+_FUNCTIONS = {"backups": "find_backups", "retrieval": "find_retrieval_heads", "spectrum": "fit_spectrum"}
 # On by default, and turned off by these flags.
 _NEGATED = {"keep_text": "no_text", "baselines": "no_baselines", "untrained": "no_untrained"}
 

@@ -1,0 +1,118 @@
+"""What a layer does to each token: x goes in, attention writes u, and x' comes out.
+
+Each window's first token is left out, since its values are outliers.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lesion.data.examples import Example, Tokens
+from lesion.engine.batching import split_blocks
+from lesion.engine.layout import pack, unshared
+from lesion.engine.observables import Array, Observables, affine, on_device, product
+from lesion.engine.runner import Runner, Taps
+from lesion.errors import LesionError, quote
+from lesion.progress import SILENT, Progress
+from lesion.stats.bootstrap import Floats
+from lesion.targets import Kind, Point
+
+KINDS = (Kind.RESID_PRE, Kind.ATTN_OUT, Kind.RESID_POST)
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The coordinates in which a layer's moments are summed. They are whitened, so float32 products do."""
+
+    layer: int
+    observables: Observables
+    write_mean: Array
+    """[width]."""
+    write_whitening: Array
+    """[width, controls]."""
+
+    @property
+    def n_columns(self) -> int:
+        return 1 + int(self.write_whitening.shape[1]) + 2 * self.observables.size
+
+
+@dataclass(frozen=True)
+class Sums:
+    blocks: Floats
+    """[blocks, n, n] of z zᵀ, for z = (1, whitened u, Ψ(x), Ψ(x'))."""
+    states: Floats
+    """[width, 1 + size] of (x − the observables' centre) (1, Ψ(x))ᵀ, over all blocks."""
+
+
+def read(
+    runner: Runner, windows: Sequence[Tokens], points: Sequence[Point], progress: Progress = SILENT
+) -> dict[Point, NDArray[np.float32]]:
+    """[tokens, width] at each point, for a few windows."""
+    passes = list(
+        progress.track(_passes(runner, windows, points), len(split_blocks(runner, _examples(windows))))
+    )
+    found = {
+        p: torch.cat([seen.pop(p) for seen in passes]).float().cpu().numpy() for p in dict.fromkeys(points)
+    }
+    for point, values in found.items():
+        _check_finite(runner, point.layer, values)
+    return found
+
+
+def sum_moments(
+    runner: Runner, blocks: Sequence[Sequence[Tokens]], frames: Sequence[Frame], progress: Progress = SILENT
+) -> list[Sums]:
+    """One pass over blocks of windows, for all frames. No activation outlives its own forward pass."""
+    device, width = runner.model.device, runner.model.anatomy.width
+    points = [Point(layer, kind) for layer in {frame.layer for frame in frames} for kind in KINDS]
+    maps = [
+        (
+            f.observables.on(device),
+            affine(f.write_mean, f.write_whitening, device),
+            on_device(f.observables.centre, device),
+        )
+        for f in frames
+    ]
+    totals = [
+        Sums(np.zeros((len(blocks), f.n_columns, f.n_columns)), np.zeros((width, 1 + f.observables.size)))
+        for f in frames
+    ]
+    for number, windows in progress.track(enumerate(blocks), len(blocks)):
+        for seen in _passes(runner, windows, points):
+            for frame, (lift, whiten, centre), total in zip(frames, maps, totals, strict=True):
+                x, u, after = (seen[Point(frame.layer, kind)] for kind in KINDS)
+                lifted = lift(x).T
+                ones = torch.ones_like(lifted[:1])
+                z = torch.cat([ones, whiten(u).T, lifted, lift(after).T])
+                total.blocks[number] += product(z, z).cpu().numpy()
+                total.states[:] += product(torch.cat([ones, lifted]), (x.float() - centre).T).cpu().numpy().T
+        for frame, total in zip(frames, totals, strict=True):
+            _check_finite(runner, frame.layer, total.blocks[number].diagonal())
+    return totals
+
+
+def _examples(windows: Sequence[Tokens]) -> list[Example]:
+    return [Example(row, window) for row, window in enumerate(windows)]
+
+
+def _passes(
+    runner: Runner, windows: Sequence[Tokens], points: Sequence[Point]
+) -> Iterator[dict[Point, Tensor]]:
+    examples = _examples(windows)
+    for indices in split_blocks(runner, examples, kept=points):
+        block, taps = pack([examples[i] for i in indices], runner.model.device, unshared), Taps()
+        seen, later = taps.record(points), block.positions.nonzero()[:, 0]
+        runner.watch(block, taps)
+        yield {point: seen.pop(point).index_select(0, later) for point in list(seen)}
+
+
+def _check_finite(runner: Runner, layer: int, values: Array) -> None:
+    if not np.isfinite(values).all():
+        raise LesionError(
+            f"The activations of {quote(runner.model.name, 200)} at layer {layer} are not finite. "
+            "Use float32, and check its weights."
+        )

@@ -1,0 +1,102 @@
+"""Say in plain words what a spectrum shows, and what it does not."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from lesion.methods.spectrum.layer import Layer, with_interval
+from lesion.methods.spectrum.text import Text
+from lesion.stats.koopman.halves import TOKENS_A_REGRESSOR, Convergence
+from lesion.units import join
+
+_REPEATED = 0.1
+
+
+def summarise(layers: Sequence[Layer], eigenvalues: pd.DataFrame) -> dict[str, Any]:
+    slope = with_interval(
+        "exponent", Convergence.pooled([own.convergence for own in layers]).exponent()[:, 0]
+    )
+    return {
+        "layers": [own.number for own in layers],
+        "n_eigenvalues": len(eigenvalues),
+        "n_resolved": int(eigenvalues["resolved"].sum()),
+        "median_error": float(eigenvalues["error"].median()),
+        **{name: None if math.isnan(value) else value for name, value in slope.items()},
+        "residual": sum(own.row["residual"] for own in layers) / len(layers),
+    }
+
+
+def describe(summary: dict[str, Any]) -> str:
+    sentences = [_compared(summary["comparison"], summary["layers"])] if summary["comparison"] else []
+    sentences.append(
+        f"From {summary['n_tokens']:,} tokens, the {summary['n_eigenvalues']:,} eigenvalues of "
+        f"{_layers(summary['layers'])} have a median error of {summary['median_error']:.2g}, and "
+        f"{summary['n_resolved']:,} can be told apart from their neighbours."
+    )
+    if summary["exponent"] is not None:
+        slope, low, high = (
+            f"{summary[f'exponent{end}']:.2f}".replace("-", "−") for end in ("", "_low", "_high")
+        )
+        sentences.append(
+            f"Between halves of the text, the largest error goes as tokens to the power {slope} "
+            f"({low} to {high}), where theory gives −0.5."
+        )
+    sentences.append(
+        f"On held-out text, the linear model misses {summary['residual']:.0%} of the observables' spread."
+    )
+    return " ".join(sentences)
+
+
+def _compared(found: dict[str, Any], layers: list[int]) -> str:
+    if not found["related"]:
+        return (
+            f"{found['model']} is not a copy of this model, since {found['why_unrelated']}, so there is a "
+            f"ranking and no verdict. The spectra are {found['distance']:.2g} apart, or "
+            f"{found['ratio']:.1f}× what other text or other observables would give. "
+            f"Furthest apart: {_layers(found['ranking'][:3])}."
+        )
+    if not (differing := found["differing_layers"]):
+        return (
+            f"{found['model']} does not differ by more than sampling noise at {_layers(layers)}: it reaches "
+            f"{found['largest_ratio']:.2f}× the floor. That does not show that the models behave alike."
+        )
+    inherited = ""
+    if len(differing) > 1:
+        inherited = f" Those after layer {differing[0]} may only have inherited a changed input."
+    return (
+        f"{found['model']} differs by more than sampling noise at {_layers(differing)}, by up to "
+        f"{found['largest_ratio']:.1f}× the floor.{inherited}"
+    )
+
+
+def _layers(numbers: list[int]) -> str:
+    if len(numbers) > 3 and numbers == list(range(numbers[0], numbers[-1] + 1)):
+        return f"layers {numbers[0]} to {numbers[-1]}"
+    return f"layer{'s' * (len(numbers) > 1)} {join(numbers)}"
+
+
+def cautions(summary: dict[str, Any], text: Text, layers: Sequence[Layer], size: int) -> Iterator[str]:
+    if summary["text"] == "sampled":
+        yield "The model wrote the text itself. A spectrum depends on the text, so use --text for yours."
+    if text.n_windows < text.asked:
+        yield f"The text gave only {text.n_windows:,} of the {text.asked:,} windows."
+    if summary["exponent"] is None:
+        needed = 4 * TOKENS_A_REGRESSOR * (1 + max(sum(own.system.B.shape) for own in layers))
+        yield (
+            f"There is too little text: with {text.n_tokens:,} tokens the errors are rough, and convergence "
+            f"cannot be measured. Fit at least {needed:,}."
+        )
+    if (share := text.repeated()) > _REPEATED:
+        yield f"{share:.0%} of the text repeats other parts of it, so the errors are too small."
+    if short := [own for own in layers if own.row["size"] < size]:
+        yield (
+            f"At {_layers([own.number for own in short])}, as few as {min(own.row['size'] for own in short)} "
+            f"of the {size} observables are independent. The others were left out."
+        )
+    if crowded := summary["n_eigenvalues"] - summary["n_resolved"]:
+        yield (
+            f"{crowded:,} of the {summary['n_eigenvalues']:,} eigenvalues are too close to a neighbour to "
+            "tell apart, so their single modes mean little. More text or a smaller --size parts them."
+        )

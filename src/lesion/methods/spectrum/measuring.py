@@ -1,0 +1,75 @@
+"""Take a model through the text, and keep each layer's moments."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lesion.engine import transitions
+from lesion.engine.observables import Observables
+from lesion.engine.runner import Runner
+from lesion.engine.transitions import KINDS, Frame
+from lesion.methods.spectrum import lifting
+from lesion.methods.spectrum.lifting import Cloud, Values
+from lesion.methods.spectrum.request import Request
+from lesion.methods.spectrum.text import Text
+from lesion.progress import Progress
+from lesion.stats.bootstrap import Floats
+from lesion.stats.koopman.estimate import Sample
+from lesion.stats.koopman.halves import BLOCKS
+from lesion.targets import Point
+
+Builder = Callable[[int, Cloud], Observables]
+"""(a layer, a sample of its input) → its observables."""
+# Layers whose moments would not fit in this many bytes together take further passes.
+_MEMORY = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One layer under one set of observables."""
+
+    frame: Frame
+    sample: Sample
+    states: Floats
+    """As in `transitions.Sums`."""
+    inputs: Cloud
+    outputs: Values
+    """These two are x and x' on the calibration text."""
+
+
+def measure(
+    runner: Runner,
+    text: Text,
+    layers: Sequence[int],
+    builders: Sequence[Builder],
+    request: Request,
+    progress: Progress,
+) -> Iterator[list[Measured]]:
+    """For each layer in turn, one item for each builder."""
+    columns = 1 + runner.model.anatomy.width + 2 * request.size
+    together = max(1, _MEMORY // (8 * BLOCKS * columns**2 * len(builders)))
+    for start in range(0, len(layers), together):
+        yield from _one_pass(runner, text, layers[start : start + together], builders, request, progress)
+
+
+def _one_pass(
+    runner: Runner,
+    text: Text,
+    layers: Sequence[int],
+    builders: Sequence[Builder],
+    request: Request,
+    progress: Progress,
+) -> Iterator[list[Measured]]:
+    points = [Point(layer, kind) for layer in layers for kind in KINDS]
+    seen = transitions.read(runner, text.calibration, points, progress.at("Building the observables"))
+    frames, ends = [], {}
+    for layer in layers:
+        before, writes, after = (Cloud(seen.pop(Point(layer, kind))) for kind in KINDS)
+        frames += [lifting.frame(layer, build(layer, before), writes) for build in builders]
+        ends[layer] = before, after.values
+    sums = transitions.sum_moments(runner, text.blocks, frames, progress.at("Reading the text"))
+    robust = request.estimator == "median-of-means"
+    for layer in progress.at("Fitting").track(layers, len(layers)):
+        own = [(frames.pop(0), sums.pop(0)) for _ in builders]
+        yield [
+            Measured(f, Sample(s.blocks, f.observables.size, robust), s.states, *ends[layer]) for f, s in own
+        ]

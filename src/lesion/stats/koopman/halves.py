@@ -1,0 +1,154 @@
+"""Sampling error, from fits on disjoint parts of the sample.
+
+The 16 blocks are halved in the 15 ways of a Hadamard matrix (balanced repeated replication, McCarthy 1969).
+To first order, each half's departure from the whole is an uncorrelated draw of the whole's own error.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import hadamard
+from scipy.special import stdtrit
+
+from lesion.stats.bootstrap import LEVEL, Floats
+from lesion.stats.koopman.estimate import Fit, Sample, whitening
+from lesion.stats.koopman.matching import Complexes, bottleneck, eigenvalues, matched
+from lesion.stats.seeds import stream
+
+BLOCKS = 16
+MEASURES = ("largest", "mean", "bottleneck")
+# With fewer tokens for each regressor, error is inflated beyond M^−1/2, and the curve looks too steep.
+TOKENS_A_REGRESSOR = 4
+_SPLITS = [
+    (np.flatnonzero(row > 0).tolist(), np.flatnonzero(row < 0).tolist()) for row in hadamard(BLOCKS)[1:]
+]
+
+
+@dataclass(frozen=True)
+class Halves:
+    whole: Floats
+    """[size, size] the transition matrix of the whole sample."""
+    parts: Floats
+    """[splits, 2, size, size] that of each half."""
+
+    @classmethod
+    def of(cls, sample: Sample, controls: Sequence[str]) -> dict[str, "Halves"]:
+        """For each convention."""
+        fits = map(sample.fit, [None, *(half for split in _SPLITS for half in split)])
+        found = np.array([[fit.transition(control) for control in controls] for fit in fits]).swapaxes(0, 1)
+        return {
+            control: cls(own[0], own[1:].reshape(-1, 2, *own[0].shape))
+            for control, own in zip(controls, found, strict=True)
+        }
+
+    @cached_property
+    def spectra(self) -> Complexes:
+        """[splits, 2, size]."""
+        return eigenvalues(self.parts)
+
+    def radii(self, values: Complexes) -> Floats:
+        """Of a 95% disc around each of the whole's eigenvalues.
+
+        The factor is that of an error along one line, as a real eigenvalue's is. For others it is cautious.
+        """
+        moved = np.array([matched(values, half) for split in self.spectra for half in split])
+        radii: Floats = -stdtrit(len(self.parts) - 1, (1 - LEVEL) / 2) * np.sqrt((moved**2).mean(0))
+        return radii
+
+    def chance(self) -> Floats:
+        """[splits] draws of the mean matched distance between two independent samples of the whole's size.
+
+        Two halves are √2 further apart than that, so they are drawn in towards the whole.
+        """
+        apart = (self.parts[:, 0] - self.parts[:, 1]) / 8**0.5
+        pairs = zip(eigenvalues(self.whole + apart), eigenvalues(self.whole - apart), strict=True)
+        return np.array([matched(*pair).mean() for pair in pairs])
+
+
+def noise_floor(first: Halves, second: Halves, comparisons: int) -> float:
+    """The distance that sampling alone exceeds one time in 20, anywhere among that many comparisons."""
+    # The two may come from one text, so their draws are not counted as twice the evidence.
+    draws = np.log(np.maximum([first.chance(), second.chance()], 1e-12))
+    count = draws.shape[1]
+    reach = -stdtrit(count - 1, (1 - LEVEL) / comparisons) * np.sqrt(1 + 1 / count)
+    return float(np.exp(draws.mean() + reach * np.sqrt(draws.var(1, ddof=1).mean())))
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """Distances between the spectra of disjoint parts, at several sizes of part."""
+
+    tokens: list[float]
+    distances: list[Floats]
+    """[pairs, MEASURES] for each size."""
+
+    @classmethod
+    def of(cls, sample: Sample, halves: Halves, control: str, seed: int) -> "Convergence":
+        block, spectra = float(sample.counts.mean()), {}
+        for size in (1, 2, 4):
+            if size * block >= TOKENS_A_REGRESSOR * (sample.sums.shape[1] - sample.size):
+                deals = [stream(seed, f"parts of {size}", deal).permutation(BLOCKS) for deal in range(size)]
+                parts = np.reshape(deals, (-1, size)).tolist()
+                found = eigenvalues(np.array([sample.fit(part).transition(control) for part in parts]))
+                spectra[size] = found.reshape(-1, 2, sample.size)
+        spectra[BLOCKS // 2] = halves.spectra
+        distances = [np.array([_distances(*pair) for pair in pairs]) for pairs in spectra.values()]
+        return cls([size * block for size in spectra], distances)
+
+    @classmethod
+    def pooled(cls, curves: Sequence["Convergence"]) -> "Convergence":
+        """The geometric mean, pair by pair, of curves from one set of blocks, at their common sizes."""
+        sizes = range(-min(len(curve.tokens) for curve in curves), 0)
+        logs = [np.log(np.maximum([curve.distances[size] for curve in curves], 1e-12)) for size in sizes]
+        return cls([curves[0].tokens[size] for size in sizes], [np.exp(own.mean(0)) for own in logs])
+
+    def curve(self) -> tuple[Floats, Floats]:
+        """[sizes, MEASURES] the mean of the distances' logs, and its standard error."""
+        logs = [np.log(np.maximum(own, 1e-12)) for own in self.distances]
+        errors = [own.std(0, ddof=1) / np.sqrt(len(own)) for own in logs]
+        return np.array([own.mean(0) for own in logs]), np.array(errors)
+
+    def exponent(self) -> Floats:
+        """[3, MEASURES] the slope of log distance in log tokens, and its interval. NaN with one size."""
+        if len(self.tokens) < 2:
+            return np.full((3, len(MEASURES)), np.nan)
+        centred = np.log(self.tokens) - np.log(self.tokens).mean()
+        weights, (means, errors) = centred / (centred @ centred), self.curve()
+        margin = -stdtrit(BLOCKS - 1, (1 - LEVEL) / 2) * np.sqrt(weights**2 @ errors**2)
+        return np.array([weights @ means + side * margin for side in (0, -1, 1)])
+
+
+def _distances(first: Complexes, second: Complexes) -> tuple[float, float, float]:
+    gaps = matched(first, second)
+    return gaps.max(), gaps.mean(), bottleneck(first, second)
+
+
+def invariance_residual(sample: Sample, whole: Fit) -> tuple[float, float, float, float]:
+    """‖Ψ' − AΨ − Bu‖ / ‖Ψ' − its mean‖, whitened, with each half predicted from the other.
+
+    Also its interval over blocks, and the same ratio for the guess Ψ' = Ψ.
+    """
+    size, white = sample.size, whitening(whole.covariance(whole.before, whole.before))
+    unchanged = np.hstack([-white, white])
+    missed, spread, moved = np.zeros((3, BLOCKS))
+    for used, held_out in (_SPLITS[0], _SPLITS[0][::-1]):
+        fit = sample.fit(used)
+        errors = white @ np.hstack([-fit.coefficients, np.eye(size)])
+        centred = white @ np.hstack([-fit.moments[fit.after, :1], np.eye(size)])
+        ends, form = np.ix_(*[[0, *range(-size, 0)]] * 2), errors.T @ errors
+        for block in held_out:
+            sums = sample.sums[block]
+            missed[block] = np.vdot(form, sums)
+            spread[block] = np.vdot(centred @ sums[ends], centred)
+            moved[block] = np.vdot(unchanged @ sums[-2 * size :, -2 * size :], unchanged)
+    total = max(spread.sum(), 1e-300)
+    ratio = missed.sum() / total
+    margin = (
+        -stdtrit(BLOCKS - 1, (1 - LEVEL) / 2) * (missed - ratio * spread).std(ddof=1) * BLOCKS**0.5 / total
+    )
+    value, low, high, baseline = np.sqrt(
+        np.maximum([ratio, ratio - margin, ratio + margin, moved.sum() / total], 0)
+    )
+    return float(value), float(low), float(high), float(baseline)
