@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lesion.engine.model import Model
     from lesion.interventions.calls import capture, generate, run
     from lesion.interventions.edit import Edit
+    from lesion.interventions.koopman import Koopman
     from lesion.methods.backups.find import find_backups
     from lesion.methods.probes.run import probe
     from lesion.methods.pruning.run import prune
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Edit",
+    "Koopman",
     "LesionError",
     "Model",
     "Result",
@@ -45,6 +47,7 @@ __all__ = [
 # Imported on first use, so that `lesion --help` and opening a result do not wait for torch.
 _HOMES = {
     "Edit": "interventions.edit",
+    "Koopman": "interventions.koopman",
     "Model": "engine.model",
     "Result": "results.result",
     "capture": "interventions.calls",

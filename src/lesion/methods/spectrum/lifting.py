@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from lesion.engine.observables import Observables
 from lesion.engine.transitions import Frame
 from lesion.errors import LesionError
+from lesion.methods.spectrum.request import Request
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman.estimate import principal
+from lesion.stats.seeds import stream
 
 Values = NDArray[np.float32]
 
@@ -49,7 +51,12 @@ class Cloud:
         return float((np.square(squares[:, spread > 0] / spread[spread > 0]).mean(0)).max(initial=3) - 3)
 
 
-def spectral(states: Cloud, size: int, rng: np.random.Generator) -> Observables:
+def built_in(name: str, request: Request, draw: int, layer: int, states: Cloud) -> Observables:
+    rng = stream(request.seed, f"observables {draw}", layer)
+    return whitened((_spectral if name == "spectral" else _random)(states, request.size, rng), states, layer)
+
+
+def _spectral(states: Cloud, size: int, rng: np.random.Generator) -> Observables:
     """Half whitened principal components, half random Fourier features at the median pairwise distance."""
     components = states.whitening[:, : size // 2]
     first, second = rng.integers(len(states.values), size=(2, _PAIRS))
@@ -60,7 +67,7 @@ def spectral(states: Cloud, size: int, rng: np.random.Generator) -> Observables:
     return _unwhitened(states, np.hstack([components, frequencies]), rng.uniform(0, 2 * np.pi, count))
 
 
-def random(states: Cloud, size: int, rng: np.random.Generator) -> Observables:
+def _random(states: Cloud, size: int, rng: np.random.Generator) -> Observables:
     """Orthonormal directions, as many as the width allows."""
     return _unwhitened(states, np.linalg.qr(rng.normal(size=(len(states.mean), size)))[0], np.zeros(0))
 

@@ -23,7 +23,6 @@ from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
 from lesion.stats.koopman.halves import Halves
-from lesion.stats.seeds import stream
 from lesion.targets import Kind, Target
 
 _SHOWN = 3
@@ -91,7 +90,7 @@ def fit_spectrum(
     with running(model) as runner:
         dealt = deal(runner, corpus, request, min(length, request.length), shown)
     unrelated = comparison.why_unrelated(model, other, dealt) if other else None
-    builders = [partial(_build, dictionary, request, draw) for draw in range(2 if unrelated else 1)]
+    builders = [partial(lifting.built_in, dictionary, request, draw) for draw in range(2 if unrelated else 1)]
 
     fitted, sides, shared = list[Layer](), list[Side](), dict[int, Observables]()
     with running(model) as runner:
@@ -160,13 +159,6 @@ def _layers(model: Model, other: Model | None, request: Request) -> list[int]:
 
 def _at_same_depth(layer: int, model: Model, other: Model) -> int:
     return layer * other.n_layers // model.n_layers
-
-
-def _build(dictionary: str, request: Request, draw: int, layer: int, states: lifting.Cloud) -> Observables:
-    make = lifting.spectral if dictionary == "spectral" else lifting.random
-    return lifting.whitened(
-        make(states, request.size, stream(request.seed, f"observables {draw}", layer)), states, layer
-    )
 
 
 def _compare(

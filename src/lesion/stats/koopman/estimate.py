@@ -79,12 +79,14 @@ class Sample:
 
     def fit(self, blocks: Sequence[int] | None = None) -> Fit:
         chosen = np.arange(len(self.sums)) if blocks is None else np.array(blocks)
-        weights = np.zeros(len(self.sums))
+        weights = np.full(len(chosen), 1 / self.counts[chosen].sum())
         if self.robust:
-            weights[chosen] = _median_weights(self._distances[np.ix_(chosen, chosen)]) / self.counts[chosen]
-        else:
-            weights[chosen] = 1 / self.counts[chosen].sum()
-        return Fit(np.tensordot(weights, self.sums, 1), self.size)
+            weights = _median_weights(self._distances[np.ix_(chosen, chosen)]) / self.counts[chosen]
+        total = np.zeros(self.sums[0].size)
+        for weight, block in zip(weights, chosen, strict=True):
+            # SciPy's BLAS, like the solve that follows. Taking turns with NumPy's threads halves the speed.
+            total = linalg.blas.daxpy(self.sums[block].ravel(), total, a=weight)
+        return Fit(total.reshape(self.sums.shape[1:]), self.size)
 
     @cached_property
     def _distances(self) -> Floats:

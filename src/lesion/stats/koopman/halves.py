@@ -14,7 +14,7 @@ from scipy.special import stdtrit
 
 from lesion.stats.bootstrap import LEVEL, Floats
 from lesion.stats.koopman.estimate import Fit, Sample, whitening
-from lesion.stats.koopman.matching import Complexes, bottleneck, eigenvalues, matched
+from lesion.stats.koopman.matching import Complexes, bottleneck, eigenvalues, matched, offsets
 from lesion.stats.seeds import stream
 
 BLOCKS = 16
@@ -51,11 +51,14 @@ class Halves:
     def radii(self, values: Complexes) -> Floats:
         """Of a 95% disc around each of the whole's eigenvalues.
 
-        The factor is that of an error along one line, as a real eigenvalue's is. For others it is cautious.
+        It is Student's radius for an error along one line, which is cautious for a complex eigenvalue.
+        Eigenvalues that collide move out of proportion, so it is at least the largest move in any half.
+        Noise also pushes them apart, so the halves' mean move is added, as the estimate of that bias.
         """
-        moved = np.array([matched(values, half) for split in self.spectra for half in split])
-        radii: Floats = -stdtrit(len(self.parts) - 1, (1 - LEVEL) / 2) * np.sqrt((moved**2).mean(0))
-        return radii
+        moves = np.array([offsets(values, half) for split in self.spectra for half in split])
+        sizes, factor = np.abs(moves), -stdtrit(len(self.parts) - 1, (1 - LEVEL) / 2)
+        spread = np.maximum(factor * np.sqrt(np.square(sizes).mean(0)), sizes.max(0))
+        return np.asarray(spread + np.abs(moves.mean(0)), float)
 
     def chance(self) -> Floats:
         """[splits] draws of the mean matched distance between two independent samples of the whole's size.

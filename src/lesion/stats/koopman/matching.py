@@ -13,10 +13,15 @@ def eigenvalues(matrix: Floats) -> Complexes:
     return np.linalg.eigvals(matrix).astype(complex)
 
 
+def offsets(ours: Complexes, theirs: Complexes) -> Complexes:
+    """From each of `ours` to its partner, under the pairing with the least total distance (Hungarian)."""
+    every: Complexes = theirs - ours[:, None]
+    return every[linear_sum_assignment(np.abs(every))]
+
+
 def matched(ours: Complexes, theirs: Complexes) -> Floats:
-    """Each of `ours`' distance to its partner, under the pairing with the least total (Hungarian)."""
-    gaps: Floats = np.abs(ours[:, None] - theirs)
-    return gaps[linear_sum_assignment(gaps)]
+    """The distances between partners."""
+    return np.abs(offsets(ours, theirs))
 
 
 def bottleneck(ours: Complexes, theirs: Complexes) -> float:

@@ -1,0 +1,79 @@
+"""Controlled linear systems whose eigenvalues are known, and the claims that only they can test."""
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from lesion.papers.protocol import Run
+from lesion.stats.bootstrap import Floats
+from lesion.stats.koopman.estimate import Sample
+from lesion.stats.koopman.halves import BLOCKS, Convergence, Halves
+from lesion.stats.koopman.matching import eigenvalues, matched
+
+EIGENVALUES = np.array([1.1, 0.8 + 0.4j, 0.8 - 0.4j, 0.5, -0.1 + 0.3j, -0.1 - 0.3j])
+JORDAN = 0.7 * np.eye(2) + np.eye(2, k=1)
+_SAMPLES, _STEPS = 30, 8000
+
+
+class System:
+    """Ψ' = AΨ + Bu + 1 + noise, with u = KΨ + noise. A is `core` in a skewed basis."""
+
+    def __init__(self, core: Floats | None = None) -> None:
+        rng = np.random.default_rng(0)
+        turns = [
+            [[z.real, z.imag], [-z.imag, z.real]] if z.imag else z.real for z in EIGENVALUES if z.imag >= 0
+        ]
+        core = block_diag(*turns) if core is None else core
+        self.size = len(core)
+        basis = np.eye(self.size) + 0.5 * np.triu(rng.normal(size=core.shape), 1)
+        self.A = basis @ core @ np.linalg.inv(basis)
+        self.B, self.K = 0.5 * rng.normal(size=(self.size, 3)), 0.3 * rng.normal(size=(3, self.size))
+
+    def steps(
+        self, rng: np.random.Generator, count: int, noise: float = 0.3, tails: float | None = None
+    ) -> tuple[Floats, Floats, Floats]:
+        """[count, ...] u, Ψ and Ψ'. `tails` makes the noise Student's t, with that many degrees."""
+        state = rng.normal(size=(count, self.size)) + 0.5
+        write = state @ self.K.T + rng.normal(size=(count, 3))
+        errors = rng.standard_t(tails, state.shape) if tails else rng.normal(size=state.shape)
+        return write, state, state @ self.A.T + write @ self.B.T + 1 + noise * errors
+
+    def sample(
+        self, seed: int, count: int, robust: bool = False, noise: float = 0.3, tails: float | None = None
+    ) -> Sample:
+        return summed(*self.steps(np.random.default_rng([1, seed]), count, noise, tails), robust)
+
+    def error(self, sample: Sample) -> float:
+        """The largest in any eigenvalue."""
+        return float(matched(eigenvalues(self.A), eigenvalues(sample.fit().transition("raw"))).max())
+
+
+def summed(write: Floats, state: Floats, after: Floats, robust: bool = False) -> Sample:
+    z = np.hstack([np.ones((len(state), 1)), write, state, after])
+    return Sample(np.array([own.T @ own for own in np.array_split(z, BLOCKS)]), state.shape[1], robust)
+
+
+def measure(run: Run) -> None:
+    systems = {"apart": System(), "equal": System(np.diag([0.7, 0.7, 0.2])), "defective": System(JORDAN)}
+    apart = systems["apart"]
+    # The Cramér-Rao variance of an eigenvalue: noise along its left eigenvector, over the state's spread
+    # along the right one once the control is known.
+    right = np.linalg.eig(apart.A)[1]
+    precision = np.eye(apart.size) + apart.K.T @ apart.K
+    variances = (
+        np.square(np.abs(np.linalg.inv(right))).sum(1) * (right.conj().T @ precision @ right).diagonal().real
+    )
+    least = 0.3**2 * variances.sum() / _STEPS
+    for seed in range(run.seed, run.seed + _SAMPLES):
+        for name, system in systems.items():
+            sample = system.sample(seed, _STEPS)
+            halves = Halves.of(sample, ["raw"])["raw"]
+            run.log.add(
+                f"synthetic {name} exponent",
+                seed,
+                Convergence.of(sample, halves, "raw", seed).exponent()[0, 0],
+            )
+            if system is apart:
+                errors = matched(EIGENVALUES, eigenvalues(halves.whole))
+                run.log.add("synthetic error over bound", seed, np.square(errors).sum() / least)
+        plain, robust = (apart.error(apart.sample(seed, _STEPS, own, tails=2)) for own in (False, True))
+        run.log.add("synthetic robust gain", seed, np.log2(plain / robust))
