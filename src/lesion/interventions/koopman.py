@@ -113,7 +113,9 @@ class Koopman:
     def projector(self, modes: Modes) -> Floats:
         """[size, size] real: onto these modes, along the others. It commutes with A."""
         listed = list(modes) if isinstance(modes, Iterable) and not isinstance(modes, str) else [modes]
-        for mode in listed or [listed]:
+        if not listed:
+            raise LesionError("The list of modes is empty. Name some, such as [0, 1].")
+        for mode in listed:
             if not isinstance(mode, Integral) or not 0 <= int(mode) < len(self.A):
                 raise LesionError(f"{quote(mode)} is not a mode. Give numbers from 0 to {len(self.A) - 1}.")
         return algebra.projector(self.A, self.eigenvalues, map(int, listed))

@@ -22,7 +22,7 @@ class System:
         turns = [
             [[z.real, z.imag], [-z.imag, z.real]] if z.imag else z.real for z in EIGENVALUES if z.imag >= 0
         ]
-        core = block_diag(*turns) if core is None else core
+        core = block_diag(*map(np.atleast_2d, turns)) if core is None else core
         self.size = len(core)
         basis = np.eye(self.size) + 0.5 * np.triu(rng.normal(size=core.shape), 1)
         self.A = basis @ core @ np.linalg.inv(basis)

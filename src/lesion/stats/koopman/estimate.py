@@ -1,17 +1,20 @@
 """Least squares with control (EDMDc), on any subset of the blocks of a sample."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from scipy import linalg
+from threadpoolctl import threadpool_limits
 
 from lesion.stats.bootstrap import Floats
 
 # Products are formed in float32, so a direction with less than this share of the variance is rounding.
 _SINGULAR = 1e-6
 _MEDIAN_STEPS = 100
+_THREADED = 2048
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,6 @@ class Sample:
             weights = _median_weights(self._distances[np.ix_(chosen, chosen)]) / self.counts[chosen]
         total = np.zeros(self.sums[0].size)
         for weight, block in zip(weights, chosen, strict=True):
-            # SciPy's BLAS, like the solve that follows. Taking turns with NumPy's threads halves the speed.
             total = linalg.blas.daxpy(self.sums[block].ravel(), total, a=weight)
         return Fit(total.reshape(self.sums.shape[1:]), self.size)
 
@@ -105,6 +107,12 @@ def _median_weights(squared: Floats) -> Floats:
         weights = 1 / np.sqrt(np.maximum(reach, least))
         weights /= weights.sum()
     return weights
+
+
+def few_threads(columns: int) -> AbstractContextManager[object]:
+    """Small solves are faster on one thread, since NumPy's and SciPy's pools of threads compete."""
+    limits: AbstractContextManager[object] = threadpool_limits(1 if columns < _THREADED else None, "blas")
+    return limits
 
 
 def _solve(gram: Floats, right: Floats) -> Floats:

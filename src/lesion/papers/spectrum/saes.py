@@ -1,0 +1,50 @@
+"""SAE codes as observables, and the invariance penalty."""
+
+import math
+from functools import partial
+
+import numpy as np
+from torch.nn.functional import normalize
+
+from lesion import fit_spectrum, train_dictionary
+from lesion.data.corpus import Corpus
+from lesion.dictionaries.files import open_dictionary
+from lesion.engine.model import Model
+from lesion.papers.protocol import Run
+
+_LAYER = 8
+_TOKENS, _WINDOWS = 100_000, 256
+
+
+def measure(run: Run, model: Model, text: Corpus) -> None:
+    """The SAEs are the trainer's default, which for GPT-2 is the paper's: TopK, 32 of 3,072."""
+    scale, shown = 10 if run.full else 1, run.progress.shown
+    fit = partial(
+        fit_spectrum, model, text, layers=_LAYER, windows=_WINDOWS * scale, seed=run.seed, progress=shown
+    )
+    train = partial(
+        train_dictionary, model, text, site=f"{_LAYER}.resid_pre", tokens=_TOKENS * scale, progress=shown
+    )
+    spectral, found = fit().summary["residual"], []
+    run.log.add("spectral residual", run.seed, spectral)
+    for weight in (0, 1):
+        first, second = (train(invariance=weight, seed=run.seed + own) for own in (0, 1))
+        result = fit(dictionary=first, select="firing-rate")
+        by_variance = fit(dictionary=first, select="variance").summary["residual"]
+        if not weight:
+            run.log.add("firing-rate residual ratio", run.seed, result.summary["residual"] / spectral)
+            run.log.add("variance residual ratio", run.seed, by_variance / spectral)
+        ours, theirs = (normalize(open_dictionary(own).dictionary.decoder) for own in (first, second))
+        found.append(
+            {
+                "residual": result.summary["residual"],
+                "residual by variance": by_variance,
+                "split-half distance": result.tables["convergence"]["mean"].iloc[-1],
+                "unexplained variance": np.mean([own.summary["fvu"] for own in (first, second)]),
+                "cosine between seeds": float((ours @ theirs.T).amax(1).mean()),
+            }
+        )
+        for name, value in found[-1].items():
+            run.log.add(f"penalty {weight} {name}", run.seed, value)
+    for name, before in found[0].items():
+        run.log.add(f"penalty {name} change", run.seed, found[1][name] / before - 1 if before else math.nan)
