@@ -17,14 +17,13 @@ from scipy.special import stdtrit
 import lesion
 from lesion.data.corpus import read_text
 from lesion.engine.kernels import fast_kernels
-from lesion.engine.runner import running
 from lesion.methods.spectrum import lifting
 from lesion.methods.spectrum.comparison import judge
 from lesion.methods.spectrum.measuring import measure
 from lesion.methods.spectrum.request import CONTROLS, Request
 from lesion.methods.spectrum.text import deal
 from lesion.progress import SILENT
-from lesion.stats.koopman.estimate import Sample
+from lesion.stats.koopman.estimate import Sample, few_threads
 from lesion.stats.koopman.halves import BLOCKS, Halves
 from lesion.stats.koopman.matching import eigenvalues, matched
 
@@ -33,14 +32,12 @@ LAYER, SPLITS = 6, 30
 
 
 def fitted(model, text, layers):
-    with running(model) as runner:
-        build = partial(lifting.built_in, "spectral", REQUEST, 0)
-        return [own for (own,) in measure(runner, text, layers, [build], REQUEST, SILENT)]
+    build = partial(lifting.built_in, "spectral", REQUEST, 0)
+    return [own for (own,) in measure(model, text, layers, [build], REQUEST, SILENT)]
 
 
 def dealt(model, corpus, windows):
-    with running(model) as runner:
-        return deal(runner, corpus, replace(REQUEST, windows=windows), 128, SILENT)
+    return deal(model, corpus, replace(REQUEST, windows=windows), 128, SILENT)
 
 
 def null(model, corpus):
@@ -116,4 +113,7 @@ def changes(model, corpus):
 
 if __name__ == "__main__":
     for part in sys.argv[2:] or ("null", "changes"):
-        {"null": null, "changes": changes}[part](lesion.load("openai-community/gpt2"), read_text(sys.argv[1]))
+        with few_threads(768):
+            {"null": null, "changes": changes}[part](
+                lesion.load("openai-community/gpt2"), read_text(sys.argv[1])
+            )

@@ -5,7 +5,6 @@ import torch
 
 import lesion
 from lesion.data.corpus import read_text
-from lesion.engine.runner import running
 from lesion.methods.spectrum.request import Request
 from lesion.methods.spectrum.text import deal
 from lesion.papers.planted import WORDS
@@ -20,8 +19,7 @@ def fit(model, text=TEXT, **options):
 
 
 def fitted_windows(model):
-    with running(model) as runner:
-        text = deal(runner, read_text(TEXT), Request(None, 8, "raw", "least-squares", 16, 64, 0), 16, SILENT)
+    text = deal(model, read_text(TEXT), Request(None, 8, "raw", "least-squares", 16, 64, 0), 16, SILENT)
     return [window for block in text.blocks for window in block]
 
 

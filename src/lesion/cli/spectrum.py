@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from lesion.cli import common
-from lesion.methods.spectrum.request import TABLES, read_request
+from lesion.methods.spectrum.request import TABLES, is_built_in, read_request
 
 
 def spectrum(
@@ -22,7 +22,19 @@ def spectrum(
         str | None,
         typer.Option(metavar="OTHER", help="Another model: say in which layers its dynamics differ."),
     ] = None,
-    dictionary: Annotated[str, typer.Option(metavar="spectral|random", help="The observables.")] = "spectral",
+    dictionary: Annotated[
+        str,
+        typer.Option(
+            metavar="spectral|random|PATH", help="The observables. A path is an SAE of the residual stream."
+        ),
+    ] = "spectral",
+    site: common.DictionarySite = None,
+    select: Annotated[
+        str | None,
+        typer.Option(
+            metavar="variance|firing-rate", help="Which of an SAE's features to take. By default variance."
+        ),
+    ] = None,
     size: Annotated[int, typer.Option(metavar="N", help="How many observables, and so eigenvalues.")] = 128,
     control: Annotated[
         str,
@@ -35,7 +47,7 @@ def spectrum(
         str, typer.Option(metavar="NAME", help="least-squares, or median-of-means for heavy tails.")
     ] = "least-squares",
     text_column: common.TextColumn = None,
-    length: Annotated[int, typer.Option(metavar="N", help="Tokens in a window of text.")] = 128,
+    length: common.Length = 128,
     windows: Annotated[
         int | None, typer.Option(metavar="N", help="Windows to fit. By default 512, or 256 without --text.")
     ] = None,
@@ -53,10 +65,13 @@ def spectrum(
 
     asked: dict[str, Any] = {"layers": layers and ",".join(layers), "size": size, "control": control}
     asked |= {"estimator": estimator, "length": length, "windows": windows, "seed": seed}
+    asked |= {"dictionary": dictionary, "site": site, "select": select}
     read_request(**asked)
     corpus = read_texts(text, None, text_column, None).get("text")
     for name in (model, compare):
         common.check_out(out, overwrite, name, TABLES)
+    if not is_built_in(dictionary):
+        asked["dictionary"] = common.open_dictionary(dictionary, site, out)
     loaded = common.load_model(model, device, dtype, trust_remote_code)
     other = None if compare is None else common.load_model(compare, device, dtype, trust_remote_code)
 
@@ -66,7 +81,6 @@ def spectrum(
         loaded,
         corpus,
         compare=other,
-        dictionary=dictionary,
         text_column=text_column,
         keep_text=not no_text,
         **asked,

@@ -38,6 +38,10 @@ def train_dictionary(
     tilt: Annotated[
         float, typer.Option(metavar="T", help="Above 0, badly reconstructed tokens count for more (TERM).")
     ] = 0.0,
+    invariance: Annotated[
+        float,
+        typer.Option(metavar="WEIGHT", help="Above 0, favour codes that the next layer moves linearly."),
+    ] = 0.0,
     init: Annotated[str | None, typer.Option(metavar="PATH", help="Fine-tune this dictionary.")] = None,
     boost: Annotated[
         str | None, typer.Option(metavar="PATH", help="Learn to predict this dictionary's error (SAEBoost).")
@@ -60,7 +64,7 @@ def train_dictionary(
 
     asked: dict[str, Any] = {"site": site, "activation": activation, "features": features, "k": k}
     asked |= {"tokens": tokens, "epochs": epochs, "learning_rate": learning_rate, "tilt": tilt}
-    asked |= {"length": length, "eval_windows": eval_windows, "seed": seed}
+    asked |= {"invariance": invariance, "length": length, "eval_windows": eval_windows, "seed": seed}
     check_request(**asked, init=init, boost=boost)
     corpus = read_texts(text, None, text_column, group_by).get("text")
     common.check_out(out, overwrite, model, TABLES, ["dictionary"])

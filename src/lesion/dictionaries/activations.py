@@ -11,9 +11,11 @@ from lesion.dictionaries.codes import Values
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.workspace import Workspace
 from lesion.engine.runner import Runner
-from lesion.engine.site_values import read_site, width_of
+from lesion.engine.site_values import Pair, read_sites, width_of
+from lesion.engine.transitions import KINDS
 from lesion.progress import Progress
 from lesion.sites import Site
+from lesion.targets import Point
 
 # Tokens that are collected between two writes to disk.
 _PIECE = 8192
@@ -28,6 +30,8 @@ class Lesson:
     """A dictionary to fine-tune. Its centring, normalisation and skip term are kept."""
     boosted: Dictionary | None = None
     """A dictionary whose error is the target."""
+    through: int | None = None
+    """The layer that reads the site, if its attention's write and its output are wanted as well."""
 
     @property
     def copies(self) -> bool:
@@ -51,18 +55,22 @@ def collect(
     tokens: int,
     space: Workspace,
     progress: Progress,
-) -> tuple[Values, Values]:
-    """[tokens, width] inputs and targets, on disk."""
+) -> tuple[Values, Values, Values]:
+    """[tokens, width] inputs and targets, on disk. With `lesson.through`, also [tokens, 2 × width] steps."""
     width, each = width_of(runner.model, lesson.site), len(windows[0]) - 1
-    step = max(1, _PIECE // each)
+    step, own = max(1, _PIECE // each), 1 if lesson.copies else 2
+    further = [] if lesson.through is None else [Site(Point(lesson.through, kind)) for kind in KINDS[1:]]
 
     def make(number: int) -> Values:
-        posed = lesson.pose(*read_site(runner, lesson.site, windows[number * step : (number + 1) * step]))
-        return (
-            (posed[0] if lesson.copies else torch.cat(posed, dim=1))[: tokens - number * step * each]
-            .cpu()
-            .numpy()
-        )
+        blocks = read_sites(runner, [lesson.site, *further], windows[number * step : (number + 1) * step])
+        return torch.cat(list(map(side_by_side, blocks)))[: tokens - number * step * each].numpy()
 
-    rows = space.rows((tokens, width * (1 if lesson.copies else 2)), step * each, make, progress)
-    return (rows, rows) if lesson.copies else (rows[:, :width], rows[:, width:])
+    def side_by_side(pairs: list[Pair]) -> Tensor:
+        parts = [*lesson.pose(*pairs[0])[:own]]
+        if further:
+            parts += [pairs[1][0], lesson.pose(*pairs[2])[0]]
+        return torch.cat(parts, dim=1).cpu()
+
+    rows = space.rows((tokens, width * (own + len(further))), step * each, make, progress)
+    inputs = rows[:, :width]
+    return inputs, inputs if lesson.copies else rows[:, width : 2 * width], rows[:, own * width :]

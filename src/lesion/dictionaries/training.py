@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.dictionary import Activation, Dictionary
+from lesion.dictionaries.invariance import REFIT_STEPS, Invariance
 from lesion.engine.kernels import linear
 from lesion.errors import LesionError
 from lesion.stats.seeds import stream
@@ -34,6 +35,8 @@ class Recipe:
     """Above 0, badly reconstructed tokens count for more (TERM)."""
     batch: int = 512
     seed: int = 0
+    invariance: float = 0.0
+    """The weight of the penalty in `dictionaries.invariance`."""
 
 
 class Trainer:
@@ -46,7 +49,9 @@ class Trainer:
         targets: Values,
         device: torch.device,
         start: Dictionary | None = None,
+        invariance: Invariance | None = None,
     ) -> None:
+        self._invariance = invariance
         self._recipe, self._inputs, self._targets, self._device = recipe, inputs, targets, device
         self._per_epoch = math.ceil(len(inputs) / recipe.batch)
         self.step, self.steps = 0, recipe.epochs * self._per_epoch
@@ -80,8 +85,10 @@ class Trainer:
         if self._order[0] != epoch:
             self._order = epoch, stream(self._recipe.seed, "epoch", epoch).permutation(len(self._inputs))
         rows = self._order[1][place :: self._per_epoch]
+        if self._invariance and self.step % REFIT_STEPS == 0:
+            self._invariance.refit(self._live, self._recipe.seed, self.step)
         with torch.enable_grad():
-            self._loss(*self._rows(rows)).backward()
+            self._loss(rows).backward()
         # A short rise, a plateau, and a fall to zero over the second half.
         share = min((self.step + 1) / (0.05 * self.steps), 1, 2 * (1 - self.step / self.steps))
         for group, peak in zip(self._optimiser.param_groups, self._peaks, strict=True):
@@ -93,18 +100,20 @@ class Trainer:
             decoder *= self._lengths / decoder.norm(dim=1, keepdim=True).clamp(min=1e-12)
         self.step += 1
 
-    def _loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        own, sparsity = self._live, inputs.new_zeros(())
-        if own.activation == "topk":
-            assert own.offset is not None
-            largest: Any = _Largest.apply
-            before, chosen = largest(own.encoder, own.encoder_bias, inputs - own.offset, own.k)
-            codes = before.relu()
-            written = functional.embedding_bag(chosen, own.decoder, mode="sum", per_sample_weights=codes)
-        else:
-            codes = own.encode(inputs)
-            written = codes @ own.decoder
-        errors = (written + own.bias - targets).square().sum(1) / self._variance
+    def _encode(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """[B, features] codes, or for topk [B, k] codes and their features."""
+        own = self._live
+        if own.activation != "topk":
+            return own.encode(inputs), None
+        assert own.offset is not None
+        largest: Any = _Largest.apply
+        before, chosen = largest(own.encoder, own.encoder_bias, inputs - own.offset, own.k)
+        return before.relu(), chosen
+
+    def _loss(self, rows: "np.ndarray[Any, Any]") -> Tensor:
+        inputs, targets = self._rows(rows)
+        own, sparsity, (codes, chosen) = self._live, inputs.new_zeros(()), self._encode(inputs)
+        errors = (_times(codes, chosen, own.decoder) + own.bias - targets).square().sum(1) / self._variance
         active = float((codes > 0).sum()) / len(codes)
         self.history[self.step] = torch.tensor([float(errors.detach().mean()), active])
         if not self.history[self.step].isfinite().all():
@@ -114,6 +123,11 @@ class Trainer:
             sparsity = float(self._penalty) * (codes @ self._lengths).mean() / self._variance**0.5
         tilt = self._recipe.tilt
         loss: Tensor = ((tilt * errors).logsumexp(0) / tilt if tilt else errors.mean()) + sparsity
+        if invariance := self._invariance:
+            controls, outputs = invariance.rows(rows)
+            carried, (later, places) = _times(codes, chosen, invariance.transition), self._encode(outputs)
+            later = later if places is None else torch.zeros_like(carried).scatter(1, places, later)
+            loss = loss + self._recipe.invariance * invariance.loss(carried, controls, later)
         return loss
 
     def _rows(self, rows: "np.ndarray[Any, Any]") -> tuple[Tensor, Tensor]:
@@ -124,6 +138,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs to go on exactly. At least one step must have been taken."""
         state = {"step": torch.tensor(self.step), "history": self.history, "penalty": self._penalty}
+        if self._invariance:
+            state["invariance"] = self._invariance.coefficients
         for name, weight in self._weights.items():
             state |= {name: weight} | {
                 f"{name}/{key}": own for key, own in self._optimiser.state[weight].items()
@@ -137,12 +153,20 @@ class Trainer:
             state["history"].clone(),
             state["penalty"].clone(),
         )
+        if self._invariance:
+            self._invariance.coefficients.copy_(state["invariance"])
         for name, weight in self._weights.items():
             weight.copy_(state[name])
             keys = ("step", "exp_avg", "exp_avg_sq")
             self._optimiser.state[weight] = {
                 key: state[f"{name}/{key}"].to(self._device, copy=True) for key in keys
             }
+
+
+def _times(codes: Tensor, chosen: Tensor | None, matrix: Tensor) -> Tensor:
+    if chosen is None:
+        return codes @ matrix
+    return functional.embedding_bag(chosen, matrix, mode="sum", per_sample_weights=codes)
 
 
 def _initial(recipe: Recipe, inputs: Tensor, targets: Tensor) -> Dictionary:

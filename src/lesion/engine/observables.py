@@ -2,22 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lesion.engine.kernels import onednn_linear, onednn_works
+from lesion.engine.kernels import linear
 
 Array = NDArray[np.floating]
 Map = Callable[[Tensor], Tensor]
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`, by the fastest kernel."""
-    fast = left.device.type == "cpu" and left.dtype == torch.float32 and left.numel() and right.numel()
-    return onednn_linear(left, right) if fast and onednn_works() else left @ right.T
 
 
 def on_device(array: Array, device: torch.device) -> Tensor:
@@ -27,12 +22,20 @@ def on_device(array: Array, device: torch.device) -> Tensor:
 def affine(centre: Array, matrix: Array, device: torch.device) -> Map:
     """values → (values − centre) @ matrix, in float32."""
     shift, weight = on_device(centre, device), on_device(matrix.T, device)
-    return lambda values: product(values.float() - shift, weight)
+    return lambda values: linear(values.float() - shift, weight)
+
+
+class Codes(Protocol):
+    """Some of an SAE's features."""
+
+    def on(self, device: torch.device) -> Map: ...
+
+    def arrays(self) -> dict[str, NDArray[Any]]: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Observables:
-    """Ψ(x) = (φ(x) − mean) @ whitening, where φ is `(x − centre) @ directions`.
+    """Ψ(x) = (φ(x) − mean) @ whitening, where φ is `(x − centre) @ directions`, or else the codes.
 
     The last coordinates of φ, one for each phase, go through a cosine.
     """
@@ -46,6 +49,7 @@ class Observables:
     """[k]."""
     whitening: Array
     """[k, size]."""
+    codes: Codes | None = None
 
     @property
     def size(self) -> int:
@@ -57,11 +61,12 @@ class Observables:
             affine(self.centre, self.directions, device),
             affine(self.mean, self.whitening, device),
         )
-        phases, linear = on_device(self.phases, device), len(self.mean) - len(self.phases)
+        project = project if self.codes is None else self.codes.on(device)
+        phases, plain = on_device(self.phases, device), len(self.mean) - len(self.phases)
 
         def lift(values: Tensor) -> Tensor:
             raw = project(values)
-            return whiten(torch.cat([raw[:, :linear], (raw[:, linear:] + phases).cos()], dim=1))
+            return whiten(torch.cat([raw[:, :plain], (raw[:, plain:] + phases).cos()], dim=1))
 
         return lift
 

@@ -13,15 +13,20 @@ from torch import Tensor
 
 from lesion.data.examples import Example, Tokens
 from lesion.engine.batching import split_blocks
+from lesion.engine.kernels import linear
 from lesion.engine.layout import pack, unshared
-from lesion.engine.observables import Array, Observables, affine, on_device, product
+from lesion.engine.model import Model
+from lesion.engine.observables import Array, Observables, on_device
 from lesion.engine.runner import Runner, Taps
 from lesion.errors import LesionError, quote
 from lesion.progress import SILENT, Progress
+from lesion.sites import Site
 from lesion.stats.bootstrap import Floats
 from lesion.targets import Kind, Point
 
 KINDS = (Kind.RESID_PRE, Kind.ATTN_OUT, Kind.RESID_POST)
+# The moments are symmetric, so only this many steps of a staircase over the lower triangle are computed.
+_PANELS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,12 @@ class Sums:
     """[width, 1 + size] of (x − the observables' centre) (1, Ψ(x))ᵀ, over all blocks."""
 
 
+def layer_reading(model: Model, site: Site) -> int | None:
+    """The layer whose input the site is, if there is one."""
+    layer = site.point.layer + (site.point.kind is Kind.RESID_POST)
+    return layer if site.point.kind in (Kind.RESID_PRE, Kind.RESID_POST) and layer < model.n_layers else None
+
+
 def read(
     runner: Runner, windows: Sequence[Tokens], points: Sequence[Point], progress: Progress = SILENT
 ) -> dict[Point, NDArray[np.float32]]:
@@ -72,7 +83,8 @@ def sum_moments(
     maps = [
         (
             f.observables.on(device),
-            affine(f.write_mean, f.write_whitening, device),
+            on_device(f.write_mean, device),
+            on_device(f.write_whitening.T, device),
             on_device(f.observables.centre, device),
         )
         for f in frames
@@ -83,14 +95,18 @@ def sum_moments(
     ]
     for number, windows in progress.track(enumerate(blocks), len(blocks)):
         for seen in _passes(runner, windows, points):
-            for frame, (lift, whiten, centre), total in zip(frames, maps, totals, strict=True):
+            for frame, (lift, mean, whitening, centre), total in zip(frames, maps, totals, strict=True):
                 x, u, after = (seen[Point(frame.layer, kind)] for kind in KINDS)
-                lifted = lift(x).T
+                # A token is a column, which is the layout that the products below are fast in.
+                lifted, writes = lift(x).T, linear(whitening, u.float() - mean)
                 ones = torch.ones_like(lifted[:1])
-                z = torch.cat([ones, whiten(u).T, lifted, lift(after).T])
-                total.blocks[number] += product(z, z).cpu().numpy()
-                total.states[:] += product(torch.cat([ones, lifted]), (x.float() - centre).T).cpu().numpy().T
+                z = torch.cat([ones, writes, lifted, lift(after).T])
+                for start in range(0, len(z), step := -(-len(z) // _PANELS)):
+                    rows, columns = slice(start, start + step), slice(start + step)
+                    total.blocks[number, rows, columns] += linear(z[rows], z[columns]).cpu().numpy()
+                total.states[:] += linear(torch.cat([ones, lifted]), (x.float() - centre).T).cpu().numpy().T
         for frame, total in zip(frames, totals, strict=True):
+            total.blocks[number] = np.tril(total.blocks[number]) + np.tril(total.blocks[number], -1).T
             _check_finite(runner, frame.layer, total.blocks[number].diagonal())
     return totals
 

@@ -80,7 +80,7 @@ class Koopman:
             raise LesionError(f"The layer is {quote(layer)}. Name one that was fitted: {join(fitted)}.")
         self.layer = int(layer)
         try:
-            self._system = own = System.read(result.arrays, self.layer)
+            self._system = own = System.read(result.arrays, self.layer, result.summary["dictionary"])
         except KeyError as error:
             raise LesionError(f"The result lacks the array {error}. Fit the spectrum again.") from None
         self.A, self.B, self.C, self.K, self.offset, self.mean = (

@@ -9,12 +9,14 @@ import pandas as pd
 
 from lesion.engine import transitions
 from lesion.engine.model import Model
+from lesion.engine.observables import Observables
 from lesion.engine.runner import running
 from lesion.methods.spectrum.layer import discs
 from lesion.methods.spectrum.lifting import Values
-from lesion.methods.spectrum.measuring import Measured
-from lesion.methods.spectrum.request import CONTROLS
+from lesion.methods.spectrum.measuring import Builder, Measured, measure
+from lesion.methods.spectrum.request import CONTROLS, Request
 from lesion.methods.spectrum.text import Text
+from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes
 from lesion.stats.koopman.halves import Halves, noise_floor
@@ -31,6 +33,7 @@ class Side:
     """What a comparison needs of one model's layer."""
 
     layer: int
+    observables: Observables
     halves: Mapping[str, Halves]
     outputs: Values
     redrawn: Mapping[str, float]
@@ -42,7 +45,7 @@ class Side:
         for other in draws[1:]:
             fit = other.sample.fit()
             redrawn = {name: distance(halves[name].whole, fit.transition(name)) for name in CONTROLS}
-        return cls(draws[0].frame.layer, halves, draws[0].outputs, redrawn)
+        return cls(draws[0].frame.layer, draws[0].frame.observables, halves, draws[0].outputs, redrawn)
 
     def eigenvalues(self, control: str) -> pd.DataFrame:
         return discs(self.layer, modes.decompose(self.halves[control].whole)[0], self.halves[control])
@@ -86,7 +89,7 @@ def judge(
     }
 
 
-def row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str, Any]:
+def _row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str, Any]:
     """Of the table `comparison`. Its first columns are those of the convention further over its floor."""
     found = judge(first.halves, second.halves, n_layers)
     redrawn = {name: max(first.redrawn[name], second.redrawn[name]) for name in CONTROLS}
@@ -110,6 +113,25 @@ def row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str,
         own |= {f"distance_{name}": found[name][0], f"floor_{name}": found[name][1]}
         own[f"redrawn_{name}"] = np.nan if related else redrawn[name]
     return own
+
+
+def compare(
+    other: Model,
+    text: Text,
+    paired: Sequence[tuple[Side, int]],
+    builders: Sequence[Builder] | None,
+    request: Request,
+    progress: Progress,
+) -> dict[str, pd.DataFrame]:
+    """`paired` gives each of our layers one of the other's. A copy has no builders, and shares ours."""
+    shared = {place: side.observables for side, place in paired}
+    own, rows, spectra = builders or [lambda layer, _: shared[layer]], [], []
+    for draws in measure(other, text, sorted(shared), own, request, progress):
+        theirs = Side.of(draws, Halves.of(draws[0].sample, CONTROLS))
+        spectra.append(theirs.eigenvalues(request.control))
+        ours = [side for side, place in paired if place == theirs.layer]
+        rows += [_row(side, theirs, len(paired), related=not builders) for side in ours]
+    return {"comparison": pd.DataFrame(rows), "other_eigenvalues": pd.concat(spectra, ignore_index=True)}
 
 
 def summarise(table: pd.DataFrame, other: Model, unrelated: str | None) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from lesion.dictionaries.dictionary import Dictionary
+from lesion.dictionaries.observing import Chosen
 from lesion.engine.observables import Observables
-from lesion.engine.transitions import Frame
 from lesion.errors import LesionError
 from lesion.methods.spectrum.request import Request
 from lesion.stats.bootstrap import Floats
@@ -56,6 +57,14 @@ def built_in(name: str, request: Request, draw: int, layer: int, states: Cloud) 
     return whitened((_spectral if name == "spectral" else _random)(states, request.size, rng), states, layer)
 
 
+def from_sae(dictionary: Dictionary, request: Request, layer: int, states: Cloud) -> Observables:
+    codes = Chosen.best(dictionary, states.values, request.size, request.select or "variance")
+    size, none = len(codes.features), np.zeros((len(states.mean), 0))
+    return whitened(
+        Observables(states.mean, none, np.zeros(0), np.zeros(size), np.eye(size), codes), states, layer
+    )
+
+
 def _spectral(states: Cloud, size: int, rng: np.random.Generator) -> Observables:
     """Half whitened principal components, half random Fourier features at the median pairwise distance."""
     components = states.whitening[:, : size // 2]
@@ -81,9 +90,7 @@ def whitened(observables: Observables, states: Cloud, layer: int) -> Observables
     """With zero mean and unit covariance on the sample. Any that the others determine are dropped."""
     lifted = Cloud(observables(states.values).astype(np.float32))
     if not lifted.whitening.size:
-        raise LesionError(f"The input of layer {layer} is the same for every token. Give more varied text.")
+        raise LesionError(
+            f"At layer {layer}, the observables are the same for every token. Give more varied text."
+        )
     return replace(observables, mean=lifted.mean, whitening=lifted.whitening)
-
-
-def frame(layer: int, observables: Observables, writes: Cloud) -> Frame:
-    return Frame(layer, observables, writes.mean, writes.whitening)

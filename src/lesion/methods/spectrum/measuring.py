@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lesion.engine import transitions
+from lesion.engine.model import Model
 from lesion.engine.observables import Observables
-from lesion.engine.runner import Runner
+from lesion.engine.runner import running
 from lesion.engine.transitions import KINDS, Frame
-from lesion.methods.spectrum import lifting
 from lesion.methods.spectrum.lifting import Cloud, Values
 from lesion.methods.spectrum.request import Request
 from lesion.methods.spectrum.text import Text
@@ -37,7 +37,7 @@ class Measured:
 
 
 def measure(
-    runner: Runner,
+    model: Model,
     text: Text,
     layers: Sequence[int],
     builders: Sequence[Builder],
@@ -45,14 +45,14 @@ def measure(
     progress: Progress,
 ) -> Iterator[list[Measured]]:
     """For each layer in turn, one item for each builder."""
-    columns = 1 + runner.model.anatomy.width + 2 * request.size
+    columns = 1 + model.anatomy.width + 2 * request.size
     together = max(1, _MEMORY // (8 * BLOCKS * columns**2 * len(builders)))
     for start in range(0, len(layers), together):
-        yield from _one_pass(runner, text, layers[start : start + together], builders, request, progress)
+        yield from _one_pass(model, text, layers[start : start + together], builders, request, progress)
 
 
 def _one_pass(
-    runner: Runner,
+    model: Model,
     text: Text,
     layers: Sequence[int],
     builders: Sequence[Builder],
@@ -60,13 +60,15 @@ def _one_pass(
     progress: Progress,
 ) -> Iterator[list[Measured]]:
     points = [Point(layer, kind) for layer in layers for kind in KINDS]
-    seen = transitions.read(runner, text.calibration, points, progress.at("Building the observables"))
     frames, ends = [], {}
-    for layer in layers:
-        before, writes, after = (Cloud(seen.pop(Point(layer, kind))) for kind in KINDS)
-        frames += [lifting.frame(layer, build(layer, before), writes) for build in builders]
-        ends[layer] = before, after.values
-    sums = transitions.sum_moments(runner, text.blocks, frames, progress.at("Reading the text"))
+    with running(model) as runner:
+        seen = transitions.read(runner, text.calibration, points, progress.at("Building the observables"))
+        for layer in layers:
+            before, writes, after = (Cloud(seen.pop(Point(layer, kind))) for kind in KINDS)
+            observables = [build(layer, before) for build in builders]
+            frames += [Frame(layer, own, writes.mean, writes.whitening) for own in observables]
+            ends[layer] = before, after.values
+        sums = transitions.sum_moments(runner, text.blocks, frames, progress.at("Reading the text"))
     robust = request.estimator == "median-of-means"
     for layer in progress.at("Fitting").track(layers, len(layers)):
         own = [(frames.pop(0), sums.pop(0)) for _ in builders]

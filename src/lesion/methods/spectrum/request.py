@@ -7,7 +7,7 @@ from lesion.methods import options
 
 CONTROLS = ("raw", "residual")
 ESTIMATORS = ("least-squares", "median-of-means")
-BUILT_IN = ("spectral", "random")
+SELECTIONS = ("variance", "firing-rate")
 TABLES = ("eigenvalues", "layers", "convergence", "comparison", "other_eigenvalues", "text")
 _LEAST_WINDOWS = 16
 _MOST_OBSERVABLES = 4096
@@ -22,11 +22,19 @@ class Request:
     length: int
     windows: int | None
     seed: int
+    select: str | None = None
+
+
+def is_built_in(dictionary: object) -> bool:
+    return isinstance(dictionary, str) and dictionary in ("spectral", "random")
 
 
 def read_request(
     *,
     layers: object,
+    dictionary: object,
+    site: object,
+    select: str | None,
     size: int,
     control: str,
     estimator: str,
@@ -39,6 +47,12 @@ def read_request(
     if size > _MOST_OBSERVABLES:
         raise LesionError(
             f"{size:,} observables are too many to solve for. Give at most {_MOST_OBSERVABLES:,}."
+        )
+    if select is not None:
+        options.check_choice("selection rule", select, SELECTIONS)
+    if is_built_in(dictionary) and (site, select) != (None, None):
+        raise LesionError(
+            f"--site and --select are for an SAE, but the dictionary is {dictionary}. Give --dictionary PATH."
         )
     options.check_choice("control", control, CONTROLS)
     options.check_choice("estimator", estimator, ESTIMATORS)
@@ -53,4 +67,5 @@ def read_request(
         int(length),
         None if windows is None else int(windows),
         int(seed),
+        None if is_built_in(dictionary) else select or "variance",
     )

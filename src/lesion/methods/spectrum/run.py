@@ -1,31 +1,35 @@
 """The entry point: deal the text, fit each layer, compare, and gather the result."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
 
+from lesion.data import windows as cutting
 from lesion.data.corpus import Corpus, TextLike, read_texts
+from lesion.dictionaries import files, placing
+from lesion.dictionaries.files import DictionaryLike, Opened
+from lesion.dictionaries.observing import Chosen
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
-from lesion.engine.observables import Observables
 from lesion.engine.runner import running
-from lesion.methods import options
+from lesion.engine.site_values import read_site
+from lesion.errors import LesionError
 from lesion.methods.spectrum import comparison, finding, lifting
 from lesion.methods.spectrum.comparison import Side
 from lesion.methods.spectrum.layer import Layer, analyse
-from lesion.methods.spectrum.measuring import Builder, measure
-from lesion.methods.spectrum.request import BUILT_IN, CONTROLS, Request, read_request
+from lesion.methods.spectrum.measuring import Builder, Measured, measure
+from lesion.methods.spectrum.request import CONTROLS, Request, is_built_in, read_request
 from lesion.methods.spectrum.text import Text, deal, encoder_of
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
+from lesion.stats.koopman.estimate import few_threads
 from lesion.stats.koopman.halves import Halves
 from lesion.targets import Kind, Target
 
-_SHOWN = 3
+_PLACING_WINDOWS = 8
 
 
 def fit_spectrum(
@@ -34,7 +38,9 @@ def fit_spectrum(
     *,
     layers: int | str | Iterable[int] | None = None,
     compare: Model | None = None,
-    dictionary: str = "spectral",
+    dictionary: DictionaryLike | Opened = "spectral",
+    site: str | None = None,
+    select: Literal["variance", "firing-rate"] | None = None,
     size: int = 128,
     control: Literal["raw", "residual"] = "raw",
     estimator: Literal["least-squares", "median-of-means"] = "least-squares",
@@ -57,7 +63,10 @@ def fit_spectrum(
         layers: By default those at a quarter, half and three quarters of the depth, or all with `compare`.
         compare: Another model. A fine-tuned, pruned or rounded copy gets a verdict for each layer, and an
             unrelated model a ranking.
-        dictionary: The observables Ψ: `spectral` or `random`.
+        dictionary: The observables Ψ: `spectral`, `random`, or an SAE of the residual stream, as
+            `lesion.adapt_dictionary` takes it. An SAE is fitted at the layer that reads its site.
+        site: Where the SAE sits, if its file does not say.
+        select: Which of the SAE's features to take: by default those of highest variance.
         size: How many observables.
         control: `raw` fits A with the write held fixed. `residual` first takes from the write what Ψ(x)
             predicts of it, so that A includes the attention's usual response.
@@ -74,72 +83,69 @@ def fit_spectrum(
         LesionError: For bad input, with its cause.
     """
     model, other = refreshed(model), None if compare is None else refreshed(compare)
-    request = read_request(
-        layers=layers,
-        size=size,
-        control=control,
-        estimator=estimator,
-        length=length,
-        windows=windows,
-        seed=seed,
-    )
-    options.check_choice("dictionary", dictionary, BUILT_IN)
-    numbers = _layers(model, other, request)
-    corpus, shown = read_texts(text, None, text_column, None).get("text"), Progress(shown=progress)
-    length = min(own.max_tokens or request.length for own in (model, other or model))
-    with running(model) as runner:
-        dealt = deal(runner, corpus, request, min(length, request.length), shown)
-    unrelated = comparison.why_unrelated(model, other, dealt) if other else None
-    builders = [partial(lifting.built_in, dictionary, request, draw) for draw in range(2 if unrelated else 1)]
+    asked: dict[str, Any] = {"layers": layers, "size": size, "control": control, "estimator": estimator}
+    asked |= {"site": site, "select": select, "length": length, "windows": windows, "seed": seed}
+    request, shown = read_request(dictionary=dictionary, **asked), Progress(shown=progress)
+    sae = None if is_built_in(dictionary) else files.open_dictionary(dictionary, site)
+    numbers = _layers(model, other, request, sae)
+    corpus = read_texts(text, None, text_column, None).get("text")
+    room = min(request.length, *(own.max_tokens or request.length for own in (model, other or model)))
+    dealt = deal(model, corpus, request, room, shown)
 
-    fitted, sides, shared = list[Layer](), list[Side](), dict[int, Observables]()
-    with running(model) as runner:
-        for draws in measure(runner, dealt, numbers, builders, request, shown):
-            halves = Halves.of(draws[0].sample, CONTROLS if other else [control])
-            fitted.append(analyse(draws[0], halves[control], request))
-            if other:
-                sides.append(Side.of(draws, halves))
-                shared[draws[0].frame.layer] = draws[0].frame.observables
-    tables = {
-        "eigenvalues": pd.concat([own.eigenvalues for own in fitted], ignore_index=True),
-        "layers": pd.DataFrame([own.row for own in fitted]),
-        "convergence": pd.concat([own.curve() for own in fitted], ignore_index=True),
-    }
-    if other and unrelated:
-        with running(other) as runner:
-            theirs = deal(runner, corpus or dealt.decoded(model), request, dealt.length, shown)
-        tables |= _compare(model, other, theirs, sides, builders, request, shown)
-    elif other:
-        tables |= _compare(model, other, dealt, sides, [lambda layer, _: shared[layer]], request, shown)
+    unrelated = comparison.why_unrelated(model, other, dealt) if other else None
+    if sae and unrelated:
+        raise LesionError(f"The two models cannot share an SAE, since {unrelated}. Leave out --dictionary.")
+    placed = sae and _place(model, sae, dealt)
+    # Unrelated models cannot share observables, so a second draw shows how much the draw itself matters.
+    draws = range(2 if unrelated else 1)
+    builders: list[Builder] = [partial(lifting.built_in, str(dictionary), request, draw) for draw in draws]
+    builders = [partial(lifting.from_sae, placed.dictionary, request)] if placed else builders
+
+    with few_threads(model.anatomy.width):
+        fitted, sides = _fit(measure(model, dealt, numbers, builders, request, shown), request, bool(other))
+        tables = {
+            "eigenvalues": pd.concat([own.eigenvalues for own in fitted], ignore_index=True),
+            "layers": pd.DataFrame([own.row for own in fitted]),
+            "convergence": pd.concat([own.curve() for own in fitted], ignore_index=True),
+        }
+        if other:
+            theirs = deal(other, corpus or dealt.decoded(model), request, room, shown) if unrelated else dealt
+            paired = [(side, _at_same_depth(side.layer, model, other)) for side in sides]
+            tables |= comparison.compare(
+                other, theirs, paired, builders if unrelated else None, request, shown
+            )
     if keep_text:
-        pieces = [encoder_of(model).pieces(block[0]) for block in dealt.blocks[:_SHOWN]]
-        tables["text"] = pd.DataFrame({"tokens": [json.dumps(own, ensure_ascii=False) for own in pieces]})
+        tables["text"] = cutting.shown([block[0] for block in dealt.blocks], encoder_of(model))
 
     summary: dict[str, Any] = finding.summarise(fitted, tables["eigenvalues"]) | {
         "text": "sampled" if corpus is None else "given",
         "n_tokens": dealt.n_tokens,
         "n_windows": dealt.n_windows,
         "length": dealt.length,
+        "dictionary": placed and placed.describe() | Chosen.describe(placed.dictionary),
         "comparison": other and comparison.summarise(tables["comparison"], other, unrelated),
     }
-    settings = vars(request) | {
+    settings = {
         "text": corpus and corpus.path,
         "compare": other.name if other and not other.wrapped else None,
-        "dictionary": dictionary,
-        "text_column": text_column,
-        "keep_text": bool(keep_text),
+        "dictionary": sae.path if sae else dictionary,
+        "site": sae and sae.site_given,
     }
     models = [own.describe() for own in (model, other) if own]
-    inputs = ({"text": corpus.digest} if corpus else {}) | (
-        {"compare": models[1]["weights"]} if other else {}
-    )
+    inputs = {
+        "text": corpus.digest if corpus else None,
+        "dictionary": sae.dictionary.digest() if sae else None,
+        "compare": models[1]["weights"] if other else None,
+    }
     return Result(
         kind="spectrum",
         summary={"finding": finding.describe(summary)} | summary,
-        settings=settings,
-        provenance=provenance(models[0], inputs, request.seed) | {"models": models},
+        settings=settings | vars(request) | {"text_column": text_column, "keep_text": bool(keep_text)},
+        provenance=provenance(models[0], {role: own for role, own in inputs.items() if own}, request.seed)
+        | {"models": models, "folders": [sae.folder] if sae and sae.folder else []},
         warnings=[
             *(corpus.warnings if corpus else ()),
+            *(placed.warnings if placed else ()),
             *finding.cautions(summary, dealt, fitted, request.size),
         ],
         tables=tables,
@@ -147,9 +153,11 @@ def fit_spectrum(
     )
 
 
-def _layers(model: Model, other: Model | None, request: Request) -> list[int]:
-    quarters = sorted({model.n_layers * part // 4 for part in (1, 2, 3)})
-    numbers = request.layers or (list(range(model.n_layers)) if other else quarters)
+def _layers(model: Model, other: Model | None, request: Request, sae: Opened | None) -> list[int]:
+    usual = (
+        list(range(model.n_layers)) if other else sorted({model.n_layers * part // 4 for part in (1, 2, 3)})
+    )
+    numbers = _beside(model, sae, request.layers) if sae else request.layers or usual
     for layer in numbers:
         model.check_target(Target(layer, Kind.ATTN_OUT))
         if other:
@@ -157,29 +165,38 @@ def _layers(model: Model, other: Model | None, request: Request) -> list[int]:
     return numbers
 
 
+def _beside(model: Model, sae: Opened, asked: list[int] | None) -> list[int]:
+    """An SAE suits the layer that reads its site, which is the default, and the layer that writes it."""
+    placing.check_place(model, sae)
+    layer, kind = sae.site.point
+    if kind not in (Kind.RESID_PRE, Kind.RESID_POST):
+        raise LesionError(f"{sae.name} is for {sae.site}. A spectrum needs one for resid_pre or resid_post.")
+    writer = layer - (kind is Kind.RESID_PRE)
+    beside = [own for own in (writer, writer + 1) if 0 <= own < model.n_layers]
+    if far := sorted({*(asked or ())} - {*beside}):
+        raise LesionError(
+            f"{sae.name} is for {sae.site}, so it does not suit layer {far[0]}. Use --layers {beside[-1]}."
+        )
+    return asked or beside[-1:]
+
+
+def _place(model: Model, sae: Opened, text: Text) -> placing.Placed:
+    windows = text.calibration[:_PLACING_WINDOWS]
+    with running(model) as runner:
+        return placing.place(runner, sae, windows, read_site(runner, sae.site, windows))
+
+
 def _at_same_depth(layer: int, model: Model, other: Model) -> int:
     return layer * other.n_layers // model.n_layers
 
 
-def _compare(
-    model: Model,
-    other: Model,
-    text: Text,
-    ours: Sequence[Side],
-    builders: Sequence[Builder],
-    request: Request,
-    progress: Progress,
-) -> dict[str, pd.DataFrame]:
-    """One builder is the shared observables of a copy. Two are an unrelated model's own draws."""
-    places = [_at_same_depth(side.layer, model, other) for side in ours]
-    rows, spectra = [], []
-    with running(other) as runner:
-        for draws in measure(runner, text, sorted(set(places)), builders, request, progress):
-            theirs = Side.of(draws, Halves.of(draws[0].sample, CONTROLS))
-            spectra.append(theirs.eigenvalues(request.control))
-            rows += [
-                comparison.row(side, theirs, len(ours), related=len(builders) == 1)
-                for side, place in zip(ours, places, strict=True)
-                if place == theirs.layer
-            ]
-    return {"comparison": pd.DataFrame(rows), "other_eigenvalues": pd.concat(spectra, ignore_index=True)}
+def _fit(
+    measured: Iterable[list[Measured]], request: Request, comparing: bool
+) -> tuple[list[Layer], list[Side]]:
+    fitted, sides = [], []
+    for draws in measured:
+        halves = Halves.of(draws[0].sample, CONTROLS if comparing else [request.control])
+        fitted.append(analyse(draws[0], halves[request.control], request))
+        if comparing:
+            sides.append(Side.of(draws, halves))
+    return fitted, sides

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
+from lesion.dictionaries.observing import Chosen
 from lesion.engine.observables import Observables
 from lesion.methods.spectrum.measuring import Measured
 from lesion.stats.bootstrap import Floats
@@ -52,12 +53,19 @@ class System:
 
     def arrays(self, layer: int) -> dict[str, NDArray[Any]]:
         own = vars(self) | {f"lift.{name}": value for name, value in vars(self.observables).items()}
+        if codes := self.observables.codes:
+            own |= {f"codes.{name}": value for name, value in codes.arrays().items()}
         return {f"{layer}.{name}": value for name, value in own.items() if isinstance(value, np.ndarray)}
 
     @classmethod
-    def read(cls, arrays: Arrays, layer: int) -> "System":
-        """Raises `KeyError` if an array is missing."""
-        lift = {field.name: arrays[f"{layer}.lift.{field.name}"] for field in fields(Observables)}
+    def read(cls, arrays: Arrays, layer: int, sae: Mapping[str, Any] | None) -> "System":
+        """`sae` is the summary's account of it. Raises `KeyError` if an array is missing."""
+        lift: dict[str, Any] = {
+            own.name: arrays[f"{layer}.lift.{own.name}"] for own in fields(Observables)[:-1]
+        }
+        if sae:
+            own = {name.removeprefix(f"{layer}.codes."): value for name, value in arrays.items()}
+            lift["codes"] = Chosen.read(own, sae)
         return cls(Observables(**lift), *(np.array(arrays[f"{layer}.{f.name}"]) for f in fields(cls)[1:]))
 
 

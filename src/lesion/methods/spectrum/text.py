@@ -11,7 +11,7 @@ from lesion.data.corpus import Corpus, Document
 from lesion.data.examples import Tokens
 from lesion.data.tokens import Encoder
 from lesion.engine.model import Model
-from lesion.engine.runner import Runner
+from lesion.engine.runner import running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
 from lesion.methods.spectrum.request import Request
@@ -66,9 +66,9 @@ def encoder_of(model: Model) -> Encoder:
     return Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
 
 
-def deal(runner: Runner, corpus: Corpus | None, request: Request, length: int, progress: Progress) -> Text:
+def deal(model: Model, corpus: Corpus | None, request: Request, length: int, progress: Progress) -> Text:
     """Without a corpus, the model writes the text."""
-    width, each = runner.model.anatomy.width, length - 1
+    width, each = model.anatomy.width, length - 1
     # The writes' covariance must have full rank, or some of the control would be lost.
     least_apart = math.ceil(2 * max(width, request.size) / each)
     least = max(BLOCKS, math.ceil(TOKENS_A_REGRESSOR * (1 + width + request.size) / each))
@@ -84,9 +84,12 @@ def deal(runner: Runner, corpus: Corpus | None, request: Request, length: int, p
 
     wanted = count + apart(count)
     if corpus is None:
-        windows = own_text(runner, length, wanted, request.seed, progress.at("Sampling text from the model"))
+        with running(model) as runner:
+            windows = own_text(
+                runner, length, wanted, request.seed, progress.at("Sampling text from the model")
+            )
     else:
-        windows = cutting.windows(corpus, encoder_of(runner.model), length, wanted)
+        windows = cutting.windows(corpus, encoder_of(model), length, wanted)
         if len(windows) < least + least_apart:
             raise LesionError(
                 f"{corpus.name} fills only {len(windows):,} windows of {length:,} tokens, and this fit needs "

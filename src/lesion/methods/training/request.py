@@ -17,6 +17,7 @@ def check_request(
     epochs: int,
     learning_rate: float,
     tilt: float,
+    invariance: float,
     init: object,
     boost: object,
     length: int,
@@ -37,12 +38,14 @@ def check_request(
     options.check_count("number of evaluation windows", eval_windows, 2)
     options.check_number("learning rate", learning_rate)
     options.check_number("tilt", tilt, zero=True)
+    options.check_number("weight of the invariance penalty", invariance, zero=True)
     for wrong, message in (
         (
             site is None and init is None and boost is None,
             "Name the activation to learn, as in --site 6.resid_pre",
         ),
         (init is not None and boost is not None, "Give either --init or --boost"),
+        (invariance and boost is not None, "Give either --invariance or --boost"),
         (
             init is not None and (activation, features, k) != (None, None, None),
             "--init keeps the dictionary's shape, so leave out --activation, --features and --k",

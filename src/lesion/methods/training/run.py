@@ -18,9 +18,10 @@ from lesion.dictionaries.activations import Lesson, collect
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.files import DictionaryLike, Opened
+from lesion.dictionaries.invariance import MOST_FEATURES, Invariance
 from lesion.dictionaries.training import Recipe, Trainer
 from lesion.dictionaries.workspace import workspace
-from lesion.engine import site_values
+from lesion.engine import site_values, transitions
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
@@ -31,7 +32,8 @@ from lesion.methods.training.request import check_request
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
-from lesion.sites import parse_site
+from lesion.sites import Site, parse_site
+from lesion.targets import Kind, Target
 
 _K = 32
 _HISTORY_ROWS = 200
@@ -49,6 +51,7 @@ def train_dictionary(
     epochs: int = 4,
     learning_rate: float = 0.2,
     tilt: float = 0.0,
+    invariance: float = 0.0,
     init: DictionaryLike | Opened | None = None,
     boost: DictionaryLike | Opened | None = None,
     text_column: str | None = None,
@@ -76,6 +79,7 @@ def train_dictionary(
         epochs: How often each of them is seen.
         learning_rate: Adam's peak step, as a share of the typical size of each weight.
         tilt: Above 0, badly reconstructed tokens count for more.
+        invariance: Above 0, favour codes that the next layer moves linearly. For the residual stream only.
         init: A dictionary to fine-tune, as `lesion.adapt_dictionary` takes it.
         boost: A dictionary whose error the new one learns to predict.
         text_column: The column that holds the text, if it is a table with none named `text`.
@@ -92,7 +96,7 @@ def train_dictionary(
     model = refreshed(model)
     asked: dict[str, Any] = {"site": site, "activation": activation, "features": features, "k": k}
     asked |= {"tokens": tokens, "epochs": epochs, "learning_rate": learning_rate, "tilt": tilt}
-    asked |= {"length": length, "eval_windows": eval_windows, "seed": seed}
+    asked |= {"invariance": invariance, "length": length, "eval_windows": eval_windows, "seed": seed}
     check_request(**asked, init=init, boost=boost)
     asked = {name: value.item() if isinstance(value, np.generic) else value for name, value in asked.items()}
     corpus, seed = read_texts(text, None, text_column, group_by).get("text"), int(seed)
@@ -107,6 +111,11 @@ def train_dictionary(
     if earlier:
         placing.check_place(model, earlier)
     recipe = _recipe(asked, site_values.width_of(model, where))
+    through = (
+        _next_layer(model, where, len(earlier.dictionary) if earlier else recipe.features)
+        if invariance
+        else None
+    )
     shown, size = Progress(shown=progress), min(int(length), model.max_tokens or length)
     encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
     counts, about_model = (math.ceil(tokens / (size - 1)), int(eval_windows)), model.describe()
@@ -121,7 +130,9 @@ def train_dictionary(
         held_out, total = HeldOut(runner, where, kept, seed), min(int(tokens), len(used) * (size - 1))
         placed = earlier and placing.place(runner, earlier, kept, held_out.pair)
         base = placed.dictionary if placed else None
-        lesson = Lesson(where, base if init is not None else None, base if boost is not None else None)
+        lesson = Lesson(
+            where, base if init is not None else None, base if boost is not None else None, through
+        )
         before = base and encode(base, *held_out.pair)
         if lesson.start and before:
             recipe = _like(recipe, lesson.start, before.firing_rates().sum())
@@ -130,8 +141,10 @@ def train_dictionary(
         text_digest = hashlib.sha256(np.array(used).data).hexdigest()
         sources = {role: own.dictionary.digest() for role, own in given.items()}
         with workspace([about_model, seen, str(where), text_digest, total, asdict(recipe), sources]) as space:
-            data = collect(runner, lesson, used, total, space, shown.at(f"Collecting {total:,} activations"))
-            trainer = Trainer(recipe, *data, model.device, lesson.start)
+            stage = shown.at(f"Collecting {total:,} activations")
+            inputs, targets, steps = collect(runner, lesson, used, total, space, stage)
+            penalty = Invariance(inputs, steps, recipe.features, model.device) if invariance else None
+            trainer = Trainer(recipe, inputs, targets, model.device, lesson.start, penalty)
             space.train(trainer, shown.at("Training"))
         trained = _labelled(trainer.dictionary, lesson, model)
         after = encode(trained, *held_out.pair)
@@ -190,7 +203,24 @@ def _recipe(asked: dict[str, Any], width: int) -> Recipe:
         float(asked["learning_rate"]),
         float(asked["tilt"]),
         seed=asked["seed"],
+        invariance=float(asked["invariance"]),
     )
+
+
+def _next_layer(model: Model, site: Site, features: int) -> int:
+    """The layer whose step the invariance penalty is about."""
+    if (layer := transitions.layer_reading(model, site)) is None:
+        raise LesionError(
+            f"The invariance penalty needs a layer's input, which {site} is not. Use a site such as "
+            f"{site.point.layer}.resid_pre."
+        )
+    model.check_target(Target(layer, Kind.ATTN_OUT))
+    if features > MOST_FEATURES:
+        raise LesionError(
+            f"The invariance penalty fits a square matrix of all {features:,} features, and can take at most "
+            f"{MOST_FEATURES:,}. Lower --features."
+        )
+    return layer
 
 
 def _like(recipe: Recipe, start: Dictionary, active: float) -> Recipe:

@@ -109,9 +109,9 @@ def _median_weights(squared: Floats) -> Floats:
     return weights
 
 
-def few_threads(columns: int) -> AbstractContextManager[object]:
+def few_threads(width: int) -> AbstractContextManager[object]:
     """Small solves are faster on one thread, since NumPy's and SciPy's pools of threads compete."""
-    limits: AbstractContextManager[object] = threadpool_limits(1 if columns < _THREADED else None, "blas")
+    limits: AbstractContextManager[object] = threadpool_limits(1 if width < _THREADED else None, "blas")
     return limits
 
 
