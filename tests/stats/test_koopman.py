@@ -76,8 +76,8 @@ def test_the_residual_is_the_share_of_noise():
 
 def test_the_exponent_is_minus_a_half_and_its_interval_says_so():
     samples = [SYSTEM.sample(seed, 4000) for seed in range(20)]
-    slope, low, high = np.array([Convergence.of(s, halves(s), "raw", 0).exponent()[:, 0] for s in samples]).T
-    assert slope.mean() == pytest.approx(-0.5, abs=0.05)
+    slope, low, high = np.stack([Convergence.of(s, halves(s), "raw", 0).exponent() for s in samples], axis=1)
+    assert slope.mean(0) == pytest.approx(-0.5, abs=0.05)
     assert ((low < -0.5) & (high > -0.5)).mean() >= 0.85
 
 

@@ -14,7 +14,12 @@ from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, TIMES, WIDTH
 from lesion.results.result import Result
 
 _MOST_PANELS = 6
-_MEASURES = {"largest": (ACCENT, "o-"), "bottleneck": (INK, "s-"), "mean": (CONTROL, "^-")}
+_MEASURES = {
+    "matrix": ("#0f766e", "D-"),
+    "largest": (ACCENT, "o-"),
+    "bottleneck": (INK, "s-"),
+    "mean": (CONTROL, "^-"),
+}
 
 
 def leaders(result: Result) -> pd.DataFrame:
@@ -73,7 +78,7 @@ def _convergence(result: Result) -> Figure:
         tokens = rows["tokens"].to_numpy()
         for name, (colour, look) in _MEASURES.items():
             axes.plot(tokens, rows[name], look, color=colour, markersize=4, linewidth=1.2, label=name)
-        for name in ("largest", "mean"):
+        for name in ("matrix", "largest", "mean"):
             theory = rows[name].iloc[0] * (tokens / tokens[0]) ** -0.5
             axes.plot(tokens, theory, "--", color=MUTED, linewidth=0.9, label="M^−1/2" * (name == "mean"))
         axes.set(title=f"Layer {layer}", xlabel="Tokens in each part, M", xscale="log", yscale="log")
@@ -81,8 +86,8 @@ def _convergence(result: Result) -> Figure:
         _log_ticks(axes, FuncFormatter(lambda value, _: f"{value:.2g}"))
         axes.xaxis.set_minor_locator(NullLocator())
     first = next(iter(panels.values()))
-    first.set_ylabel("Distance between spectra")
-    figure.legend(*first.get_legend_handles_labels(), loc="outside upper right", ncols=4)
+    first.set_ylabel("Distance between parts")
+    figure.legend(*first.get_legend_handles_labels(), loc="outside upper right", ncols=5)
     return figure
 
 

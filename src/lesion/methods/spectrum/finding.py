@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -24,7 +25,7 @@ def summarise(layers: Sequence[Layer], eigenvalues: pd.DataFrame) -> dict[str, A
         "n_resolved": int(eigenvalues["resolved"].sum()),
         "median_error": float(eigenvalues["error"].median()),
         **{name: None if math.isnan(value) else value for name, value in slope.items()},
-        "residual": sum(own.row["residual"] for own in layers) / len(layers),
+        **{name: fmean(own.row[name] for own in layers) for name in ("residual", "residual_identity")},
     }
 
 
@@ -44,7 +45,8 @@ def describe(summary: dict[str, Any]) -> str:
             f"({low} to {high}), where theory gives −0.5."
         )
     sentences.append(
-        f"On held-out text, the linear model misses {summary['residual']:.0%} of the observables' spread."
+        f"On held-out text, the linear model misses {summary['residual']:.0%} of the observables' spread, "
+        f"against {summary['residual_identity']:.0%} if a layer is taken to do nothing."
     )
     return " ".join(sentences)
 

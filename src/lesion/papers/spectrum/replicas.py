@@ -14,6 +14,7 @@ from lesion.papers.protocol import Run
 from lesion.stats.seeds import stream
 
 _STEPS, _BATCH, _LENGTH = 600, 24, 64
+_SIZE, _WINDOWS = 32, 256
 
 
 def measure(run: Run, text: Corpus) -> None:
@@ -24,7 +25,9 @@ def measure(run: Run, text: Corpus) -> None:
         "untrained": _network(run.seed + 2, run.device),
     }
     found = {
-        name: fit_spectrum(first, text, compare=other, size=32, windows=256, seed=run.seed, progress=False)
+        name: fit_spectrum(
+            first, text, compare=other, size=_SIZE, windows=_WINDOWS, seed=run.seed, progress=False
+        )
         for name, other in others.items()
     }
     for name, result in found.items():

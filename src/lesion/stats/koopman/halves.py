@@ -18,7 +18,8 @@ from lesion.stats.koopman.matching import Complexes, bottleneck, eigenvalues, ma
 from lesion.stats.seeds import stream
 
 BLOCKS = 16
-MEASURES = ("largest", "mean", "bottleneck")
+MEASURES = ("largest", "mean", "bottleneck", "matrix")
+"""Three distances between spectra, and the matrices' own, which no pairing can flatter."""
 # With fewer tokens for each regressor, error is inflated beyond M^−1/2, and the curve looks too steep.
 TOKENS_A_REGRESSOR = 4
 _SPLITS = [
@@ -89,16 +90,16 @@ class Convergence:
 
     @classmethod
     def of(cls, sample: Sample, halves: Halves, control: str, seed: int) -> "Convergence":
-        block, spectra = float(sample.counts.mean()), {}
+        block, distances = float(sample.counts.mean()), {}
         for size in (1, 2, 4):
             if size * block >= TOKENS_A_REGRESSOR * (sample.sums.shape[1] - sample.size):
                 deals = [stream(seed, f"parts of {size}", deal).permutation(BLOCKS) for deal in range(size)]
                 parts = np.reshape(deals, (-1, size)).tolist()
-                found = eigenvalues(np.array([sample.fit(part).transition(control) for part in parts]))
-                spectra[size] = found.reshape(-1, 2, sample.size)
-        spectra[BLOCKS // 2] = halves.spectra
-        distances = [np.array([_distances(*pair) for pair in pairs]) for pairs in spectra.values()]
-        return cls([size * block for size in spectra], distances)
+                found = np.array([sample.fit(part).transition(control) for part in parts])
+                pairs = found.reshape(-1, 2, *halves.whole.shape)
+                distances[size] = _distances(pairs, eigenvalues(pairs))
+        distances[BLOCKS // 2] = _distances(halves.parts, halves.spectra)
+        return cls([size * block for size in distances], list(distances.values()))
 
     @classmethod
     def pooled(cls, curves: Sequence["Convergence"]) -> "Convergence":
@@ -123,9 +124,11 @@ class Convergence:
         return np.array([weights @ means + side * margin for side in (0, -1, 1)])
 
 
-def _distances(first: Complexes, second: Complexes) -> tuple[float, float, float]:
-    gaps = matched(first, second)
-    return gaps.max(), gaps.mean(), bottleneck(first, second)
+def _distances(matrices: Floats, spectra: Complexes) -> Floats:
+    """[pairs, 2, ...] each → [pairs, MEASURES]."""
+    gaps = np.array([matched(*pair) for pair in spectra])
+    apart = np.linalg.norm(matrices[:, 0] - matrices[:, 1], axis=(1, 2)) / np.sqrt(spectra.shape[2])
+    return np.column_stack([gaps.max(1), gaps.mean(1), [bottleneck(*pair) for pair in spectra], apart])
 
 
 def invariance_residual(sample: Sample, whole: Fit) -> tuple[float, float, float, float]:

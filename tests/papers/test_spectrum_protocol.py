@@ -1,0 +1,44 @@
+import numpy as np
+import torch
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+import lesion
+from lesion.data import tasks
+from lesion.data.corpus import read_text
+from lesion.papers import spectrum
+from lesion.papers.protocol import GPT2, Run
+from lesion.papers.run import reproduce
+from lesion.papers.spectrum import replicas, saes, systems
+from lesion.progress import SILENT
+
+
+def test_the_protocol_measures_every_claim_that_names_no_other_model(monkeypatch):
+    torch.manual_seed(0)
+    network = GPT2LMHeadModel(GPT2Config(n_embd=12, n_inner=4, n_head=1, n_layer=9, n_positions=16)).eval()
+    model = lesion.wrap(network, AutoTokenizer.from_pretrained(GPT2))
+    text = read_text(
+        [" ".join(map(str, np.random.default_rng(row).integers(500, size=400))) for row in range(8)]
+    )
+    prompts = tasks.TASKS["ioi-coax"]
+    monkeypatch.setitem(tasks.TASKS, "ioi-coax", lambda *arguments: prompts(*arguments)[:4])
+    monkeypatch.setitem(lesion.fit_spectrum.__kwdefaults__, "size", 8)
+    monkeypatch.setitem(lesion.train_dictionary.__kwdefaults__, "eval_windows", 2)
+    for module, name, value in (
+        (spectrum, "_WINDOWS", 32),
+        (saes, "_TOKENS", 256),
+        (saes, "_WINDOWS", 16),
+        (replicas, "_STEPS", 2),
+        (replicas, "_WINDOWS", 16),
+        (replicas, "_SIZE", 4),
+        (systems, "_SAMPLES", 2),
+    ):
+        monkeypatch.setattr(module, name, value)
+
+    claims = reproduce("spectrum", Run(lambda _: model, texts={"text": text}, progress=SILENT)).tables[
+        "claims"
+    ]
+    assert claims["quantity"][claims["measured"].isna()].tolist() == [
+        f"{name} exponent" for name in spectrum.LARGER
+    ]
+    # Random weights must not bear the paper out.
+    assert (claims["status"] == "not reproduced").sum() >= 5
