@@ -41,7 +41,8 @@ class Invariance:
     def loss(self, carried: Tensor, controls: Tensor, later: Tensor) -> Tensor:
         """`carried` is [B, features] Az, and `later` is z'. Gradients reach both."""
         errors = later - carried - linear(controls, self.coefficients[self._features :].T)
-        spread = later.square().sum() - later.sum(0).square().sum() / len(later)
+        # With a gradient through the variance, training would inflate a few predictable codes.
+        spread = (later.detach() - later.detach().mean(0)).square().sum()
         return errors.square().sum() / spread.clamp(min=1e-12)
 
     @torch.no_grad()

@@ -85,10 +85,13 @@ class Trainer:
         if self._order[0] != epoch:
             self._order = epoch, stream(self._recipe.seed, "epoch", epoch).permutation(len(self._inputs))
         rows = self._order[1][place :: self._per_epoch]
-        if self._invariance and self.step % REFIT_STEPS == 0:
-            self._invariance.refit(self._live, self._recipe.seed, self.step)
+        # Features move too fast at first for a fit to keep up, and a stale one kills them.
+        since = self.step - self.steps // 5
+        invariance = self._invariance if since >= 0 else None
+        if invariance and since % REFIT_STEPS == 0:
+            invariance.refit(self._live, self._recipe.seed, self.step)
         with torch.enable_grad():
-            self._loss(rows).backward()
+            self._loss(rows, invariance).backward()
         # A short rise, a plateau, and a fall to zero over the second half.
         share = min((self.step + 1) / (0.05 * self.steps), 1, 2 * (1 - self.step / self.steps))
         for group, peak in zip(self._optimiser.param_groups, self._peaks, strict=True):
@@ -110,7 +113,7 @@ class Trainer:
         before, chosen = largest(own.encoder, own.encoder_bias, inputs - own.offset, own.k)
         return before.relu(), chosen
 
-    def _loss(self, rows: "np.ndarray[Any, Any]") -> Tensor:
+    def _loss(self, rows: "np.ndarray[Any, Any]", invariance: Invariance | None) -> Tensor:
         inputs, targets = self._rows(rows)
         own, sparsity, (codes, chosen) = self._live, inputs.new_zeros(()), self._encode(inputs)
         errors = (_times(codes, chosen, own.decoder) + own.bias - targets).square().sum(1) / self._variance
@@ -123,7 +126,7 @@ class Trainer:
             sparsity = float(self._penalty) * (codes @ self._lengths).mean() / self._variance**0.5
         tilt = self._recipe.tilt
         loss: Tensor = ((tilt * errors).logsumexp(0) / tilt if tilt else errors.mean()) + sparsity
-        if invariance := self._invariance:
+        if invariance:
             controls, outputs = invariance.rows(rows)
             carried, (later, places) = _times(codes, chosen, invariance.transition), self._encode(outputs)
             later = later if places is None else torch.zeros_like(carried).scatter(1, places, later)
