@@ -114,8 +114,10 @@ def test_a_changed_copy_differs_at_that_layer_and_not_before(model, change, cont
     assert "differs by more than sampling noise at layer 2" in result.to_html()
 
 
-def test_a_slightly_rounded_copy_does_not_differ(model):
-    result = fit(model, compare=copy(lambda network: network.half().float()))
+def test_a_slightly_rounded_copy_does_not_differ(model, tmp_path):
+    tiny.network("gpt2").half().save_pretrained(tmp_path)
+    model.tokenizer.save_pretrained(tmp_path)
+    result = fit(model, compare=tmp_path)
     assert (result.tables["comparison"]["activation_distance"] > 0).tolist() == [True] * 4
     assert result.summary["comparison"]["differing_layers"] == []
 
@@ -151,7 +153,7 @@ def test_unrelated_models_get_a_ranking_and_no_verdict(model, other, cause, pair
         ({"windows": 8}, "windows is 8"),
         ({"windows": 16, "length": 4}, "Give --windows 55 or more"),
         ({"text": TEXT[0].split()[:100]}, "needs at least 21"),
-        ({"compare": "gpt2"}, "must come from lesion.load"),
+        ({"compare": 3}, "must come from lesion.load"),
     ],
 )
 def test_bad_input_is_refused(model, options, message):

@@ -1,5 +1,6 @@
 """The entry point: deal the text, fit each layer, compare, and gather the result."""
 
+import os
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from lesion.data.corpus import Corpus, TextLike, read_texts
 from lesion.dictionaries import files, placing
 from lesion.dictionaries.files import DictionaryLike, Opened
 from lesion.dictionaries.observing import Chosen
-from lesion.engine.loading import refreshed
+from lesion.engine.loading import load, refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.site_values import read_site
@@ -37,7 +38,7 @@ def fit_spectrum(
     text: TextLike | Corpus | None = None,
     *,
     layers: int | str | Iterable[int] | None = None,
-    compare: Model | None = None,
+    compare: Model | str | os.PathLike[str] | None = None,
     dictionary: DictionaryLike | Opened = "spectral",
     site: str | None = None,
     select: Literal["variance", "firing-rate"] | None = None,
@@ -61,8 +62,8 @@ def fit_spectrum(
         text: A file, a folder, a DataFrame, or an iterable of strings or records. By default the model
             writes some.
         layers: By default those at a quarter, half and three quarters of the depth, or all with `compare`.
-        compare: Another model. A fine-tuned, pruned or rounded copy gets a verdict for each layer, and an
-            unrelated model a ranking.
+        compare: Another model, or its name. A fine-tuned, pruned or rounded copy gets a verdict for each
+            layer, and an unrelated model a ranking.
         dictionary: The observables Ψ: `spectral`, `random`, or an SAE of the residual stream, as
             `lesion.adapt_dictionary` takes it. An SAE is fitted at the layer that reads its site.
         site: Where the SAE sits, if its file does not say.
@@ -82,10 +83,13 @@ def fit_spectrum(
     Raises:
         LesionError: For bad input, with its cause.
     """
-    model, other = refreshed(model), None if compare is None else refreshed(compare)
+    model = refreshed(model)
     asked: dict[str, Any] = {"layers": layers, "size": size, "control": control, "estimator": estimator}
     asked |= {"site": site, "select": select, "length": length, "windows": windows, "seed": seed}
     request, shown = read_request(dictionary=dictionary, **asked), Progress(shown=progress)
+    if isinstance(compare, str | os.PathLike):
+        compare = load(compare, device=model.device, dtype=model.dtype)
+    other = None if compare is None else refreshed(compare)
     sae = None if is_built_in(dictionary) else files.open_dictionary(dictionary, site)
     numbers = _layers(model, other, request, sae)
     corpus = read_texts(text, None, text_column, None).get("text")
