@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lesion import sites
 from lesion.data.examples import Tokens
@@ -16,10 +16,10 @@ from lesion.engine.runner import Runner
 from lesion.engine.site_values import Pair, width_of
 from lesion.errors import LesionError
 from lesion.sites import Input, Site
-from lesion.targets import Point
+from lesion.targets import Kind, Point
 
-# With more unexplained variance than this, other sites are tried.
-_POOR = 0.5
+POOR = 0.5
+"""With more unexplained variance than this, other sites are tried."""
 # Another site is named if it leaves at most this share of the error.
 _BETTER = 0.7
 _SCANNED_TOKENS = 256
@@ -30,9 +30,11 @@ class Placed:
     dictionary: Dictionary
     """On the model's device, with its centring decided."""
     site: Site
-    centring: dict[str, float] | None
+    fvu: float
+    """On the text that it was placed with."""
+    centring: dict[str, float] | None = None
     """The unexplained variance on plain and on centred activations, where both were tried."""
-    warnings: list[str]
+    warnings: list[str] = field(default_factory=list)
 
     def describe(self) -> dict[str, object]:
         """What a result records."""
@@ -69,16 +71,18 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
     """`pair` holds the site's values on the windows, which should be the most ordinary text at hand."""
     model, site = runner.model, opened.site
     own, centring = opened.dictionary.to(model.device), None
-    if own.centred is None and site_values.can_be_centred(model, site):
+    # What was trained on a Hugging Face module never met TransformerLens.
+    if own.centred is None and not own.by_module and site_values.can_be_centred(model, site):
         centring = {"plain": _fvu(own, pair), "centred": _fvu(replace(own, centred=True), pair)}
-        own = replace(own, centred=centring["centred"] < centring["plain"])
+        # The centred trial is handed one dimension of the answer, so it must win by more than that.
+        own = replace(own, centred=centring["centred"] < (1 - 3 / len(own.bias)) * centring["plain"])
     own = replace(own, centred=bool(own.centred))
-    error, warnings = min(centring.values()) if centring else _fvu(own, pair), list(own.notes)
+    error, warnings = _fvu(own, pair), list(own.notes)
     if not math.isfinite(error):
         raise LesionError(
             f"The activations at {site} do not vary on this text, or the reconstruction overflows."
         )
-    if error > _POOR or opened.site_given:
+    if error > POOR or opened.site_given:
         errors = _scan(runner, own, site, windows[: math.ceil(_SCANNED_TOKENS / len(windows[0]))])
         best = min(errors, key=errors.__getitem__)
         if errors[best] < _BETTER * min(errors[site], 1):
@@ -88,13 +92,14 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
             )
             if errors[site] >= 1 and opened.site_given:
                 raise LesionError(f"{message}Try --site {best}.")
-            warnings.append(f"{message}Check its site.")
+            open_to_choice = opened.site_given or (own.may_transcode and best.point == site.point)
+            warnings.append(message + (f"Try --site {best}." if open_to_choice else "Check its site."))
         elif error >= 1:
             warnings.append(
                 f"{opened.name} does worse than the mean activation (unexplained variance {error:.3g}), and "
                 "no other site fits it. It may be for another model, or for scaled activations."
             )
-    return Placed(own, site, centring, warnings)
+    return Placed(own, site, error, centring, warnings)
 
 
 def _fvu(dictionary: Dictionary, pair: Pair) -> float:
@@ -105,14 +110,17 @@ def _scan(runner: Runner, dictionary: Dictionary, site: Site, windows: Sequence[
     """The unexplained variance at the site's kind in every layer, and at every kind in its layer."""
     model = runner.model
     others = [replace(site, point=Point(layer, site.point.kind)) for layer in range(model.n_layers)]
-    if site.input:
-        others += [replace(site, input=own) for own in Input]
-    else:
+    if site.input or dictionary.may_transcode:
+        others += [Site(Point(site.point.layer, Kind.MLP_OUT), own) for own in Input]
+    if not site.input:
         others += [Site(Point(site.point.layer, kind)) for kind in sites.KINDS]
     usable = [own for own in dict.fromkeys(others) if not site_values.obstacle(model, own)]
     usable = [own for own in usable if width_of(model, own) == width_of(model, site)]
     pairs = next(site_values.read_sites(runner, usable, windows))
-    found = {own: _fvu(replace(dictionary, site=own), pair) for own, pair in zip(usable, pairs, strict=True)}
+    found = {
+        own: _fvu(replace(dictionary, site=own, transcoder=bool(own.input)), pair)
+        for own, pair in zip(usable, pairs, strict=True)
+    }
     return {own: error if math.isfinite(error) else math.inf for own, error in found.items()}
 
 

@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Literal
 
-import numpy as np
-
 from lesion.data import windows as cutting
 from lesion.data.corpus import Corpus, TextLike, read_pair
 from lesion.data.tokens import Encoder
@@ -18,9 +16,8 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
-from lesion.methods.adaptation import finding, mending
+from lesion.methods.adaptation import comparison, finding, mending
 from lesion.methods.adaptation.diagnosis import Domain, diagnose, worst_tokens
-from lesion.methods.adaptation.drift import Drift
 from lesion.methods.adaptation.request import read_request
 from lesion.methods.fidelity import HeldOut
 from lesion.methods.part import Part
@@ -43,7 +40,7 @@ def adapt_dictionary(
     rank: int | None = None,
     penalty: float | None = None,
     geometry_penalty: float | None = None,
-    tokens: int = 2048,
+    tokens: int = 8192,
     text_column: str | None = None,
     group_by: str | None = None,
     length: int = 128,
@@ -69,7 +66,7 @@ def adapt_dictionary(
         rank: Of the subspaces, for the gap and for GAE. By default 64 for the gap, and chosen for GAE.
         penalty: The pull towards the old directions, against a sum of squared errors. By default chosen.
         geometry_penalty: GAE's pull towards the active subspace. By default half of `penalty`.
-        tokens: How many to fit on.
+        tokens: How many to fit on. The paper uses 2,048.
         text_column: The column that holds the text, if it is a table with none named `text`.
         group_by: A column of `text` whose groups must each stay in one of the three splits.
         length: Tokens in a window, at most the model's context.
@@ -103,7 +100,10 @@ def adapt_dictionary(
     size = min(request.length, model.max_tokens or request.length)
     encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
     counts = math.ceil(request.tokens / (size - 1)), max(2, request.eval_windows // 2), request.eval_windows
-    fitted, choosing, tested = cutting.split_windows(corpus, encoder, size, counts, seed)
+    if request.diagnose_only:
+        fitted = choosing = tested = cutting.windows(corpus, encoder, size, request.eval_windows)
+    else:
+        fitted, choosing, tested = cutting.split_windows(corpus, encoder, size, counts, seed, floor=0.1)
     cutting.check_enough(corpus, [choosing, tested], size)
     familiar = ordinary and cutting.windows(ordinary, encoder, size, request.eval_windows)
     if ordinary and familiar:
@@ -118,31 +118,22 @@ def adapt_dictionary(
         test = HeldOut(runner, opened.site, tested, seed)
         known, new = (encode(placed.dictionary, *own.pair) for own in (home, test))
         at_home = home.measure([known.reconstruct(original)], shown.at("Measuring on the reference text"))
-        part, comparison = Part(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit"))), None
+        mended = None
         if request.diagnose_only:
             fidelity = test.measure([new.reconstruct(original)], shown.at("Measuring on the new text"))
         else:
             fits = mending.fit(placed, fitted, HeldOut(runner, opened.site, choosing, seed), request, shown)
-            comparison = mending.compare(fits, test, new, gap_rank, shown)
-            fidelity, drift = {name: comparison.estimates[name] for name in at_home}, Drift(original, new)
-            moved = drift.most_moved(
-                comparison.chosen, model, opened.site.point, encoder if keep_text else None
-            )
-            part = Part(
-                mending.summarise_choice(fits, comparison, test),
-                {"comparison": comparison.table, "candidates": fits.candidates, "moved": moved},
-                cutting.repeats(fitted, tested, "fitted", "the refit")
-                + ["The solver did not converge. Raise --penalty."] * (not fits.refitter.solver.converged),
-            )
-    domain = Domain(test, new, fidelity)
-    part = diagnose(domain, Domain(home, known, at_home), original, gap_rank) | part
-    attachments = {}
-    if comparison:
-        live = np.isin(np.arange(len(original.directions)), fits.refitter.sample.live)
-        part.tables["features"] = part.tables["features"].assign(
-            cosine=drift.cosines(comparison.chosen), fired_in_fit=live
+            mended = comparison.compare(fits, test, new, gap_rank, encoder if keep_text else None, shown)
+            fidelity = {name: mended.estimates[name] for name in at_home}
+    domain, attachments = Domain(test, new, fidelity), {}
+    part = diagnose(domain, Domain(home, known, at_home), original, gap_rank)
+    part |= Part(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
+    if mended:
+        features = part.tables["features"].assign(**mended.by_feature)
+        part |= mended.part | Part(
+            {}, {"features": features}, cutting.repeats(fitted, tested, "fitted", "the refit")
         )
-        adapted = comparison.chosen.put_in(replace(opened.dictionary, centred=placed.dictionary.centred))
+        adapted = mended.chosen.put_in(replace(opened.dictionary, centred=placed.dictionary.centred))
         attachments[files.FOLDER] = partial(files.write_dictionary, adapted)
     if keep_text:
         part |= Part(
@@ -167,8 +158,7 @@ def adapt_dictionary(
         settings={"dictionary": opened.path, "text": corpus.path, "reference": ordinary and ordinary.path}
         | {"site": opened.site_given, **asdict(request)}
         | {"text_column": text_column, "group_by": group_by, "keep_text": bool(keep_text)},
-        provenance=provenance(model.describe(), inputs, seed)
-        | {"folders": list(filter(None, [opened.folder]))},
+        provenance=provenance(model.describe(), inputs, seed) | opened.provenance,
         warnings=[
             *dict.fromkeys(warning for own in corpora.values() for warning in own.warnings),
             *placed.warnings,
