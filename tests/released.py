@@ -5,7 +5,7 @@ from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
 from lesion.papers.protocol import Run
 from lesion.papers.run import reproduce
 from lesion.progress import SILENT
-from tests import needles, probes, tiny
+from tests import needles, probes, spectra, tiny
 from tests.dictionaries import samples
 
 TEXT = [" ".join(WORDS[3 + (row + 1) * place % 28] for place in range(16)) for row in range(12)]
@@ -37,7 +37,13 @@ def adapt(_):
     )
 
 
+def spectrum(_):
+    sae = dictionary(site="1.resid_pre")
+    return spectra.fit(small(), compare=small(), dictionary=sae, size=4, windows=32)
+
+
 MAKERS = {
+    "spectrum": spectrum,
     "adapt": adapt,
     "train-dictionary": lambda _: dictionary(samples.AWAY, init=dictionary(site="1.mlp_in")),
     "backups-checks": checks,

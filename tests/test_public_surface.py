@@ -7,7 +7,7 @@ import typer
 
 import lesion
 from lesion.cli import app
-from tests.released import MAKERS
+from tests.released import MAKERS, small
 
 
 def signature(function):
@@ -18,6 +18,7 @@ def signature(function):
 def test_exported_names():
     names = [
         "Edit",
+        "Koopman",
         "LesionError",
         "Model",
         "Result",
@@ -28,6 +29,7 @@ def test_exported_names():
     ]
     names += [
         "find_retrieval_heads",
+        "fit_spectrum",
         "generate",
         "load",
         "load_result",
@@ -82,9 +84,23 @@ def test_signatures():
     )
     assert signature(lesion.train_dictionary) == (
         "(model, text=None, *, site=None, activation=None, features=None, k=None, tokens=200000, epochs=4, "
-        "learning_rate=0.2, tilt=0.0, init=None, boost=None, text_column=None, group_by=None, length=128, "
-        "eval_windows=16, keep_text=True, seed=0, progress=True)"
+        "learning_rate=0.2, tilt=0.0, invariance=0.0, init=None, boost=None, text_column=None, "
+        "group_by=None, length=128, eval_windows=16, keep_text=True, seed=0, progress=True)"
     )
+    assert signature(lesion.fit_spectrum) == (
+        "(model, text=None, *, layers=None, compare=None, dictionary='spectral', site=None, select=None, "
+        "size=128, control='raw', estimator='least-squares', text_column=None, length=128, windows=None, "
+        "keep_text=True, seed=0, progress=True)"
+    )
+    assert signature(lesion.Koopman) == "(result, layer=None)"
+    assert {name: signature(own) for name, own in vars(lesion.Koopman).items() if name[0] != "_"} == {
+        "lift": "(self, x)",
+        "projector": "(self, modes)",
+        "edit": "(self, modes, factor=0.0, *, at=-1)",
+        "intervene": "(self, model, prompts=None, *, modes, task=None, factor=0.0, patch=False, at=-1, "
+        "attention='live', to=None, metric=None, chat=False, bos=False, seed=0)",
+        "reduce": "(self, order)",
+    }
     shared = "chat=False, bos=False, seed=0)"
     assert signature(lesion.run) == (
         f"(model, prompts=None, *, edits=(), task=None, metric=None, keep_logits=True, {shared}"
@@ -112,6 +128,18 @@ def test_attributes(planted, result):
     assert {"metric", "correct", "logits", "token_ids"} <= set(dir(lesion.run(planted, ["k1"])))
 
 
+def test_a_released_spectrum_gives_its_modes(request):
+    released = lesion.load_result(request.path.parent / "fixtures" / "format-1" / "spectrum")
+    system = lesion.Koopman(released)
+    names = {"layer", "A", "B", "C", "K", "offset", "mean", "eigenvalues", "modes", "components"}
+    assert names <= set(vars(system))
+    names = {"A", "B", "C", "n_unstable", "hankel_values", "bound", "unweighted_bound"}
+    assert names <= set(vars(system.reduce(4)))
+    effects = system.intervene(small(), ["w1 w2 w3"], modes=0)
+    assert list(effects) == ["intact", "measured", "predicted", "carried", "predicted_error", "carried_error"]
+    assert effects["measured"][0] > 0
+
+
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     running = "--out --overwrite --seed --device --dtype --trust-remote-code --json"
@@ -120,8 +148,10 @@ def test_commands_and_flags():
         "adapt": "model --dictionary --text --reference --site --diagnose-only --method --rank --penalty "
         f"--geometry-penalty --tokens --text-column --group-by --length --eval-windows --no-text {running}",
         "train-dictionary": "model --site --text --activation --features --k --tokens --epochs "
-        "--learning-rate --tilt --init --boost --text-column --group-by --length --eval-windows --no-text "
-        f"{running}",
+        "--learning-rate --tilt --invariance --init --boost --text-column --group-by --length "
+        f"--eval-windows --no-text {running}",
+        "spectrum": "model --text --layers --compare --dictionary --site --select --size --control "
+        f"--estimator --text-column --length --windows --no-text {running}",
         "backups": "model --task --prompts --primary --units --dictionary --site --ablation --exact "
         "--holdout --min-gain "
         f"--positions --top-logits --compare --known --synergy --until-gone --text --text-column {shared}",

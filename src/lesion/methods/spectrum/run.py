@@ -146,7 +146,8 @@ def fit_spectrum(
         summary={"finding": finding.describe(summary)} | summary,
         settings=settings | vars(request) | {"text_column": text_column, "keep_text": bool(keep_text)},
         provenance=provenance(models[0], {role: own for role, own in inputs.items() if own}, request.seed)
-        | {"models": models, "folders": [sae.folder] if sae and sae.folder else []},
+        | {"models": models}
+        | (sae.provenance if sae else {}),
         warnings=[
             *(corpus.warnings if corpus else ()),
             *(placed.warnings if placed else ()),
