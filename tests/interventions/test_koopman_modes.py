@@ -135,6 +135,7 @@ def test_bad_input_is_refused(model, saved):
         (lambda: lesion.Koopman(saved), "Name one that was fitted: 1, 2 and 3"),
         (lambda: lesion.Koopman("runs/a", 2), "takes a result"),
         (lambda: system.projector([8]), "from 0 to 7"),
+        (lambda: system.projector([True, False]), "True is not a mode"),
         (lambda: system.projector([]), "modes is empty"),
         (lambda: system.edit(0, float("nan")), "factor is nan"),
         (lambda: system.reduce(9), "order is 9"),

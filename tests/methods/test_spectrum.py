@@ -161,6 +161,11 @@ def test_bad_input_is_refused(model, options, message):
         fit(model, **options)
 
 
+def test_text_that_never_varies_is_refused():
+    with pytest.raises(lesion.LesionError, match="the same for every token"):
+        fit(tiny.model("llama"), ["w1 " * 2000])
+
+
 def test_activations_that_overflow_are_refused():
     model = copy()
     model.hf_model.transformer.h[1].mlp.c_proj.bias.data[0] = torch.inf

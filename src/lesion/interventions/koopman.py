@@ -116,7 +116,7 @@ class Koopman:
         if not listed:
             raise LesionError("The list of modes is empty. Name some, such as [0, 1].")
         for mode in listed:
-            if not isinstance(mode, Integral) or not 0 <= int(mode) < len(self.A):
+            if isinstance(mode, bool) or not isinstance(mode, Integral) or not 0 <= int(mode) < len(self.A):
                 raise LesionError(f"{quote(mode)} is not a mode. Give numbers from 0 to {len(self.A) - 1}.")
         return algebra.projector(self.A, self.eigenvalues, map(int, listed))
 

@@ -89,7 +89,7 @@ def _unwhitened(states: Cloud, directions: Floats, phases: Floats) -> Observable
 def whitened(observables: Observables, states: Cloud, layer: int) -> Observables:
     """With zero mean and unit covariance on the sample. Any that the others determine are dropped."""
     lifted = Cloud(observables(states.values).astype(np.float32))
-    if not lifted.whitening.size:
+    if not (lifted.whitening.size and states.axes[0].size):
         raise LesionError(
             f"At layer {layer}, the observables are the same for every token. Give more varied text."
         )
