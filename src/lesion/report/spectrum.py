@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import EllipseCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, TIMES, WIDTH
 from lesion.results.result import Result
@@ -99,7 +99,7 @@ def _comparison(result: Result) -> Figure:
         ratios = table[f"distance_{name}"] / table[[f"floor_{name}", f"redrawn_{name}"]].max(axis=1)
         axes.bar(table["layer"] + shift, ratios, 0.36, color=colour, label=f"{name} control")
     axes.set(xlabel="Layer", ylabel="Distance over the floor", ylim=(0, 1.1 * max(table["ratio"].max(), 1.2)))
-    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
+    axes.set_xticks(table["layer"][:: math.ceil(len(table) / 32)])
     axes.yaxis.set_major_formatter(TIMES)
     figure.legend(loc="outside upper right", ncols=2)
     return figure

@@ -36,6 +36,8 @@ def describe(summary: dict[str, Any]) -> str:
         f"{_layers(summary['layers'])} have a median error of {summary['median_error']:.2g}, and "
         f"{summary['n_resolved']:,} can be told apart from their neighbours."
     )
+    if summary["comparison"]:
+        return " ".join(sentences)
     if summary["exponent"] is not None:
         slope, low, high = (
             f"{summary[f'exponent{end}']:.2f}".replace("-", "−") for end in ("", "_low", "_high")
@@ -61,14 +63,14 @@ def _compared(found: dict[str, Any], layers: list[int]) -> str:
         )
     if not (differing := found["differing_layers"]):
         return (
-            f"{found['model']} does not differ by more than sampling noise at {_layers(layers)}: it reaches "
-            f"{found['largest_ratio']:.2f}× the floor. That does not show that the models behave alike."
+            f"The copy {found['model']} does not differ by more than sampling noise at {_layers(layers)}: "
+            f"it reaches {found['largest_ratio']:.2f}× the floor. That does not show that they behave alike."
         )
     inherited = ""
     if len(differing) > 1:
         inherited = f" Those after layer {differing[0]} may only have inherited a changed input."
     return (
-        f"{found['model']} differs by more than sampling noise at {_layers(differing)}, by up to "
+        f"The copy {found['model']} differs by more than sampling noise at {_layers(differing)}, by up to "
         f"{found['largest_ratio']:.1f}× the floor.{inherited}"
     )
 
