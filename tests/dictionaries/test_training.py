@@ -74,7 +74,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(activation, monkeypatch)
 
         return wrapper
 
-    monkeypatch.setattr(activations, "read_site", stopping(activations.read_site, 3))
+    monkeypatch.setattr(activations, "read_sites", stopping(activations.read_sites, 3))
     monkeypatch.setattr(Trainer, "advance", stopping(Trainer.advance, 30))
     for torn in (b"half a row", b""):
         with pytest.raises(KeyboardInterrupt):
@@ -82,7 +82,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(activation, monkeypatch)
         (kept,) = Path(constants.HF_ASSETS_CACHE).glob("lesion/training/*/activations")
         kept.write_bytes(kept.read_bytes() + torn)
     assert open_dictionary(train(activation=activation)).dictionary.digest() == expected
-    assert (calls.count("read_site"), calls.count("advance")) == (4 + 1, 48 + 1)
+    assert (calls.count("read_sites"), calls.count("advance")) == (4 + 1, 48 + 1)
     assert not kept.exists()
 
 
