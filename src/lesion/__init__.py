@@ -14,17 +14,20 @@ if TYPE_CHECKING:
     from lesion.engine.model import Model
     from lesion.interventions.calls import capture, generate, run
     from lesion.interventions.edit import Edit
+    from lesion.interventions.koopman import Koopman
     from lesion.methods.adaptation.run import adapt_dictionary
     from lesion.methods.backups.find import find_backups
     from lesion.methods.probes.run import probe
     from lesion.methods.pruning.run import prune
     from lesion.methods.retrieval.run import find_retrieval_heads
+    from lesion.methods.spectrum.run import fit_spectrum
     from lesion.methods.sweep.run import sweep
     from lesion.methods.training.run import train_dictionary
     from lesion.results.result import Result, load_result
 
 __all__ = [
     "Edit",
+    "Koopman",
     "LesionError",
     "Model",
     "Result",
@@ -33,6 +36,7 @@ __all__ = [
     "capture",
     "find_backups",
     "find_retrieval_heads",
+    "fit_spectrum",
     "generate",
     "load",
     "load_result",
@@ -47,12 +51,14 @@ __all__ = [
 # Imported on first use, so that `lesion --help` and opening a result do not wait for torch.
 _HOMES = {
     "Edit": "interventions.edit",
+    "Koopman": "interventions.koopman",
     "Model": "engine.model",
     "Result": "results.result",
     "adapt_dictionary": "methods.adaptation.run",
     "capture": "interventions.calls",
     "find_backups": "methods.backups.find",
     "find_retrieval_heads": "methods.retrieval.run",
+    "fit_spectrum": "methods.spectrum.run",
     "generate": "interventions.calls",
     "load": "engine.loading",
     "load_result": "results.result",

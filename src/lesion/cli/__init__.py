@@ -14,6 +14,7 @@ from lesion.cli import (
     prune,
     reproduce,
     retrieval,
+    spectrum,
     sweep,
     train_dictionary,
 )
@@ -30,6 +31,7 @@ app.command("backups")(backups.backups)
 app.command("sweep")(sweep.sweep)
 app.command("retrieval")(retrieval.retrieval)
 app.command("probe")(probe.probe)
+app.command("spectrum")(spectrum.spectrum)
 app.command("prune")(prune.prune)
 app.command("adapt")(adapt.adapt)
 app.command("train-dictionary")(train_dictionary.train_dictionary)

@@ -16,6 +16,7 @@ from lesion.report import (
     repeat,
     reproduce,
     retrieval,
+    spectrum,
     style,
     sweep,
     train_dictionary,
@@ -31,6 +32,7 @@ _KINDS = {
     "prune": prune,
     "probe": probe,
     "retrieval": retrieval,
+    "spectrum": spectrum,
     "reproduce": reproduce,
 }
 

@@ -1,0 +1,39 @@
+"""Distances between two sets of eigenvalues, which come in no order."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
+
+from lesion.stats.bootstrap import Floats
+
+Complexes = NDArray[np.complex128]
+
+
+def eigenvalues(matrix: Floats) -> Complexes:
+    return np.linalg.eigvals(matrix).astype(complex)
+
+
+def offsets(ours: Complexes, theirs: Complexes) -> Complexes:
+    """From each of `ours` to its partner, under the pairing with the least total distance (Hungarian)."""
+    every: Complexes = theirs - ours[:, None]
+    return every[linear_sum_assignment(np.abs(every))]
+
+
+def matched(ours: Complexes, theirs: Complexes) -> Floats:
+    """The distances between partners."""
+    return np.abs(offsets(ours, theirs))
+
+
+def bottleneck(ours: Complexes, theirs: Complexes) -> float:
+    """The least that the largest distance can be under any pairing. `matched` may give a larger one."""
+    gaps = np.abs(ours[:, None] - theirs)
+    levels = np.unique(gaps[gaps <= matched(ours, theirs).max()])
+    low, high = 0, len(levels) - 1
+    while low < high:
+        middle = (low + high) // 2
+        too_far = gaps > levels[middle]
+        if too_far[linear_sum_assignment(too_far)].any():
+            low = middle + 1
+        else:
+            high = middle
+    return float(levels[low])
