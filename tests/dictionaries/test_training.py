@@ -106,6 +106,7 @@ def test_a_transcoder_is_saved_in_a_format_that_has_it(activation, file, tmp_pat
     assert (result.save(tmp_path) / "dictionary" / file).exists()
     assert (str(open_dictionary(tmp_path).site), result.summary["text"]) == ("1.mlp_in", "sampled")
     assert result.summary["fvu"] < 0.9
+    assert result.summary["dictionary"]["format"] == open_dictionary(tmp_path).dictionary.format
 
 
 @pytest.mark.parametrize(

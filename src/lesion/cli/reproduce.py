@@ -47,11 +47,8 @@ def reproduce(
 
     options.check_choice("reproduction", name, PAPERS)
     options.check_shared(seed=seed)
-    if name not in ("pruning", "dictionaries", "spectrum") and (text, eval_text, text_column) != (
-        None,
-        None,
-        None,
-    ):
+    reads_text = name in ("pruning", "dictionaries", "spectrum")
+    if not reads_text and (text, eval_text, text_column) != (None, None, None):
         raise LesionError(
             f"The {name} protocol uses no text. Leave out --text, --eval-text and --text-column."
         )

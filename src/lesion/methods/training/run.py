@@ -125,7 +125,7 @@ def train_dictionary(
             sampled = own_text(runner, size, sum(counts), seed, shown.at("Sampling text from the model"))
             used, kept = sampled[: counts[0]], sampled[counts[0] :]
         else:
-            used, kept = cutting.split_windows(corpus, encoder, size, counts, seed)
+            used, kept = cutting.split_windows(corpus, encoder, size, counts, seed, floor=0.1)
             cutting.check_enough(corpus, [kept], size)
         held_out, total = HeldOut(runner, where, kept, seed), min(int(tokens), len(used) * (size - 1))
         placed = earlier and placing.place(runner, earlier, kept, held_out.pair)
@@ -161,7 +161,8 @@ def train_dictionary(
         "fvu_training": float(history["fvu"].iloc[-1]),
         "active": float(rates.sum()),
         "silent": float((rates == 0).mean()),
-        "dictionary": placing.Placed(trained, where, rows[0]["fvu"]).describe(),
+        "dictionary": placing.Placed(trained, where, rows[0]["fvu"]).describe()
+        | {"format": files.format_for(trained)},
         "text": "sampled" if corpus is None else "given",
         "n_tokens": total,
         "n_steps": trainer.steps,

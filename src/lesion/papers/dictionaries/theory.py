@@ -17,7 +17,9 @@ def measure_mixtures(run: Run, directions: Values, home: Values, away: Values, r
         moment = first + share * (second - first)
         active = geometry.principal_axes(moment)
         best, kept = (np.trace(axes[:, :rank].T @ moment @ axes[:, :rank]) for axes in (active, own))
-        rows.append((np.linalg.norm(moment - first), geometry.gap(own, active, rank), best - kept))
+        rows.append(
+            [float(np.linalg.norm(moment - first)), geometry.gap(own, active, rank), float(best - kept)]
+        )
         for name, value in zip(("shift", "gap", "excess loss"), rows[-1], strict=True):
             run.log.add(f"mixture {share:.0%} {name}", run.seed, value)
     shifts, gaps, excess = np.array(rows).T
