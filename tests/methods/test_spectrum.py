@@ -112,6 +112,23 @@ def test_a_changed_copy_differs_at_that_layer_and_not_before(model, change, cont
     assert table[f"distance_{control}"][2] > table[f"floor_{control}"][2]
     assert table[["distance", "activation_distance"]][:2].to_numpy() == pytest.approx(0, abs=1e-9)
     assert "differs by more than sampling noise at layer 2" in result.to_html()
+    assert result.summary["comparison"]["inheriting_layers"] == []
+
+
+def test_an_unchanged_layer_is_not_blamed_for_its_input(model):
+    other = copy(lambda network: network.transformer.h[0].mlp.c_proj.weight.mul_(-3))
+    summary = fit(model, compare=other, layers=3, windows=160).summary
+    assert summary["comparison"]["inheriting_layers"] == [3]
+    assert "the cause may lie earlier" in summary["finding"]
+
+
+def test_a_wider_models_needs_are_named(model):
+    options = {"compare": copy(hidden_size=128), "layers": 1, "dictionary": "random", "size": 48}
+    warnings = " ".join(fit(model, windows=64, **options).warnings)
+    assert "too little text for" in warnings
+    assert "unequal numbers of eigenvalues" in warnings
+    with pytest.raises(lesion.LesionError, match="cannot be fitted"):
+        fit(model, windows=24, **options)
 
 
 def test_a_slightly_rounded_copy_does_not_differ(model, tmp_path):

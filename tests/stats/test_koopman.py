@@ -124,6 +124,17 @@ def test_the_floor_is_rarely_passed_by_chance_and_always_by_a_real_change():
     assert all(differs(changed, seed) for seed in range(5))
 
 
+def test_the_floor_holds_when_one_side_is_far_noisier():
+    precise = halves(SYSTEM.sample(100, 320_000))
+    alarms = 0
+    for seed in range(40):
+        rough = halves(SYSTEM.sample(seed, 3200))
+        alarms += matched(eigenvalues(rough.whole), eigenvalues(precise.whole)).mean() > noise_floor(
+            rough, precise, 1
+        )
+    assert alarms <= 4
+
+
 def test_distances_against_every_pairing():
     for seed in range(10):
         ours, theirs = np.random.default_rng(seed).normal(size=(2, 5, 2)) @ [1, 1j]

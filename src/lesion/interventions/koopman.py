@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -97,7 +97,7 @@ class Koopman:
             own.components,
         )
         self._control, self._model = result.settings["control"], result.provenance["model"]
-        self._lift = cache(own.observables.on)
+        self._lift = own.observables.on
 
     def lift(self, x: Any) -> Floats:
         """Ψ: [..., width] values of the residual stream, as an array or a tensor, → [..., size]."""

@@ -26,6 +26,7 @@ from lesion.targets import Kind, Point
 # Copies' embeddings correlate near 1, and those of models trained apart near 0.
 _SAME_COORDINATES = 0.5
 _PROBE_WINDOWS = 4
+_SAME_INPUT = 1e-5
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Side:
     layer: int
     observables: Observables
     halves: Mapping[str, Halves]
+    inputs: Values
     outputs: Values
     redrawn: Mapping[str, float]
     """For each convention, the distance to the spectrum under a second draw of the observables, or 0."""
@@ -45,7 +47,8 @@ class Side:
         for other in draws[1:]:
             fit = other.sample.fit()
             redrawn = {name: distance(halves[name].whole, fit.transition(name)) for name in CONTROLS}
-        return cls(draws[0].frame.layer, draws[0].frame.observables, halves, draws[0].outputs, redrawn)
+        own = draws[0]
+        return cls(own.frame.layer, own.frame.observables, halves, own.inputs.values, own.outputs, redrawn)
 
     def eigenvalues(self, control: str) -> pd.DataFrame:
         return discs(self.layer, modes.decompose(self.halves[control].whole)[0], self.halves[control])
@@ -95,10 +98,13 @@ def _row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str
     redrawn = {name: max(first.redrawn[name], second.redrawn[name]) for name in CONTROLS}
     floors = {name: max(found[name][1], redrawn[name]) for name in CONTROLS}
     control = max(CONTROLS, key=lambda name: found[name][0] / floors[name])
-    apart, floor, plain = found[control][0], floors[control], np.nan
-    if related:
-        spread = np.linalg.norm(first.outputs - first.outputs.mean(0))
-        plain = float(np.linalg.norm(second.outputs - first.outputs) / spread)
+    apart, floor = found[control][0], floors[control]
+
+    def moved(ours: Values, theirs: Values) -> float:
+        return (
+            float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours - ours.mean(0))) if related else np.nan
+        )
+
     own = {
         "layer": first.layer,
         "distance": apart,
@@ -107,7 +113,8 @@ def _row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str
         "ratio": apart / floor,
         "control": control,
         "other_layer": second.layer,
-        "activation_distance": plain,
+        "activation_distance": moved(first.outputs, second.outputs),
+        "input_distance": moved(first.inputs, second.inputs),
     }
     for name in CONTROLS:
         own |= {f"distance_{name}": found[name][0], f"floor_{name}": found[name][1]}
@@ -135,11 +142,15 @@ def compare(
 
 
 def summarise(table: pd.DataFrame, other: Model, unrelated: str | None) -> dict[str, Any]:
+    differing = table[table["differs"].eq(True)]
     return {
         "model": other.name,
         "related": unrelated is None,
         "why_unrelated": unrelated,
-        "differing_layers": None if unrelated else table["layer"][table["differs"]].tolist(),
+        "differing_layers": None if unrelated else differing["layer"].tolist(),
+        "inheriting_layers": None
+        if unrelated
+        else differing["layer"][differing["input_distance"] > _SAME_INPUT].tolist(),
         "ranking": table.sort_values("ratio", ascending=False, kind="stable")["layer"].tolist(),
         "distance": float(table[[f"distance_{name}" for name in CONTROLS]].to_numpy().mean()),
         "ratio": float(table["ratio"].mean()),

@@ -56,10 +56,10 @@ def describe(summary: dict[str, Any]) -> str:
 def _compared(found: dict[str, Any], layers: list[int]) -> str:
     if not found["related"]:
         return (
-            f"{found['model']} is not a copy of this model, since {found['why_unrelated']}, so there is a "
-            f"ranking and no verdict. The spectra are {found['distance']:.2g} apart, or "
-            f"{found['ratio']:.1f}× what other text or other observables would give. "
-            f"Furthest apart: {_layers(found['ranking'][:3])}."
+            f"{found['model']} cannot be compared with this model layer for layer, since "
+            f"{found['why_unrelated']}, so there is a ranking and no verdict. The spectra are "
+            f"{found['distance']:.2g} apart, or {found['ratio']:.1f}× what other text or other observables "
+            f"would give. Furthest apart: {_layers(found['ranking'][:3])}."
         )
     if not (differing := found["differing_layers"]):
         return (
@@ -67,8 +67,8 @@ def _compared(found: dict[str, Any], layers: list[int]) -> str:
             f"it reaches {found['largest_ratio']:.2f}× the floor. That does not show that they behave alike."
         )
     inherited = ""
-    if len(differing) > 1:
-        inherited = f" Those after layer {differing[0]} may only have inherited a changed input."
+    if later := found["inheriting_layers"]:
+        inherited = f" The input of {_layers(later)} already differs, so the cause may lie earlier."
     return (
         f"The copy {found['model']} differs by more than sampling noise at {_layers(differing)}, by up to "
         f"{found['largest_ratio']:.1f}× the floor.{inherited}"
@@ -103,4 +103,17 @@ def cautions(summary: dict[str, Any], text: Text, layers: Sequence[Layer], size:
         yield (
             f"{crowded:,} of the {summary['n_eigenvalues']:,} eigenvalues are too close to a neighbour to "
             "tell apart, so their single modes mean little. More text or a smaller --size parts them."
+        )
+
+
+def cautions_of_other(name: str, width: int, text: Text, tables: dict[str, pd.DataFrame]) -> Iterator[str]:
+    """For a model with text and observables of its own."""
+    ours, theirs = (tables[own].groupby("layer").size() for own in ("eigenvalues", "other_eigenvalues"))
+    if text.n_tokens < (needed := 4 * TOKENS_A_REGRESSOR * (1 + width + int(theirs.max()))):
+        yield f"There is too little text for {name}: it has {text.n_tokens:,} tokens, and needs {needed:,}."
+    pairs = tables["comparison"]
+    if (ours[pairs["layer"]].to_numpy() != theirs[pairs["other_layer"]].to_numpy()).any():
+        yield (
+            "The two spectra have unequal numbers of eigenvalues, which makes them look closer than they "
+            f"are. Use --size {min(ours.min(), theirs.min())}."
         )

@@ -23,7 +23,7 @@ from lesion.methods.spectrum.layer import Layer, analyse
 from lesion.methods.spectrum.measuring import Builder, Measured, measure
 from lesion.methods.spectrum.request import CONTROLS, Request, is_built_in, read_request
 from lesion.methods.spectrum.text import Text, deal, encoder_of
-from lesion.progress import Progress
+from lesion.progress import SILENT, Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
 from lesion.stats.koopman.estimate import few_threads
@@ -99,6 +99,9 @@ def fit_spectrum(
     unrelated = comparison.why_unrelated(model, other, dealt) if other else None
     if sae and unrelated:
         raise LesionError(f"The two models cannot share an SAE, since {unrelated}. Leave out --dictionary.")
+    theirs = (
+        _deal_to_other(other, corpus or dealt.decoded(model), request, room) if other and unrelated else dealt
+    )
     placed = sae and _place(model, sae, dealt)
     # Unrelated models cannot share observables, so a second draw shows how much the draw itself matters.
     draws = range(2 if unrelated else 1)
@@ -113,7 +116,6 @@ def fit_spectrum(
             "convergence": pd.concat([own.curve() for own in fitted], ignore_index=True),
         }
         if other:
-            theirs = deal(other, corpus or dealt.decoded(model), request, room, shown) if unrelated else dealt
             paired = [(side, _at_same_depth(side.layer, model, other)) for side in sides]
             tables |= comparison.compare(
                 other, theirs, paired, builders if unrelated else None, request, shown
@@ -152,6 +154,11 @@ def fit_spectrum(
             *(corpus.warnings if corpus else ()),
             *(placed.warnings if placed else ()),
             *finding.cautions(summary, dealt, fitted, request.size),
+            *(
+                finding.cautions_of_other(other.name, other.anatomy.width, theirs, tables)
+                if other and unrelated
+                else ()
+            ),
         ],
         tables=tables,
         arrays={name: array for own in fitted for name, array in own.system.arrays(own.number).items()},
@@ -183,6 +190,15 @@ def _beside(model: Model, sae: Opened, asked: list[int] | None) -> list[int]:
             f"{sae.name} is for {sae.site}, so it does not suit layer {far[0]}. Use --layers {beside[-1]}."
         )
     return asked or beside[-1:]
+
+
+def _deal_to_other(other: Model, corpus: Corpus, request: Request, length: int) -> Text:
+    try:
+        return deal(other, corpus, request, length, SILENT)
+    except LesionError as error:
+        raise LesionError(
+            f"{other.name} cannot be fitted. {error} Both models read --text and --windows."
+        ) from None
 
 
 def _place(model: Model, sae: Opened, text: Text) -> placing.Placed:

@@ -22,6 +22,8 @@ MEASURES = ("largest", "mean", "bottleneck", "matrix")
 """Three distances between spectra, and the matrices' own, which no pairing can flatter."""
 # With fewer tokens for each regressor, error is inflated beyond M^−1/2, and the curve looks too steep.
 TOKENS_A_REGRESSOR = 4
+# Distances below this come from float32 alone.
+_ROUNDING = 1e-6
 _SPLITS = [
     (np.flatnonzero(row > 0).tolist(), np.flatnonzero(row < 0).tolist()) for row in hadamard(BLOCKS)[1:]
 ]
@@ -74,10 +76,13 @@ class Halves:
 def noise_floor(first: Halves, second: Halves, comparisons: int) -> float:
     """The distance that sampling alone exceeds one time in 20, anywhere among that many comparisons."""
     # The two may come from one text, so their draws are not counted as twice the evidence.
-    draws = np.log(np.maximum([first.chance(), second.chance()], 1e-12))
+    draws = np.log(np.maximum([first.chance(), second.chance()], _ROUNDING))
+    # Independent errors add in squares, so the noisier side decides.
+    squares = np.exp(2 * draws.mean(1))
+    spread = np.sqrt(np.average(draws.var(1, ddof=1), weights=squares))
     count = draws.shape[1]
     reach = -stdtrit(count - 1, (1 - LEVEL) / comparisons) * np.sqrt(1 + 1 / count)
-    return float(np.exp(draws.mean() + reach * np.sqrt(draws.var(1, ddof=1).mean())))
+    return float(np.sqrt(squares.mean()) * np.exp(reach * spread))
 
 
 @dataclass(frozen=True)
