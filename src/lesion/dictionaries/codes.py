@@ -59,7 +59,7 @@ class Encoded:
 
     def deviations(self) -> NDArray[np.float64]:
         """[N] squared distances from the mean output."""
-        return squares(self.outputs - self.outputs.mean(0, dtype=np.float64).astype(np.float32))
+        return squares(centred(self.outputs))
 
     def fvu(self, decoder: Decoder) -> float:
         """The share of the outputs' variance that is left unexplained."""
@@ -71,6 +71,11 @@ class Encoded:
 
     def __getitem__(self, rows: slice) -> "Encoded":
         return Encoded(self.codes[rows], self.outputs[rows], self.scale[rows], self.shift[rows])
+
+
+def centred(rows: Values) -> Values:
+    """Less their mean, which float32 would sum too roughly."""
+    return rows - np.asarray(rows.mean(0, dtype=np.float64), np.float32)
 
 
 def squares(rows: Values) -> NDArray[np.float64]:

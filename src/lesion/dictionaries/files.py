@@ -48,7 +48,7 @@ class Opened:
     @property
     def name(self) -> str:
         """For messages."""
-        return f"The dictionary {quote(self.path, 200)}" if self.path else "The dictionary"
+        return _name(self.path)
 
 
 DictionaryLike = str | os.PathLike[str] | Result
@@ -73,7 +73,7 @@ def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) ->
         dictionary, folder = read_dictionary(weights), str(weights.parent.resolve())
     else:
         raise LesionError(f"A dictionary must be a path or a result that holds one, not {quote(source)}.")
-    name = f"The dictionary {quote(path, 200)}" if path else "The dictionary"
+    name = _name(path)
     if dictionary.boosts:
         raise LesionError(f"{name} predicts another dictionary's error, so it cannot be used by itself.")
     if dictionary.may_transcode and asked and asked.input:
@@ -106,6 +106,10 @@ def format_for(dictionary: Dictionary) -> str:
 
 def write_dictionary(dictionary: Dictionary, folder: Path) -> None:
     (sparsify if format_for(dictionary) == "sparsify" else sae_lens).write(dictionary, folder)
+
+
+def _name(path: str | None) -> str:
+    return f"The dictionary {quote(path, 200)}" if path else "The dictionary"
 
 
 def _locate(name: str) -> Path:

@@ -77,7 +77,8 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
         # The centred trial is handed one dimension of the answer, so it must win by more than that.
         own = replace(own, centred=centring["centred"] < (1 - 3 / len(own.bias)) * centring["plain"])
     own = replace(own, centred=bool(own.centred))
-    error, warnings = _fvu(own, pair), list(own.notes)
+    error = centring["centred" if own.centred else "plain"] if centring else _fvu(own, pair)
+    warnings = list(own.notes)
     if not math.isfinite(error):
         raise LesionError(
             f"The activations at {site} do not vary on this text, or the reconstruction overflows."

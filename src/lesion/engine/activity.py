@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lesion.data.examples import Example
+from lesion.data.examples import Example, Tokens
 from lesion.engine.batching import split_blocks
 from lesion.engine.capture import blocks_under, capture
 from lesion.engine.edits import INTACT, Edits
@@ -42,7 +42,9 @@ def last_norms(runner: Runner, examples: Sequence[Example], units: Sequence[Targ
 def correlations(runner: Runner, examples: Sequence[Example], kind: Kind, others: Sequence[Target]) -> Floats:
     """[all units of the kind, others] the correlation over tokens between the sizes of their outputs."""
     points, sums = runner.model.points(kind), [torch.zeros(())] * 6
-    for seen in _watch(runner, examples, [*points, *(unit.point for unit in others)], SILENT):
+    for seen in later_values(
+        runner, [e.context for e in examples], [*points, *(unit.point for unit in others)]
+    ):
         x = torch.cat([_norms(point, seen[point]) for point in points], dim=1)
         y = torch.stack([_norms(u.point, seen[u.point])[:, u.index or 0] for u in others], dim=1)
         own = x.new_tensor(len(x)), x.sum(0), y.sum(0), x.square().sum(0), y.square().sum(0), x.T @ y
@@ -72,7 +74,7 @@ def head_spreads(runner: Runner, examples: Sequence[Example], progress: Progress
     """One for each layer."""
     points, n = runner.model.points(Kind.HEADS), 0
     firsts, seconds = [torch.zeros(())] * len(points), [torch.zeros(())] * len(points)
-    for seen in _watch(runner, examples, points, progress):
+    for seen in later_values(runner, [e.context for e in examples], points, progress):
         for layer, point in enumerate(points):
             values = seen[point].flatten(1).float()
             firsts[layer] = firsts[layer] + values.sum(0).cpu().double()
@@ -84,17 +86,17 @@ def head_spreads(runner: Runner, examples: Sequence[Example], progress: Progress
     ]
 
 
-def _watch(
-    runner: Runner, examples: Sequence[Example], points: Sequence[Point], progress: Progress
+def later_values(
+    runner: Runner, windows: Sequence[Tokens], points: Sequence[Point], progress: Progress = SILENT
 ) -> Iterator[dict[Point, Tensor]]:
-    """For each block, the intact [tokens, ...] values."""
-    contexts = [Example(example.row, example.context) for example in examples]
-    blocks = split_blocks(runner, contexts, kept=points)
+    """For each block, the intact [tokens, ...] values at all but each window's first token."""
+    examples = [Example(row, window) for row, window in enumerate(windows)]
+    blocks = split_blocks(runner, examples, kept=points)
     for indices in progress.track(blocks, len(blocks)):
-        block, taps = pack([contexts[i] for i in indices], runner.model.device, unshared), Taps()
-        seen = taps.record(points)
+        block, taps = pack([examples[i] for i in indices], runner.model.device, unshared), Taps()
+        seen, later = taps.record(points), block.positions.nonzero()[:, 0]
         runner.watch(block, taps)
-        yield {point: values[block.positions > 0] for point, values in seen.items()}
+        yield {point: seen.pop(point).index_select(0, later) for point in list(seen)}
 
 
 def _norms(point: Point, values: Tensor) -> Tensor:

@@ -3,21 +3,19 @@
 Each window's first token is left out, since its values are outliers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from lesion.data.examples import Example, Tokens
-from lesion.engine.batching import split_blocks
+from lesion.data.examples import Tokens
+from lesion.engine.activity import later_values
 from lesion.engine.kernels import linear
-from lesion.engine.layout import pack, unshared
 from lesion.engine.model import Model
 from lesion.engine.observables import Array, Observables, on_device
-from lesion.engine.runner import Runner, Taps
+from lesion.engine.runner import Runner
 from lesion.errors import LesionError, quote
 from lesion.progress import SILENT, Progress
 from lesion.sites import Site
@@ -63,9 +61,7 @@ def read(
     runner: Runner, windows: Sequence[Tokens], points: Sequence[Point], progress: Progress = SILENT
 ) -> dict[Point, NDArray[np.float32]]:
     """[tokens, width] at each point, for a few windows."""
-    passes = list(
-        progress.track(_passes(runner, windows, points), len(split_blocks(runner, _examples(windows))))
-    )
+    passes = list(later_values(runner, windows, points, progress))
     found = {
         p: torch.cat([seen.pop(p) for seen in passes]).float().cpu().numpy() for p in dict.fromkeys(points)
     }
@@ -94,7 +90,7 @@ def sum_moments(
         for f in frames
     ]
     for number, windows in progress.track(enumerate(blocks), len(blocks)):
-        for seen in _passes(runner, windows, points):
+        for seen in later_values(runner, windows, points):
             for frame, (lift, mean, whitening, centre), total in zip(frames, maps, totals, strict=True):
                 x, u, after = (seen[Point(frame.layer, kind)] for kind in KINDS)
                 # A token is a column, which is the layout that the products below are fast in.
@@ -109,21 +105,6 @@ def sum_moments(
             total.blocks[number] = np.tril(total.blocks[number]) + np.tril(total.blocks[number], -1).T
             _check_finite(runner, frame.layer, total.blocks[number].diagonal())
     return totals
-
-
-def _examples(windows: Sequence[Tokens]) -> list[Example]:
-    return [Example(row, window) for row, window in enumerate(windows)]
-
-
-def _passes(
-    runner: Runner, windows: Sequence[Tokens], points: Sequence[Point]
-) -> Iterator[dict[Point, Tensor]]:
-    examples = _examples(windows)
-    for indices in split_blocks(runner, examples, kept=points):
-        block, taps = pack([examples[i] for i in indices], runner.model.device, unshared), Taps()
-        seen, later = taps.record(points), block.positions.nonzero()[:, 0]
-        runner.watch(block, taps)
-        yield {point: seen.pop(point).index_select(0, later) for point in list(seen)}
 
 
 def _check_finite(runner: Runner, layer: int, values: Array) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.data.examples import Tokens
-from lesion.dictionaries.codes import Values, squares
+from lesion.dictionaries.codes import Values, centred, squares
 from lesion.engine.runner import Runner
 from lesion.engine.site_values import read_site
 from lesion.engine.splicing import spliced_losses
@@ -70,7 +70,7 @@ class HeldOut:
         """The unexplained variance, and the two `losses`."""
         outputs = self.pair[1].numpy()
         errors = self.by_window(np.stack([squares(own - outputs) for own in reconstructions]))
-        spread = self.by_window(squares(outputs - outputs.mean(0, dtype=np.float64).astype(np.float32)))
+        spread = self.by_window(squares(centred(outputs)))
         rises, divergences = self.losses(reconstructions, progress)
         return dict(
             zip(MEASURES, (self.ratio(errors, spread), self.mean(rises), self.mean(divergences)), strict=True)

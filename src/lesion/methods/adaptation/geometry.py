@@ -6,7 +6,7 @@ A decoder is [features, width], so it is the transpose of the paper's.
 import numpy as np
 from scipy import linalg
 
-from lesion.dictionaries.codes import Values
+from lesion.dictionaries.codes import Values, centred
 from lesion.stats.bootstrap import Floats
 
 
@@ -25,7 +25,7 @@ def second_moment(rows: Values) -> Floats:
 
 def active_axes(targets: Values) -> Floats:
     """The principal components of [n, width] targets."""
-    return principal_axes(second_moment(targets - targets.mean(0, dtype=np.float64).astype(np.float32)))
+    return principal_axes(second_moment(centred(targets)))
 
 
 def decoder_axes(directions: Values) -> Floats:
