@@ -12,6 +12,7 @@ from lesion.cli import (
     inspect,
     probe,
     prune,
+    report,
     reproduce,
     retrieval,
     spectrum,
@@ -36,6 +37,7 @@ app.command("prune")(prune.prune)
 app.command("adapt")(adapt.adapt)
 app.command("train-dictionary")(train_dictionary.train_dictionary)
 app.command("reproduce")(reproduce.reproduce)
+app.command("report")(report.report)
 app.command("inspect")(inspect.inspect)
 
 
