@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lesion.interventions.edit import Edit
     from lesion.interventions.koopman import Koopman
     from lesion.methods.adaptation.run import adapt_dictionary
+    from lesion.methods.audit.run import audit
     from lesion.methods.backups.find import find_backups
     from lesion.methods.probes.run import probe
     from lesion.methods.pruning.run import prune
@@ -33,6 +34,7 @@ __all__ = [
     "Result",
     "__version__",
     "adapt_dictionary",
+    "audit",
     "capture",
     "find_backups",
     "find_retrieval_heads",
@@ -55,6 +57,7 @@ _HOMES = {
     "Model": "engine.model",
     "Result": "results.result",
     "adapt_dictionary": "methods.adaptation.run",
+    "audit": "methods.audit.run",
     "capture": "interventions.calls",
     "find_backups": "methods.backups.find",
     "find_retrieval_heads": "methods.retrieval.run",

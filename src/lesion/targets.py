@@ -71,6 +71,8 @@ class Target:
     """For a route, its keys."""
     grouped: bool = False
     """Whether `index` counts KV heads, and so reaches every query head of a group."""
+    spared: frozenset[tuple[int | None, Place]] = frozenset()
+    """For a whole point: the units (None is all) that an edit leaves alone, each at its place."""
 
     @property
     def point(self) -> Point:
@@ -187,14 +189,19 @@ def parse_targets(values: object) -> dict[str, Target]:
     return targets
 
 
-def parse_units(values: object) -> list[Target]:
+def parse_units(values: object, *, places: bool = False) -> list[Target]:
     """Read whole heads, MLPs, neurons and features: a list, or a string of them between commas.
 
-    Repeats count once. A feature's layer is 0 until `Model.placed` gives it its dictionary's.
+    Repeats count once. A feature's layer is 0 until `Model.placed` gives it its dictionary's. With `places`,
+    each may have @POSITION after it.
     """
     items = split_list(values) if isinstance(values, str) else values
     units = []
     for item in items if isinstance(items, Iterable) else [items]:
+        if places and isinstance(item, str) and "@" in item:
+            name, _, place = item.partition("@")
+            units.append(replace(parse_units([name])[0], at=parse_place(place)))
+            continue
         if isinstance(item, str) and (found := re.fullmatch(f"f{_NUMBER}", item.strip().lower())):
             units.append(Target(0, Kind.FEATURES, int(found[1])))
             continue

@@ -7,6 +7,7 @@ import typer
 from lesion._version import __version__
 from lesion.cli import (
     adapt,
+    audit,
     backups,
     common,
     inspect,
@@ -28,6 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("audit")(audit.audit)
 app.command("backups")(backups.backups)
 app.command("sweep")(sweep.sweep)
 app.command("retrieval")(retrieval.retrieval)

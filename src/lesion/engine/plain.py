@@ -149,6 +149,7 @@ class Run:
         for edit in self._edits:
             if edit.target.point == point:
                 where = self._example.positions(edit.target.at), self._parts(edit)
+                old = values.clone()
                 if isinstance(edit.replacement, Function):
                     values[where] = edit.replacement.function(values[where])
                 elif isinstance(edit.replacement, Affine):
@@ -158,6 +159,9 @@ class Run:
                     )
                 else:
                     values[where] = self._replacement(edit, point, values)[where]
+                for part, place in edit.target.spared:
+                    kept = self._example.positions(place), slice(None) if part is None else part
+                    values[kept] = old[kept]
         self.values[point] = values
         return values
 

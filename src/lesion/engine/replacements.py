@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,8 @@ from lesion.targets import Kind, Point, Target
 def tags_for(edits: Collection[Edit]) -> Tags:
     """Tags under which prompts share a token only if every one of these edits treats them alike."""
     kinds = {type(edit.replacement) for edit in edits}
-    places = list({place for edit in edits for place in (edit.target.at, edit.target.keys) if place})
+    targets = [edit.target for edit in edits]
+    places = list({p for t in targets for p in (t.at, t.keys, *(at for _, at in t.spared)) if p})
     private = {edit.target.at for edit in edits if isinstance(edit.replacement, PerRow)}
 
     def tags(example: Example) -> Sequence[Hashable]:
@@ -176,11 +178,22 @@ class Replacer:
             new = self.values(edit.replacement, target.point, old, nodes, sources)
             if target.at is not None:
                 new = new.where(inside.view(-1, *[1] * (old.ndim - 1)), old)
+        if target.spared:
+            new = old.where(self._spared(target, old, nodes), new)
         if parts is None:
             return new.contiguous()
         values = values.clone()
         values[:, parts] = new
         return values
+
+    def _spared(self, target: Target, like: Tensor, nodes: Tensor | None) -> Tensor:
+        """A mask that broadcasts to `like`."""
+        mask = torch.zeros(like.shape[:2], dtype=torch.bool, device=like.device)
+        for place in {place for _, place in target.spared}:
+            inside, parts = self._block.inside(place), [part for part, at in target.spared if at == place]
+            columns: Any = slice(None) if None in parts else parts
+            mask[:, columns] |= (inside if nodes is None else inside[nodes])[:, None]
+        return mask.view(*mask.shape, *[1] * (like.ndim - 2))
 
 
 def checked_call(edit: Edit, values: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ class Attached:
     inputs: dict[str, str] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    placed: placing.Placed | None = None
 
 
 def attach(
@@ -52,4 +53,5 @@ def attach(
         {"dictionary": opened.dictionary.digest()},
         opened.provenance,
         placed.warnings + [caution] * (placed.fvu > placing.POOR),
+        placed,
     )

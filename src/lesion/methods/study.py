@@ -1,7 +1,7 @@
 """Prompts made ready for a method: tokenised, split, and given their kind of ablation."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from lesion.stats.bootstrap import Floats
 from lesion.targets import CONTINUATION, Place, Point, Target
 
 # Below this accuracy, the model is taken not to do the task.
-_COMPETENT = {Metric.LOGIT_DIFFERENCE: 0.65, Metric.LOG_PROBABILITY: 0.25, Metric.KL: 0.0}
+COMPETENT = {Metric.LOGIT_DIFFERENCE: 0.65, Metric.LOG_PROBABILITY: 0.25, Metric.KL: 0.0}
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Study:
                 f"{repeats} of the {len(examples)} prompts repeat another. "
                 "The intervals count them as new evidence, and so are too narrow."
             )
-        if accuracy < _COMPETENT[self.search[0].answer_metric]:
+        if accuracy < COMPETENT[self.search[0].answer_metric]:
             yield (
                 f"The intact model gets only {accuracy:.0%} of these prompts right, "
                 "so there may be no behaviour to explain."
@@ -166,7 +166,9 @@ def prepare(
     seed: int,
     chat: bool = False,
     metric: str | Scorer | None = None,
+    groups: Sequence[str] | None = None,
 ) -> Study:
+    """`groups` has one for each prompt. Each then stays on one side of the split."""
     sources.check_choice(prompts, task)
     encoder = Encoder(model.tokenizer, bool(bos), model.max_tokens, model.anatomy.vocabulary, bool(chat))
     if prompts is None:
@@ -185,7 +187,7 @@ def prepare(
                 "length, so the two were lined up by their spans. A patch there also carries the "
                 "counterfactual's position."
             )
-    search, held_out = split.hold_out(examples, holdout, seed)
+    search, held_out = split.hold_out(examples, holdout, seed, groups)
     if ablation != "zero" and examples[0].donor is None:
         if len({example.context for example in search}) < 2:
             raise LesionError(

@@ -10,6 +10,7 @@ from lesion.data.examples import Metric
 from lesion.errors import LesionError, printable, quote
 from lesion.report import (
     adapt,
+    audit,
     backups,
     probe,
     prune,
@@ -26,6 +27,7 @@ from lesion.units import join
 
 _KINDS = {
     "adapt": adapt,
+    "audit": audit,
     "backups": backups,
     "sweep": sweep,
     "train-dictionary": train_dictionary,

@@ -34,7 +34,7 @@ def greater_than(seed: int, encode: Encode) -> list[Prompt]:
                 answers=tuple(own[start + 1 :]),
                 wrong_answers=tuple(own[: start + 1]),
                 counterfactual=template.format(year=own[0], **scene),
-                labels={"year": own[start]},
+                labels={"year": own[start], "template": str(row % len(_TEMPLATES))},
                 spans=spans,
             )
         )

@@ -1,0 +1,1 @@
+"""`lesion audit`: every check of a claimed circuit, as one verdict."""

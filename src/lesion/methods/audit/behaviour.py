@@ -1,0 +1,102 @@
+"""Does the model do the task, and is the circuit necessary and sufficient for it?"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lesion.data.examples import Metric
+from lesion.engine.edits import INTACT
+from lesion.methods.audit.bench import Bench, Sample, Units
+from lesion.methods.audit.request import Band
+from lesion.methods.audit.verdicts import Check, Estimate, against_control, judge, percent, skipped
+from lesion.methods.controls import Controls
+from lesion.methods.study import COMPETENT
+from lesion.stats.bootstrap import Floats
+from lesion.stats.shares import share
+from lesion.targets import NOUNS
+from lesion.units import join
+
+_SUGGESTED = 5
+
+
+def competent(bench: Bench, band: Band | None) -> Check:
+    metric = bench.tested.examples[0].answer_metric
+    if metric is Metric.KL:
+        return skipped("The prompts have no answers, so the model's own predictions are the behaviour.")
+    band = band or (COMPETENT[metric], math.inf)
+    effect, control = (Estimate(*share(hits)) for hits in bench.tested.values([INTACT, bench.floor])[1])
+    reading = f"The model gets {effect} of the prompts right, and {control} with everything ablated."
+    return Check(judge(effect, band), reading, "", effect, control, band).advised(
+        "Look at the prompts' tokens, and try --bos or --chat, easier prompts or a larger model."
+    )
+
+
+@dataclass(frozen=True)
+class Knockouts:
+    """The circuit and its random sets, removed and alone."""
+
+    bench: Bench
+    circuit: Units
+    controls: Controls
+
+    def lost(self, sample: Sample) -> Floats:
+        """[1 + random sets, prompts]."""
+        pairs = [(INTACT, self.bench.without(units)) for units in (self.circuit, *self.controls.sets)]
+        return sample.harms(pairs, self.bench.progress.at("Removing the circuit, and random sets"))
+
+    def kept(self, sample: Sample) -> Floats:
+        """[1 + random sets, prompts]."""
+        edit_sets = [self.bench.alone(units) for units in (self.circuit, *self.controls.sets)]
+        return sample.left(edit_sets, self.bench.progress.at("Running the circuit alone, and random sets"))
+
+
+def necessary(knockouts: Knockouts, band: Band, missing: Units) -> Check:
+    sample = knockouts.bench.tested
+    effect, control = sample.compared(knockouts.lost(sample), knockouts.controls)
+    reading = f"Removing the circuit takes away {effect} of the behaviour."
+    if effect.value < -0.005:
+        reading = f"Removing the circuit adds {percent(-effect.value)} to the behaviour."
+    check = against_control(
+        Check(judge(effect, band), reading, "", effect, control, band),
+        sample.bootstrap,
+        "Removing almost any units like these harms the model. Try a smaller circuit, or a gentler ablation.",
+    )
+    if missing:
+        return check.advised("Others take over, as `complete` shows. Add them, and audit again.")
+    return check.advised(_additions(knockouts) if check.verdict == "fail" else "")
+
+
+def sufficient(knockouts: Knockouts, band: Band) -> Check:
+    bench, sample = knockouts.bench, knockouts.bench.tested
+    effect, control = sample.compared(knockouts.kept(sample), knockouts.controls)
+    others = join(NOUNS[kind] for kind in bench.kinds)
+    check = against_control(
+        Check(
+            judge(effect, band),
+            f"With every other {others} ablated, {effect} of the behaviour is left.",
+            "",
+            effect,
+            control,
+            band,
+        ),
+        sample.bootstrap,
+        "The behaviour hardly needs these kinds of unit. Audit a circuit that has other kinds too.",
+    )
+    return check.advised(
+        _additions(knockouts, opposing=effect.value > band[1]) if check.verdict == "fail" else ""
+    )
+
+
+def _additions(knockouts: Knockouts, *, opposing: bool = False) -> str:
+    """Names the outside units with the largest effects in the intact model."""
+    bench = knockouts.bench
+    outside = set(bench.outside(knockouts.circuit))
+    harms = bench.effects(INTACT, outside).mean(1) * [unit in outside for unit in bench.units]
+    harms = -harms if opposing else harms
+    top = [bench.units[i] for i in np.argsort(-harms)[:_SUGGESTED] if harms[i] > 0.1 * max(harms.max(), 0)]
+    placed = " Or widen its spans." * any(unit.at for unit in knockouts.circuit)
+    if not top:
+        return f"Try other kinds of unit, or leave out --circuit to have one proposed.{placed}"
+    what = "work most against the answer" if opposing else "matter most"
+    return f"Try adding the outside units that {what}: {join(top)}.{placed}"

@@ -1,0 +1,74 @@
+"""The prompts of an audit: their groups, their split, and two kinds of ablation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from lesion.data import columns
+from lesion.errors import LesionError
+from lesion.methods.audit.bench import is_split
+from lesion.methods.probes.variables import cells
+from lesion.methods.study import Study
+
+_TEMPLATE = "template"
+_SECOND = {"resample": ("mean",), "mean": ("resample", "zero"), "zero": ("mean",)}
+
+
+@dataclass(frozen=True)
+class Materials:
+    study: Study
+    second: Study
+    """The same split, under the ablation that `robust` tries."""
+    groups: tuple[str, list[str]] | None
+    """A column's name, and its value in each row."""
+    held_out_groups: list[str] | None
+
+
+def gather(
+    prepare: Callable[..., Study],
+    plain: Study,
+    ablation: str | None,
+    holdout: float,
+    group_by: str | None,
+    proposed: bool,
+    keep_text: bool,
+) -> Materials:
+    """`plain` holds all the prompts, with no split."""
+    prompts = plain.source.prompts
+    if len({example.context for example in plain.examples}) < 2:
+        raise LesionError("An audit needs at least two different prompts, and a few dozen to decide much.")
+    column = None if group_by is None else columns.normalise(group_by)
+    if column is None and all(_TEMPLATE in prompt.labels for prompt in prompts):
+        column = _TEMPLATE
+    values = None if column is None else cells(prompts, column)
+    if values and not keep_text:  # A template's name is often its text.
+        numbers = {value: f"#{number}" for number, value in enumerate(dict.fromkeys(values), 1)}
+        values = [numbers[value] for value in values]
+    # A proposed circuit is audited on groups that it has never met.
+    apart = values if proposed and values and len(set(values)) > 1 else None
+    notes = []
+    if not is_split(split := prepare(ablation="zero", holdout=holdout, groups=apart)):
+        cause = (
+            "No prompts were held out"
+            if not holdout
+            else "There are too few prompts on one side of the split"
+        )
+        what = (
+            "the circuit was proposed and audited" if proposed else "what takes over was found and measured"
+        )
+        notes.append(f"{cause}, so {what} on the same prompts. That overstates the effects.")
+        holdout, apart = 0, None
+
+    def first(*ablations: str) -> Study:
+        for name in ablations[:-1]:
+            try:
+                return prepare(ablation=name, holdout=holdout, groups=apart)
+            except LesionError as error:  # Some pairs cannot be lined up.
+                notes.append(f"The {name} ablation could not be used. {error}")
+        return prepare(ablation=ablations[-1], holdout=holdout, groups=apart)
+
+    paired = prompts[0].counterfactual is not None
+    study = first(*((ablation,) if ablation else ("resample", "mean") if paired else ("mean",)))
+    second = first(*_SECOND[study.ablation])
+    held = list(dict.fromkeys(apart[example.row] for example in split.held_out)) if apart else None
+    study = replace(study, warnings=[*study.warnings, *dict.fromkeys(notes)])
+    return Materials(study, second, (column, values) if column and values else None, held)

@@ -1,0 +1,164 @@
+"""Which members do nothing, even once their partners are gone?"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from lesion.engine.edits import Edits
+from lesion.methods.audit.bench import Bench, Units
+from lesion.methods.audit.request import Band
+from lesion.methods.audit.takeover import WHOLE, Parts
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, percent, some
+from lesion.methods.part import Part
+from lesion.targets import Target
+
+ACTIVE, IDLE, UNCLEAR, UNTESTED = "active", "idle", "unclear", "untested"
+# Of a larger circuit, only this many of the weakest members are measured exactly.
+_MEASURED = 64
+_RANDOM_UNITS = 6
+
+
+@dataclass(frozen=True)
+class _State:
+    """The model in which a member is removed: with some other members gone, or with only the circuit left."""
+
+    name: str
+    gone: Units = ()
+    alone: Units | None = None
+
+    def pair(self, bench: Bench, unit: Target) -> tuple[Edits, Edits]:
+        """With the unit, and without it."""
+        if self.alone is not None:
+            others = [other for other in self.alone if other != unit]
+            return bench.alone([*others, unit]), bench.alone(others)
+        others = [other for other in self.gone if other != unit]
+        return bench.without(others), bench.without([*others, unit])
+
+
+def default_band(size: int) -> Band:
+    """1% of the behaviour, or in a large circuit half of an equal share."""
+    return min(0.01, 0.5 / size), math.inf
+
+
+def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band) -> Check:
+    circuit, sample, least = list(roles), bench.tested, band[0]
+    screened = _screened(bench, circuit, parts)
+    measured = set(sorted(circuit, key=lambda unit: abs(screened[unit]).max())[:_MEASURED])
+    queues = {unit: _states(unit, circuit, parts, screened[unit]) for unit in circuit if unit in measured}
+    seen: dict[Target, list[tuple[_State, Estimate]]] = {unit: [] for unit in queues}
+    stage = bench.progress.at("Removing each member")
+    while turn := {unit: state for unit, queue in queues.items() if (state := next(queue, None))}:
+        harms = sample.harms([state.pair(bench, unit) for unit, state in turn.items()], stage)
+        for (unit, state), share in zip(turn.items(), sample.shares(harms), strict=True):
+            seen[unit].append((state, share))
+            if _size(share).low >= least:  # One state in which it matters is enough.
+                del queues[unit]
+        stage = replace(stage, shown=False)
+
+    best = {
+        unit: max(own, key=lambda case: (_size(case[1]).low >= least, abs(case[1].value)))
+        for unit, own in seen.items()
+    }
+    status = dict.fromkeys(circuit, UNTESTED)
+    for unit, own in seen.items():
+        sizes = [_size(share) for _, share in own]
+        status[unit] = (
+            ACTIVE if sizes[-1].low >= least else IDLE if all(s.high < least for s in sizes) else UNCLEAR
+        )
+    table = members_table(roles).assign(status=list(status.values()))
+    details = [
+        seen[u][0][1].columns("intact") | {"state": best[u][0].name} | best[u][1].columns("effect")
+        if u in seen
+        else {"state": ""}
+        for u in circuit
+    ]
+    idle, unclear, untested = (
+        [unit for unit in circuit if status[unit] == own] for own in (IDLE, UNCLEAR, UNTESTED)
+    )
+    weakest = min(idle or unclear or best, key=lambda unit: abs(best[unit][1].value))
+    effect, control = _size(best[weakest][1]), _control(bench, circuit, weakest, best[weakest][0])
+    part = Part({"idle": [str(unit) for unit in idle]}, {"members": table.join(pd.DataFrame(details))})
+    verdict, advice = PASS, ""
+    reading = f"Every member matters. The weakest, {weakest}, moves the behaviour by {effect}."
+    if idle:
+        verdict, reading = FAIL, f"{_some(idle)} nothing, even with other members gone."
+        advice = _dropping(bench, circuit, idle)
+    elif unclear:
+        verdict, reading = (
+            INCONCLUSIVE,
+            f"{_some(unclear)} little, but may reach {percent(least)} of the behaviour.",
+        )
+    elif untested:
+        verdict = INCONCLUSIVE
+        reading = f"The {len(seen)} weakest members matter. {len(untested)} more were not measured."
+        advice = f"Audit at most {_MEASURED} members to have each measured."
+    return Check(verdict, reading, advice, effect, control, band, part).advised(advice)
+
+
+def members_table(roles: Mapping[Target, str]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "unit": [str(unit) for unit in roles],
+            "layer": [unit.layer for unit in roles],
+            "role": list(roles.values()),
+        }
+    )
+
+
+def _screened(bench: Bench, circuit: Units, parts: Parts) -> dict[Target, np.ndarray]:
+    """[1 + parts] each member's harm in the intact model and without each part, on the searched prompts."""
+    wholes = [replace(unit, at=None) for unit in circuit]
+    places = {unit: place for place, unit in enumerate(bench.units)}
+    harms = [bench.effects(bench.without(part), set(wholes)).mean(1) for part in ([], *parts.values())]
+    return dict(zip(circuit, np.stack(harms, 1)[[places[unit] for unit in wholes]], strict=True))
+
+
+def _states(unit: Target, circuit: Units, parts: Parts, screened: np.ndarray) -> Iterator[_State]:
+    """Those most likely to show an effect come first."""
+    yield _State("intact")
+    apart = {
+        name: abs(harm)
+        for (name, part), harm in zip(parts.items(), screened[1:], strict=True)
+        if unit not in part
+    }
+    if apart:
+        name = max(apart, key=apart.__getitem__)
+        yield _State(f"without {name}", parts[name])
+    yield _State("circuit alone", alone=circuit)
+    for name, part in reversed(parts.items()):
+        if unit in part and len(part) > 1:
+            yield _State(f"without the rest of {'the circuit' if name == WHOLE else name}", part)
+
+
+def _size(share: Estimate) -> Estimate:
+    """A member that works against the answer does something too."""
+    own = -share if share.value < 0 else share
+    return Estimate(own.value, max(own.low, 0), max(own.high, -own.low))
+
+
+def _control(bench: Bench, circuit: Units, unit: Target, state: _State) -> Estimate:
+    """The size of the effect of outside units like it, in the same state."""
+    controls, sample = bench.controls([unit], circuit, _RANDOM_UNITS), bench.tested
+    if controls.short:
+        return Estimate()
+    harms = sample.harms([state.pair(bench, other) for (other,) in controls.sets])
+    sizes = harms * np.sign(harms.mean(1, keepdims=True))
+    return sample.compared(np.vstack([sizes[:1], sizes]), controls)[1]
+
+
+def _some(units: Units) -> str:
+    return f"{some(units)} do{'es' * (len(units) == 1)}"
+
+
+def _dropping(bench: Bench, circuit: Units, idle: Units) -> str:
+    sample, rest = bench.tested, [unit for unit in circuit if unit not in set(idle)]
+    if not rest:
+        return "No member was shown to matter. Leave out --circuit to have one proposed."
+    before, after = sample.shares(sample.left([bench.alone(circuit), bench.alone(rest)]))
+    them = "it" if len(idle) == 1 else "them"
+    return (
+        f"Drop {them}. The rest alone keep {after} of the behaviour, where the whole circuit keeps {before}."
+    )

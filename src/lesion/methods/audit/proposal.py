@@ -1,0 +1,79 @@
+"""Propose a circuit on the searched prompts: prune the model down, then add what takes over."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from lesion.errors import LesionError
+from lesion.methods.audit import takeover
+from lesion.methods.audit.bench import Bench
+from lesion.methods.audit.request import Band
+from lesion.targets import Target
+
+CORE, BACKUP = "core", "backup"
+# Gradients prune down to this many units. They miss what saturates, so exact passes do the rest.
+_EXACT = 64
+_ROUNDS = 2
+# The share of the allowed size that the core leaves free for backups.
+_ROOM = 0.25
+
+
+def propose(
+    bench: Bench, most: int, sufficient: Band, threshold: float
+) -> tuple[dict[Target, str], pd.DataFrame]:
+    """Each member with how it was found, and the share of the behaviour that was left at each size."""
+    sample = bench.searched
+    if not sample.has_scale:
+        raise LesionError(
+            "The intact model does no better on these prompts than with everything ablated, so there is no "
+            "behaviour to find a circuit for. Check the answers, or add counterfactuals."
+        )
+    # Aim well inside the range, since fresh prompts will do worse.
+    aim = min(max(1.0, sufficient[0]), sufficient[1])
+    least, highest = ((end + 2 * aim) / 3 for end in sufficient)
+    kept, rows = list(bench.live), []
+
+    def left(units: list[Target]) -> float:
+        return float(sample.left([bench.alone(units)]).mean()) / sample.whole.value
+
+    stage, core = bench.progress.at("Pruning to a circuit"), math.ceil(most * (1 - _ROOM))
+    for _ in stage.track(range(1), 1):
+        while len(kept) > 1:
+            ranked = _ranked(bench, kept, max(_EXACT, most))
+            size = _next_size(len(kept), max(_EXACT, most))
+            while len(kept) <= core and size < len(kept) and not least <= left(ranked[:size]) <= highest:
+                size = (size + len(kept) + 1) // 2
+            if size == len(kept):
+                break
+            kept = ranked[:size]
+            rows.append({"step": "pruned", "n_units": size, "kept": left(kept)})
+
+    found = dict.fromkeys(kept, CORE)
+    for _ in range(_ROUNDS):
+        parts = takeover.parts_of(dict.fromkeys(found, ""))
+        others = takeover.search(bench, list(found), parts, threshold) if len(found) < most else None
+        if not (others and others.named):
+            break
+        found |= dict.fromkeys(others.units[: most - len(found)], BACKUP)
+        rows.append({"step": "completed", "n_units": len(found), "kept": left(list(found))})
+    table = pd.DataFrame(rows, columns=["step", "n_units", "kept"])
+    return dict(sorted(found.items(), key=lambda item: (item[0].point, item[0].index or 0))), table
+
+
+def _next_size(size: int, exact: int) -> int:
+    if size > exact:
+        return max(exact, size // 4 if size > 16 * exact else size * 2 // 3)
+    return min(size * 3 // 4, size - 1)
+
+
+def _ranked(bench: Bench, kept: list[Target], exact: int) -> list[Target]:
+    """By the size of each one's effect when these units run alone, largest first."""
+    if len(kept) > exact:
+        places = {unit: place for place, unit in enumerate(bench.units)}
+        harms = bench.effects(bench.alone(kept), set(kept))[[places[unit] for unit in kept]]
+    else:
+        whole = bench.alone(kept)
+        harms = bench.searched.harms([(whole, bench.alone([u for u in kept if u != unit])) for unit in kept])
+    sizes = np.abs(harms).mean(1) if len(kept) > exact else np.abs(harms.mean(1))
+    return [kept[index] for index in np.argsort(-sizes, kind="stable")]

@@ -1,0 +1,149 @@
+"""Do the answers survive another kind of ablation, and other groups of prompts?"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from lesion.methods.audit.bench import Sample
+from lesion.methods.audit.request import Band
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, skipped
+from lesion.methods.controls import Controls
+from lesion.methods.part import Part
+from lesion.stats.bootstrap import Floats
+from lesion.units import join
+
+# Smaller groups are pooled, since their intervals would say nothing.
+_GROUP = 8
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One check's effect, which can be read again on any of its prompts."""
+
+    sample: Sample
+    values: Callable[[Sample], Floats]
+    """→ [1 + random sets, prompts]."""
+    controls: Controls
+
+
+@dataclass(frozen=True)
+class _Variant:
+    name: str
+    check: str
+    sample: Sample
+    effect: Estimate
+    control: Estimate
+    reference: float
+    """The size of the behaviour on all the prompts, under this ablation."""
+
+
+def _variant(name: str, check: str, measure: Measure, sample: Sample) -> _Variant:
+    found = (
+        sample.compared(measure.values(sample), measure.controls)
+        if sample.has_scale
+        else (Estimate(), Estimate())
+    )
+    return _Variant(name, check, sample, *found, measure.sample.whole.value)
+
+
+def by_group(measures: Mapping[str, Measure], column: str, groups: Sequence[str]) -> list[_Variant]:
+    """These cost no pass."""
+    variants = []
+    for check, measure in measures.items():
+        rows: dict[str, list[int]] = {}
+        for example in sorted(measure.sample.examples, key=lambda example: example.row):
+            rows.setdefault(groups[example.row], []).append(example.row)
+        if len(pools := _pooled(rows)) > 1:
+            for names, own in pools:
+                listed = join([*names[:3], "others"] if len(names) > 4 else names)
+                variants.append(_variant(f"{column} {listed}", check, measure, measure.sample.only(set(own))))
+    return variants
+
+
+def _pooled(rows: dict[str, list[int]]) -> list[tuple[list[str], list[int]]]:
+    pools = [([name], own) for name, own in rows.items() if len(own) >= _GROUP]
+    small: list[tuple[list[str], list[int]]] = []
+    for name, own in rows.items():
+        if len(own) < _GROUP:
+            names, before = small.pop() if small and len(small[-1][1]) < _GROUP else ([], [])
+            small.append(([*names, name], before + own))
+    pools += small
+    if len(pools) > 1 and len(pools[-1][1]) < _GROUP:
+        (names, own), (more, rest) = pools[-2:]
+        pools[-2:] = [(names + more, own + rest)]
+    return pools
+
+
+def by_ablation(measures: Mapping[str, Measure], ablation: str) -> list[_Variant]:
+    return [_variant(f"{ablation} ablation", check, own, own.sample) for check, own in measures.items()]
+
+
+def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band, tried: str) -> Check:
+    """The effect is how far the worst variant lands on the other side of a check's threshold."""
+    table = pd.DataFrame(
+        [
+            {"check": own.check, "variant": own.name, "n_prompts": len(own.sample.examples)}
+            | own.effect.columns("effect")
+            | own.control.columns("control")
+            for own in variants
+        ]
+    )
+    part = Part(tables={"variants": table} if variants else {})
+    usable = [
+        v for v in variants if checks[v.check].verdict in (PASS, FAIL) and not math.isnan(v.effect.value)
+    ]
+    if not usable:
+        return replace(
+            skipped("None of necessary, sufficient and complete has an answer to test again."), part=part
+        )
+    crossings = [_crossing(own, own.effect, checks[own.check]) for own in usable]
+    # Among many variants one would cross by chance, so a failure needs a bound that holds for all at once.
+    bounds = [
+        float(own.sample.bootstrap.lower_bound(np.array([c.value]), c.draws[None], len(usable))[0])
+        for own, c in zip(usable, crossings, strict=True)
+    ]
+    failed = max(bounds) > band[1]
+    place = max(range(len(usable)), key=lambda i: bounds[i] if failed else crossings[i].high)
+    worst, effect = usable[place], crossings[place]
+    control = _crossing(worst, worst.control, checks[worst.check])
+    where = "With" if worst.name.endswith(" ablation") else "On"
+    change = f"{where} {worst.name}, `{worst.check}` goes from {checks[worst.check].effect} to {worst.effect}"
+    verdict, advice = FAIL if failed else PASS if effect.high <= band[1] else INCONCLUSIVE, ""
+    reading = f"{change}."
+    if verdict == PASS:
+        reading = f"The answers hold {tried}."
+    elif verdict == INCONCLUSIVE:
+        reading = f"{change}, and its interval leaves room for the other answer."
+    if verdict == PASS and (blank := [own.name for own in variants if math.isnan(own.effect.value)]):
+        verdict, reading = (
+            INCONCLUSIVE,
+            f"No behaviour could be measured for {blank[0]}. Elsewhere the answers hold.",
+        )
+        advice = "Use more prompts there, or leave them out of the claim."
+    remedy = (
+        "Say which ablation the claim is for" if where == "With" else "Limit the claim to the other prompts"
+    )
+    return Check(verdict, reading, advice, effect, control, band, part).advised(
+        f"{remedy}, or audit {'with that one' if where == 'With' else 'those prompts alone'} to see what "
+        "differs."
+    )
+
+
+def _crossing(variant: _Variant, share: Estimate, check: Check) -> Estimate:
+    """How far a share is from the check's nearest threshold: positive on the side with the other answer.
+
+    It is in units of the behaviour on all prompts. Dividing by a small group's own would be unstable.
+    """
+    if math.isnan(share.value):
+        return share
+    (least, most), value, whole = check.band, variant.effect.value, variant.sample.whole
+    if check.verdict == FAIL:
+        sign, threshold = (1, least) if check.effect.value < least else (-1, most)
+    else:
+        sign, threshold = (-1, least) if value - least < most - value else (1, most)
+    scale = sign / variant.reference
+    draws = scale * (share.draws - threshold) * whole.draws
+    return Estimate.of(scale * (share.value - threshold) * whole.value, draws, variant.sample.bootstrap)

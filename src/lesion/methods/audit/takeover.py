@@ -1,0 +1,205 @@
+"""Does anything outside take over when the circuit, or a part of it, is removed?
+
+A set's takeover is the harm of removing it once the part is gone, less the harm of removing it from the
+intact model. It is positive for units that help more, and for those that stop opposing the answer.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, groupby
+
+import numpy as np
+import pandas as pd
+
+from lesion.engine.edits import INTACT
+from lesion.methods.audit.bench import Bench, Sample, Units
+from lesion.methods.audit.request import Band
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, judge, skipped, some
+from lesion.methods.controls import Controls
+from lesion.methods.part import Part
+from lesion.progress import SILENT, Progress
+from lesion.stats.bootstrap import Floats
+from lesion.targets import Target
+from lesion.units import join
+
+Parts = dict[str, list[Target]]
+
+WHOLE = "the whole circuit"
+_BANDS, _MOST_ROLES = 5, 8
+_VERIFIED, _MOST_NAMED = 24, 16
+# With none to name, this many leaders are tested all the same.
+_UNNAMED = 3
+# A unit is named if it takes over this share of the check's threshold by itself.
+_NAMED = 0.1
+_LINKS = 3
+
+
+def parts_of(roles: Mapping[Target, str]) -> Parts:
+    """The roles, or else bands of layers; and each together with all that are later.
+
+    Removing everything would also silence what a backup reads, so the later parts go first.
+    """
+    members = sorted(roles, key=lambda unit: unit.point)
+    names = dict.fromkeys(roles[unit] for unit in members)
+    if 1 < len(names) <= _MOST_ROLES:
+        groups = {name or "the rest": [unit for unit in members if roles[unit] == name] for name in names}
+        groups = dict(sorted(groups.items(), key=lambda item: np.mean([unit.layer for unit in item[1]])))
+    elif len(members) <= _BANDS:
+        groups = {str(unit): [unit] for unit in members}
+    else:
+        layers = [list(own) for _, own in groupby(members, key=lambda unit: unit.layer)]
+        bands = np.array_split(np.arange(len(layers)), min(_BANDS, len(layers)))
+        cut = [[unit for index in band for unit in layers[index]] for band in bands]
+        groups = {_layers(own): own for own in cut}
+    tails = list(accumulate(reversed(groups.values()), lambda later, own: own + later))[::-1]
+    parts = {WHOLE: members} | {
+        f"{name} and later": tail for name, tail in list(zip(groups, tails, strict=True))[1:-1]
+    }
+    return parts | (groups if len(groups) > 1 else {})
+
+
+def _layers(units: Units) -> str:
+    first, last = units[0].layer, units[-1].layer
+    return f"its members in layer {first}" if first == last else f"its members in layers {first} to {last}"
+
+
+@dataclass(frozen=True)
+class Case:
+    """Some outside units, and the part whose loss they may make up for."""
+
+    name: str
+    part: Units
+    units: Units
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """What a search found on the searched prompts."""
+
+    bench: Bench
+    worst: Case
+    """The part that is best made up for. With nothing named, its units are only the best of a poor lot."""
+    named: dict[Target, Case]
+    table: pd.DataFrame
+
+    def values(self, sample: Sample, controls: Controls, progress: Progress = SILENT) -> Floats:
+        """[1 + random sets, prompts] for the worst part."""
+        cases = [self.worst, *(replace(self.worst, units=units) for units in controls.sets)]
+        return _measure(self.bench, sample, cases, progress)[0]
+
+
+def _gain(bench: Bench, part: Units) -> float:
+    """Removing a part that opposes the answer magnifies whatever helps it. That is no takeover."""
+    return max(1.0, float(bench.searched.left([bench.without(part)]).mean()) / bench.searched.whole.value)
+
+
+def _measure(bench: Bench, sample: Sample, cases: Sequence[Case], progress: Progress = SILENT) -> Floats:
+    """[3, cases, prompts] the takeover, the harm in the intact model, and the harm once the part is gone."""
+    bases = [(own, bench.without(case.units)) for case in cases for own in (INTACT, bench.without(case.part))]
+    harms = sample.harms([(base, base | edits) for base, edits in bases], progress)
+    before, after = harms[::2], harms[1::2]
+    gains = np.where(before.mean(1) > 0, [_gain(bench, case.part) for case in cases], 1)
+    return np.stack([after - gains[:, None] * before, before, after])
+
+
+def search(bench: Bench, circuit: Units, parts: Parts, threshold: float) -> Takeover | None:
+    """None if nothing is outside."""
+    sample, outside = bench.searched, set(bench.outside(circuit))
+    if not outside:
+        return None
+    leaders = _leaders(bench, parts, outside)
+    values = _measure(
+        bench, sample, list(leaders.values()), bench.progress.at("Measuring the leaders exactly")
+    )
+    shares = dict(zip(leaders, sample.shares(values[0]), strict=True))
+    harms = dict(zip(leaders, values[1:].mean(-1).T / sample.whole.value, strict=True))
+    ranked = sorted(leaders, key=lambda unit: -shares[unit].value)
+    clear = [unit for unit in ranked if shares[unit].low > 0 and shares[unit].value >= _NAMED * threshold]
+    named = {unit: leaders[unit] for unit in clear[:_MOST_NAMED]}
+
+    chain = _covered(bench, circuit, list(named), outside, threshold)
+    for unit in chain.units:
+        named[unit], harms[unit] = chain, np.full(2, np.nan)
+        shares[unit] = sample.shares(_measure(bench, sample, [chain])[0])[0]
+    rows = [
+        {"unit": str(unit), "part": (leaders | named)[unit].name, "covered": unit in chain.units}
+        | shares[unit].columns("takeover")
+        | dict(zip(("harm_intact", "harm_after"), harms[unit], strict=True))
+        for unit in sorted(shares, key=lambda unit: -shares[unit].value)
+    ]
+
+    chosen = named or {unit: leaders[unit] for unit in ranked[:_UNNAMED]}
+    names = dict.fromkeys(case.name for case in chosen.values())
+    cases = [Case(name, parts[name], [u for u, own in chosen.items() if own.name == name]) for name in names]
+    worst = cases[int(_measure(bench, sample, cases)[0].mean(1).argmax())]
+    return Takeover(bench, worst, named, pd.DataFrame(rows))
+
+
+def _leaders(bench: Bench, parts: Parts, outside: set[Target]) -> dict[Target, Case]:
+    """The units that the screen puts first, each with the part under which it grows most."""
+    before, stage = bench.effects(INTACT, outside).mean(1), bench.progress.at("Looking for what takes over")
+    growths = [
+        bench.effects(bench.without(part), outside).mean(1) - np.maximum(before, _gain(bench, part) * before)
+        for part in stage.track(parts.values(), len(parts))
+    ]
+    growth, cases = np.where([unit in outside for unit in bench.units], growths, -np.inf), list(parts.items())
+    order = np.argsort(-growth.max(0), kind="stable")[: min(_VERIFIED, len(outside))]
+    return {bench.units[i]: Case(*cases[growth[:, i].argmax()], [bench.units[i]]) for i in order}
+
+
+def _covered(bench: Bench, circuit: Units, named: Units, outside: set[Target], threshold: float) -> Case:
+    """Backups that have backups. Removing one changes nothing, but its direct effect gives it away.
+
+    They count only if removing the whole chain does harm.
+    """
+    sample, chain = bench.searched, list[Target]()
+    for _ in range(0 if bench.exact else _LINKS):  # An exact audit promises to need no gradients.
+        known = [*named, *chain]
+        left, bases = outside - set(known), (bench.without([*circuit, *known]), INTACT)
+        after, before = (bench.effects(base, (), direct=True).mean(1) for base in bases)
+        growth = (after - before) * [unit in left for unit in bench.units] / sample.whole.value
+        if not (
+            found := [bench.units[i] for i in np.argsort(-growth)[:_MOST_NAMED] if growth[i] > 2 * threshold]
+        ):
+            break
+        chain += found
+    case = Case(WHOLE, [*circuit, *named], chain)
+    if chain and sample.shares(_measure(bench, sample, [case])[0])[0].low > threshold:
+        return case
+    return replace(case, units=[])
+
+
+def complete(found: Takeover | None, controls: Controls | None, band: Band) -> Check:
+    if found is None or controls is None:
+        return skipped("The circuit holds every unit of its kinds, so nothing is outside it.")
+    bench, worst = found.bench, found.worst
+    sample, stage = bench.fresh, bench.progress.at("Checking them on held-out prompts")
+    effect, control = sample.compared(found.values(sample, controls, stage), controls)
+    again = sample.shares(_measure(bench, sample, list(found.named.values()))[0]) if found.named else []
+    confirmed = {str(unit): share for unit, share in zip(found.named, again, strict=True)}
+    verdict, advice, missing = judge(effect, band), "", [u for u, share in confirmed.items() if share.low > 0]
+    if verdict == PASS:
+        missing = []
+    elif verdict == FAIL and not any(str(unit) in missing for unit in worst.units):
+        missing += map(str, worst.units)  # They are clear only together.
+    reading = (
+        f"Without {worst.name}, {some(worst.units)} take{'s' * (len(worst.units) == 1)} over {effect} of the "
+        "behaviour."
+    )
+    if verdict == PASS:
+        reading = (
+            f"Nothing was found to take over much: the likeliest units make up {effect} of the behaviour."
+        )
+    elif (
+        verdict == FAIL
+        and len(control.draws)
+        and sample.bootstrap.interval(effect.draws - control.draws)[0] <= 0
+    ):
+        verdict, reading = INCONCLUSIVE, f"{reading} Random units take over as much."
+        advice = "Everything matters more once that part is gone. Try the logit difference, or resampling."
+    fresh = [confirmed.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
+    table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(missing))
+    part = Part({"missing": missing}, {"takeover": table})
+    return Check(verdict, reading, advice, effect, control, band, part).advised(
+        f"Add {join(missing)} to the circuit, and audit again."
+    )

@@ -1,0 +1,101 @@
+"""From an effect, its interval and its control to a verdict."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from lesion.methods.audit.request import Band
+from lesion.methods.part import Part
+from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.units import join
+
+PASS, FAIL, INCONCLUSIVE, SKIPPED = "pass", "fail", "inconclusive", "skipped"
+MORE_PROMPTS = "Use more prompts, since the interval reaches across the threshold."
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    draws: Floats = field(default_factory=lambda: np.zeros(0), compare=False)
+
+    @classmethod
+    def of(cls, value: float, draws: Floats, bootstrap: Bootstrap) -> "Estimate":
+        low, high = bootstrap.interval(draws)
+        return cls(float(value), float(low), float(high), draws)
+
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.value, -self.high, -self.low, -self.draws)
+
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+    def __str__(self) -> str:
+        return percent(self.value)
+
+
+@dataclass(frozen=True)
+class Check:
+    verdict: str
+    reading: str
+    """What was found, in a sentence."""
+    advice: str = ""
+    """What to try next, unless it passed."""
+    effect: Estimate = field(default_factory=Estimate)
+    control: Estimate = field(default_factory=Estimate)
+    band: Band = (-math.inf, math.inf)
+    part: Part = field(default_factory=Part)
+    owed: bool = False
+    """Whether it was skipped although the claim needs it."""
+
+    def row(self) -> dict[str, Any]:
+        least, most = (end if math.isfinite(end) else math.nan for end in self.band)
+        return (
+            {"verdict": self.verdict}
+            | self.effect.columns("effect")
+            | self.control.columns("control")
+            | {"at_least": least, "at_most": most, "reading": self.reading, "advice": self.advice}
+        )
+
+    def advised(self, on_failure: str) -> "Check":
+        advice = {FAIL: on_failure, INCONCLUSIVE: self.advice or MORE_PROMPTS}
+        return replace(self, advice=advice.get(self.verdict, ""))
+
+
+def skipped(reason: str, *, owed: bool = False) -> Check:
+    return Check(SKIPPED, reason, owed=owed)
+
+
+def judge(effect: Estimate, band: Band) -> str:
+    """The whole interval must lie on one side of the threshold."""
+    if band[0] <= effect.low and effect.high <= band[1]:
+        return PASS
+    return FAIL if effect.high < band[0] or effect.low > band[1] else INCONCLUSIVE
+
+
+def against_control(check: Check, bootstrap: Bootstrap, advice: str) -> Check:
+    """A pass says nothing about these units if random ones pass too, or are not clearly further from it."""
+    effect, control, (least, most) = check.effect, check.control, check.band
+    if check.verdict != PASS or math.isnan(control.value):
+        return check
+    side = 1 if control.value < least else -1 if control.value > most else 0
+    if bootstrap.interval(side * (effect.draws - control.draws))[0] > 0:
+        return check
+    reading = f"{check.reading} Random units do {'almost ' * bool(side)}as well."
+    return replace(check, verdict=INCONCLUSIVE, reading=reading, advice=advice)
+
+
+def percent(share: float) -> str:
+    text = f"{share:.1%}" if 0.0005 <= abs(share) < 0.0295 else f"{round(share, 2) + 0.0:.0%}"
+    return text.replace("-", "−")
+
+
+def some(units: Sequence[object]) -> str:
+    """A list that fits in a sentence."""
+    return join([*units[:6], f"{len(units) - 6} more"] if len(units) > 7 else units)
