@@ -24,7 +24,7 @@ from lesion.engine.passes import frozen_heads
 from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
-from lesion.targets import Kind, Target, parse_target
+from lesion.targets import Kind, Target, Target, parse_target
 from tests import tiny
 
 UNITS = [
@@ -202,3 +202,22 @@ def test_a_late_edit_computes_only_the_tokens_from_there_on():
             hook.remove()
     # The donor as far as it is needed, the intact pass, and three tokens through three layers.
     assert calls == [10] * 2 + [10] * 4 + [3] * 3
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "gemma2"])
+def test_edits_that_spare_some_units_at_some_places(family):
+    model, examples = tiny.model(family), tiny.examples(4, seed=5)
+    spared = [
+        Target(1, Kind.HEADS, spared=frozenset({(0, None), (2, ("part",)), (3, (-1,))})),
+        Target(2, Kind.NEURONS, spared=frozenset({(5, None), (None, (-1,))})),
+        Target(3, Kind.MLP_OUT, spared=frozenset({(None, ("part",))})),
+    ]
+
+    def edit_sets(mean):
+        for replacement in (Zero(), mean, Resample()):
+            yield from (ablate(own, replacement) for own in (spared[:1], spared))
+
+    assert assert_twins(model, examples, edit_sets).min() > 1e-8
+    whole = Target(1, Kind.HEADS, spared=frozenset({(0, None), (2, None)}))
+    trials = [Trial(ablate(own, Zero())) for own in ([whole], targets(model, ["L1H1", "L1H3"]))]
+    np.testing.assert_allclose(*plain.measure(model, examples, trials).metric)

@@ -45,13 +45,13 @@ def _units(names: list[str]) -> list[Target]:
     return parse_units(names, places=True)
 
 
-def _shares(axes: Axes, row: "pd.Series[float] | None" = None) -> None:
+def _shares(axes: Axes, check: pd.DataFrame | None = None) -> None:
     """Dress an axis of shares, and shade the range that passes a check."""
     axes.xaxis.set_major_formatter(_PERCENT)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
     axes.axvline(0, color=MUTED, linewidth=0.8)
-    if row is not None:
-        ends = [row["at_least"], row["at_most"]]
+    if check is not None:
+        ends = [check["at_least"].item(), check["at_most"].item()]
         seen = [
             *axes.get_xlim(),
             *(end + side for end in ends if not math.isnan(end) for side in (-0.08, 0.08)),
@@ -74,7 +74,7 @@ def _knockouts(checks: pd.DataFrame, controls: pd.DataFrame) -> Figure:
         axes.scatter(controls[column], np.ones(len(controls)), 22, CONTROL, alpha=0.55, linewidth=0)
         axes.set(title=_TITLES[name], ylim=(1.6, -0.8))
         axes.set_yticks([0, 1], ["The circuit", "Random sets"])
-        _shares(axes, checks.loc[name].squeeze())
+        _shares(axes, checks.loc[[name]])
     return figure
 
 
@@ -133,7 +133,7 @@ def _variants(checks: pd.DataFrame, table: pd.DataFrame) -> Figure:
         labels = [printable(label if len(label) <= 44 else f"{label[:43]}…") for label in rows["variant"]]
         axes.set_yticks(range(len(rows)), labels, fontsize=8.5)
         axes.set_title(f"{name}: {_TITLES[name].lower()}")
-        _shares(axes, checks.loc[name].squeeze())
+        _shares(axes, checks.loc[[name]])
     return figure
 
 

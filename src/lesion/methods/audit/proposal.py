@@ -55,7 +55,7 @@ def propose(
         others = takeover.search(bench, list(found), parts, threshold) if len(found) < most else None
         if not (others and others.named):
             break
-        found |= dict.fromkeys(others.units[: most - len(found)], BACKUP)
+        found |= dict.fromkeys(list(others.named)[: most - len(found)], BACKUP)
         rows.append({"step": "completed", "n_units": len(found), "kept": left(list(found))})
     table = pd.DataFrame(rows, columns=["step", "n_units", "kept"])
     return dict(sorted(found.items(), key=lambda item: (item[0].point, item[0].index or 0))), table

@@ -26,7 +26,7 @@ _DEFAULTS: dict[str, Band] = {
     "sufficient": (0.7, 1.3),
     "complete": (-math.inf, 0.1),
     "specific": (-math.inf, 0.1),
-    "robust": (-math.inf, 0.1),
+    "robust": (-math.inf, 0.05),
     "probe": (0.1, math.inf),
     "retrieval": (0.5, math.inf),
     "dictionary": (0.7, 1.3),

@@ -99,7 +99,8 @@ def _measure(bench: Bench, sample: Sample, cases: Sequence[Case], progress: Prog
     harms = sample.harms([(base, base | edits) for base, edits in bases], progress)
     before, after = harms[::2], harms[1::2]
     gains = np.where(before.mean(1) > 0, [_gain(bench, case.part) for case in cases], 1)
-    return np.stack([after - gains[:, None] * before, before, after])
+    found: Floats = np.stack([after - gains[:, None] * before, before, after])
+    return found
 
 
 def search(bench: Bench, circuit: Units, parts: Parts, threshold: float) -> Takeover | None:
@@ -201,5 +202,5 @@ def complete(found: Takeover | None, controls: Controls | None, band: Band) -> C
     table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(missing))
     part = Part({"missing": missing}, {"takeover": table})
     return Check(verdict, reading, advice, effect, control, band, part).advised(
-        f"Add {join(missing)} to the circuit, and audit again."
+        f"Add {join(missing or worst.units)} to the circuit, and audit again."
     )
