@@ -4,9 +4,11 @@ A set's takeover is the harm of removing it once the part is gone, less the harm
 intact model. It is positive for units that help more, and for those that stop opposing the answer.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -108,35 +110,63 @@ def search(bench: Bench, circuit: Units, parts: Parts, threshold: float) -> Take
     sample, outside = bench.searched, set(bench.outside(circuit))
     if not outside:
         return None
-    leaders = _leaders(bench, parts, outside)
-    values = _measure(
-        bench, sample, list(leaders.values()), bench.progress.at("Measuring the leaders exactly")
-    )
-    shares = dict(zip(leaders, sample.shares(values[0]), strict=True))
-    harms = dict(zip(leaders, values[1:].mean(-1).T / sample.whole.value, strict=True))
-    ranked = sorted(leaders, key=lambda unit: -shares[unit].value)
-    clear = [unit for unit in ranked if shares[unit].low > 0 and shares[unit].value >= _NAMED * threshold]
-    named = {unit: leaders[unit] for unit in clear[:_MOST_NAMED]}
+    seen = _verify(bench, _leaders(bench, parts, outside, _VERIFIED), "Measuring the leaders exactly")
+    named = first = _clear(seen, threshold)
+    if named and (left := outside - set(named)):
+        # Those that take over also mask each other, so look once more without them.
+        worst = _worst(bench, parts, [seen[unit].case for unit in named])
+        leaders = _leaders(bench, {worst.name: [*worst.part, *worst.units]}, left, _VERIFIED // 2)
+        later = _verify(bench, leaders, "Measuring the next ones")
+        seen |= {unit: later[unit] for unit in _clear(later, threshold)}
+        named = [*named, *_clear(later, threshold)][:_MOST_NAMED]
+    if (chain := _covered(bench, circuit, named, outside, threshold)).units:
+        (share,) = sample.shares(_measure(bench, sample, [chain])[0])
+        seen |= dict.fromkeys(chain.units, _Seen(chain, share, math.nan, math.nan))
+        named = [*named, *chain.units]
 
-    chain = _covered(bench, circuit, list(named), outside, threshold)
-    for unit in chain.units:
-        named[unit], harms[unit] = chain, np.full(2, np.nan)
-        shares[unit] = sample.shares(_measure(bench, sample, [chain])[0])[0]
+    ranked = sorted(seen, key=lambda unit: -seen[unit].share.value)
     rows = [
-        {"unit": str(unit), "part": (leaders | named)[unit].name, "covered": unit in chain.units}
-        | shares[unit].columns("takeover")
-        | dict(zip(("harm_intact", "harm_after"), harms[unit], strict=True))
-        for unit in sorted(shares, key=lambda unit: -shares[unit].value)
+        {"unit": str(unit), "part": own.case.name, "covered": unit in named and unit not in first}
+        | own.share.columns("takeover")
+        | {"harm_intact": own.before, "harm_after": own.after}
+        for unit, own in ((unit, seen[unit]) for unit in ranked)
     ]
-
-    chosen = named or {unit: leaders[unit] for unit in ranked[:_UNNAMED]}
-    names = dict.fromkeys(case.name for case in chosen.values())
-    cases = [Case(name, parts[name], [u for u, own in chosen.items() if own.name == name]) for name in names]
-    worst = cases[int(_measure(bench, sample, cases)[0].mean(1).argmax())]
-    return Takeover(bench, worst, named, pd.DataFrame(rows))
+    cases = {unit: seen[unit].case for unit in ranked if unit in named}
+    worst = _worst(bench, parts, list(cases.values()) or [seen[unit].case for unit in ranked[:_UNNAMED]])
+    return Takeover(bench, worst, cases, pd.DataFrame(rows))
 
 
-def _leaders(bench: Bench, parts: Parts, outside: set[Target]) -> dict[Target, Case]:
+class _Seen(NamedTuple):
+    """One unit's exact values on the searched prompts, as shares of the behaviour."""
+
+    case: Case
+    share: Estimate
+    before: float
+    after: float
+
+
+def _verify(bench: Bench, cases: Sequence[Case], stage: str) -> dict[Target, _Seen]:
+    sample = bench.searched
+    values = _measure(bench, sample, cases, bench.progress.at(stage))
+    found = zip(cases, sample.shares(values[0]), *values[1:].mean(-1) / sample.whole.value, strict=True)
+    return {case.units[0]: _Seen(case, *own) for case, *own in found}
+
+
+def _clear(seen: Mapping[Target, _Seen], threshold: float) -> list[Target]:
+    clear = [u for u, own in seen.items() if own.share.low > 0 and own.share.value >= _NAMED * threshold]
+    return sorted(clear, key=lambda unit: -seen[unit].share.value)[:_MOST_NAMED]
+
+
+def _worst(bench: Bench, parts: Parts, cases: Sequence[Case]) -> Case:
+    """The part whose units take over most together."""
+    joint = [
+        Case(name, parts[name], list(dict.fromkeys(u for case in cases if case.name == name for u in case.units)))
+        for name in dict.fromkeys(case.name for case in cases)
+    ]
+    return joint[int(_measure(bench, bench.searched, joint)[0].mean(1).argmax())]
+
+
+def _leaders(bench: Bench, parts: Parts, outside: set[Target], count: int) -> list[Case]:
     """The units that the screen puts first, each with the part under which it grows most."""
     before, stage = bench.effects(INTACT, outside).mean(1), bench.progress.at("Looking for what takes over")
     growths = [
@@ -144,8 +174,8 @@ def _leaders(bench: Bench, parts: Parts, outside: set[Target]) -> dict[Target, C
         for part in stage.track(parts.values(), len(parts))
     ]
     growth, cases = np.where([unit in outside for unit in bench.units], growths, -np.inf), list(parts.items())
-    order = np.argsort(-growth.max(0), kind="stable")[: min(_VERIFIED, len(outside))]
-    return {bench.units[i]: Case(*cases[growth[:, i].argmax()], [bench.units[i]]) for i in order}
+    order = np.argsort(-growth.max(0), kind="stable")[: min(count, len(outside))]
+    return [Case(*cases[growth[:, index].argmax()], [bench.units[index]]) for index in order]
 
 
 def _covered(bench: Bench, circuit: Units, named: Units, outside: set[Target], threshold: float) -> Case:
