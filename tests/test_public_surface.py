@@ -45,7 +45,9 @@ def test_exported_names():
 
 
 def test_signatures():
-    assert signature(lesion.load) == "(name, *, device='cpu', dtype='float32', trust_remote_code=False)"
+    assert signature(lesion.load) == (
+        "(name, *, device='cpu', dtype='float32', trust_remote_code=False, device_map=None, max_memory=None)"
+    )
     assert signature(lesion.wrap) == "(hf_model, tokenizer)"
     assert signature(lesion.load_result) == "(path)"
     assert signature(lesion.Result.save) == "(self, path, *, overwrite=False)"
@@ -142,7 +144,7 @@ def test_a_released_spectrum_gives_its_modes(request):
 
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
-    running = "--out --overwrite --seed --device --dtype --trust-remote-code --json"
+    running = "--out --overwrite --seed --device --dtype --trust-remote-code --json --device-map --max-memory"
     shared = f"--metric --chat --bos --no-text {running}"
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
         "adapt": "model --dictionary --text --reference --site --diagnose-only --method --rank --penalty "
@@ -164,7 +166,8 @@ def test_commands_and_flags():
         f"--ablation --top --max-new-tokens --questions --cache --rescue --chat --bos --no-text {running}",
         "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --dictionary "
         f"--layers --to --freeze-mlps --attribution --exact {shared}",
-        "inspect": "model --device --dtype --trust-remote-code --json",
+        "inspect": "model --device --dtype --trust-remote-code --json --device-map --max-memory",
+        "report": "folder",
     }
 
 

@@ -1,6 +1,5 @@
 import copy
-import random
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from lesion.engine.edits import INTACT, Resample, Zero, ablate
 from lesion.engine.layout import pack
 from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import running
-from lesion.engine.work import Trial, merge
+from lesion.engine.work import Measurements, Trial
 from lesion.papers.planted import word_tokenizer
 from lesion.targets import Kind
 from lesion.units import Head
@@ -109,19 +108,16 @@ def test_the_mean_is_by_distance_from_the_end_and_keeps_the_first_token_apart():
     )
 
 
-def test_batching_order_and_splitting_the_work_change_no_number():
+def test_batching_and_order_change_no_number():
     model, examples, trials = tiny.model("mistral"), tiny.examples(12), trials_for(Resample())
     with running(model) as runner:
         assert len(split_blocks(runner, examples)) == 1
         whole = sweep.measure(runner, examples, trials)
-    outcomes = []
-    for worker in range(2):
-        with running(model, memory=150_000) as runner:
-            assert 2 < len(split_blocks(runner, examples)) < 12
-            items = sweep.plan(runner, examples, trials)[worker::2]
-            items.sort(key=lambda item: (item.examples, random.Random(item.trial).random()))
-            outcomes += sweep.execute(runner, examples, trials, items)
-    assert_same(merge(reversed(outcomes), len(trials), len(examples)), whole, tolerance=2e-5)
+    with running(model, memory=150_000) as runner:
+        assert 2 < len(split_blocks(runner, examples)) < 12
+        parts = [sweep.measure(runner, examples[::-1], trials[half::2]) for half in range(2)]
+    for half, part in enumerate(parts):
+        assert_same(part, Measurements(*(x[half::2, ::-1] for x in astuple(whole))), tolerance=2e-5)
 
 
 @pytest.mark.parametrize("memory", [None, 150_000])

@@ -202,7 +202,7 @@ def test_more_prompts_make_more_blocks_and_no_larger_ones(planted, monkeypatch):
         return block
 
     monkeypatch.setattr("lesion.engine.passes.pack", counted)
-    monkeypatch.setattr("lesion.engine.runner._default_memory", lambda device: 2**20)
+    monkeypatch.setattr("lesion.engine.runner.default_budget", lambda device: 2**20)
     sweep(planted, key_prompts(200), units="mlps", layers=5)
     assert max(cells) < 200 < sum(cells) / 5
 

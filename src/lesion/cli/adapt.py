@@ -8,6 +8,7 @@ from lesion.cli import common
 from lesion.methods.adaptation.request import TABLES, read_request
 
 
+@common.runs_model
 def adapt(
     model: common.ModelName,
     dictionary: Annotated[

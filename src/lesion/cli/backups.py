@@ -9,6 +9,7 @@ from lesion.methods import options
 from lesion.methods.backups.request import read_request, table_names
 
 
+@common.runs_model
 def backups(
     model: common.ModelName,
     task: common.Task = None,

@@ -1,18 +1,22 @@
-"""What every command shares: flags, loading the model, and delivering the result."""
+"""What every command shares: flags, its launch, loading the model, and delivering the result."""
 
+import functools
 import hashlib
+import inspect
 import json
 import os
 import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO, cast
 
 import typer
 
+from lesion.cli import launch
+from lesion.engine import job
 from lesion.errors import printable
 
 if TYPE_CHECKING:
@@ -96,12 +100,55 @@ Out = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a result that is already in --out.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="Fixes the built-in prompts and every random draw.")]
-Device = Annotated[str, typer.Option(metavar="NAME", help="A torch device, such as cpu or cuda.")]
+Device = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME", help="A torch device, such as cpu or cuda, or auto for cuda if there is one."
+    ),
+]
 Dtype = Annotated[str, typer.Option(metavar="float32|bfloat16|float16", help="The precision to run in.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the code that comes with the checkpoint.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
+
+DeviceMap = Annotated[
+    str | None, typer.Option(metavar="auto", help="Offload the weights that do not fit on the device.")
+]
+MaxMemory = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="What the weights and a batch may take on the device, such as 40GB."),
+]
+_ADDED = {"device_map": DeviceMap, "max_memory": MaxMemory}
+
+
+def runs_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command resume and run under torchrun, and give it `--device-map` and `--max-memory`.
+
+    It calls `check_out`, `load_model` and `deliver`, in that order. Its `out` and `no_text` are read here.
+    """
+
+    @functools.wraps(command)
+    def launched(**given: Any) -> None:
+        _quieten()
+        added, target = {name: given.pop(name) for name in _ADDED}, None
+        if "out" in given:
+            target = Path(given["out"] or _unnamed(command.__name__, given)).expanduser()
+        with launch.Launch(target, **added, keep_text=not given.get("no_text")).running():
+            command(**given)
+
+    own, kind = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
+    flags = [inspect.Parameter(name, kind, default=None, annotation=hint) for name, hint in _ADDED.items()]
+    cast(Any, launched).__signature__ = own.replace(parameters=[*own.parameters.values(), *flags])
+    launched.__annotations__ = command.__annotations__ | _ADDED
+    return launched
+
+
+def _unnamed(command: str, given: dict[str, Any]) -> Path:
+    """Stands in for a result's default folder, whose name is known only at the end."""
+    deciding = {name: value for name, value in given.items() if name not in ("json", "overwrite")}
+    identity = json.dumps(deciding, sort_keys=True, default=str)
+    return Path("runs", f"{command.replace('_', '-')}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")
 
 
 def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
@@ -119,6 +166,8 @@ def check_out(
     from lesion.results.folder import check_apart, check_destination
     from lesion.results.storage import file_names
 
+    if not launch.leads():  # The folder need not exist on its machine.
+        return
     if out is None:
         check_destination(Path("runs"), overwrite=True)
     else:
@@ -146,15 +195,25 @@ def open_dictionary(path: str, site: str | None, out: Path | None) -> "Opened":
 
 
 def load_model(name: str, device: str, dtype: str, trust_remote_code: bool) -> "Model":
+    (own := launch.current()).keep_work()
     say(f"Loading {name}...", sys.stderr)
     _quieten()
     from lesion.engine.loading import load
 
-    return load(name, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    return load(
+        name,
+        device=device,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code,
+        device_map=cast(Any, own.device_map),
+        max_memory=own.max_memory,
+    )
 
 
 def deliver(result: "Result", out: Path | None, *, overwrite: bool, as_json: bool) -> None:
+    job.go_alone()
     folder = result.save(out or _default_folder(result), overwrite=overwrite or out is None)
+    launch.current().drop_work()
     for warning in result.warnings:
         say(f"Warning: {warning}", sys.stderr, wrap=True)
     if as_json:

@@ -6,6 +6,7 @@ from json import dumps
 from lesion.cli import common
 
 
+@common.runs_model
 def inspect(
     model: common.ModelName,
     device: common.Device = "cpu",

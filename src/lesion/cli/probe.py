@@ -8,6 +8,7 @@ from lesion.cli import common
 from lesion.methods import options
 
 
+@common.runs_model
 def probe(
     model: common.ModelName,
     target: Annotated[str, typer.Option(metavar="COLUMN", help="The column of labels to probe for.")],

@@ -8,6 +8,7 @@ from lesion.cli import common
 from lesion.methods import options
 
 
+@common.runs_model
 def prune(
     model: common.ModelName,
     text: common.Text = None,

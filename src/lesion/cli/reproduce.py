@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lesion.cli import common
+from lesion.engine import job
 from lesion.errors import LesionError
 from lesion.methods import options
 from lesion.papers import PAPERS
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from lesion.engine.model import Model
 
 
+@common.runs_model
 def reproduce(
     name: Annotated[str, typer.Argument(metavar="NAME", help=f"What to reproduce: {', '.join(PAPERS)}.")],
     full: Annotated[
@@ -62,11 +64,17 @@ def reproduce(
     corpora |= {} if shift is None else {"shift": read_text(shift, text_column)}
     common.check_out(out, overwrite, model, ["claims", "measurements"])
 
+    if train or name in ("dictionaries", "spectrum"):  # These mostly train, which is not shared.
+        job.go_alone()
+
+    from lesion.engine.placement import check_device
     from lesion.papers.protocol import Run
     from lesion.papers.run import reproduce
 
     def load(which: str) -> "Model":
         return common.load_model(which, device, dtype, trust_remote_code)
 
-    result = reproduce(name, Run(load, model, full, seed, corpora, text_column, data, train, device))
+    result = reproduce(
+        name, Run(load, model, full, seed, corpora, text_column, data, train, str(check_device(device)))
+    )
     common.deliver(result, out, overwrite=overwrite, as_json=json)

@@ -9,6 +9,7 @@ from lesion.methods import options
 from lesion.methods.retrieval.request import TABLES, check_uses, read_request
 
 
+@common.runs_model
 def retrieval(
     model: common.ModelName,
     needles: Annotated[

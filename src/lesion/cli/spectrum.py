@@ -8,6 +8,7 @@ from lesion.cli import common
 from lesion.methods.spectrum.request import TABLES, is_built_in, read_request
 
 
+@common.runs_model
 def spectrum(
     model: common.ModelName,
     text: common.Text = None,

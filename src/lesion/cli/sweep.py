@@ -9,6 +9,7 @@ from lesion.methods import options
 from lesion.methods.sweep.request import read_request
 
 
+@common.runs_model
 def sweep(
     model: common.ModelName,
     task: common.Task = None,

@@ -8,6 +8,7 @@ from lesion.cli import common
 from lesion.methods.training.request import TABLES, check_request
 
 
+@common.runs_model
 def train_dictionary(
     model: common.ModelName,
     site: Annotated[

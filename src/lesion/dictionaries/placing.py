@@ -129,6 +129,10 @@ def with_features(model: Model, placed: Placed) -> Model:
     """The model, with the dictionary's features among its units."""
     own, source = placed.dictionary, site_values.source_of(model, placed.site)
     features = Features(
-        placed.site.point, source.point, lambda x: own.features(source.inputs(x)), own.decoder
+        placed.site.point,
+        source.point,
+        lambda x: own.features(source.inputs(x)),
+        own.decoder,
+        (own.digest(), own.centred, own.transcoder, placed.site),
     )
     return replace(model, anatomy=replace(model.anatomy, features=features))

@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.training import Trainer
+from lesion.engine import job
+from lesion.engine.journal import CutShortError
 from lesion.errors import LesionError, first_line
 from lesion.progress import Progress
 
@@ -35,7 +37,7 @@ class Workspace:
             pieces = range(-(-shape[0] // step))
             pieces = pieces[len(pieces) if file.tell() == size else file.tell() // piece :]
             if size - file.tell() > (free := shutil.disk_usage(self._folder).free):
-                raise LesionError(
+                raise CutShortError(
                     f"The activations need {size / 1e9:,.1f} GB in {self._folder.parent}, which has "
                     f"{free / 1e9:,.1f} GB free. Lower --tokens, or set HF_ASSETS_CACHE to a folder on a "
                     "larger disk."
@@ -62,6 +64,7 @@ class Workspace:
 @contextmanager
 def workspace(identity: object) -> Iterator[Workspace]:
     """A folder named from all that decides the run. It is kept if the run is cut short, and else removed."""
+    job.go_alone()
     name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
     folder = Path(constants.HF_ASSETS_CACHE, "lesion", "training", name)
     try:
@@ -70,6 +73,8 @@ def workspace(identity: object) -> Iterator[Workspace]:
             folder.mkdir(exist_ok=True)
             try:
                 yield Workspace(folder)
+            except CutShortError:
+                raise
             except LesionError:  # The same settings would fail in the same way.
                 shutil.rmtree(folder, ignore_errors=True)
                 raise

@@ -1,7 +1,8 @@
 """Statistics of units' outputs. Each prompt's first token is left out, since its values are outliers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,10 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example, Tokens
-from lesion.engine.batching import split_blocks
+from lesion.engine import stages
+from lesion.engine.batching import Blocks
 from lesion.engine.capture import blocks_under, capture
 from lesion.engine.edits import INTACT, Edits
 from lesion.engine.layout import pack, unshared
+from lesion.engine.passes import Passes
+from lesion.engine.records import Arrays
 from lesion.engine.replacements import as_donor
 from lesion.engine.runner import Runner, Taps
 from lesion.progress import SILENT, Progress
@@ -41,15 +45,17 @@ def last_norms(runner: Runner, examples: Sequence[Example], units: Sequence[Targ
 
 def correlations(runner: Runner, examples: Sequence[Example], kind: Kind, others: Sequence[Target]) -> Floats:
     """[all units of the kind, others] the correlation over tokens between the sizes of their outputs."""
-    points, sums = runner.model.points(kind), [torch.zeros(())] * 6
-    for seen in later_values(
-        runner, [e.context for e in examples], [*points, *(unit.point for unit in others)]
-    ):
+    points = runner.model.points(kind)
+    blocks = window_blocks(runner, [e.context for e in examples], [*points, *(u.point for u in others)])
+
+    def work(indices: list[int]) -> Arrays:
+        seen = later_values(blocks, indices)
         x = torch.cat([_norms(point, seen[point]) for point in points], dim=1)
         y = torch.stack([_norms(u.point, seen[u.point])[:, u.index or 0] for u in others], dim=1)
         own = x.new_tensor(len(x)), x.sum(0), y.sum(0), x.square().sum(0), y.square().sum(0), x.T @ y
-        sums = [total + part for total, part in zip(sums, own, strict=True)]
-    n, x, y, xx, yy, xy = sums
+        return tuple(part.numpy() for part in own)
+
+    n, x, y, xx, yy, xy = map(torch.from_numpy, stages.total(blocks, ("correlations", kind, others), work))
     spreads = torch.outer(n * xx - x**2, n * yy - y**2)
     # A unit that never varies goes with nothing.
     return ((n * xy - torch.outer(x, y)) / spreads.sqrt()).where(spreads > 0, 0).clamp(-1, 1).numpy()
@@ -60,43 +66,51 @@ def live_features(
 ) -> NDArray[np.bool_]:
     """[features] whether each fires on any example under any of the edits, or on an example's donor."""
     (point,) = runner.model.points(Kind.FEATURES)
-    live = torch.zeros(runner.model.anatomy.shape(point), dtype=torch.bool)
+    live = np.zeros(runner.model.anatomy.shape(point), dtype=bool)
+
+    def work(ready: Callable[[list[int]], Passes], edits: Edits, indices: list[int]) -> Arrays:
+        passes = ready(indices)
+        taps = passes.taps(edits)
+        seen = taps.record([point])
+        runner.watch(passes.block, taps)
+        return (seen[point].any(0).cpu().numpy(),)
+
     donors = [as_donor(example) for example in examples if example.donor]
     for own, edits in (*((examples, edits) for edits in edit_sets), (donors, INTACT)):
-        for _, passes in blocks_under(runner, own, edits):
-            taps = passes.taps(edits)
-            taps.watchers[point] = lambda values: live.logical_or_(values.any(0).cpu())
-            runner.watch(passes.block, taps)
-    return live.numpy()
+        blocks, ready = blocks_under(runner, own, edits)
+        for _, (fired,) in stages.by_block(blocks, ("live features", edits), partial(work, ready, edits)):
+            live |= fired
+    return live
 
 
 def head_spreads(runner: Runner, examples: Sequence[Example], progress: Progress = SILENT) -> list[Spread]:
     """One for each layer."""
-    points, n = runner.model.points(Kind.HEADS), 0
-    firsts, seconds = [torch.zeros(())] * len(points), [torch.zeros(())] * len(points)
-    for seen in later_values(runner, [e.context for e in examples], points, progress):
-        for layer, point in enumerate(points):
-            values = seen[point].flatten(1).float()
-            firsts[layer] = firsts[layer] + values.sum(0).cpu().double()
-            seconds[layer] = seconds[layer] + (values.T @ values).cpu().double()
-        n += len(values)
-    return [
-        Spread((first / n).numpy(), (second / n - torch.outer(first, first) / n**2).numpy())
-        for first, second in zip(firsts, seconds, strict=True)
-    ]
+    points = runner.model.points(Kind.HEADS)
+    blocks = window_blocks(runner, [e.context for e in examples], points)
+
+    def work(indices: list[int]) -> Arrays:
+        seen = later_values(blocks, indices)
+        layers = (seen.pop(point).flatten(1).float() for point in points)
+        return tuple(own.cpu().numpy() for x in layers for own in (x.sum(0), x.T @ x))
+
+    sums, n = stages.total(blocks, "head spreads", work, progress), sum(len(e.context) - 1 for e in examples)
+    spreads = [Spread(mean, second) for mean, second in zip(sums[::2], sums[1::2], strict=True)]
+    for spread in spreads:  # In place, since these are the largest things that pruning holds.
+        spread.covariance[:] = spread.covariance / n - np.outer(spread.mean, spread.mean) / n**2
+        spread.mean[:] /= n
+    return spreads
 
 
-def later_values(
-    runner: Runner, windows: Sequence[Tokens], points: Sequence[Point], progress: Progress = SILENT
-) -> Iterator[dict[Point, Tensor]]:
-    """For each block, the intact [tokens, ...] values at all but each window's first token."""
-    examples = [Example(row, window) for row, window in enumerate(windows)]
-    blocks = split_blocks(runner, examples, kept=points)
-    for indices in progress.track(blocks, len(blocks)):
-        block, taps = pack([examples[i] for i in indices], runner.model.device, unshared), Taps()
-        seen, later = taps.record(points), block.positions.nonzero()[:, 0]
-        runner.watch(block, taps)
-        yield {point: seen.pop(point).index_select(0, later) for point in list(seen)}
+def window_blocks(runner: Runner, windows: Sequence[Tokens], points: Sequence[Point]) -> Blocks:
+    return Blocks(runner, [Example(row, window) for row, window in enumerate(windows)], kept=points)
+
+
+def later_values(blocks: Blocks, indices: list[int]) -> dict[Point, Tensor]:
+    """At each point that is kept, the intact [tokens, ...] values of all but each window's first token."""
+    block, taps = pack(blocks.of(indices), blocks.runner.model.device, unshared), Taps()
+    seen, later = taps.record(blocks.kept), block.positions.nonzero()[:, 0]
+    blocks.runner.watch(block, taps)
+    return {point: seen.pop(point).index_select(0, later) for point in list(seen)}
 
 
 def _norms(point: Point, values: Tensor) -> Tensor:

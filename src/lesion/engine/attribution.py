@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lesion.data.examples import Example
+from lesion.engine import stages
 from lesion.engine.anatomy import Layer
 from lesion.engine.capture import blocks_under
 from lesion.engine.edits import INTACT, Edits
 from lesion.engine.model import Model
 from lesion.engine.passes import Passes
+from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner
 from lesion.progress import SILENT, Progress
 from lesion.targets import SCALARS, Kind, Point, Target
@@ -66,10 +68,15 @@ def _attribute(
     found = np.zeros((len(units) + 2, len(examples)))
     examples = [_at_first_difference(example) for example in examples]
     scalars = {unit.point for unit in units if unit.kind in SCALARS}
-    for indices, passes in blocks_under(runner, examples, edits, progress):
-        parts, biases, logit = _attribute_block(runner, passes, edits, scalars)
+    blocks, ready = blocks_under(runner, examples, edits)
+
+    def work(indices: list[int]) -> Arrays:
+        parts, biases, logit = _attribute_block(runner, ready(indices), edits, scalars)
         rows = [*(parts[unit.point][:, unit.index or 0] for unit in units), biases, logit]
-        found[:, indices] = torch.stack(rows).cpu().double().numpy()
+        return (torch.stack(rows).cpu().numpy(),)
+
+    for indices, (values,) in stages.by_block(blocks, ("attribution", units, edits), work, progress):
+        found[:, indices] = values
     return found
 
 

@@ -1,23 +1,122 @@
-"""Cut examples into blocks that fit the memory budget."""
+"""Cut examples into blocks that fit the memory budget, and cut them smaller when memory runs out."""
 
 import ctypes
+import gc
 import math
 import operator
 import sys
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
 
 from lesion.data.examples import Example
+from lesion.engine.journal import CutShortError
+from lesion.engine.memory import REMEDIES, is_exhausted
 from lesion.engine.runner import Runner
+from lesion.progress import SILENT, Progress
 from lesion.targets import Point
 
 # On a CPU, products are no faster past this size, and temporaries fall out of the cache.
 _CPU_TOKENS = 2048
 
+T = TypeVar("T")
+Task = tuple[list[int], list[int]]
+"""A block's indices into the examples, and the steps to take on it."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Examples, with what decides how many of them go in a block. See `split_blocks`."""
+
+    runner: Runner
+    examples: Sequence[Example]
+    gradients: bool = False
+    kept: Collection[Point] = ()
+    groups: Sequence[int] | None = None
+    """A number for each example. Those of different numbers share no block."""
+    ordered: bool = False
+    """Keep the examples' own order."""
+
+    def of(self, indices: Iterable[int]) -> list[Example]:
+        return [self.examples[index] for index in indices]
+
+    def cut(self, indices: Sequence[int] | None = None) -> list[list[int]]:
+        grouped = defaultdict(list)
+        for index in range(len(self.examples)) if indices is None else indices:
+            grouped[self.group(index)].append(index)
+        return [
+            [own[place] for place in block]
+            for own in grouped.values()
+            for block in split_blocks(
+                self.runner, self.of(own), gradients=self.gradients, kept=self.kept, ordered=self.ordered
+            )
+        ]
+
+    def group(self, index: int) -> int:
+        return 0 if self.groups is None else self.groups[index]
+
+    def run(
+        self, tasks: Iterable[Task], work: Callable[[list[int], list[int]], Iterable[T]]
+    ) -> Iterator[tuple[list[int], int, T]]:
+        """`work` gives a value for each of a task's steps. This adds its indices and its step.
+
+        When memory runs out, the runner's budget is halved for good, and the steps that are left are taken
+        on smaller blocks.
+        """
+        waiting = list(tasks)[::-1]
+        while waiting:
+            indices, steps = waiting.pop()
+            if len(parts := self.cut(indices)) > 1:
+                waiting += [(part, steps) for part in reversed(parts)]
+                continue
+            release_memory()
+            taken = 0
+            try:
+                for value in work(indices, steps):
+                    yield indices, steps[taken], value
+                    taken += 1
+                    del value
+                continue
+            except (MemoryError, RuntimeError) as error:
+                if not is_exhausted(error):
+                    raise
+            # Only here, past the handler, does the error no longer hold the block's tensors.
+            self._shrink(indices)
+            waiting.append((indices, steps[taken:]))
+
+    def each(self, work: Callable[[list[int]], T], progress: Progress = SILENT) -> Iterator[T]:
+        """What `work` gives on each block, in this process alone and with nothing kept on disk."""
+        with progress.meter(len(self.examples)) as advance:
+            for indices, _, value in self.run([(own, [0]) for own in self.cut()], lambda own, _: [work(own)]):
+                yield value
+                advance(len(indices))
+                del value
+
+    def _shrink(self, indices: list[int]) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        if len(indices) == 1:
+            raise CutShortError(
+                f"Memory ran out on a single input of {self.examples[indices[0]].length:,} tokens. "
+                f"Use shorter ones, or {REMEDIES}."
+            )
+        while len(self.cut(indices)) == 1:
+            self.runner.memory //= 2
+
 
 def split_blocks(
-    runner: Runner, examples: Sequence[Example], *, gradients: bool = False, kept: Iterable[Point] = ()
+    runner: Runner,
+    examples: Sequence[Example],
+    *,
+    gradients: bool = False,
+    kept: Iterable[Point] = (),
+    ordered: bool = False,
 ) -> list[list[int]]:
-    """Indices into `examples`, a list a block. Like lengths and like prefixes end up together.
+    """Indices into `examples`, a list a block. Like lengths and like prefixes end up together,
+    unless `ordered`.
 
     `kept` are the points whose values are held for every token, besides the trace.
     An example that exceeds the budget by itself gets a block of its own.
@@ -25,18 +124,20 @@ def split_blocks(
     model, costs = runner.model, _costs(runner, gradients, kept)
     most_tokens = _CPU_TOKENS if model.device.type == "cpu" else math.inf
     blocks: list[list[int]] = []
-    tokens = sequences = reads = 0
-    for index in sorted(range(len(examples)), key=lambda i: (examples[i].length, examples[i].context)):
+    tokens = sequences = reads = longest = 0
+    order = range(len(examples))
+    for index in order if ordered else sorted(order, key=lambda i: (examples[i].length, examples[i].context)):
         example = examples[index]
         stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
         answered = sum(map(len, stems))
         read = len(example.energy_positions) + answered
         own = len(example.context) + len(example.after) + longer + answered, len(stems), read
         tokens, sequences, reads = tokens + own[0], sequences + own[1], reads + own[2]
-        sizes = tokens, sequences * (example.length + longer), reads
+        longest = max(longest, example.length)
+        sizes = tokens, sequences * (longest + longer), reads
         if not blocks or tokens > most_tokens or sum(map(operator.mul, sizes, costs)) > runner.memory:
             blocks.append([])
-            tokens, sequences, reads = own
+            tokens, sequences, reads, longest = *own, example.length
         blocks[-1].append(index)
     return blocks
 

@@ -1,7 +1,7 @@
 """Read activations and logits out of the model, under some edits."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lesion.data.examples import Example
 from lesion.engine.attention import Attention
-from lesion.engine.batching import split_blocks
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import Edits
 from lesion.engine.layout import Block
 from lesion.engine.model import Model
@@ -22,13 +22,12 @@ from lesion.targets import Kind, Point, Target
 
 
 def blocks_under(
-    runner: Runner, examples: Sequence[Example], edits: Edits, progress: Progress = SILENT
-) -> Iterator[tuple[list[int], Passes]]:
-    """Blocks that are ready for these edits, each with its indices into `examples`."""
+    runner: Runner, examples: Sequence[Example], edits: Edits
+) -> tuple[Blocks, Callable[[list[int]], Passes]]:
+    """The examples' blocks, and what makes one of them ready for these edits."""
     needs = Needs([edits])
-    blocks = split_blocks(runner, examples, kept=needs.points(runner.model.n_layers))
-    for indices in progress.track(blocks, len(blocks)):
-        yield indices, Passes(runner, [examples[i] for i in indices], needs)
+    blocks = Blocks(runner, examples, kept=needs.points(runner.model.n_layers))
+    return blocks, lambda indices: Passes(runner, blocks.of(indices), needs)
 
 
 def score(
@@ -42,12 +41,16 @@ def score(
     """[examples] the metric and whether the answer wins, and [examples, vocabulary] next-token logits."""
     metric, correct = torch.zeros(len(examples)), torch.zeros(len(examples), dtype=torch.bool)
     kept = torch.zeros(len(examples), runner.model.anatomy.vocabulary) if keep_logits else None
-    for indices, passes in blocks_under(runner, examples, edits, progress):
+    blocks, ready = blocks_under(runner, examples, edits)
+
+    def work(indices: list[int]) -> None:
+        passes = ready(indices)
         logits = passes.logits(edits)
         metric[indices], correct[indices] = (x.cpu() for x in passes.readout.metric(logits))
         if kept is not None:
             kept[indices] = logits[: len(indices)].cpu()
-        del passes  # Free this block before the next is built.
+
+    list(blocks.each(work, progress))
     return metric, correct, kept
 
 
@@ -74,11 +77,15 @@ def capture(
                     own = _part(runner.model, target, values[block.nodes_of(owner, target.at)])
                 found[target][index] = own.to("cpu", copy=True)
 
-    for indices, passes in blocks_under(runner, examples, edits, progress):
+    blocks, ready = blocks_under(runner, examples, edits)
+
+    def work(indices: list[int]) -> None:
+        passes = ready(indices)
         taps = passes.taps(edits)
         taps.watchers |= {point: partial(take, point, passes.block, indices) for point in by_point}
         runner.watch(passes.block, taps)
-        del passes, taps
+
+    list(blocks.each(work, progress))
     return found
 
 

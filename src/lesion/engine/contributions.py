@@ -1,6 +1,6 @@
 """What each head reads from each position, and what that writes to the logit of a token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from lesion.data.examples import Example
+from lesion.engine import stages
 from lesion.engine.attention import Attention
 from lesion.engine.attribution import pull_back, readout_direction, through_linear
-from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine.batching import Blocks
 from lesion.engine.layout import Block, pack, unshared
+from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner, Taps
 from lesion.progress import SILENT, Progress
 from lesion.targets import Kind, Point
@@ -46,11 +48,42 @@ def contributions(
     Over positions, a head's writes sum to its part of the logit in `attribution`. With `bare`, every norm
     is left out, and values go through the output projection straight to the token's unembedding.
     """
-    blocks = split_blocks(runner, examples, kept=runner.model.points(Kind.V))
-    for indices in progress.track(blocks, len(blocks)):
-        release_memory()
-        block = pack([examples[i] for i in indices], runner.model.device, unshared)
-        yield from zip(indices, _of_block(runner, block, [steps[i] for i in indices], bare), strict=True)
+    blocks = Blocks(runner, examples, kept=runner.model.points(Kind.V))
+    for found in blocks.each(partial(_indexed, blocks, steps, bare), progress):
+        yield from found
+
+
+def summarise(
+    runner: Runner,
+    examples: Sequence[Example],
+    steps: Sequence[Steps],
+    summary: Callable[[Example, Steps, Contributions], Arrays],
+    bare: bool,
+    progress: Progress,
+) -> tuple[list[Arrays], Contributions | None]:
+    """A summary of each example's `contributions`, and the first one's whole. All would be too much to keep.
+
+    `summary` is a function of a module, and depends on its arguments alone.
+    """
+    blocks, first = Blocks(runner, examples, kept=runner.model.points(Kind.V)), None
+
+    def work(indices: list[int]) -> Arrays:
+        found = dict(_indexed(blocks, steps, bare, indices))
+        summaries = np.array([summary(examples[i], steps[i], found[i]) for i in indices])
+        return (summaries, found[0].reads, found[0].writes) if 0 in found else (summaries,)
+
+    about, made = ("contributions", steps, bare, summary.__module__, summary.__name__), dict[int, Arrays]()
+    for indices, (summaries, *whole) in stages.by_block(blocks, about, work, progress):
+        made |= zip(indices, map(tuple, summaries), strict=True)
+        first = Contributions(*whole) if whole else first
+    return [made[index] for index in range(len(examples))], first
+
+
+def _indexed(
+    blocks: Blocks, steps: Sequence[Steps], bare: bool, indices: list[int]
+) -> list[tuple[int, Contributions]]:
+    block = pack(blocks.of(indices), blocks.runner.model.device, unshared)
+    return list(zip(indices, _of_block(blocks.runner, block, [steps[i] for i in indices], bare), strict=True))
 
 
 def _of_block(runner: Runner, block: Block, steps: list[Steps], bare: bool) -> Iterator[Contributions]:

@@ -23,6 +23,8 @@ class Features:
     """[N, ...] values at the source → [N, features] in float32."""
     directions: Tensor
     """[features, the site's values side by side]."""
+    identity: object = None
+    """Data that decides all of the above."""
 
     @property
     def point(self) -> Point:

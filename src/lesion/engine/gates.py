@@ -4,7 +4,7 @@ Each unit of each example gets a gate g, and outputs `a + g · (replacement − 
 unchanged, and the gradient with respect to g estimates the effect of going to g = 1, the ablation.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,14 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lesion.data.examples import Example
-from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import Edits, Replacement, Resample, points_with
 from lesion.engine.layout import Block, pack, unshared
 from lesion.engine.model import Model
 from lesion.engine.replacements import Replacer
 from lesion.engine.runner import START, Runner, Trace
-from lesion.progress import Progress
 from lesion.targets import Kind, Point
 
 Ablations = Mapping[Point, Replacement]
@@ -34,15 +32,9 @@ def count_units(model: Model, point: Point) -> int:
     return 1 if point.kind is Kind.MLP_OUT else model.anatomy.shape(point)[0]
 
 
-def graph_blocks(
-    runner: Runner, examples: Sequence[Example], progress: Progress, kept: Collection[Point] = ()
-) -> Iterator[tuple[list[int], Block]]:
-    """Blocks that leave room for a backward pass, each with its indices into `examples`."""
-    blocks = split_blocks(runner, examples, gradients=True, kept=kept)
-    for indices in progress.track(blocks, len(blocks)):
-        release_memory()
-        # A shared token would mix the gradients of the examples that share it.
-        yield indices, pack([examples[i] for i in indices], runner.model.device, unshared)
+def graph_block(blocks: Blocks, indices: list[int]) -> Block:
+    """A shared token would mix the gradients of the examples that share it."""
+    return pack(blocks.of(indices), blocks.runner.model.device, unshared)
 
 
 class Gated:

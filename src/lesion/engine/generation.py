@@ -8,10 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from lesion.data.examples import Example, Tokens
-from lesion.engine.batching import split_blocks
+from lesion.engine import stages
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import Edits, From, Resample
 from lesion.engine.layout import pack
 from lesion.engine.passes import Needs, Passes
+from lesion.engine.records import Arrays
 from lesion.engine.replacements import Replacer
 from lesion.engine.runner import START, Runner, Trace
 from lesion.errors import LesionError
@@ -57,18 +59,27 @@ class Decoding:
 
 
 def generate(
-    runner: Runner, examples: Sequence[Example], edits: Edits, decoding: Decoding, progress: Progress = SILENT
+    runner: Runner,
+    examples: Sequence[Example],
+    edits: Edits,
+    decoding: Decoding,
+    progress: Progress = SILENT,
+    *,
+    text: bool = True,
 ) -> list[Tokens]:
-    """Each example's new tokens, up to and including a stop token."""
+    """Each example's new tokens, up to and including a stop token. `text` is as in `stages.by_step`."""
     examples = decoding.with_room(examples)
     needs, made = Needs([edits]), dict[int, Tokens]()
     needs.keys_values = True
-    blocks = split_blocks(runner, examples, kept=needs.points(runner.model.n_layers))
-    for indices in progress.track(blocks, len(blocks)):
-        own = [examples[i] for i in indices]
+    blocks = Blocks(runner, examples, kept=needs.points(runner.model.n_layers))
+
+    def work(indices: list[int]) -> Arrays:
+        own = blocks.of(indices)
         step = (_rerunning if _follows_other_runs(edits) else _cached)(runner, own, edits, needs)
-        made |= zip(indices, decoding.run(own, step), strict=True)
-        del step  # Free this block before the next is built.
+        return tuple(map(np.array, decoding.run(own, step)))
+
+    for indices, tokens in stages.by_block(blocks, ("generate", edits, decoding), work, progress, text=text):
+        made |= {index: tuple(own.tolist()) for index, own in zip(indices, tokens, strict=True)}
     return [made[index] for index in range(len(examples))]
 
 

@@ -1,6 +1,6 @@
 """First-order estimates for all units of a kind at once, in the order of `Model.units`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,10 +8,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example
+from lesion.engine import stages
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import INTACT, Edits
 from lesion.engine.fisher import Fisher
-from lesion.engine.gates import Ablations, Gated, by_unit, count_units, graph_blocks
+from lesion.engine.gates import Ablations, Gated, by_unit, count_units, graph_block
+from lesion.engine.layout import Block
 from lesion.engine.readout import Readout
+from lesion.engine.records import Arrays
 from lesion.engine.runner import START, Runner
 from lesion.progress import SILENT, Progress
 
@@ -34,20 +38,25 @@ def estimate_energies(
     distribution. For a random v with covariance F, (v · d)² has that mean, and one backward pass gives
     v · d for every unit. All bases use the same v, so much of the noise cancels in their ratios.
     """
-    energies = _zeros(runner, len(bases), ablations, examples)
-    for indices, block in graph_blocks(runner, examples, progress):
+
+    def of_block(block: Block) -> NDArray[np.float64]:
         gated, states = Gated(runner, block, ablations, INTACT.union(*bases)), list[Tensor]()
         for before, base in zip([None, *bases], bases, strict=False):
             start = START if before is None else min(edit.target.point for edit in base ^ before)
             states.append(gated.forward(base, start=start))
         fisher = Fisher(block, runner.forward(block) if bases[0] else states[0].detach())
+        energies = _zeros(runner, len(bases), ablations, block.examples)
         for draw in range(draws):
             direction = fisher.direction(seed, draw)
             for total, logits in zip(energies, states, strict=True):
-                slopes = _slopes(logits, gated.gates, direction)
-                total[:, indices] += by_unit(slopes) ** 2 / draws
-        del gated, states, logits, fisher, direction  # Free this block's graph before the next is built.
-    return energies
+                total += by_unit(_slopes(logits, gated.gates, direction)) ** 2 / draws
+        return energies
+
+    about, found = (
+        ("energies", bases, ablations, draws, seed),
+        _zeros(runner, len(bases), ablations, examples),
+    )
+    return _fill(found, runner, examples, about, of_block, progress)
 
 
 def estimate_slopes(
@@ -64,14 +73,15 @@ def estimate_slopes(
     It is negative for a unit that helps the answer. With `direct`, only the path from the unit straight to
     the logits counts, so later layers cannot mask the effect.
     """
-    effects: NDArray[np.float64] = _zeros(runner, 1, ablations, examples)[0]
-    for indices, block in graph_blocks(runner, examples, progress):
+
+    def of_block(block: Block) -> NDArray[np.float64]:
         gated = Gated(runner, block, ablations, base)
         logits = gated.forward(base, direct=direct)
         score = _score(Readout(block, runner.forward(block) if base else logits), logits)
-        effects[:, indices] = by_unit(_slopes(score, gated.gates))
-        del gated, logits, score
-    return effects
+        return by_unit(_slopes(score, gated.gates))
+
+    found = _zeros(runner, 1, ablations, examples)[0]
+    return _fill(found, runner, examples, ("slopes", ablations, base, direct), of_block, progress)
 
 
 def attribution_scores(
@@ -87,31 +97,52 @@ def attribution_scores(
     1. Integrated gradients: the mean slope as a layer's units are ablated by 0, 1/5, … 4/5 together.
     2. GradDrop: the absolute slope with each block's gradient cut in turn, summed and divided by L − 1.
     """
-    scores = _zeros(runner, 3, ablations, examples)
-    for indices, block in graph_blocks(runner, examples, progress):
+    blocks, points, n = Blocks(runner, examples, gradients=True), list(ablations), runner.model.n_layers
+    first, ends = points[0].layer, np.cumsum([0, *(count_units(runner.model, point) for point in points)])
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        """A step for each layer from the first: its units' own scores, and what its cut adds to others'."""
+        block = graph_block(blocks, indices)
         gated = Gated(runner, block, ablations, base)
         logits = gated.forward(base)
-        readout, n = Readout(block, runner.forward(block) if base else logits), runner.model.n_layers
-        layers = [point.layer for point in ablations]
-        outputs = {layer: gated.outputs[layer] for layer in range(layers[0], n)}
-        found = _slopes(_score(readout, logits), [*gated.gates, *outputs.values()])
-        slopes, downstream = found[: len(layers)], dict(zip(outputs, found[len(layers) :], strict=True))
+        readout = Readout(block, runner.forward(block) if base else logits)
+        outputs = [gated.outputs[layer] for layer in range(first, n)]
+        found = _slopes(_score(readout, logits), [*gated.gates, *outputs])
+        slopes, downstream = found[: len(points)], found[len(points) :]
+        for step in steps:
+            # Cutting a block changes nothing after it. Before it, the slope arrives by the skip path alone.
+            earlier = _slopes(outputs[step - 1], gated.gates[:step], downstream[step]) if step else []
+            own = [slopes[step]] * 3 if step < len(points) else [slopes[0][:, :0]] * 3
+            for share in range(1, _STEPS) if step < len(points) else ():
+                logits, gate = gated.partway(base, points[step], share / _STEPS)
+                own[1] = own[1] + _slopes(_score(readout, logits), [gate])[0]
+            dropped = torch.cat([*earlier, (first + step) * own[2]], dim=1).abs()
+            yield tuple(x.T.cpu().numpy() for x in (own[0], own[1], dropped))
 
-        # Cutting a block changes nothing after it. Before it, the slope arrives by the skip path alone.
-        dropped = [layer * slope.abs() for layer, slope in zip(layers, slopes, strict=True)]
-        for cut in range(layers[0] + 1, n):
-            earlier = _slopes(outputs[cut - 1], gated.gates[: cut - layers[0]], downstream[cut])
-            for total, slope in zip(dropped, earlier, strict=False):
-                total += slope.abs()
-
-        integrated = [slope.clone() for slope in slopes]
-        for total, point in zip(integrated, ablations, strict=True):
-            for step in range(1, _STEPS):
-                logits, gate = gated.partway(base, point, step / _STEPS)
-                total += _slopes(_score(readout, logits), [gate])[0]
-        scores[..., indices] = by_unit(slopes), by_unit(integrated) / _STEPS, by_unit(dropped) / max(n - 1, 1)
-        del gated, logits, outputs
+    scores = _zeros(runner, 3, ablations, examples)
+    for piece in stages.by_step(blocks, ("attribution scores", base, ablations), n - first, work, progress):
+        slope, integrated, dropped = piece.values
+        if len(slope):
+            scores[:2, ends[piece.step] : ends[piece.step + 1], piece.indices] = slope, integrated
+        scores[2, : len(dropped)][:, piece.indices] += dropped
+    scores[1:] /= np.array([_STEPS, max(n - 1, 1)])[:, None, None]
     return scores
+
+
+def _fill(
+    found: NDArray[np.float64],
+    runner: Runner,
+    examples: Sequence[Example],
+    about: object,
+    of_block: Callable[[Block], NDArray[np.float64]],
+    progress: Progress,
+) -> NDArray[np.float64]:
+    """The examples are the last axis."""
+    blocks = Blocks(runner, examples, gradients=True)
+    pieces = stages.by_block(blocks, about, lambda own: (of_block(graph_block(blocks, own)),), progress)
+    for indices, (values,) in pieces:
+        found[..., indices] = values
+    return found
 
 
 def _slopes(output: Tensor, inputs: Sequence[Tensor], direction: Tensor | None = None) -> Sequence[Tensor]:

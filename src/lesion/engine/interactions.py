@@ -1,15 +1,17 @@
 """How far two ablations together differ from the sum of each alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from lesion.data.examples import Example
-from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine import stages
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import Edits
 from lesion.engine.passes import Needs, Passes
+from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner
 from lesion.progress import SILENT, Progress
 
@@ -25,13 +27,16 @@ def interaction_energies(
     δ is the change in the logits from the intact model's.
     """
     energies, needs = np.zeros((4, len(pairs), len(examples))), Needs(a | b for a, b in pairs)
-    blocks = split_blocks(runner, examples, kept=needs.points(runner.model.n_layers))
-    for indices in progress.track(blocks, len(blocks)):
-        release_memory()
-        passes = Passes(runner, [examples[i] for i in indices], needs)
+    blocks = Blocks(runner, examples, kept=needs.points(runner.model.n_layers))
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        passes = Passes(runner, blocks.of(indices), needs)
         energy, clean = passes.readout.fisher.energy, passes.clean
-        for place, (first, second) in enumerate(pairs):
+        for first, second in (pairs[step] for step in steps):
             a, b, both = passes.baseline(first), passes.baseline(second), passes.logits(first | second)
             own = energy(a, clean), energy(b, clean), energy(both, a), energy(both - a, b - clean)
-            energies[:, place, indices] = torch.stack(own).cpu().double().numpy()
+            yield (torch.stack(own).cpu().numpy(),)
+
+    for piece in stages.by_step(blocks, ("interactions", pairs), len(pairs), work, progress):
+        (energies[:, piece.step, piece.indices],) = piece.values
     return energies

@@ -1,17 +1,24 @@
 """Get a model from the hub, a folder or the user's own code."""
 
 import os
+import shutil
+import tempfile
+import uuid
+import weakref
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from lesion.engine import hub
+from lesion.engine import hub, placement
 from lesion.engine.anatomy import UnknownAnatomyError, find_anatomy
+from lesion.engine.memory import is_exhausted
 from lesion.engine.model import Model, input_device, structure_of
 from lesion.engine.selfcheck import self_check
+from lesion.engine.weights import named_weights
 from lesion.errors import LesionError, first_line, quote
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -23,27 +30,46 @@ def load(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "float32",
     trust_remote_code: bool = False,
+    device_map: Literal["auto"] | None = None,
+    max_memory: int | str | None = None,
 ) -> Model:
     """Load a causal language model and its tokenizer by hub name or from a folder.
 
-    `dtype` is float32, bfloat16 or float16, whatever the checkpoint stores. Code in the checkpoint runs
-    only with `trust_remote_code`.
+    `device` is a torch device, or `auto` for CUDA if there is any. `dtype` is float32, bfloat16 or float16,
+    whatever the checkpoint stores. Code in the checkpoint runs only with `trust_remote_code`.
+
+    `max_memory`, in bytes or as `40GB`, is what the weights and a batch may take on the device together.
+    With `device_map="auto"`, weights that do not fit wait on the CPU or on disk until they are used.
     """
-    name, target = os.fspath(name), check_device(device)
+    name, target = os.fspath(name), placement.check_device(device)
+    limit = placement.read_size(max_memory)
+    if device_map not in (None, "auto"):
+        raise LesionError(f"There is no device map {quote(device_map)}. Use auto, or leave it out.")
     precision = _DTYPES.get(str(dtype).removeprefix("torch."))
     if precision is None:
         raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
     source, trusted = hub.check_source(name), trust_remote_code is True
     options: dict[str, Any] = {"trust_remote_code": trusted, "local_files_only": hub.is_down(source)}
+    placing: dict[str, Any] = {}
+    if device_map:
+        # Only weights that cannot be read from the checkpoint as they are get written there.
+        placing = {"max_memory": placement.offloading(target, limit), "device_map": "sequential"}
+        placing["offload_folder"] = Path(tempfile.gettempdir(), f"lesion-offload-{uuid.uuid4().hex}")
     try:
         config = AutoConfig.from_pretrained(source, **options)
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, config=config, dtype=precision, output_loading_info=True, **options
+            source, config=config, dtype=precision, output_loading_info=True, **options, **placing
         )
     except Exception as error:  # The hub, tokenizers and safetensors each have their own kinds.
+        if placing:
+            shutil.rmtree(placing["offload_folder"], ignore_errors=True)
+        if is_exhausted(error):
+            raise
         raise LesionError(hub.explain(name, error)) from error
     hf_model, report = loaded
+    if placing:
+        weakref.finalize(hf_model, shutil.rmtree, placing["offload_folder"], ignore_errors=True)
     if missing := sorted(report["missing_keys"]):
         raise LesionError(
             f"The checkpoint {quote(name, 200)} lacks {len(missing)} of the weights of a causal language "
@@ -54,8 +80,10 @@ def load(
         raise LesionError(f"{quote(name, 200)} has no tokenizer. Add it with tokenizer.save_pretrained.")
     if _drops_soft_cap(hf_model):
         hf_model.set_attn_implementation("eager")
+    budget = placement.block_budget(hf_model if placing else hf_model.to(target), target, limit)
     return replace(
-        _inspect(hf_model.to(target), tokenizer, name),
+        _inspect(hf_model, tokenizer, name),
+        budget=budget,
         wrapped=False,
         revision=hub.revision(source),
         remote_code=trusted,
@@ -80,7 +108,7 @@ def refreshed(model: Model) -> Model:
         raise LesionError(f"The model must come from lesion.load or lesion.wrap, but it is {quote(model)}.")
     if structure_of(model.hf_model) == model.structure:
         return model
-    return _inspect(model.hf_model, model.tokenizer, model.name)
+    return replace(_inspect(model.hf_model, model.tokenizer, model.name), budget=model.budget)
 
 
 def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
@@ -98,9 +126,10 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
             hf_model, tokenizer, name, find_anatomy(hf_model, input_device(hf_model)), structure_of(hf_model)
         )
         self_check(model)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # An unknown architecture can fail in any way.
+        if is_exhausted(error):
+            raise
+        _check_finite(hf_model, name)
         cause = (
             str(error)
             if isinstance(error, UnknownAnatomyError)
@@ -113,19 +142,19 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
     return model
 
 
+def _check_finite(hf_model: Any, name: str) -> None:
+    """NaN equals nothing, so it would pass for an architecture whose parts cannot be found."""
+    for own, values in named_weights(hf_model):
+        if values.is_floating_point() and values.element_size() > 1 and not values.isfinite().all():
+            remedy = "Use --dtype float32, or check" if values.dtype == torch.float16 else "Check"
+            raise LesionError(
+                f"The weights of {quote(name, 200)} are not all finite, first in {own}. "
+                f"{remedy} the checkpoint."
+            )
+
+
 def _drops_soft_cap(hf_model: Any) -> bool:
     """Earlier releases of transformers run Gemma-2 this way by default."""
     config = hf_model.config.get_text_config()
     capped = config.model_type == "gemma2" and config.attn_logit_softcapping
     return bool(capped) and config._attn_implementation == "sdpa"
-
-
-def check_device(device: str | torch.device) -> torch.device:
-    try:
-        target = torch.device(device)
-        torch.zeros(1, device=target).item()
-    except Exception as error:  # Each backend fails in its own way.
-        raise LesionError(
-            f"The device {quote(str(device))} cannot be used: {first_line(error).rstrip('.')}. Try cpu."
-        ) from error
-    return target

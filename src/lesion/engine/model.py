@@ -1,12 +1,14 @@
 """A Hugging Face model, with what the engine has learned about it."""
 
-import hashlib
+import inspect
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lesion.engine.anatomy import Anatomy
+from lesion.engine.weights import hashes
 from lesion.errors import LesionError
 from lesion.targets import Kind, Point, Target
 from lesion.units import Head
@@ -31,6 +33,8 @@ class Model:
     """The hub commit, where it is known."""
     remote_code: bool = False
     """Whether it was loaded with leave to run the checkpoint's own code."""
+    budget: int | None = None
+    """Bytes for one block's activations, where the user has limited the memory."""
 
     @property
     def n_layers(self) -> int:
@@ -119,7 +123,7 @@ class Model:
         return {
             "name": self.name,
             "revision": self.revision,
-            "weights": self._hash_weights(),
+            "weights": hashes(self.hf_model).weights,
             "wrapped": self.wrapped,
             "remote_code": self.remote_code,
             "architecture": self.hf_model.config.model_type,
@@ -129,13 +133,11 @@ class Model:
             "dtype": str(self.dtype).removeprefix("torch."),
         }
 
-    def _hash_weights(self) -> str:
-        """SHA-256. A folder or a model in memory has no revision that would tell its versions apart."""
-        digest = hashlib.sha256()
-        for parameter in self.hf_model.parameters():
-            if not parameter.is_meta:
-                digest.update(parameter.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
-        return digest.hexdigest()
+    def identity(self) -> list[object]:
+        """All that decides what a pass gives, for `digests.digest`."""
+        features = self.anatomy.features
+        code = Path(inspect.getfile(type(self.hf_model))).read_bytes() if self.remote_code else None
+        return [hashes(self.hf_model), code, self.device.type, features and (features.identity or features)]
 
     def __repr__(self) -> str:
         return f"<lesion.Model {self.name}: {self.n_layers} layers × {self.n_heads} heads on {self.device}>"

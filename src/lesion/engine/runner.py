@@ -17,6 +17,7 @@ from lesion.engine.features import Features
 from lesion.engine.interface import Rule, call_flat, flat_attention
 from lesion.engine.kernels import fast_kernels
 from lesion.engine.layout import Block, View
+from lesion.engine.memory import default_budget
 from lesion.engine.model import Model
 from lesion.engine.queries import Query
 from lesion.targets import Kind, Point
@@ -290,7 +291,7 @@ class Runner:
 @contextmanager
 def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
     """Prepare a model for fast passes, and leave it as it was, also after an exception."""
-    runner = Runner(model, memory or _default_memory(model.device))
+    runner = Runner(model, memory or model.budget or default_budget(model.device))
     with ExitStack() as stack:
         # Tensors made in a caller's inference mode could not take part in the gradient screen.
         stack.enter_context(torch.inference_mode(False))
@@ -313,9 +314,3 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
             for kind, module in layer.outputs.items():
                 stack.enter_context(module.register_forward_hook(partial(runner._output, Point(index, kind))))
         yield runner
-
-
-def _default_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 3
-    return 640 * 2**20

@@ -35,7 +35,9 @@ def own_text(runner: Runner, length: int, count: int, seed: int, progress: Progr
                 return kept
 
     examples = [Example(row, (start,)) for row in range(count)]
-    made = generate(runner, examples, INTACT, Decoding(length - 1, temperature=1.0, seed=seed), progress)
+    made = generate(
+        runner, examples, INTACT, Decoding(length - 1, temperature=1.0, seed=seed), progress, text=False
+    )
     sampled = [(start, *tokens) for tokens in made]
     if path is not None:
         with suppress(OSError):  # A cache that cannot be written costs only time.

@@ -10,11 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example, Metric
+from lesion.engine import stages
 from lesion.engine.attention import Attention
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import Replacement, Resample, Zero, value_points
-from lesion.engine.gates import graph_blocks
+from lesion.engine.gates import graph_block
 from lesion.engine.layout import Block
 from lesion.engine.readout import Readout
+from lesion.engine.records import Arrays
 from lesion.engine.replacements import Replacer
 from lesion.engine.runner import Runner, Taps
 from lesion.progress import SILENT, Progress
@@ -42,7 +45,10 @@ def estimate_effects(
     routes = points[0].kind is Kind.ROUTE
     # A route acts through the outputs of its layer's heads.
     sites = [Point(point.layer, Kind.HEADS) if routes else point for point in points]
-    for _, block in graph_blocks(runner, examples, progress, donated):
+    blocks = Blocks(runner, examples, gradients=True, kept=donated)
+
+    def work(indices: list[int]) -> Arrays:
+        block = graph_block(blocks, indices)
         replacer, taps, values = Replacer(runner, block, donated), Taps(), dict[Point, Tensor]()
         for site in sites:
             taps.edits[site].append(partial(_track, values, site))
@@ -70,9 +76,10 @@ def estimate_effects(
                 layers.append(_by_example(block, inside, by_node))
             effects = torch.stack(layers)
             total = total + (effects**2 / (2 * len(directions)) if squared else effects)
-        yield total.cpu().numpy()
-        # Free this block's graph before the next is built.
-        del logits, values, attentions, taps, replacer, directions, direction, slopes, slope, by_node
+        return (total.cpu().numpy(),)
+
+    about = "effects", points, places, keys, replacement, seed
+    return (effects for _, (effects,) in stages.by_block(blocks, about, work, progress))
 
 
 def _track(values: dict[Point, Tensor], point: Point, tensor: Tensor, nodes: Tensor | None) -> Tensor:

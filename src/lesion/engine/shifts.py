@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lesion.data.examples import Example
-from lesion.engine.batching import split_blocks
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import Resample
 from lesion.engine.layout import pack, unshared
 from lesion.engine.readout import Readout
@@ -44,8 +44,9 @@ def outcomes(runner: Runner, examples: Sequence[Example], shift: Shift) -> Float
     found = np.zeros((len(examples), len(OUTCOMES)))
     layers = range(runner.model.n_layers)
     kept = [Point(shift.layer, Kind.RESID_PRE)] * 8 + [Point(layer, Kind.RESID_PRE) for layer in layers]
-    for indices in split_blocks(runner, examples, kept=kept):
-        found[indices] = _block(runner, [examples[i] for i in indices], shift).cpu().numpy()
+    blocks = Blocks(runner, examples, kept=kept)
+    for indices, values in blocks.each(lambda own: (own, _block(runner, blocks.of(own), shift))):
+        found[indices] = values.cpu().numpy()
     return found
 
 

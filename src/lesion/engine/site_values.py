@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lesion.data.examples import Example, Tokens
-from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine.batching import Blocks
 from lesion.engine.layout import pack, unshared
 from lesion.engine.model import Model
 from lesion.engine.runner import Runner, Taps
@@ -105,12 +105,10 @@ def read_sites(
     model, sources = runner.model, [source_of(runner.model, site) for site in sites]
     points = {*(site.point for site in sites), *(source.point for source in sources)}
     examples = [Example(row, window) for row, window in enumerate(windows)]
-    longest = max(examples, key=lambda example: example.length)
-    step = len(split_blocks(runner, [longest] * min(len(examples), 1024), kept=points)[0])
-    starts = range(0, len(examples), step)
-    for start in progress.track(starts, len(starts)):
-        release_memory()
-        block, taps = pack(examples[start : start + step], model.device, unshared), Taps()
+    blocks = Blocks(runner, examples, kept=points, ordered=True)
+
+    def work(indices: list[int]) -> list[Pair]:
+        block, taps = pack(blocks.of(indices), model.device, unshared), Taps()
         seen, later = taps.record(points), block.positions > 0
         runner.watch(block, taps)
         pairs = []
@@ -119,7 +117,9 @@ def read_sites(
             pairs.append((source.inputs(seen[source.point][later]) if site.input else outputs, outputs))
         if not all(values.isfinite().all() for pair in pairs for values in pair):
             raise LesionError("The model's activations are not finite. Use --dtype float32.")
-        yield pairs
+        return pairs
+
+    return blocks.each(work, progress)
 
 
 def read_site(runner: Runner, site: Site, windows: Sequence[Tokens], progress: Progress = SILENT) -> Pair:

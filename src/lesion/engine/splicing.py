@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example, Reading, Tokens
-from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine import stages
+from lesion.engine.batching import Blocks, release_memory
 from lesion.engine.layout import Block, pack, unshared
+from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner, Taps, Trace
 from lesion.progress import SILENT, Progress
 from lesion.targets import Point
@@ -34,20 +36,25 @@ def spliced_losses(
     as it is, and its prediction is not counted.
     """
     examples = [Example(row, window[:-1], reading=Reading("all")) for row, window in enumerate(windows)]
-    found, blocks = np.zeros((2, len(replacements), len(windows))), split_blocks(runner, examples)
-    for indices in progress.track(blocks, len(blocks)):
-        release_memory()
-        block, trace = pack([examples[i] for i in indices], runner.model.device, unshared), Trace()
+    found, blocks = np.zeros((2, len(replacements), len(windows))), Blocks(runner, examples)
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        block, trace = pack(blocks.of(indices), runner.model.device, unshared), Trace()
         reads = block.grid[:, 1:].flatten()
         targets = reads.new_tensor([windows[i][2:] for i in indices]).view(-1, 1)
         intact = runner.forward(block, trace=trace, reads=reads).log_softmax(-1)
-        for place, values in enumerate(replacements):
+        for values in (replacements[step] for step in steps):
             own = values.reshape(len(windows), -1, values.shape[1])[indices, :-1]
             taps = _putting(point, block, reads, torch.from_numpy(own).flatten(0, 1))
             logits = runner.forward(block, taps, trace=trace, start=point, reads=reads, keep=False)
             pieces = zip(*(x.split(_ROWS) for x in (intact, logits, targets)), strict=True)
             scores = torch.cat([_compare(*piece) for piece in pieces], dim=1)
-            found[:, place, indices] = scores.view(2, len(indices), -1).mean(2).cpu().double().numpy()
+            del logits, pieces
+            yield (scores.view(2, len(indices), -1).mean(2).cpu().numpy(),)
+
+    about = "spliced losses", point, windows, replacements
+    for piece in stages.by_step(blocks, about, len(replacements), work, progress):
+        (found[:, piece.step, piece.indices],) = piece.values
     return found[0], found[1]
 
 

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example
-from lesion.engine.batching import split_blocks
+from lesion.engine import stages
+from lesion.engine.batching import Blocks, split_blocks
 from lesion.engine.edits import PerRow, ablate
 from lesion.engine.layout import Block, Tags, pack
+from lesion.engine.records import Arrays
 from lesion.engine.replacements import tags_for
 from lesion.engine.runner import START, Runner, Taps, Trace
 from lesion.progress import SILENT, Progress
@@ -31,16 +33,19 @@ def residuals(
     """[layers, places, examples, width] after each block. A place is one token of the prompt."""
     found = np.zeros((len(layers), len(places), len(examples), runner.model.anatomy.width), np.float32)
 
-    def take(into: Values, indices: list[int], nodes: Tensor, values: Tensor) -> None:
-        into[:, indices] = values[nodes].float().cpu().numpy()
+    blocks, points = Blocks(runner, _prompts(examples)), [Point(layer, Kind.RESID_POST) for layer in layers]
 
-    blocks = split_blocks(runner, _prompts(examples))
-    for indices in progress.track(blocks, len(blocks)):
-        block, nodes = _pack(runner, [examples[i] for i in indices], places, lambda _: ())
-        taps = Taps()
-        for layer, into in zip(layers, found, strict=True):
-            taps.watchers[Point(layer, Kind.RESID_POST)] = partial(take, into, indices, nodes)
-        runner.watch(block, taps)
+    def work(indices: list[int]) -> Arrays:
+        (block, nodes), seen = _pack(runner, blocks.of(indices), places, lambda _: ()), dict[Point, Tensor]()
+
+        def take(point: Point, values: Tensor) -> None:
+            seen[point] = values[nodes].float().cpu()
+
+        runner.watch(block, Taps(watchers={point: partial(take, point) for point in points}))
+        return (torch.stack([seen[point] for point in points]).numpy(),)
+
+    for indices, (values,) in stages.by_block(blocks, ("residuals", layers, places), work, progress):
+        found[:, :, indices] = values
     return found
 
 

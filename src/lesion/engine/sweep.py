@@ -1,26 +1,34 @@
-"""The exact sweep: trials, planned as items that share as much work as they can."""
+"""The exact sweep: trials, in an order that shares as much work as it can."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from lesion.data.examples import Example
-from lesion.engine.batching import release_memory, split_blocks
+from lesion.engine import stages
+from lesion.engine.batching import Blocks
 from lesion.engine.edits import Edits
 from lesion.engine.passes import Needs, Passes, anchor
+from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner
-from lesion.engine.work import Item, Measurements, Trial, merge
+from lesion.engine.work import Measurements, Trial
 from lesion.progress import SILENT, Progress
+
+_Run = Callable[[list[int], list[Trial]], Iterator[Arrays]]
 
 
 def measure(
     runner: Runner, examples: Sequence[Example], trials: Sequence[Trial], progress: Progress = SILENT
 ) -> Measurements:
     """Run every trial on every example."""
-    items = plan(runner, examples, trials)
-    outcomes = progress.track(execute(runner, examples, trials, items), len(items))
-    return merge(outcomes, len(trials), len(examples))
+    needs = Needs(edits for trial in trials for edits in (trial.base, trial.all_edits))
+    blocks = Blocks(runner, examples, kept=needs.points(runner.model.n_layers))
+
+    def run(indices: list[int], some: list[Trial]) -> Iterator[Arrays]:
+        return _run(Passes(runner, blocks.of(indices), needs), trials, some)
+
+    return _measure(blocks, trials, run, progress)
 
 
 class Rounds:
@@ -28,34 +36,37 @@ class Rounds:
 
     def __init__(self, runner: Runner, examples: Sequence[Example], edit_sets: Iterable[Edits]) -> None:
         """Every trial must be made of these edits."""
-        self._runner, self._examples, needs = runner, examples, Needs(edit_sets)
-        blocks = split_blocks(runner, examples, kept=needs.points(runner.model.n_layers))
-        self._passes = Passes(runner, examples, needs) if len(blocks) == 1 else None
+        self._needs = Needs(edit_sets)
+        self._blocks = Blocks(runner, examples, kept=self._needs.points(runner.model.n_layers))
+        self._passes: Passes | None = None
 
     def measure(self, trials: Sequence[Trial], progress: Progress = SILENT) -> Measurements:
-        if self._passes is None:
-            return measure(self._runner, self._examples, trials, progress)
-        self._passes.rewind()
-        items = [Item(trial, tuple(range(len(self._examples)))) for trial in sharing_order(trials)]
-        outcomes = progress.track(_run(self._passes, trials, items), len(items))
-        return merge(outcomes, len(trials), len(self._examples))
+        blocks = self._blocks
+        if len(blocks.cut()) != 1:
+            self._passes = None
+            return measure(blocks.runner, blocks.examples, trials, progress)
+
+        def run(indices: list[int], some: list[Trial]) -> Iterator[Arrays]:
+            # They are put back only after a success, so that running out of memory frees them.
+            whole, passes, self._passes = len(indices) == len(blocks.examples), self._passes, None
+            if passes is None or not whole:
+                passes = Passes(blocks.runner, blocks.of(indices), self._needs)
+            passes.rewind()
+            yield from _run(passes, trials, some)
+            self._passes = passes if whole else None
+
+        return _measure(blocks, trials, run, progress)
 
 
-def plan(runner: Runner, examples: Sequence[Example], trials: Sequence[Trial]) -> list[Item]:
-    """The sweep's items, in the order that shares most work."""
-    order, kept = sharing_order(trials), _needs(trials).points(runner.model.n_layers)
-    blocks = map(tuple, split_blocks(runner, examples, kept=kept))
-    return [Item(trial, block) for block in blocks for trial in order]
+def _measure(blocks: Blocks, trials: Sequence[Trial], run: _Run, progress: Progress) -> Measurements:
+    order, found = sharing_order(trials), np.zeros((3, len(trials), len(blocks.examples)))
 
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        return run(indices, [trials[order[step]] for step in steps])
 
-def execute(
-    runner: Runner, examples: Sequence[Example], trials: Sequence[Trial], items: Iterable[Item]
-) -> Iterator[tuple[Item, Measurements]]:
-    """Run any of a plan's items. Their order changes the time taken and nothing else."""
-    needs = _needs(trials)
-    for indices, group in groupby(items, key=lambda item: item.examples):
-        release_memory()
-        yield from _run(Passes(runner, [examples[i] for i in indices], needs), trials, group)
+    for piece in stages.by_step(blocks, ("sweep", trials), len(trials), work, progress):
+        (found[:, order[piece.step], piece.indices],) = piece.values
+    return Measurements(*found)
 
 
 def sharing_order(trials: Sequence[Trial]) -> list[int]:
@@ -72,17 +83,11 @@ def sharing_order(trials: Sequence[Trial]) -> list[int]:
     return sorted(range(len(trials)), key=by_layer)
 
 
-def _run(
-    passes: Passes, trials: Sequence[Trial], items: Iterable[Item]
-) -> Iterator[tuple[Item, Measurements]]:
+def _run(passes: Passes, trials: Sequence[Trial], some: list[Trial]) -> Iterator[Arrays]:
+    """[3, examples] for `some` of the trials."""
     bases = {base: passes.baseline(base) for base in dict.fromkeys(trial.base for trial in trials)}
-    for item in items:
-        trial = trials[item.trial]
+    for trial in some:
         logits = bases[trial.all_edits] if trial.all_edits in bases else passes.logits(trial.all_edits)
         energy = passes.readout.fisher.energy(logits, bases[trial.base])
         metric, correct = passes.readout.metric(logits)
-        yield item, Measurements(*torch.stack([energy, metric, correct.float()]).cpu().double().numpy())
-
-
-def _needs(trials: Sequence[Trial]) -> Needs:
-    return Needs(edits for trial in trials for edits in (trial.base, trial.all_edits))
+        yield (torch.stack([energy, metric, correct.float()]).cpu().numpy(),)

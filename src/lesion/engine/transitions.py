@@ -4,17 +4,20 @@ Each window's first token is left out, since its values are outliers.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from lesion.data.examples import Tokens
-from lesion.engine.activity import later_values
+from lesion.engine import stages
+from lesion.engine.activity import later_values, window_blocks
 from lesion.engine.kernels import linear
 from lesion.engine.model import Model
 from lesion.engine.observables import Array, Observables, on_device
+from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner
 from lesion.errors import LesionError, quote
 from lesion.progress import SILENT, Progress
@@ -61,7 +64,8 @@ def read(
     runner: Runner, windows: Sequence[Tokens], points: Sequence[Point], progress: Progress = SILENT
 ) -> dict[Point, NDArray[np.float32]]:
     """[tokens, width] at each point, for a few windows."""
-    passes = list(later_values(runner, windows, points, progress))
+    blocks = window_blocks(runner, windows, points)
+    passes = list(blocks.each(partial(later_values, blocks), progress))
     found = {
         p: torch.cat([seen.pop(p) for seen in passes]).float().cpu().numpy() for p in dict.fromkeys(points)
     }
@@ -89,22 +93,40 @@ def sum_moments(
         Sums(np.zeros((len(blocks), f.n_columns, f.n_columns)), np.zeros((width, 1 + f.observables.size)))
         for f in frames
     ]
-    for number, windows in progress.track(enumerate(blocks), len(blocks)):
-        for seen in later_values(runner, windows, points):
-            for frame, (lift, mean, whitening, centre), total in zip(frames, maps, totals, strict=True):
-                x, u, after = (seen[Point(frame.layer, kind)] for kind in KINDS)
-                # A token is a column, which is the layout that the products below are fast in.
-                lifted, writes = lift(x).T, linear(whitening, u.float() - mean)
-                ones = torch.ones_like(lifted[:1])
-                z = torch.cat([ones, writes, lifted, lift(after).T])
-                for start in range(0, len(z), step := -(-len(z) // _PANELS)):
-                    rows, columns = slice(start, start + step), slice(start + step)
-                    total.blocks[number, rows, columns] += linear(z[rows], z[columns]).cpu().numpy()
-                total.states[:] += linear(torch.cat([ones, lifted]), (x.float() - centre).T).cpu().numpy().T
+    windows = window_blocks(runner, [window for own in blocks for window in own], points)
+    windows = replace(windows, groups=[number for number, own in enumerate(blocks) for _ in own])
+
+    def work(indices: list[int]) -> Arrays:
+        seen, products = later_values(windows, indices), []
+        for frame, (lift, mean, whitening, centre) in zip(frames, maps, strict=True):
+            x, u, after = (seen[Point(frame.layer, kind)] for kind in KINDS)
+            # A token is a column, which is the layout that the products below are fast in.
+            lifted, writes = lift(x).T, linear(whitening, u.float() - mean)
+            ones = torch.ones_like(lifted[:1])
+            z = torch.cat([ones, writes, lifted, lift(after).T])
+            products += [linear(z[rows], z[: rows.stop]) for rows in _panels(frame)]
+            products.append(linear(torch.cat([ones, lifted]), (x.float() - centre).T))
+        return tuple(own.cpu().numpy() for own in products)
+
+    states: dict[int, list[Array]] = {}
+    for number, sums in stages.totals(windows, ("moments", frames), work, progress):
+        parts, states[number] = iter(sums), []
         for frame, total in zip(frames, totals, strict=True):
-            total.blocks[number] = np.tril(total.blocks[number]) + np.tril(total.blocks[number], -1).T
-            _check_finite(runner, frame.layer, total.blocks[number].diagonal())
+            square = total.blocks[number]
+            for rows in _panels(frame):
+                square[rows, : rows.stop] = next(parts)
+            square[:] = np.tril(square) + np.tril(square, -1).T
+            _check_finite(runner, frame.layer, square.diagonal())
+            states[number].append(next(parts))
+    for number in sorted(states):
+        for total, own in zip(totals, states[number], strict=True):
+            total.states[:] += own.T
     return totals
+
+
+def _panels(frame: Frame) -> list[slice]:
+    step = -(-frame.n_columns // _PANELS)
+    return [slice(start, start + step) for start in range(0, frame.n_columns, step)]
 
 
 def _check_finite(runner: Runner, layer: int, values: Array) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from lesion.data.examples import Example
+from lesion.engine import stages
+from lesion.engine.records import Arrays
 from lesion.engine.stream import Values
 from lesion.methods.probes.places import Position
 from lesion.methods.probes.split import Side
@@ -96,19 +98,25 @@ def decode(
     orders = [side.shuffle(target.levels, draw) for draw in range(SHUFFLES)]
     tokens = [Probe(_tokens(examples, own), target, side, standardise=False).losses for own in positions]
     cells = list(product(range(len(layers)), range(len(positions))))
-    rows, losses, shuffled = [], [], []
-    for i, j in progress.track(cells, len(cells)):
-        probe = Probe(values[i, j], target, side)
+
+    def fit(cell: int) -> Arrays:
+        i, j = cells[cell]
+        probe, score = Probe(values[i, j], target, side), np.nan
         untrained = np.nan * probe.losses if blank is None else Probe(blank[i, j], target, side).losses
-        losses.append([probe.losses, untrained, tokens[j]])
-        shuffled.append(probe.shuffled(orders))
-        row = {"site": site_name(layers[i], positions[j]), "layer": layers[i], "position": positions[j].name}
-        row |= {"accuracy": probe.accuracy, "held_out_score": np.nan}
         if held:
             codes = target.codes[held.rows]
             errors = codes - probe.predict(values[i, j, held.rows])
-            row["held_out_score"] = 1 - (errors**2).sum(1).mean() / _variance(codes)
-        rows.append(row)
+            score = 1 - (errors**2).sum(1).mean() / _variance(codes)
+        return probe.losses, untrained, probe.shuffled(orders), np.array([probe.accuracy, score])
+
+    fits = dict(stages.each(None, ("probes", values, blank, target, sides), len(cells), fit, progress))
+    rows, losses, shuffled = [], [], []
+    for cell, (i, j) in enumerate(cells):
+        trained, untrained, by_shuffle, (accuracy, score) = fits[cell]
+        losses.append([trained, untrained, tokens[j]])
+        shuffled.append(by_shuffle)
+        row = {"site": site_name(layers[i], positions[j]), "layer": layers[i], "position": positions[j].name}
+        rows.append(row | {"accuracy": accuracy, "held_out_score": score})
 
     bootstrap, best = Grouped(side.groups, side.seed), np.max(shuffled, axis=0)
     scores, draws = 1 - np.mean(losses, axis=-1), 1 - bootstrap.means(np.array(losses))

@@ -7,7 +7,7 @@ import numpy as np
 
 from lesion.data.examples import Example
 from lesion.data.needles.trials import NEEDLE
-from lesion.engine.contributions import Contributions, Steps, contributions
+from lesion.engine.contributions import Contributions, Steps, summarise
 from lesion.engine.runner import Runner
 from lesion.methods.retrieval.quiz import Marks, Quiz
 from lesion.methods.study import check_finite
@@ -55,10 +55,10 @@ def _score(
     bare: bool,
     progress: Progress,
 ) -> Scores:
-    values, first = np.zeros((3, len(runner.model.heads), len(examples))), None
-    for index, found in contributions(runner, examples, steps, bare=bare, progress=progress):
-        values[..., index] = of_trial(examples[index], steps[index], found)
-        first = found if index == 0 else first
+    summaries, first = summarise(runner, examples, steps, of_trial, bare, progress)
+    values = np.zeros((3, len(runner.model.heads), len(examples)))
+    for index, own in enumerate(summaries):
+        values[..., index] = own
     check_finite(values)
     return Scores(trials, values[0], values[1], values[2], first)
 
