@@ -35,7 +35,10 @@ class _State(IntEnum):
 class Team:
     """A thread does the talking, so no process waits for another's item, and slow is not taken for dead."""
 
-    def __init__(self, rank: int, size: int, gather: Gather) -> None:
+    def __init__(
+        self, rank: int, size: int, gather: Gather, close: Callable[[], None] = lambda: None
+    ) -> None:
+        self._close = close
         self.rank, self.size, self._gather, self._state = rank, size, gather, _State.WORKING
         self._outbox = queue.SimpleQueue[bytes]()
         self._inbox = queue.SimpleQueue[tuple[int, bytes] | CutShortError]()
@@ -62,8 +65,8 @@ class Team:
         self._state = _State.FAILED if failed else _State.FINISHED
         self._posted.set()
         self._thread.join(5 if failed else None)
-        if distributed.is_initialized() and not self._thread.is_alive():
-            distributed.destroy_process_group()
+        if not self._thread.is_alive():
+            self._close()
 
     def _talk(self) -> None:
         try:
@@ -77,9 +80,8 @@ class Team:
                     told = True
                     self._inbox.put(out_of_step(states.index(_State.FINISHED)))
         except Exception as error:  # Whatever it is, the main thread must not wait for ever.
-            lost = CutShortError(f"Process {self.rank} lost another process, which died or fell silent.")
-            lost.__cause__ = error
-            self._inbox.put(lost)
+            cause = first_line(error).split("] ", 1)[-1].partition(". ")[0].rstrip(".")
+            self._inbox.put(CutShortError(f"Another process has died or fallen silent ({cause})."))
 
     def _round(self) -> list[int]:
         if self._outbox.empty():
@@ -117,14 +119,20 @@ def join() -> Team:
 
     try:
         state = PartialState(cpu=True, backend="gloo", timeout=_SILENCE)
-        size = distributed.get_world_size()
+        # Libraries hold on to the default group, so its threads could outlive Python and abort the process.
+        size, groups = distributed.get_world_size(), [distributed.new_group(timeout=_SILENCE)]
     except (RuntimeError, ValueError, OSError) as error:
         address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         raise LesionError(f"The processes could not meet at {address}: {first_line(error)}") from error
 
     def gather(own: Tensor) -> list[Tensor]:
         everyone = [torch.empty_like(own) for _ in range(size)]
-        distributed.all_gather(everyone, own)
+        distributed.all_gather(everyone, own, groups[0])
         return everyone
 
-    return Team(state.process_index, size, gather)
+    def close() -> None:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+        groups.clear()
+
+    return Team(state.process_index, size, gather, close)

@@ -1,0 +1,232 @@
+"""Work that is shared, resumed or cut smaller gives what one uninterrupted process gives."""
+
+import copy
+from collections import Counter
+from dataclasses import astuple, replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import lesion
+from lesion.engine import activity, gradients, stages, sweep, team
+from lesion.engine.edits import INTACT, Affine, Function, Zero, ablate
+from lesion.engine.gates import every
+from lesion.engine.generation import Decoding, generate
+from lesion.engine.journal import CutShortError
+from lesion.engine.runner import running
+from lesion.engine.work import Trial
+from lesion.papers.planted import key_prompts, word_tokenizer
+from lesion.targets import Kind
+from lesion.units import Head
+from tests import needles, probes, released, tiny
+from tests.dictionaries import samples
+from tests.jobs import assert_same_result, journalled, passes, stop_at, together
+
+EXAMPLES = tiny.examples(8)
+TRIALS = [Trial(INTACT), *(Trial(ablate([Head(n % 4, n // 4)], Zero())) for n in range(7))]
+SMALL = 150_000
+
+
+def fresh(model=None, budget=SMALL):
+    """A model is for one thread."""
+    model = model or tiny.model("llama")
+    return replace(lesion.wrap(copy.deepcopy(model.hf_model), word_tokenizer()), budget=budget)
+
+
+def swept(model, examples=EXAMPLES, trials=TRIALS):
+    with running(model) as runner:
+        return np.array(astuple(sweep.measure(runner, examples, trials)))
+
+
+METHODS = {
+    "backups": (
+        released.small,
+        partial(
+            lesion.find_backups, prompts=key_prompts(12), primary="L0H0", compare=True, synergy="L0H0,L1H1"
+        ),
+    ),
+    "neurons": (
+        released.small,
+        partial(lesion.sweep, prompts=key_prompts(8), units="neurons", at="0,1,2,-2,-1"),
+    ),
+    "prune": (
+        released.small,
+        partial(lesion.prune, text=released.TEXT, length=16, windows=8, eval_windows=2),
+    ),
+    "retrieval": (
+        lambda: lesion.wrap(needles.network(), word_tokenizer()),
+        partial(lesion.find_retrieval_heads, needles=needles.NEEDLES, **needles.OPTIONS | {"trials": 16}),
+    ),
+    "probe": (
+        probes.network,
+        partial(lesion.probe, prompts=probes.prompts(40), target="key", layers="2-3", at=-1, untrained=False),
+    ),
+    "spectrum": (
+        released.small,
+        partial(lesion.fit_spectrum, text=samples.HOME, layers=1, size=4, length=16, windows=48),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_team_that_takes_over_an_interrupted_method_gives_its_result(name, tmp_path):
+    make, method = METHODS[name]
+    model = make()
+    budget = 30_000 if model.n_layers == 2 else 2**20
+    first, second = (partial(method, fresh(model, budget), progress=False) for _ in range(2))
+    with passes() as whole:
+        expected = first()
+    with passes(stop_at(len(whole) // 2)), pytest.raises(KeyboardInterrupt):
+        journalled(tmp_path, first)
+    with passes() as rest:
+        shared = [future.result() for future in together([first, second], tmp_path)]
+    with passes() as replay:
+        again = journalled(tmp_path, first)
+    for found in (*shared, again):
+        # Only the order of float64 sums can differ.
+        assert_same_result(found, expected, tolerance=1e-9)
+    assert len(set(rest)) == 2
+    assert len(replay) < 0.4 * len(whole)
+
+
+def test_a_resumed_sweep_repeats_only_its_blocks_intact_pass(tmp_path):
+    work = partial(swept, fresh())
+    with passes() as whole:
+        expected = work()
+    with passes(stop_at(13)), pytest.raises(KeyboardInterrupt):
+        journalled(tmp_path, work)
+    with passes() as rest:
+        np.testing.assert_array_equal(journalled(tmp_path, work), expected)
+    assert len(whole) > 20
+    assert len(rest) == len(whole) - 13 + 1
+
+
+def test_work_is_kept_when_the_next_run_has_less_memory(tmp_path):
+    roomy, model = fresh(budget=2**30), fresh(budget=1)
+    with passes(stop_at(6)), pytest.raises(KeyboardInterrupt):
+        journalled(tmp_path, partial(swept, roomy))
+    with passes() as rest:
+        found = journalled(tmp_path, partial(swept, model))
+    assert len(rest) == len(EXAMPLES) * 3
+    np.testing.assert_allclose(found, swept(fresh()), atol=2e-5)
+
+
+@pytest.mark.parametrize("change", ["weights", "config", "dtype", "examples", "edit", "offset", "function"])
+def test_no_change_meets_stale_work(change, tmp_path):
+    def work(changed):
+        network = tiny.network("llama", rms_norm_eps=0.5 if changed == "config" else 1e-6)
+        if changed == "weights":
+            network.model.layers[3].mlp.up_proj.weight.data[0, 0] += 1
+        model = lesion.wrap(network.double() if changed == "dtype" else network, word_tokenizer())
+        examples = [replace(e, answers=((7,),)) if changed == "examples" else e for e in EXAMPLES[:2]]
+        replacement = Affine(1.0, torch.full((16,), 1.0 + (changed == "offset")))
+        if change == "function":
+            replacement = Function(lambda values: values * (2 + bool(changed)))
+        return partial(
+            swept, model, examples, [Trial(ablate([Head(1, int(changed == "edit"))], replacement))]
+        )
+
+    old, new = journalled(tmp_path, work(None)), work(change)
+    np.testing.assert_array_equal(journalled(tmp_path, new), new())
+    assert (new() != old).any()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[:-7], lambda x: x[:-20] + b"x" + x[-19:], lambda x: x + b"\0"]
+)
+def test_a_torn_or_damaged_journal_is_mended(damage, tmp_path):
+    work = partial(swept, fresh())
+    expected = journalled(tmp_path, work)
+    (path,) = tmp_path.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    with passes() as rest:
+        np.testing.assert_array_equal(journalled(tmp_path, work), expected)
+    assert len(rest) <= 2
+    assert path.read_bytes() == whole
+
+
+def test_a_sum_keeps_one_running_total_and_resumes_from_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(stages._Timer, "due", True)
+    model = fresh(budget=1)
+
+    def work():
+        with running(model) as runner:
+            return activity.head_spreads(runner, EXAMPLES)[1].covariance
+
+    with passes(stop_at(5)), pytest.raises(KeyboardInterrupt):
+        journalled(tmp_path, work)
+    (path,) = tmp_path.iterdir()
+    assert path.stat().st_size < 1.1 * 4 * 64 * 64 * 8
+    with passes() as rest:
+        found = journalled(tmp_path, work)
+    assert len(rest) == len(EXAMPLES) - 5
+    np.testing.assert_array_equal(found, work())
+
+
+def test_without_text_no_generated_token_is_written(tmp_path):
+    with running(fresh()) as runner:
+        work = partial(generate, runner, EXAMPLES, INTACT, Decoding(3))
+        assert journalled(tmp_path / "none", work, keep_text=False) == journalled(tmp_path / "kept", work)
+    assert [path.name for path in tmp_path.iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize("budget", [2**30, 1])
+def test_three_processes_take_like_shares_of_one_block_or_many(budget, monkeypatch):
+    monkeypatch.setattr(team, "_ROUND_BYTES", 100)  # Messages then go in slices.
+    trials = [Trial(ablate([head], Zero())) for head in tiny.model("llama").heads[: 12 if budget > 1 else 3]]
+    works = [partial(swept, fresh(budget=budget), trials=trials) for _ in range(3)]
+    with passes() as made:
+        futures = together(works)
+    for future in futures:
+        np.testing.assert_array_equal(future.result(), works[0]())
+    shares = Counter(made).values()
+    assert len(shares) == 3
+    assert max(shares) <= 1.2 * min(shares)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: partial(swept, fresh(), EXAMPLES[1:]), "not doing the same work"),
+        (lambda: partial(swept, fresh(tiny.model("mistral"))), "not doing the same work"),
+        (lambda: int, "not doing the same work"),
+        (lambda: partial(int, "x"), "Process 1 has stopped"),
+    ],
+)
+def test_a_process_that_strays_or_fails_ends_the_run(other, message):
+    futures = together([partial(swept, fresh()), other()])
+    assert isinstance(futures[0].exception(), CutShortError)
+    assert any(message in str(future.exception()) for future in futures)
+
+
+def short_of_memory(most, after=0):
+    """The CPU allocator's own error, on any block of more tokens."""
+
+    def before(count, block):
+        if count >= after and len(block.tokens) > most:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    return before
+
+
+def test_blocks_shrink_when_memory_runs_out():
+    def work(after):
+        edits = [trial.edits for trial in TRIALS]
+        for measure in (
+            lambda runner: astuple(sweep.measure(runner, EXAMPLES, TRIALS)),
+            lambda runner: astuple(sweep.Rounds(runner, EXAMPLES, edits).measure(TRIALS)),
+            lambda runner: gradients.attribution_scores(runner, EXAMPLES, INTACT, ablations),
+        ):
+            with running(model) as runner, passes(short_of_memory(20, after)):
+                yield measure(runner), runner.memory
+
+    model = fresh(budget=2**30)
+    ablations = every(model, Kind.HEADS, Zero())
+    for (found, less), (expected, all_of_it) in zip(list(work(3)), list(work(np.inf)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=5e-5)
+        assert less < all_of_it
+    with passes(short_of_memory(1)), pytest.raises(lesion.LesionError, match=r"single input of .* bfloat16"):
+        swept(model)

@@ -1,0 +1,73 @@
+"""Ways to run one piece of work: by a team, or cut short."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+
+from lesion.engine import job
+from lesion.engine.journal import Journal
+from lesion.engine.runner import Runner
+from lesion.engine.team import Team
+
+
+def journalled(folder, work, **options):
+    with job.doing(job.Job(Journal(folder), **options)):
+        return work()
+
+
+def together(works, folder=None):
+    """Each work in a thread, which stands for a process. Gives their futures."""
+    barrier, slots = threading.Barrier(len(works), timeout=60), [None] * len(works)
+
+    def member(rank):
+        def gather(own):
+            slots[rank] = own
+            barrier.wait()
+            everyone = list(slots)
+            barrier.wait()
+            return everyone
+
+        journal = Journal(folder) if folder and not rank else None
+        with job.doing(job.Job(journal, Team(rank, len(works), gather))):
+            found = works[rank]()
+        return found
+
+    with ThreadPoolExecutor(len(works)) as pool:
+        return [pool.submit(member, rank) for rank in range(len(works))]
+
+
+@contextmanager
+def passes(before=lambda count, block: None):
+    """Gives a list that gets each pass's thread. `before` may raise."""
+    made, forward = [], Runner.forward
+
+    def counted(runner, block, *args, **kwargs):
+        before(len(made), block)
+        made.append(threading.get_ident())
+        return forward(runner, block, *args, **kwargs)
+
+    with mock.patch.object(Runner, "forward", counted):
+        yield made
+
+
+def stop_at(number):
+    def before(count, _):
+        if count == number:
+            raise KeyboardInterrupt
+
+    return before
+
+
+def assert_same_result(found, expected, tolerance=0):
+    """Tables hold the intervals."""
+    assert found.summary["finding"] == expected.summary["finding"]
+    assert (found.warnings, found.provenance) == (expected.warnings, expected.provenance)
+    assert (list(found.tables), set(found.arrays)) == (list(expected.tables), set(expected.arrays))
+    for name, table in expected.tables.items():
+        pd.testing.assert_frame_equal(found.tables[name], table, rtol=tolerance, atol=tolerance)
+    for name, values in expected.arrays.items():
+        np.testing.assert_allclose(found.arrays[name], values, rtol=tolerance, atol=tolerance)
