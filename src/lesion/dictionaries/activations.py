@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lesion.data.examples import Tokens
+from lesion.data.examples import Example, Tokens
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.workspace import Workspace
+from lesion.engine.batching import split_blocks
 from lesion.engine.runner import Runner
 from lesion.engine.site_values import Pair, read_sites, width_of
 from lesion.engine.transitions import KINDS
@@ -58,7 +59,9 @@ def collect(
 ) -> tuple[Values, Values, Values]:
     """[tokens, width] inputs and targets, on disk. With `lesson.through`, also [tokens, 2 × width] steps."""
     width, each = width_of(runner.model, lesson.site), len(windows[0]) - 1
-    step, own = max(1, _PIECE // each), 1 if lesson.copies else 2
+    # A piece is what a kill can lose, so it is at most one pass of the model.
+    piece = [Example(row, window) for row, window in enumerate(windows[: max(1, _PIECE // each)])]
+    step, own = len(split_blocks(runner, piece)[0]), 1 if lesson.copies else 2
     further = [] if lesson.through is None else [Site(Point(lesson.through, kind)) for kind in KINDS[1:]]
 
     def make(number: int) -> Values:

@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 
 from lesion.data.examples import Example
+from lesion.engine.anatomy import Anatomy
 from lesion.engine.journal import CutShortError
 from lesion.engine.memory import REMEDIES, is_exhausted
 from lesion.engine.runner import Runner
@@ -21,6 +22,9 @@ from lesion.targets import Point
 
 # On a CPU, products are no faster past this size, and temporaries fall out of the cache.
 _CPU_TOKENS = 2048
+# A pass is the least that can be saved, so a large model gets fewer: this many multiply-adds, a few seconds'
+# worth. Under the floor, reading the weights would take longer than using them.
+_CPU_WORK, _FEWEST_TOKENS = 4e11, 256
 
 T = TypeVar("T")
 Task = tuple[list[int], list[int]]
@@ -122,9 +126,9 @@ def split_blocks(
     An example that exceeds the budget by itself gets a block of its own.
     """
     model, costs = runner.model, _costs(runner, gradients, kept)
-    most_tokens = _CPU_TOKENS if model.device.type == "cpu" else math.inf
+    most_tokens, most_at_once = _cpu_limits(model.anatomy) if model.device.type == "cpu" else [math.inf] * 2
     blocks: list[list[int]] = []
-    tokens = sequences = reads = longest = 0
+    tokens = sequences = reads = longest = later = 0
     order = range(len(examples))
     for index in order if ordered else sorted(order, key=lambda i: (examples[i].length, examples[i].context)):
         example = examples[index]
@@ -133,11 +137,13 @@ def split_blocks(
         read = len(example.energy_positions) + answered
         own = len(example.context) + len(example.after) + longer + answered, len(stems), read
         tokens, sequences, reads = tokens + own[0], sequences + own[1], reads + own[2]
-        longest = max(longest, example.length)
+        longest, later = max(longest, example.length), later + len(example.after)
         sizes = tokens, sequences * (longest + longer), reads
-        if not blocks or tokens > most_tokens or sum(map(operator.mul, sizes, costs)) > runner.memory:
+        # Tokens that follow a prompt are generated one by one, which is fast only for many prompts at once.
+        too_many = tokens > most_tokens or tokens - later > most_at_once
+        if not blocks or too_many or sum(map(operator.mul, sizes, costs)) > runner.memory:
             blocks.append([])
-            tokens, sequences, reads, longest = *own, example.length
+            tokens, sequences, reads, longest, later = *own, example.length, len(example.after)
         blocks[-1].append(index)
     return blocks
 
@@ -146,6 +152,11 @@ def release_memory() -> None:
     """Call between blocks. Their sizes differ, so glibc's heap fills with holes that it would keep."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def _cpu_limits(anatomy: Anatomy) -> tuple[float, float]:
+    weights = len(anatomy.layers) * anatomy.width * (4 * anatomy.width + 3 * anatomy.inner_width)
+    return _CPU_TOKENS, max(_CPU_WORK / weights, _FEWEST_TOKENS)
 
 
 def _costs(runner: Runner, gradients: bool, kept: Iterable[Point]) -> tuple[int, int, int]:

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lesion.engine.edits import Linear
 from lesion.engine.model import Model
+from lesion.engine.weights import fetch
 from lesion.errors import LesionError, first_line
 
 Floats = NDArray[np.float64]
@@ -23,8 +24,8 @@ def obstacle(model: Model) -> str | None:
     hf_model = model.hf_model
     if not isinstance(hf_model, PreTrainedModel) or getattr(hf_model, "peft_config", None):
         return "it has an adapter. Merge that into the weights first"
-    if any(parameter.is_meta for parameter in hf_model.parameters()):
-        return "some of its weights are offloaded. Load it whole"
+    if any(own.is_meta for own in hf_model.parameters()) and not getattr(hf_model, "hf_device_map", None):
+        return "its weights were offloaded by hand. Load it whole, or with a device map"
     if any(type(layer.projection) not in (nn.Linear, Conv1D) for layer in model.anatomy.layers):
         return "its output projections are not plain linear layers. Load it without quantisation"
     return None
@@ -53,7 +54,7 @@ def save_folded(model: Model, maps: Mapping[int, Linear], folder: Path) -> None:
         matrix, offset = (x.to(old.device) @ old.float() for x in (own.matrix, own.offset))
         state[f"{name}.weight"] = (matrix if isinstance(module, Conv1D) else matrix.T).to(old).contiguous()
         if f"{name}.bias" in state:
-            state[f"{name}.bias"] = (state[f"{name}.bias"] + offset).to(old)
+            state[f"{name}.bias"] = (fetch(module, "bias").to(old.device) + offset).to(old)
     try:
         model.hf_model.save_pretrained(folder, state_dict=state)
         model.tokenizer.save_pretrained(folder)
@@ -62,5 +63,5 @@ def save_folded(model: Model, maps: Mapping[int, Linear], folder: Path) -> None:
 
 
 def _weight(module: nn.Module) -> Tensor:
-    matrix = module.get_parameter("weight").detach()
+    matrix = fetch(module, "weight")
     return matrix if isinstance(module, Conv1D) else matrix.T

@@ -19,6 +19,7 @@ from lesion.engine.kernels import fast_kernels
 from lesion.engine.layout import Block, View
 from lesion.engine.memory import default_budget
 from lesion.engine.model import Model
+from lesion.engine.offloading import refetching
 from lesion.engine.queries import Query
 from lesion.targets import Kind, Point
 
@@ -297,6 +298,7 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(temporary.frozen(model.hf_model))
+        stack.enter_context(refetching(model.hf_model))
         stack.enter_context(flat_attention(model.hf_model))
         stack.enter_context(fast_kernels(model.hf_model))
         for index, layer in enumerate(model.anatomy.layers):

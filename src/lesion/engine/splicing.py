@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lesion.data.examples import Example, Reading, Tokens
 from lesion.engine import stages
-from lesion.engine.batching import Blocks, release_memory
+from lesion.engine.batching import Blocks
 from lesion.engine.layout import Block, pack, unshared
 from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner, Taps, Trace
@@ -82,17 +82,25 @@ Scores = Callable[[Values], Floats]
 
 
 def last_token_scores(
-    runner: Runner, point: Point, prompts: Sequence[Tokens], most: int, progress: Progress = SILENT
-) -> Iterator[tuple[slice, Floats, Scores]]:
-    """For each block: its prompts, their intact scores, and a way to score up to `most` variants of each.
+    runner: Runner,
+    point: Point,
+    prompts: Sequence[Tokens],
+    most: int,
+    about: object,
+    use: Callable[[list[int], Scores], Floats],
+    progress: Progress = SILENT,
+) -> Iterator[tuple[list[int], Floats, Floats]]:
+    """For each block: its indices, its intact scores, and what `use` makes of a way to score variants.
 
-    The score is the logit of the intact model's choice, less the mean logit. The prompts are equally long.
+    A call takes up to `most` variants of each prompt. `about` is all that `use` depends on. The score is the
+    logit of the intact model's choice, less the mean logit. The prompts are equally long.
     """
-    step = max(1, runner.memory // (most * 4 * 6 * runner.model.anatomy.vocabulary))
-    starts = range(0, len(prompts), step)
-    for start in progress.track(starts, len(starts)):
-        release_memory()
-        own = prompts[start : start + step]
+    # For the size of a block, a variant costs what an answer of two tokens does.
+    answers = tuple((variant, 0) for variant in range(most))
+    blocks = Blocks(runner, [Example(row, own, answers) for row, own in enumerate(prompts)], ordered=True)
+
+    def work(indices: list[int]) -> Arrays:
+        own = [prompts[index] for index in indices]
         # Each variant has a last token of its own, on a prefix that all share.
         examples = [Example(row, own[row // most]) for row in range(len(own) * most)]
         block = pack(
@@ -102,7 +110,10 @@ def last_token_scores(
         logits = runner.forward(block, trace=trace, reads=lasts[:, 0])
         choice = logits.argmax(-1)
         scores = partial(_score_variants, runner, point, block, trace, lasts, choice)
-        yield slice(start, start + step), _centred(logits, choice), scores
+        return _centred(logits, choice), use(indices, scores)
+
+    for indices, (intact, made) in stages.by_block(blocks, ("last tokens", point, about), work, progress):
+        yield indices, intact, made
 
 
 def _score_variants(

@@ -36,8 +36,13 @@ def frozen(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(attribute(module, "training", False))
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                stack.callback(parameter.requires_grad_, True)
-                parameter.requires_grad_(False)
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.requires_grad:
+                    stack.callback(_thaw, module, name)
+        model.requires_grad_(False)  # Only now, since modules can share a parameter.
         yield
+
+
+def _thaw(module: nn.Module, name: str) -> None:
+    """By name, since offloading puts a new object there on each call."""
+    module.get_parameter(name).requires_grad_(True)

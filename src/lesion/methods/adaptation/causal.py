@@ -54,9 +54,13 @@ def causal_metrics(
     prompts = [window[:PROMPT_LENGTH] for window in held_out.windows]
     most = max(2 + min(_RERANKED, max(own.parts.shape[1] for own in explanations)), 2 * len(BUDGETS))
     intact, scores = np.zeros(len(prompts)), np.zeros((len(explanations), len(prompts), 2 + 2 * len(BUDGETS)))
-    for rows, own, score in last_token_scores(held_out.runner, held_out.site.point, prompts, most, progress):
-        intact[rows] = own
-        scores[:, rows] = [_scores(score, e.whole[rows], e.bare[rows], e.parts[rows]) for e in explanations]
+
+    def use(rows: list[int], score: Scores) -> Floats:
+        return np.array([_scores(score, e.whole[rows], e.bare[rows], e.parts[rows]) for e in explanations])
+
+    runner, point = held_out.runner, held_out.site.point
+    for rows, own, made in last_token_scores(runner, point, prompts, most, explanations, use, progress):
+        intact[rows], scores[:, rows] = own, made
     whole, empty = scores[..., 0], scores[..., 1]
     removed, kept = np.split(whole[..., None] - scores[..., 2:], 2, axis=-1)
     found: dict[str, Estimate] = {}

@@ -16,6 +16,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
+from lesion.methods import rounding
 from lesion.methods.adaptation import comparison, finding, mending
 from lesion.methods.adaptation.diagnosis import Domain, diagnose, worst_tokens
 from lesion.methods.adaptation.request import read_request
@@ -118,7 +119,7 @@ def adapt_dictionary(
         test = HeldOut(runner, opened.site, tested, seed)
         known, new = (encode(placed.dictionary, *own.pair) for own in (home, test))
         at_home = home.measure([known.reconstruct(original)], shown.at("Measuring on the reference text"))
-        mended = None
+        mended, noise = None, rounding.on_text(runner, tested)
         if request.diagnose_only:
             fidelity = test.measure([new.reconstruct(original)], shown.at("Measuring on the new text"))
         else:
@@ -164,6 +165,7 @@ def adapt_dictionary(
             *placed.warnings,
             *finding.cautions(summary, request),
             *part.warnings,
+            *noise,
         ],
         tables=part.tables,
         _attachments=dict(attachments),

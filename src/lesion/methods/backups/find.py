@@ -15,7 +15,7 @@ from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.errors import LesionError
-from lesion.methods import options
+from lesion.methods import options, rounding
 from lesion.methods.backups import finding, outcome
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.checks import check_backups
@@ -165,6 +165,7 @@ def find_backups(
             | check_backups(search, backups, collateral)
             | extra
         )
+        part |= Part(warnings=rounding.on_prompts(runner, searched, energy=True))
         if compare:
             part |= compare_methods(search, backups, request.known)
         if request.synergy is not None:
@@ -206,7 +207,7 @@ def find_backups(
             *(corpus.warnings if corpus else ()),
             *attached.warnings,
             *(handed.cautions(about_model) if handed else ()),
-            *finding.cautions(summary, part.tables, about_model["dtype"], case.noun),
+            *finding.cautions(summary, part.tables, case.noun),
             *part.warnings,
         ],
         tables=part.tables,

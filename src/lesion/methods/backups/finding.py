@@ -81,9 +81,7 @@ def _removal(removal: dict[str, Any], metric: str) -> str:
     return text
 
 
-def cautions(
-    summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: str, noun: str
-) -> Iterator[str]:
+def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], noun: str) -> Iterator[str]:
     searched = summary["n_prompts"] - summary["n_held_out"]
     if searched < _FEW_PROMPTS:
         yield (
@@ -120,5 +118,3 @@ def cautions(
             yield f"A random spot check found {join(missed)}, which the screen missed. Use --exact."
         elif summary["screen"]["ratio_error"] > 1.5:
             yield "The screen's estimates agree poorly with the exact values. Use --exact."
-    if dtype not in ("float32", "float64"):
-        yield f"In {dtype}, rounding adds to every energy and can hide weak backups. Confirm them in float32."

@@ -17,7 +17,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
 from lesion.errors import LesionError
-from lesion.methods import options
+from lesion.methods import options, rounding
 from lesion.methods.probes import donors, finding, route_search, variables
 from lesion.methods.probes.changes import Planner
 from lesion.methods.probes.places import locate
@@ -130,6 +130,7 @@ def probe(
         values, decoded = study.decode(runner, blank)
         del blank
         intact = sweep.measure(runner, examples, [Trial(INTACT)])
+        warnings += rounding.on_prompts(runner, examples)
         if planner and decoded.table["represented"].any():
             study.test(runner, values, decoded, planner, float(margin), bool(all_sites))
         if routes and held:

@@ -19,7 +19,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import Runner, running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError, quote
-from lesion.methods import options
+from lesion.methods import options, rounding
 from lesion.methods.pruning import finding
 from lesion.methods.pruning.compensation import Compensation
 from lesion.methods.pruning.curves import OURS, Curves
@@ -94,6 +94,7 @@ def prune(
                 curves.add(method, own, order)
         removed = [removal.head for removal in removals[compensation]]
         maps = Compensation(compensation, model, spreads).maps(removed)
+        noise = rounding.on_text(runner, held_out)
 
     curve, about_model = curves.table(seed), model.describe()
     summary: dict[str, Any] = {
@@ -131,6 +132,7 @@ def prune(
             *(warning for corpus in corpora.values() for warning in corpus.warnings),
             *finding.cautions(summary, settings, len(spreads[0].mean)),
             *cutting.repeats(used, held_out, "calibration", "the pruned model"),
+            *noise,
         ],
         tables=tables,
         arrays={"dense": curves.dense, "losses": np.array(list(curves.losses.values()))},

@@ -14,7 +14,7 @@ from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.errors import LesionError, quote
-from lesion.methods import options
+from lesion.methods import options, rounding
 from lesion.methods.retrieval import finding
 from lesion.methods.retrieval.cache import export, write_files
 from lesion.methods.retrieval.materials import Materials
@@ -116,6 +116,7 @@ def find_retrieval_heads(
         study = RetrievalStudy(
             runner, detecting, kind, sizes, score == "bare", bool(keep_text), seed, Progress(shown=progress)
         )
+        noise = rounding.on_prompts(runner, detecting.quiz.examples)
         rankings, masks = study.detect(), None
         if rankings and held:
             marks = study.validate(rankings, held, controls, own)
@@ -153,7 +154,7 @@ def find_retrieval_heads(
             "seed": seed,
         },
         provenance=provenance(model.describe(), {role: s.digest for role, s in sources.items() if s}, seed),
-        warnings=list(dict.fromkeys([*warnings, *materials.warnings, *part.warnings])),
+        warnings=list(dict.fromkeys([*warnings, *materials.warnings, *part.warnings, *noise])),
         tables=part.tables,
         arrays=arrays,
         _attachments={"export": partial(write_files, export(rankings, masks))} if rankings else {},

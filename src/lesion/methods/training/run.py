@@ -27,6 +27,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
+from lesion.methods import rounding
 from lesion.methods.fidelity import HeldOut
 from lesion.methods.training.request import check_request
 from lesion.progress import Progress
@@ -153,6 +154,7 @@ def train_dictionary(
             outputs.append(before.reconstruct(Decoder.of(base)))
             outputs[0] = outputs[0] + outputs[1] if lesson.boosted else outputs[0]
         rows = held_out.table(outputs, shown.at("Measuring on held-out text")).to_dict("records")
+        noise = rounding.on_text(runner, kept)
 
     rates, history = after.firing_rates(), _history(trainer.history.numpy(), total * recipe.epochs)
     summary: dict[str, Any] = {
@@ -186,6 +188,7 @@ def train_dictionary(
             *(placed.warnings if placed else ()),
             *_cautions(summary, int(tokens), recipe),
             *cutting.repeats(used, kept, "training", "the dictionary"),
+            *noise,
         ],
         tables=tables | ({"text": cutting.shown(kept, encoder)} if keep_text else {}),
         _attachments={files.FOLDER: partial(files.write_dictionary, trained.to("cpu"))},

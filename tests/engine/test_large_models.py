@@ -1,0 +1,196 @@
+"""Offloading, memory limits and half precision."""
+
+import gc
+import tempfile
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lesion
+from lesion.engine import gradients, placement, weights
+from lesion.engine import untrained as blanks
+from lesion.engine.edits import INTACT, Zero
+from lesion.engine.gates import Gated, every
+from lesion.engine.layout import pack, unshared
+from lesion.engine.runner import running
+from lesion.papers.planted import key_prompts, word_tokenizer
+from lesion.targets import Kind
+from tests import needles, probes, released, tiny
+from tests.jobs import assert_same_result, journalled, passes
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2"])
+def pair(request, tmp_path_factory):
+    """One checkpoint: whole, and mostly on disk. GPT-2's embeddings are tied."""
+    folder = tmp_path_factory.mktemp("model")
+    for part in (tiny.network(request.param, max_position_embeddings=32), word_tokenizer()):
+        part.save_pretrained(folder)
+    return lesion.load(folder), lesion.load(folder, device="auto", device_map="auto", max_memory="60KB")
+
+
+def test_an_offloaded_model_has_the_whole_ones_hash_and_results(pair):
+    whole, offloaded = pair
+    assert sum(p.is_meta for p in offloaded.hf_model.parameters()) > 20
+    found, expected = (
+        lesion.find_backups(model, key_prompts(3), primary="L1H0", holdout=0, progress=False)
+        for model in (offloaded, whole)
+    )
+    assert_same_result(found, expected, tolerance=1e-3)
+    assert all(parameter.requires_grad for parameter in offloaded.hf_model.parameters())
+
+
+def test_an_offloaded_model_is_pruned_like_the_whole_one(pair, tmp_path):
+    options = {"length": 16, "windows": 2, "eval_windows": 2, "sparsity": 0.07, "baselines": False}
+    for number, model in enumerate(pair):
+        result = lesion.prune(replace(model, budget=1), released.TEXT, progress=False, **options)
+        result._attachments["model"](tmp_path / str(number))
+    expected, found = (lesion.load(tmp_path / number).hf_model.state_dict() for number in "01")
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_the_screens_graph_holds_no_offloaded_weight_and_makes_no_parameter_gradient(pair):
+    _, model = pair
+    module, fetched = model.anatomy.layers[2].projection, []
+    forward, examples = module._old_forward, tiny.examples(2)
+
+    def noting(*args):
+        fetched.append(weakref.ref(module.weight))
+        return forward(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "_old_forward", noting)
+        with running(model) as runner:
+            ablations = every(model, Kind.HEADS, Zero())
+            logits = Gated(runner, pack(examples, model.device, unshared), ablations, INTACT).forward(INTACT)
+    assert logits.requires_grad
+    assert [own() for own in fetched] == [None]
+    with running(pair[0]) as runner:
+        gradients.estimate_slopes(runner, examples, ablations)
+    assert all(parameter.grad is None for parameter in pair[0].hf_model.parameters())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_what_the_screen_saves_for_backward_stays_within_the_budget(family):
+    model, sizes = tiny.model(family), []
+    known = {own.untyped_storage().data_ptr() for own in model.hf_model.parameters()}
+
+    def note(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in known:
+            sizes[-1][storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    for budget in (2**20, 2**21):
+        sizes.clear()
+        with (
+            running(model, budget) as runner,
+            passes(lambda *_: sizes.append({})),
+            torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+        ):
+            gradients.estimate_slopes(runner, tiny.examples(24), every(model, Kind.HEADS, Zero()))
+        assert len(sizes) > 1
+        assert budget / 8 < max(sum(own.values()) for own in sizes) < budget
+
+
+def test_a_memory_limit_makes_smaller_blocks_and_the_same_result(cli, planted_folder):
+    pd.DataFrame(key_prompts(24)).to_csv("prompts.csv", index=False)
+    size = sum(own.nbytes for own in lesion.load(planted_folder).hf_model.parameters())
+    command = ["sweep", planted_folder, "--prompts", "prompts.csv", "--layers", "2", "--out", "out"]
+    tokens = []
+    with passes(lambda _, block: tokens.append(len(block.tokens))):
+        assert cli(*command, "--max-memory", f"{size // 1000 + 1000}KB")[0] == 0
+        limited = max(tokens)
+        expected = lesion.sweep(lesion.load(planted_folder), "prompts.csv", layers=2, progress=False)
+    assert limited < max(tokens) / 2
+    assert_same_result(lesion.load_result("out"), expected, tolerance=1e-4)
+    for flags, message in (
+        (["--max-memory", "100KB"], "add --device-map auto"),
+        (["--max-memory", "40"], "such as 40GB"),
+        (["--device-map", "balanced"], "no device map 'balanced'"),
+    ):
+        status, _, said = cli(*command, "--overwrite", *flags)
+        assert (status, message in said) == (2, True)
+    assert {path.name for path in Path().iterdir()} == {"prompts.csv", "out"}
+
+
+def test_sizes():
+    assert [placement.read_size(own) for own in ("40GB", "1.5 GiB", "2mb", 7)] == [4e10, 1.5 * 2**30, 2e6, 7]
+    for bad in ("", "GB", "0GB", "-1GB", "1e3MB", 1.5, True, 0):
+        with pytest.raises(lesion.LesionError, match="memory limit"):
+            placement.read_size(bad)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe"])
+def test_a_large_untrained_copy_waits_on_disk_and_starts_as_a_whole_one_does(family, monkeypatch, tmp_path):
+    model = tiny.model(family)
+    whole = dict(blanks.untrained(model, 0).hf_model.named_parameters())
+    monkeypatch.setattr(blanks, "_MOST_BYTES", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    blank = blanks.untrained(model, 0)
+    assert all(own.is_meta for own in blank.hf_model.parameters())
+    for name, values in weights.named_weights(blank.hf_model):
+        found, expected = (torch.std_mean(own.detach()) for own in (values, whole.pop(name)))
+        np.testing.assert_allclose(found, expected, atol=0.3 * expected[0])
+    assert not whole
+    if family == "gpt2":
+        assert blanks.untrained(model, 0).describe() == blank.describe()
+        del blank
+        gc.collect()
+        assert not list(tmp_path.glob("lesion-*"))
+
+
+def test_a_command_hashes_the_weights_once_unless_they_are_trained(tmp_path):
+    network = tiny.network("gpt2")
+
+    def work():
+        first, again = weights.hashes(network), weights.hashes(network)
+        with torch.no_grad():
+            network.lm_head.weight.add_(1)
+        return first, again, weights.hashes(network)
+
+    first, again, trained = journalled(tmp_path, work)
+    assert first is again
+    assert first.weights != trained.weights
+
+
+def test_weights_that_are_not_numbers_are_named_as_the_cause():
+    network = tiny.network("llama")
+    network.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(lesion.LesionError, match=r"not all finite, first in model\.layers\.1\.mlp\.up_proj"):
+        lesion.wrap(network, word_tokenizer())
+
+
+def test_half_precision_reports_a_floor_of_the_size_of_its_real_error():
+    def run(dtype):
+        model = lesion.wrap(tiny.network("llama").to(dtype), word_tokenizer())
+        return lesion.find_backups(model, key_prompts(16), primary="L1H0", holdout=0, progress=False)
+
+    full, half = run(torch.float32), run(torch.bfloat16)
+    error = (full.tables["prompts"]["metric_clean"] - half.tables["prompts"]["metric_clean"]).abs().mean()
+    (floor,) = (float(w.split("by about ")[1].split(",")[0]) for w in half.warnings if "rounding alone" in w)
+    assert error / 4 < floor < 4 * error
+    assert not any("rounding" in warning for warning in full.warnings)
+
+
+def test_other_methods_report_a_floor_too():
+    def half(model):
+        return lesion.wrap(model.hf_model.to(torch.bfloat16), word_tokenizer())
+
+    text = {"length": 16, "eval_windows": 2, "progress": False}
+    sae = lesion.train_dictionary(
+        half(released.small()), released.TEXT, site="1.resid_pre", tokens=64, **text
+    )
+    for result in (
+        sae,
+        lesion.adapt_dictionary(half(released.small()), sae, released.TEXT, diagnose_only=True, **text),
+        lesion.prune(half(released.small()), released.TEXT, windows=2, baselines=False, **text),
+        lesion.probe(
+            half(probes.network()), probes.prompts(24), target="key", layers=0, at=-1, progress=False
+        ),
+        needles.find(needles.network().to(torch.bfloat16), trials=8),
+    ):
+        assert sum("In bfloat16, rounding alone moves" in warning for warning in result.warnings) == 1
