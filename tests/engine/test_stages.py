@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import lesion
-from lesion.engine import activity, gradients, stages, sweep, team
+from lesion.dictionaries.files import Opened
+from lesion.engine import activity, gradients, sampling, stages, sweep, team
 from lesion.engine.edits import INTACT, Affine, Function, Zero, ablate
 from lesion.engine.gates import every
 from lesion.engine.generation import Decoding, generate
@@ -18,6 +19,8 @@ from lesion.engine.journal import CutShortError
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
 from lesion.papers.planted import key_prompts, word_tokenizer
+from lesion.progress import SILENT
+from lesion.sites import parse_site
 from lesion.targets import Kind
 from lesion.units import Head
 from tests import needles, probes, released, tiny
@@ -40,6 +43,8 @@ def swept(model, examples=EXAMPLES, trials=TRIALS):
         return np.array(astuple(sweep.measure(runner, examples, trials)))
 
 
+SAE = Opened(samples.random("2.resid_pre"), parse_site("2.resid_pre"), None, None, None)
+ADAPT = {"method": "ridge", "tokens": 100, "length": 16, "eval_windows": 4}
 METHODS = {
     "backups": (
         released.small,
@@ -63,6 +68,14 @@ METHODS = {
         probes.network,
         partial(lesion.probe, prompts=probes.prompts(40), target="key", layers="2-3", at=-1, untrained=False),
     ),
+    "features": (
+        partial(tiny.model, "gpt2"),
+        partial(lesion.sweep, prompts=key_prompts(4), units="features", dictionary=SAE),
+    ),
+    "adapt": (
+        partial(tiny.model, "gpt2"),
+        partial(lesion.adapt_dictionary, dictionary=SAE, text=samples.AWAY, reference=samples.HOME, **ADAPT),
+    ),
     "spectrum": (
         released.small,
         partial(lesion.fit_spectrum, text=samples.HOME, layers=1, size=4, length=16, windows=48),
@@ -71,10 +84,11 @@ METHODS = {
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_a_team_that_takes_over_an_interrupted_method_gives_its_result(name, tmp_path):
+def test_a_team_that_takes_over_an_interrupted_method_gives_its_result(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "OpaqueError", ())  # No stage of a command may go unjournalled.
     make, method = METHODS[name]
     model = make()
-    budget = 30_000 if model.n_layers == 2 else 2**20
+    budget = {8: 30_000, 32: 200_000}.get(model.anatomy.width, 2**20)
     first, second = (partial(method, fresh(model, budget), progress=False) for _ in range(2))
     with passes() as whole:
         expected = first()
@@ -164,6 +178,19 @@ def test_a_sum_keeps_one_running_total_and_resumes_from_it(tmp_path, monkeypatch
         found = journalled(tmp_path, work)
     assert len(rest) == len(EXAMPLES) - 5
     np.testing.assert_array_equal(found, work())
+
+
+def test_a_team_agrees_on_sampled_text_that_only_one_machine_has_cached(monkeypatch):
+    def work(model):
+        with running(model) as runner:
+            return sampling.own_text(runner, 4, 3, 0, SILENT)
+
+    models, read, answers = [replace(fresh(), wrapped=False) for _ in range(2)], sampling._cached, [True]
+    expected = work(models[0])
+    monkeypatch.setattr(sampling, "_cached", lambda *args: read(*args) if answers and answers.pop() else ())
+    with passes() as made:
+        futures = together([partial(work, model) for model in models])
+    assert ([future.result() for future in futures], made) == ([expected] * 2, [])
 
 
 def test_without_text_no_generated_token_is_written(tmp_path):

@@ -26,7 +26,7 @@ def digest(value: object, *, outline: bool = False) -> str:
     known: dict[int, tuple[object, bytes]] = {}
 
     def of(own: object) -> bytes:
-        if own is None or isinstance(own, str | int | bytes | Enum | range | np.integer):
+        if own is None or isinstance(own, str | int | bytes | Enum | range | np.integer | np.bool_):
             return repr(own).encode()
         if isinstance(own, float | np.floating):
             return b"float" if outline else repr(float(own)).encode()

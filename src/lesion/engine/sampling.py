@@ -4,13 +4,17 @@ import hashlib
 import json
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from huggingface_hub import constants
 
 from lesion.data.examples import Example, Tokens
+from lesion.engine import stages
 from lesion.engine.edits import INTACT
 from lesion.engine.generation import Decoding, generate
+from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner
 from lesion.progress import Progress
 
@@ -29,10 +33,11 @@ def own_text(runner: Runner, length: int, count: int, seed: int, progress: Progr
         path = Path(
             constants.HF_ASSETS_CACHE, "lesion", hashlib.sha256(identity.encode()).hexdigest() + ".json"
         )
-        with suppress(OSError, ValueError, TypeError):
-            kept = [tuple(map(int, window)) for window in json.loads(path.read_bytes())]
-            if [len(window) for window in kept] == [length] * count:
-                return kept
+        # One process looks for all, since another machine's cache may differ.
+        read = partial(_cached, path, length, count)
+        ((_, kept),) = stages.each(runner, ("cached text", start, length, count, seed), 1, read)
+        if kept:
+            return [tuple(window) for window in kept[0].tolist()]
 
     examples = [Example(row, (start,)) for row in range(count)]
     made = generate(
@@ -45,3 +50,10 @@ def own_text(runner: Runner, length: int, count: int, seed: int, progress: Progr
             (draft := path.with_suffix(f".{uuid.uuid4().hex}")).write_text(json.dumps(sampled))
             draft.replace(path)
     return sampled
+
+
+def _cached(path: Path, length: int, count: int, _: int) -> Arrays:
+    with suppress(OSError, ValueError, TypeError, OverflowError):
+        if (kept := np.array(json.loads(path.read_bytes()), np.int64)).shape == (count, length):
+            return (kept,)
+    return ()
