@@ -1,8 +1,10 @@
 """Ways to run one piece of work: by a team, or cut short."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from unittest import mock
 
 import numpy as np
@@ -22,9 +24,12 @@ def journalled(folder, work, **options):
 def together(works, folder=None):
     """Each work in a thread, which stands for a process. Gives their futures."""
     barrier, slots = threading.Barrier(len(works), timeout=60), [None] * len(works)
+    deadline = time.monotonic() + 300
 
     def member(rank):
         def gather(own):
+            if time.monotonic() > deadline:
+                raise TimeoutError("the team is stuck")
             slots[rank] = own
             barrier.wait()
             everyone = list(slots)
@@ -36,8 +41,13 @@ def together(works, folder=None):
             found = works[rank]()
         return found
 
-    with ThreadPoolExecutor(len(works)) as pool:
+    with mock.patch.object(cached_property, "__get__", _unlocked), ThreadPoolExecutor(len(works)) as pool:
         return [pool.submit(member, rank) for rank in range(len(works))]
+
+
+def _unlocked(self, instance, owner=None):
+    """Python 3.11 has one lock for all instances, on which threads would wait where processes do not."""
+    return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 @contextmanager
