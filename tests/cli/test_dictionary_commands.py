@@ -1,9 +1,11 @@
+import errno
 import json
 import shlex
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from huggingface_hub import constants
 
 import lesion
 from lesion.papers.planted import key_prompts, word_tokenizer
@@ -68,3 +70,20 @@ def test_bad_input_exits_2_before_the_model_is_loaded(cli, inputs, arguments, me
     status, out, err = cli(arguments[0], "model", *inputs, *arguments[1:])
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
+
+
+def test_training_is_kept_until_its_result_is_saved(cli, inputs, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def states():
+        return set(Path(constants.HF_ASSETS_CACHE).glob("lesion/training/*/state.safetensors"))
+
+    arguments, others = ["train-dictionary", "model", "--site", "1.resid_pre", *inputs], states()
+    with monkeypatch.context() as patch:
+        patch.setattr("lesion.results.storage.write", full)
+        assert cli(*arguments)[0] == 2
+    assert len(states() - others) == 1
+    monkeypatch.delattr("lesion.dictionaries.training.Trainer.advance")
+    assert cli(*arguments)[0] == 0
+    assert states() == others

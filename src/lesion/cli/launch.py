@@ -46,8 +46,8 @@ class Launch:
         job.current().journal = Journal(self._work)
 
     def drop_work(self) -> None:
-        if self._work:
-            shutil.rmtree(self._work, ignore_errors=True)
+        for folder in filter(None, [self._work, *job.current().spent]):
+            shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -78,7 +78,10 @@ def workspace(identity: object) -> Iterator[Workspace]:
             except LesionError:  # The same settings would fail in the same way.
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-            shutil.rmtree(folder, ignore_errors=True)
+            if job.current().journal:  # A command can still be cut short before its result is saved.
+                job.current().spent.append(folder)
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
     except Timeout:
         raise LesionError(
             "The same training is running in another process. Wait for it, or stop it."

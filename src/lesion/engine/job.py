@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +26,8 @@ class Job:
     """False keeps tokens that could give the input away out of the journal."""
     hashes: "WeakKeyDictionary[Any, tuple[object, Any]]" = field(default_factory=WeakKeyDictionary)
     """Of each network's weights, with what would show a change to them."""
+    spent: list[Path] = field(default_factory=list)
+    """Folders of finished work, to be deleted once the result is saved."""
 
 
 _job: ContextVar[Job | None] = ContextVar("job", default=None)
