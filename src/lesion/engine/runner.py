@@ -17,7 +17,9 @@ from lesion.engine.features import Features
 from lesion.engine.interface import Rule, call_flat, flat_attention
 from lesion.engine.kernels import fast_kernels
 from lesion.engine.layout import Block, View
+from lesion.engine.memory import default_budget
 from lesion.engine.model import Model
+from lesion.engine.offloading import refetching
 from lesion.engine.queries import Query
 from lesion.targets import Kind, Point
 
@@ -290,12 +292,13 @@ class Runner:
 @contextmanager
 def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
     """Prepare a model for fast passes, and leave it as it was, also after an exception."""
-    runner = Runner(model, memory or _default_memory(model.device))
+    runner = Runner(model, memory or model.budget or default_budget(model.device))
     with ExitStack() as stack:
         # Tensors made in a caller's inference mode could not take part in the gradient screen.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(temporary.frozen(model.hf_model))
+        stack.enter_context(refetching(model.hf_model))
         stack.enter_context(flat_attention(model.hf_model))
         stack.enter_context(fast_kernels(model.hf_model))
         for index, layer in enumerate(model.anatomy.layers):
@@ -313,9 +316,3 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
             for kind, module in layer.outputs.items():
                 stack.enter_context(module.register_forward_hook(partial(runner._output, Point(index, kind))))
         yield runner
-
-
-def _default_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 3
-    return 640 * 2**20
