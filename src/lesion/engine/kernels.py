@@ -1,7 +1,8 @@
 """Faster kernels for the same arithmetic, swapped in while the engine runs."""
 
 import platform
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any, cast
@@ -18,12 +19,27 @@ from lesion.engine import temporary
 _PACKED_BYTES = 640 * 2**20
 # Below this many weights a product costs less than setting oneDNN up for it.
 _MIN_WEIGHTS = 2**16
+# These feed `c_fc` straight into `act`, and use its output for nothing else.
+_PLAIN_MLPS = {
+    "transformers.models.gpt2.modeling_gpt2.GPT2MLP",
+    "transformers.models.gpt_neo.modeling_gpt_neo.GPTNeoMLP",
+}
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear` in full float32. On AMD processors it is about twice as fast as torch's MKL."""
     output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return output
+
+
+def _onednn_linear_gelu(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """oneDNN applies GELU while each tile of the product is in the cache, at almost no cost."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "gelu", [], "tanh")
+    return output
+
+
+def _gelu(values: Tensor) -> Tensor:
+    return functional.gelu(values, approximate="tanh")
 
 
 def onednn_pack(weight: Tensor) -> Tensor:
@@ -39,7 +55,9 @@ def onednn_works() -> bool:
         return False
     weight = torch.arange(12, dtype=torch.float32, device="cpu").reshape(4, 3)
     try:
-        return onednn_linear(weight, onednn_pack(weight)).equal(weight @ weight.T)
+        packed, small = onednn_pack(weight), weight / 50 - 0.1
+        fused = _onednn_linear_gelu(small, packed).allclose(_gelu(small @ weight.T), atol=1e-6)
+        return fused and onednn_linear(weight, packed).equal(weight @ weight.T)
     except (AttributeError, RuntimeError):
         return False
 
@@ -74,6 +92,27 @@ def _linear(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor)
     return output
 
 
+def _linear_gelu(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    if inputs.requires_grad:
+        return _gelu(_linear(weight, packed, bias, inputs))
+    return _onednn_linear_gelu(inputs, packed, bias)
+
+
+def _gelu_after(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """By a linear layer, the GELU that takes its output, where no hook could see the values between them."""
+    pairs = {}
+    for mlp in model.modules():
+        if f"{type(mlp).__module__}.{type(mlp).__name__}" in _PLAIN_MLPS:
+            up, gelu = mlp.get_submodule("c_fc"), mlp.get_submodule("act")
+            watched = up._forward_hooks or gelu._forward_pre_hooks or gelu._forward_hooks
+            replaced = "forward" in vars(mlp) or "forward" in vars(gelu)
+            if type(gelu) is NewGELUActivation and not watched and not replaced:
+                pairs[up] = gelu
+    # A GELU that several layers share must go on working for all of them.
+    uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    return {up: gelu for up, gelu in pairs.items() if uses[up] == uses[gelu] == 1}
+
+
 def _plain_matrix(module: nn.Module) -> Tensor | None:
     """The [out, in] weight of an ordinary float32 layer on the CPU. Subclasses may be quantised."""
     weight = getattr(module, "weight", None)
@@ -87,22 +126,20 @@ def _plain_matrix(module: nn.Module) -> Tensor | None:
 @contextmanager
 def fast_kernels(model: nn.Module) -> Iterator[None]:
     """Fuse GPT-2's GELU, and send float32 products on a CPU to oneDNN."""
-    room = _PACKED_BYTES
+    room, gelu_after = _PACKED_BYTES, _gelu_after(model)
+    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    for module in model.modules():
+        if "forward" in vars(module):  # The user's, or accelerate's for offloading.
+            continue
+        if type(module) is NewGELUActivation:
+            forwards.setdefault(module, _gelu)
+        elif (weight := _plain_matrix(module)) is not None and onednn_works():
+            room -= weight.nbytes
+            packed, kernel = onednn_pack(weight) if room >= 0 else weight, _linear
+            if module in gelu_after:
+                forwards[gelu_after[module]], kernel = lambda values: values, _linear_gelu
+            forwards[module] = partial(kernel, weight, packed, cast(Tensor | None, module.bias))
     with ExitStack() as stack:
-        for module in model.modules():
-            if "forward" in vars(module):  # The user's, or accelerate's for offloading.
-                continue
-            if type(module) is NewGELUActivation:
-                forward = partial(functional.gelu, approximate="tanh")
-            elif (weight := _plain_matrix(module)) is not None and onednn_works():
-                room -= weight.nbytes
-                forward = partial(
-                    _linear,
-                    weight,
-                    onednn_pack(weight) if room >= 0 else weight,
-                    cast(Tensor | None, module.bias),
-                )
-            else:
-                continue
+        for module, forward in forwards.items():
             stack.enter_context(temporary.attribute(module, "forward", forward))
         yield

@@ -12,6 +12,13 @@ from lesion.engine.layout import Block
 from lesion.errors import LesionError
 
 
+def _likeliest(logits: Tensor) -> Tensor:
+    """[R, vocabulary] → [R] tokens. On a CPU, NumPy's argmax is vectorised and torch's is not."""
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return torch.from_numpy(logits.detach().numpy().argmax(-1))
+    return logits.argmax(-1)
+
+
 class _Answers:
     """Where the tokens of each example's answers are predicted, padded to [B, answers, tokens]."""
 
@@ -33,7 +40,7 @@ class _Answers:
 
     def greedy(self, logits: Tensor) -> Tensor:
         """[B] whether greedy decoding gives one of the answers."""
-        steps = (logits.argmax(-1)[self._reads] == self._tokens) | ~self._real
+        steps = (_likeliest(logits)[self._reads] == self._tokens) | ~self._real
         return (steps.all(-1) & self._real[..., 0]).any(-1)
 
 
@@ -49,7 +56,7 @@ class Readout:
         # Without answers, the intact model's own choice stands in for one.
         answers = [example.answers for example in examples]
         if self._metric is Metric.KL:
-            answers = [((token,),) for token in self._clean.argmax(-1).tolist()]
+            answers = [((token,),) for token in _likeliest(self._clean).tolist()]
         self._right = _Answers(block, answers)
         self._wrong = None
         if self._metric is Metric.LOGIT_DIFFERENCE:
@@ -79,7 +86,7 @@ class Readout:
         return value, (value if self._scorer is None else self._log_odds(logits)) > 0
 
     def _log_odds(self, logits: Tensor) -> Tensor:
-        normaliser = logits.logsumexp(-1)
+        normaliser = torch.cat([rows.logsumexp(-1) for rows in in_cache(logits)])
         score = self._right.log_probability(logits, normaliser)
         return score if self._wrong is None else score - self._wrong.log_probability(logits, normaliser)
 

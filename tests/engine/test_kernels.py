@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from lesion.engine import kernels
+from tests import tiny
+
+
+@pytest.mark.parametrize("change", ["hook before GELU", "hook after GELU", "shared GELU", "narrow layer"])
+def test_gelu_is_not_fused_where_that_would_change_the_model(change):
+    network = tiny.network("gpt2", hidden_size=128, num_hidden_layers=2)
+    first, second = (block.mlp for block in network.transformer.h)
+    if change.startswith("hook"):
+        (first.c_fc if "before" in change else first.act).register_forward_hook(lambda *call: call[2] - 1)
+    else:
+        second.c_fc, second.c_proj = torch.nn.Linear(128, 8), torch.nn.Linear(8, 128)
+        second.act = first.act if change == "shared GELU" else second.act
+    tokens = torch.tensor([[5, 0, 7, 8]])
+    with torch.no_grad():
+        expected = network(tokens).logits
+        with kernels.fast_kernels(network):
+            torch.testing.assert_close(network(tokens).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neo"])
+def test_fused_kernels_give_the_models_logits_and_gradients(family):
+    network = tiny.network(family, hidden_size=128).requires_grad_(False)
+    inputs = (3 * torch.randn(1, 5, 128)).requires_grad_()
+
+    def outcome():
+        (gradient,) = torch.autograd.grad(network(inputs_embeds=inputs).logits[0, -1, 7], inputs)
+        return network(inputs_embeds=inputs.detach()).logits, gradient
+
+    expected = outcome()
+    with kernels.fast_kernels(network):
+        torch.testing.assert_close(outcome(), expected, atol=1e-4, rtol=1e-4)
