@@ -3,10 +3,10 @@
 python benchmarks/adaptation.py DICTIONARY TEXT
 """
 
-import statistics
 import sys
-import time
 from dataclasses import replace
+
+from timing import Row, timed
 
 import lesion
 from lesion.data.corpus import read_text
@@ -24,15 +24,7 @@ from lesion.stats.seeds import stream
 TOKENS = 2048
 
 
-def timed(work, repeats=1):
-    seconds = []
-    for _ in range(repeats):
-        start, value = time.perf_counter(), work()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds), value
-
-
-def main(path, text):
+def rows(path, text):
     model, opened = lesion.load("openai-community/gpt2"), open_dictionary(path)
     dictionary, original = opened.dictionary, Decoder.of(opened.dictionary)
     encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
@@ -80,7 +72,9 @@ def main(path, text):
             )
             if error <= target:
                 break
+    other = f"Fine-tuning on {tokens:,} tokens, {'to as low an' if error <= target else 'to a higher'} error"
+    return [Row(f"Ridge refit of {len(dictionary):,} features, {TOKENS:,} tokens", seconds, other, training)]
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    rows(*sys.argv[1:])

@@ -1,12 +1,13 @@
 """Time layer × position patching beside TransformerLens's own routine, in one process. See `make bench`.
 
 Both restore the residual stream from the prompt into its counterfactual, and both run whole, set-up
-included. lesion runs before and after the other, and the slower run counts. Loading is not timed.
+included. lesion runs before and after the other, and the mean counts. Loading is not timed.
 """
 
 import numpy as np
 import torch
-from speed import NAME, timed
+from speed import NAME
+from timing import Row, timed
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -44,20 +45,12 @@ def with_lesion(model: lesion.Model, prompts: list[Prompt]) -> np.ndarray:
     )
 
 
-def main() -> None:
+def rows() -> list[Row]:
     model, lens = lesion.load(NAME), TransformerBridge.boot_transformers(NAME, device="cpu")
     prompts = ioi(0, model.tokenizer.encode, TEMPLATES[:1], PROMPTS)
     first, found = timed(lambda: with_lesion(model, prompts))
     theirs, expected = timed(lambda: with_lens(lens, prompts))
     second, _ = timed(lambda: with_lesion(model, prompts))
     np.testing.assert_allclose(found, expected, atol=1e-3)
-    print(
-        f"Patching {found.shape[0]} layers × {found.shape[1]} positions on {PROMPTS} prompts: "
-        f"lesion {first:.1f} s and {second:.1f} s, "
-        f"TransformerLens {theirs:.0f} s = {theirs / max(first, second):.1f}×, "
-        f"largest difference {abs(found - expected).max():.1e}"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    job = f"Residual patching, {found.shape[0]} layers × {found.shape[1]} positions, {PROMPTS} IOI prompts"
+    return [Row(job, (first + second) / 2, "TransformerLens's `get_act_patch_resid_pre`", theirs)]

@@ -1,17 +1,17 @@
-"""What does scoring every head cost, beside a plain forward pass? And how does memory grow?
+"""What scoring every head costs, beside a plain forward pass. See `make bench`.
 
-.venv/bin/python benchmarks/retrieval.py
+Run by itself, it shows how memory grows: .venv/bin/python benchmarks/retrieval.py
 """
 
 import resource
 import statistics
 import subprocess
 import sys
-import time
 from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
+from timing import Row, timed
 
 import lesion
 from lesion.data.needles import built_in
@@ -37,24 +37,20 @@ def score(runner, example, steps):
     return of_trial(example, steps, found)
 
 
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def speed(model):
+def rows():
+    model = lesion.load(MODEL)
     example, steps = trial(model, 2048)
-    ids, times = torch.tensor([example.context]), {"scoring": [], "plain": [], "plain with our kernels": []}
+    others = {"One forward pass": nullcontext, "The same with lesion's kernels": fast_kernels}
+    ids, times = torch.tensor([example.context]), {name: [] for name in ("scoring", *others)}
     for _ in range(6):
         with running(model) as runner:
-            times["scoring"].append(seconds(lambda: score(runner, example, steps)))
-        for name in list(times)[1:]:
-            with torch.no_grad(), nullcontext() if name == "plain" else fast_kernels(model.hf_model):
-                times[name].append(seconds(lambda: model.hf_model(ids, use_cache=False, logits_to_keep=1)))
+            times["scoring"].append(timed(lambda: score(runner, example, steps))[0])
+        for name, kernels in others.items():
+            with torch.no_grad(), kernels(model.hf_model):
+                times[name].append(timed(lambda: model.hf_model(ids, use_cache=False, logits_to_keep=1))[0])
     medians = {name: statistics.median(own[1:]) for name, own in times.items()}
-    for name, median in medians.items():
-        print(f"{name}: {median:.2f} s, scoring over this {medians['scoring'] / median:.2f}", flush=True)
+    job = f"Retrieval scores of SmolLM2-135M's {len(model.heads)} heads, 2,048 tokens"
+    return [Row(job, medians["scoring"], name, medians[name]) for name in others]
 
 
 def memory(model, length):
@@ -64,7 +60,7 @@ def memory(model, length):
     with running(model) as runner:
         example, steps = trial(model, length)
         before = peak()
-        took = seconds(lambda: score(runner, example, steps))
+        took, _ = timed(lambda: score(runner, example, steps))
     print(f"{len(example.context)} tokens: {peak() - before:.0f} MB over {before:.0f} MB, {took:.1f} s")
 
 
@@ -74,4 +70,3 @@ if __name__ == "__main__":
     else:
         for length in (800, 4000, 8000):
             subprocess.run([sys.executable, __file__, str(length)], check=True)
-        speed(lesion.load(MODEL))

@@ -1,26 +1,15 @@
 """lesion's closed-form cross-validation beside scikit-learn's ridge in a loop, at GPT-2's width."""
 
-import statistics
-import time
-from collections.abc import Callable
-
 import numpy as np
 from sklearn import linear_model, model_selection
+from timing import Row, timed
 
 from lesion.methods.probes.decoding import PENALTIES, SHUFFLES
 from lesion.stats.bootstrap import Floats
 from lesion.stats.ridge import Ridge
 
 
-def timed(work: Callable[[], Floats]) -> tuple[float, Floats]:
-    seconds = []
-    for _ in range(5):
-        start, scores = time.perf_counter(), work()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds), scores
-
-
-def compare(n: int, n_targets: int) -> None:
+def compare(n: int, n_targets: int) -> Row:
     rng = np.random.default_rng(0)
     x, splitter = rng.normal(size=(n, 768)), model_selection.KFold(5)
     y = x[:, :n_targets] + rng.normal(size=(n, n_targets))
@@ -36,14 +25,11 @@ def compare(n: int, n_targets: int) -> None:
         )
         return np.array([((y - predicted.reshape(y.shape)) ** 2).mean(0) for predicted in fits])
 
-    (fast, a), (slow, b) = timed(ours), timed(theirs)
-    print(
-        f"{n} rows, {n_targets} targets: {fast * 1000:.0f} ms against {slow * 1000:.0f} ms, "
-        f"{slow / fast:.1f}×. Scores differ by {np.abs(a - b).max():.0e}."
-    )
+    (fast, found), (slow, expected) = timed(ours, 5), timed(theirs, 5)
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+    job = f"Cross-validated probe, {n:,} rows, {n_targets} target{'s' * (n_targets > 1)}"
+    return Row(job, fast, "scikit-learn's ridge in a loop", slow)
 
 
-if __name__ == "__main__":
-    for rows in (350, 2000):
-        for targets in (1, 1 + SHUFFLES):
-            compare(rows, targets)
+def rows() -> list[Row]:
+    return [compare(n, targets) for n in (350, 2000) for targets in (1, 1 + SHUFFLES)]

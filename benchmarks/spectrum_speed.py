@@ -1,6 +1,6 @@
 """What three layers of GPT-2's spectrum cost beside their forward passes, and the process's peak memory.
 
-Usage: spectrum_speed.py TEXT [WINDOWS]. The text needs 210,000 tokens.
+`make bench` runs the default size. For three sizes: spectrum_speed.py TEXT, which needs 210,000 tokens.
 """
 
 import resource
@@ -8,11 +8,13 @@ import subprocess
 import sys
 import time
 
+from timing import Row
+
 import lesion
 from lesion.engine.runner import Runner
 
 
-def one(text: str, windows: int) -> None:
+def rows(text: str, windows: int = 512) -> list[Row]:
     model, fit, watch, passes = lesion.load("openai-community/gpt2"), lesion.fit_spectrum, Runner.watch, []
 
     def timed(*arguments, **options):
@@ -28,13 +30,15 @@ def one(text: str, windows: int) -> None:
     print(
         f"{result.summary['n_tokens']:,} tokens: {total:.1f} s, {sum(passes):.1f} s in forward passes, "
         f"{total / sum(passes):.2f}×; {peak:.2f} GB. {result.summary['finding']}",
-        flush=True,
+        file=sys.stderr,
     )
+    job = f"Spectrum of three layers, {result.summary['n_tokens']:,} tokens"
+    return [Row(job, total, "Its forward passes alone", sum(passes))]
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 2:
-        one(sys.argv[1], int(sys.argv[2]))
+        rows(sys.argv[1], int(sys.argv[2]))
     else:
         for count in ("160", "512", "1600"):
             subprocess.run([sys.executable, __file__, sys.argv[1], count], check=True)

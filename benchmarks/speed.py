@@ -1,19 +1,19 @@
 """Time GPT-2 head sweeps beside TransformerLens, nnsight and a hook loop, in one process. See `make bench`.
 
-lesion runs whole, set-up included, and the median of three runs counts. The others are timed on one head
-of every layer, after a warm-up, and scaled to all heads. Loading is not timed.
+lesion runs whole, set-up included, before and after the others, and the mean counts. The others are timed on
+one head of every layer, after a warm-up, and scaled to all heads. Loading is not timed.
 All must give the same energies.
 """
 
-import platform
-import time
-from collections.abc import Callable
-from importlib.metadata import version
+import statistics
+import sys
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import numpy as np
 import peers
 import torch
+from timing import Row, timed
 
 import lesion
 from lesion.data.examples import Example
@@ -29,28 +29,34 @@ from lesion.units import Head
 NAME = "openai-community/gpt2"
 PRIMARY = ["L9H9", "L9H6", "L10H0"]
 SAMPLE = [Head(layer, 5 * layer % 12) for layer in range(12)]
-OTHERS = {"TransformerLens": peers.transformer_lens, "nnsight": peers.nnsight, "hook loop": peers.hook_loop}
+OTHERS = {
+    "TransformerLens": peers.transformer_lens,
+    "nnsight": peers.nnsight,
+    "A careful hook loop": peers.hook_loop,
+}
 
 
-def timed(work: Callable[[], object]) -> tuple[float, object]:
-    start = time.perf_counter()
-    value = work()
-    return time.perf_counter() - start, value
-
-
-def multiply_rates() -> dict[str, float]:
-    """The best float32 GFLOP/s of each library on a 2048³ product."""
+def multiply_rate() -> float:
+    """The best float32 GFLOP/s that either library reaches on a 2048³ product, in 30 tries."""
     a, b = torch.randn(2, 2048, 2048)
-    products = {"torch.mm": lambda: a @ b}
+    products = [lambda: a @ b]
     if kernels.onednn_works():
         packed = kernels.onednn_pack(b)
-        products["oneDNN"] = lambda: kernels.onednn_linear(a, packed)
-    return {name: 2 * 2048**3 / 1e9 / min(timed(f)[0] for _ in range(30)) for name, f in products.items()}
+        products.append(lambda: kernels.onednn_linear(a, packed))
+    return 2 * 2048**3 / 1e9 / min(timed(product)[0] for product in products for _ in range(30))
 
 
-def exact_sweep(model: lesion.Model, examples: list[Example]) -> np.ndarray:
+def exact_sweep(model: lesion.Model, examples: list[Example], heads: list[Head]) -> np.ndarray:
     with running(model) as runner:
-        return sweep.measure(runner, examples, [Trial(ablate([h], Zero())) for h in model.heads]).energy
+        return sweep.measure(runner, examples, [Trial(ablate([h], Zero())) for h in heads]).energy
+
+
+def without_onednn(model: lesion.Model, examples: list[Example]) -> float:
+    """Seconds for the sweep, scaled from the sample. The set-up and the intact pass count once."""
+    with mock.patch.object(kernels, "onednn_works", return_value=False):
+        fixed, _ = timed(lambda: exact_sweep(model, examples, SAMPLE[-1:]))
+        seconds, _ = timed(lambda: exact_sweep(model, examples, SAMPLE))
+    return fixed + (seconds - fixed) * model.n_heads
 
 
 def sweep_gflop(model: lesion.Model, examples: list[Example]) -> float:
@@ -84,59 +90,51 @@ def sample_sweep(make: Callable[..., peers.Ablate], tokens: torch.Tensor) -> tup
     return seconds / len(SAMPLE), energies
 
 
-def compare(title: str, model: lesion.Model, texts: list[str]) -> None:
+def compare(title: str, model: lesion.Model, texts: list[str]) -> Iterator[Row]:
     tokens = torch.tensor([model.tokenizer.encode(text) for text in texts])
     examples = [Example(row, tuple(ids)) for row, ids in enumerate(tokens.tolist())]
-    print(f"\n{title}: {tokens.shape[0]} prompts × {tokens.shape[1]} tokens", flush=True)
+    title = f"{len(tokens)} {title} of {tokens.shape[1]} tokens"
+    sweeps, searches, rates = [], [], []
 
-    # A shared machine drifts, so lesion is timed again before each of the others.
-    sweeps, searches, rates, others = [], [], [], {}
-    for name, make in OTHERS.items():
-        rates.append(multiply_rates())
-        seconds, energies = timed(lambda: exact_sweep(model, examples))
+    def time_lesion() -> np.ndarray:
+        rates.append(multiply_rate())
+        seconds, energies = timed(lambda: exact_sweep(model, examples, model.heads))
         sweeps.append(seconds)
         searches.append(
             timed(lambda: lesion.find_backups(model, texts, primary=PRIMARY, holdout=0, progress=False))[0]
         )
-        others[name] = sample_sweep(make, tokens)
-    with mock.patch.object(kernels, "onednn_works", return_value=False):
-        without, _ = timed(lambda: exact_sweep(model, examples))
-    ours, search = np.median(sweeps), np.median(searches)
-    print(f"  lesion: sweep {ours:.1f} s {np.round(sweeps, 1)}, {without:.1f} s without oneDNN")
-    print(f"  lesion: default search {search:.1f} s {np.round(searches, 1)}")
-    reached = sweep_gflop(model, examples) / ours
-    for library in rates[0]:
-        best = max(rate[library] for rate in rates)
-        print(f"  {reached:.0f} GFLOP/s is {reached / best:.0%} of {library}'s best, {best:.0f}")
+        return energies[[model.heads.index(head) for head in SAMPLE]]
 
-    expected = energies[[model.heads.index(head) for head in SAMPLE]]
+    # A shared machine drifts, so lesion is timed on both sides of the others.
+    time_lesion()
+    others = {name: sample_sweep(make, tokens) for name, make in OTHERS.items()}
+    without, expected = without_onednn(model, examples), time_lesion()
+    print(f"Sweeps {np.round(sweeps, 1)} s, searches {np.round(searches, 1)} s", file=sys.stderr)
+
+    job, ours = f"Exact head sweep, {title}", statistics.mean(sweeps)
     for name, (each, found) in others.items():
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
-        one, two = each * len(model.heads), 2 * each * (len(model.heads) - len(PRIMARY))
-        print(
-            f"  {name}: sweep {one:.0f} s = {one / ours:.1f}× ({one / without:.1f}× without oneDNN), "
-            f"two sweeps {two:.0f} s = {two / search:.1f}× the search, "
-            f"largest difference {abs(found - expected).max():.1e}",
-            flush=True,
-        )
+        yield Row(job, ours, name, each * len(model.heads))
+    yield Row(job, ours, "lesion without oneDNN", without)
+    best = max(rates)
+    yield Row(
+        job, ours, f"Its products at the best rate, {best:.0f} GFLOP/s", sweep_gflop(model, examples) / best
+    )
+    for name in ("TransformerLens", "nnsight"):
+        both = 2 * others[name][0] * (len(model.heads) - len(PRIMARY))
+        yield Row(f"Backup search, {title}", statistics.mean(searches), f"Two sweeps in {name}", both)
 
 
-def long_prompts(model: lesion.Model, count: int = 8, length: int = 200) -> list[str]:
+def short_prompts() -> Iterator[Row]:
+    model = lesion.load(NAME)
+    prompts = task_prompts("ioi-coax", 15, model.tokenizer.encode).prompts
+    return compare("IOI prompts", model, [prompt.text for prompt in prompts])
+
+
+def long_prompts() -> Iterator[Row]:
     """Random whole words, one token each, with no first word in common."""
+    model = lesion.load(NAME)
     words = [model.tokenizer.decode([token]) for token in range(1000, 10000)]
     words = [word for word in words if word[0] == " " and word[1:].isalpha()]
-    return ["".join(row) for row in np.random.default_rng(0).choice(words, (count, length), replace=False)]
-
-
-def main() -> None:
-    packages = ("torch", "transformers", "transformer-lens", "nnsight")
-    print(platform.machine(), f"{torch.get_num_threads()} threads,", *(f"{p} {version(p)}" for p in packages))
-    model = lesion.load(NAME)
-    compare(
-        "IOI", model, [prompt.text for prompt in task_prompts("ioi-coax", 15, model.tokenizer.encode).prompts]
-    )
-    compare("No shared prefix", model, long_prompts(model))
-
-
-if __name__ == "__main__":
-    main()
+    chosen = np.random.default_rng(0).choice(words, (8, 200), replace=False)
+    return compare("unrelated prompts", model, ["".join(row) for row in chosen])
