@@ -9,10 +9,19 @@ import typer
 from lesion.cli import common
 
 
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A saved result.")]) -> None:
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A saved result.", readable=False)],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write it. By default, report.html in DIR."),
+    ] = None,
+) -> None:
     """Draw a saved result's report again. It needs no model."""
-    from lesion.results.result import load_result
-    from lesion.results.storage import REPORT
+    from lesion.report.redraw import redraw
 
-    (folder / REPORT).write_text(load_result(folder).to_html(), encoding="utf-8")
-    common.say(f"Report: {folder / REPORT}", sys.stdout)
+    drawn = redraw(folder.expanduser(), out and out.expanduser())
+    for warning in drawn.warnings:
+        common.say(f"Warning: {warning}", sys.stderr, wrap=True)
+    if drawn.kept:
+        common.say(f"The earlier report may have been edited, so it is kept as {drawn.kept}.", sys.stderr)
+    common.say(f"Report: {drawn.path}", sys.stdout)

@@ -21,6 +21,7 @@ from lesion.report import (
     sweep,
     train_dictionary,
 )
+from lesion.report.seal import sealed
 from lesion.results.result import Result
 from lesion.units import join
 
@@ -55,13 +56,15 @@ def render(result: Result) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "listed": join, "parsed": json.loads, "printable": printable}
-    return environment.get_template(f"{result.kind}.html").render(
+    page = environment.get_template(f"{result.kind}.html").render(
         **vars(result),
         images=images,
         metric=Metric(result.summary["metric"]) if "metric" in result.summary else None,
         leaders=_KINDS[result.kind].leaders(result).to_dict("records"),
         command=repeat.command(result),
     )
+    # A file name can hold a lone surrogate, which UTF-8 cannot.
+    return sealed(page.encode(errors="backslashreplace").decode())
 
 
 def _number(value: float | None, form: str = ".2f") -> str:

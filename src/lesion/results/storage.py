@@ -12,26 +12,29 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from lesion.errors import LesionError, first_line, quote
-from lesion.results.tables import read_table, write_table
+from lesion.results.tables import as_csv, column_types, read_table
 
 FORMAT = 1
 INDEX = "result.json"
 ARRAYS = "arrays.safetensors"
 REPORT = "report.html"
 _FIELDS = {"kind": str, "summary": dict, "settings": dict, "warnings": list, "provenance": dict}
+_MISFITS = (ValueError, KeyError, TypeError, AttributeError, OverflowError, csv.Error, SafetensorError)
 
 
 def write(folder: Path, result: dict[str, Any]) -> None:
     """`result` holds the fields of a `Result`."""
     index: dict[str, Any] = {"format": FORMAT} | {name: result[name] for name in _FIELDS}
-    index["tables"] = {
-        name: {"rows": len(table), "columns": write_table(table, folder / _table_file(name))}
-        for name, table in result["tables"].items()
-    }
+    index["tables"] = {}
+    for name, table in result["tables"].items():
+        content, digest = _encoded(table)
+        (folder / _table_file(name)).write_bytes(content)
+        index["tables"][name] = {"rows": len(table), "columns": column_types(table), "sha256": digest}
     for name, attachment in result["_attachments"].items():
         attachment(folder / name)
         paths = sorted(path for path in (folder / name).rglob("*") if path.is_file())
@@ -51,6 +54,15 @@ def read(folder: Path) -> dict[str, Any]:
             tables[name] = read_table(path, saved["columns"])
             if len(tables[name]) != saved["rows"]:
                 raise ValueError(f"it has {len(tables[name])} of the {saved['rows']} rows that were saved")
+            # Other quoting or line ends are no change, so the values decide.
+            if (
+                saved.get("sha256") not in (None, _hash(path))
+                and saved["sha256"] != _encoded(tables[name])[1]
+            ):
+                index["warnings"].append(
+                    f"{path.name} was edited, rounded or reordered after it was saved. Its table and figures "
+                    "show the new values, and the finding still describes the old ones."
+                )
     with _reading(folder / ARRAYS):
         arrays = safetensors.load((folder / ARRAYS).read_bytes())
     attachments = {
@@ -76,6 +88,11 @@ class SavedFolder:
             shutil.copyfile(self.source / name, target / name)
 
 
+def _encoded(table: pd.DataFrame) -> tuple[bytes, str]:
+    content = as_csv(table).encode()
+    return content, hashlib.sha256(content).hexdigest()
+
+
 def _hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -96,10 +113,12 @@ def own_files(folder: Path) -> list[str]:
 
 def _read_index(folder: Path) -> dict[str, Any]:
     path = folder / INDEX
-    if not path.is_file():
-        raise LesionError(f"{folder} is not a saved result: give the folder that holds {INDEX}.")
     with _reading(path):
+        if not path.is_file():
+            raise LesionError(f"{folder} is not a saved result: {_where_instead(folder)}.")
         index: dict[str, Any] = json.loads(path.read_bytes())
+        if not isinstance(index, dict):
+            raise ValueError("it is not a JSON object")
         if type(index["format"]) is not int or index["format"] < 1:
             raise ValueError(f"its format is {quote(index['format'])}")
         if index["format"] > FORMAT:
@@ -111,11 +130,24 @@ def _read_index(folder: Path) -> dict[str, Any]:
         for name, kind in (_FIELDS | {"tables": dict, "folders": dict}).items():
             if not isinstance(index[name], kind):
                 raise ValueError(f"{name!r} is not a {kind.__name__}")
+        if not all(isinstance(warning, str) for warning in index["warnings"]):
+            raise ValueError("a warning is not text")
+        for name, saved in index["tables"].items():
+            if not isinstance(saved, dict) or not {"rows", "columns"} <= set(saved):
+                raise ValueError(f"the table {quote(name)} lacks its rows or columns")
         for name in _attached_files(index):
             # The names come from a file, and must not lead out of the folder.
             if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)+", name):
                 raise ValueError(f"{quote(name)} cannot name one of its files")
     return index
+
+
+def _where_instead(folder: Path) -> str:
+    if folder.suffix == ".partial" or Path(f"{folder}.partial").is_dir():
+        return "its run has not finished. If that was stopped, repeat its command"
+    near = [folder.parent / INDEX] if folder.is_file() else sorted(folder.glob(f"*/{INDEX}"))
+    example = f", such as {near[0].parent}" if near and near[0].is_file() else ""
+    return f"give the folder that holds {INDEX}{example}"
 
 
 def _attached_files(index: dict[str, Any]) -> list[str]:
@@ -133,6 +165,12 @@ def _table_file(name: str) -> str:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, csv.Error, SafetensorError) as error:
+    except PermissionError as error:
+        raise LesionError(f"Cannot read {path}: {error.strerror}. Ask its owner for access.") from error
+    except (OSError, *_MISFITS) as error:
         cause = f"unexpected or missing {error}" if isinstance(error, KeyError) else first_line(error)
-        raise LesionError(f"{path} is missing or was changed after it was saved ({cause}).") from error
+        cause = getattr(error, "strerror", None) or cause
+        raise LesionError(
+            f"{path} is missing or was changed after it was saved ({cause}). "
+            "Restore it, or run the command again."
+        ) from error

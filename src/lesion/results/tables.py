@@ -1,13 +1,16 @@
 """Tables as CSV files that load back exactly, and whose text a spreadsheet will not run."""
 
 import csv
+import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from lesion.errors import quote
 
 # Text that a spreadsheet would take for a formula gets an apostrophe. So does text that starts with
 # one, which makes the rule reversible. A negative whole number, such as a position, is harmless.
@@ -30,32 +33,48 @@ def _format(value: Any, kind: str) -> str:
     return _guard(str(value)) if kind == "str" else repr(value)
 
 
-def write_table(table: pd.DataFrame, path: Path) -> dict[str, str]:
-    """Returns each column's type, which `read_table` needs."""
+def column_types(table: pd.DataFrame) -> dict[str, str]:
+    """What `read_table` needs."""
     names = {"b": "bool", "i": "int64", "u": "int64", "f": "float64"}
-    types = {str(name): names.get(column.dtype.kind, "str") for name, column in table.items()}
+    return {str(name): names.get(column.dtype.kind, "str") for name, column in table.items()}
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    types, text = column_types(table), io.StringIO(newline="")
     columns = [
         [_format(value, types[str(name)]) for value in column.tolist()] for name, column in table.items()
     ]
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([[_guard(name) for name in types], *zip(*columns, strict=True)])
-    return types
+    csv.writer(text).writerows([[_guard(name) for name in types], *zip(*columns, strict=True)])
+    return text.getvalue()
 
 
 def read_table(path: Path, types: dict[str, str]) -> pd.DataFrame:
     """Raises `ValueError`, `KeyError` or `csv.Error` if the file does not fit the types."""
     with path.open(encoding="utf-8-sig", newline="") as file, _long_cells():
-        header, *rows = [row for row in csv.reader(file) if row]
+        header, *rows = [row for row in csv.reader(file) if row] or [[]]
     if [name.removeprefix("'") for name in header] != list(types):
-        raise ValueError("its columns are not those that were saved")
-    if any(len(row) != len(header) for row in rows):
-        raise ValueError("a row has too few or too many cells")
+        raise ValueError(
+            f"its columns are not those that were saved: it starts {quote(','.join(header))}, "
+            f"not {quote(','.join(types))}"
+        )
+    for number, row in enumerate(rows, 2):
+        if len(row) != len(header):
+            raise ValueError(f"row {number} has {len(row)} cells, not {len(header)}")
     return pd.DataFrame(
         {
-            name: pd.Series([_PARSERS[kind](row[place]) for row in rows], dtype=kind)
+            name: pd.Series(list(_parse(name, kind, (row[place] for row in rows))), dtype=kind)
             for place, (name, kind) in enumerate(types.items())
         }
     )
+
+
+def _parse(name: str, kind: str, cells: Iterable[str]) -> Iterator[Any]:
+    parser = _PARSERS[kind]
+    for number, cell in enumerate(cells, 2):  # As a spreadsheet counts them.
+        try:
+            yield parser(cell)
+        except (ValueError, KeyError):
+            raise ValueError(f"row {number} has {quote(cell)} in {quote(name)}, a column of {kind}") from None
 
 
 @contextmanager
