@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest install lint bench
+.PHONY: demo test test-oldest test-package install lint bench
 
 demo: install
 	$(BIN)/lesion backups openai-community/gpt2 --task ioi --primary L9H9,L9H6,L10H0
@@ -10,11 +10,14 @@ demo: install
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 test: install
-	$(PYTEST)
+	$(PYTEST) $(TESTS)
 
 # The newer hub client's pytest plugin would not load beside the older client.
 test-oldest: .venv/oldest/.installed
 	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(TESTS)
+
+test-package:
+	PYTHON=$(PYTHON) .ci/check-package
 
 install: .venv/.installed
 
@@ -24,9 +27,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# ARGS="heads ridge" runs only those, and ARGS=--help lists the rest.
 bench: .venv-peers/.installed
-	.venv-peers/bin/python benchmarks/speed.py
-	.venv-peers/bin/python benchmarks/patching.py
+	.venv-peers/bin/python benchmarks/run.py $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lesion needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'

@@ -7,7 +7,8 @@ import shutil
 import subprocess
 from contextlib import contextmanager
 
-NAMES = ("chromium", "chromium-browser", "google-chrome")
+# On Ubuntu, "chromium" is a snap, which cannot read temporary folders.
+NAMES = ("google-chrome", "chromium", "chromium-browser")
 _FLAGS = [
     "--headless",
     "--remote-debugging-pipe",
