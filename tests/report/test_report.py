@@ -1,4 +1,5 @@
 import html
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 import lesion
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
 from lesion.report.repeat import command
+from lesion.report.style import number
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -56,7 +58,7 @@ def test_users_text_stays_text():
     network.resize_token_embeddings(len(tokenizer) + tokenizer.add_tokens([MARKUP]), mean_resizing=False)
     prompts = [row | {"prompt": f"{MARKUP} {row['prompt']}"} for row in key_prompts(4)]
     result = lesion.find_backups(lesion.wrap(network, tokenizer), prompts, progress=False)
-    result.warnings.append(MARKUP)
+    result.warnings.append(f"{MARKUP} --flag{MARKUP}")
     assert f'">{html.escape(MARKUP)}</span>' in result.to_html()
     assert "script" not in {tag for tag, _ in elements(result.to_html())}
     ((tag, frame),) = elements(result._repr_html_())
@@ -76,3 +78,14 @@ def test_a_sweeps_map_puts_each_unit_in_its_cell_and_draws_tokens_as_text():
     assert cells[2, 3] is np.ma.masked
     assert panel.get_yticklabels()[1].get_text() == "1 “$_$”"
     assert "script" not in {tag for tag, _ in elements(result.to_html())}
+
+
+def test_a_sweeps_table_calls_clear_only_what_is(swept):
+    scores = swept.tables["scores"].assign(clear=lambda table: table["rank"] == 2)
+    page = replace(swept, tables=swept.tables | {"scores": scores}).to_html()
+    assert re.findall(r"<td>(yes|no)</td><td>exact", page)[:3] == ["no", "yes", "no"]
+
+
+def test_what_rounds_to_zero_has_no_sign():
+    shown = [number(-1e-4), number(1e-4, "+.2f"), number(-1e-4, ".0%"), number(-0.01), number(-1e-4, ".0e")]
+    assert shown == ["0.00", "0.00", "0%", "−0.01", "−1e−04"]

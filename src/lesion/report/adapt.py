@@ -1,6 +1,7 @@
 """The figures of an `adapt` result."""
 
-import numpy as np
+from itertools import cycle
+
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -74,17 +75,16 @@ def _rates(result: Result) -> Figure:
 def _trade_off(result: Result) -> Figure:
     tried, table = result.tables["candidates"], result.tables["comparison"]
     figure = Figure(figsize=(WIDTH, 3.7))
-    left, right = figure.subplots(1, 2, sharex=True)
+    left, right = figure.subplots(1, 2)
     tried = tried[tried["n_tokens"] == tried["n_tokens"].min()]
+    markers = cycle("s^vDPX")
     for (method, rank), rows in tried.groupby(["method", "rank"]):
-        colour = _COLOURS[str(method)]
-        left.plot(rows["cosine"], rows["fvu"], "o-", color=colour, markersize=3.5, linewidth=1)
-        best = rows.loc[rows["fvu"].idxmin()]
-        place = tuple(np.array(best[["cosine", "fvu"]], float))
-        label = f"rank {rank}" if rank else str(method)
-        left.annotate(
-            label, place, (0, -12), textcoords="offset points", ha="center", color=colour, fontsize=8.5
+        look = {"marker": next(markers), "label": f"rank {rank}"} if rank else {"marker": "o"}
+        left.plot(*rows[["cosine", "fvu"]].to_numpy().T, color=_COLOURS[str(method)], ms=4, lw=1)[0].set(
+            **look
         )
+    if tried["rank"].any():
+        left.legend(fontsize=8.5)
     left.set(title="All that was tried, on the second part", ylabel="Unexplained variance")
     left.margins(0.08, 0.12)
     for row in table.head(-1).to_dict("records"):

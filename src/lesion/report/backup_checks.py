@@ -67,7 +67,7 @@ def _knockout(result: Result) -> Figure:
     if text is not None:
         dots(panels[2], text.set_index("removed").reindex(list(rows)), "rise", colours, "+.3f")
         panels[2].axvline(0, color=MUTED, linewidth=0.8)
-        panels[2].set_xlabel("Loss on ordinary text (nats)")
+        panels[2].set_xlabel("Rise in loss on text (nats)")
         panels[2].margins(x=0.18)
     return figure
 

@@ -74,9 +74,9 @@ def _maps(result: Result) -> Figure:
     ]
     panels[0].set_ylabel("Layer")
     figure.colorbar(meshes[0], ax=list(panels[:2]), location="bottom", shrink=0.5, aspect=28, format="%g")
-    bar = figure.colorbar(meshes[2], ax=panels[2], location="bottom", aspect=28, format=TIMES)
+    bar = figure.colorbar(meshes[2], ax=panels[2], location="bottom", aspect=28)
     step = 2.0 ** np.floor(np.log2(reach))
-    bar.set_ticks([1 / step, 1, step])
+    bar.set_ticks([1 / step, 1, step], labels=[f"1/{step:g}×", "1×", f"{step:g}×"])
     bar.minorticks_off()
     for unit in result.summary["backups"]:
         head = parse_head(unit)

@@ -1,9 +1,11 @@
 """A result as one HTML page."""
 
 import json
-import math
+import re
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
@@ -48,14 +50,20 @@ def figures(result: Result) -> dict[str, Figure]:
 
 def render(result: Result) -> str:
     images = {name: style.data_url(figure) for name, figure in figures(result).items()}
-    environment = Environment(
+    environment = _Environment(
         loader=PackageLoader("lesion.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "listed": join, "parsed": json.loads, "printable": printable}
+    environment.filters |= {
+        "number": style.number,
+        "listed": join,
+        "parsed": json.loads,
+        "printable": printable,
+    }
+    environment.filters["flags_whole"] = _flags_whole
     page = environment.get_template(f"{result.kind}.html").render(
         **vars(result),
         images=images,
@@ -67,9 +75,16 @@ def render(result: Result) -> str:
     return sealed(page.encode(errors="backslashreplace").decode())
 
 
-def _number(value: float | None, form: str = ".2f") -> str:
-    return (
-        "–"
-        if value is None or math.isnan(value)
-        else format(value, form).replace("-", "−").replace("inf", "∞")
-    )
+class _Environment(Environment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """In a template `row.clear` is the column, which Jinja would take for the dict's method."""
+        if isinstance(obj, dict) and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+def _flags_whole(text: str) -> Markup:
+    """A browser would break a line after a flag's hyphens."""
+    pieces = re.split(r"(?<!\S)(--[a-z][a-z-]*)", printable(text))
+    flag = Markup('<span class="flag">{}</span>')
+    return Markup().join(flag.format(piece) if place % 2 else piece for place, piece in enumerate(pieces))

@@ -62,7 +62,7 @@ def _curves(result: Result) -> Figure:
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
         axes.grid(axis="y")
     panels[0].set_ylabel("Held-out perplexity (log scale)")
-    panels[0].legend(loc="upper left")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return figure
 
 
@@ -77,7 +77,7 @@ def _removed(result: Result) -> Figure:
     edges = [np.arange(size + 1) - 0.5 for size in grid.shape]
     last = table["step"].max()
     mesh = axes.pcolormesh(
-        edges[1], edges[0], grid, cmap="autumn", vmin=0.5, vmax=last + 0.5, edgecolor="white", linewidth=0.6
+        edges[1], edges[0], grid, cmap="viridis", vmin=0.5, vmax=last + 0.5, edgecolor="white", linewidth=0.6
     )
     figure.colorbar(mesh, ax=axes, label="Removed at step", ticks=MaxNLocator(integer=True))
     head_axes(axes, len(grid))

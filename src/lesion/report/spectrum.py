@@ -80,7 +80,7 @@ def _convergence(result: Result) -> Figure:
             axes.plot(tokens, rows[name], look, color=colour, markersize=4, linewidth=1.2, label=name)
         for name in ("matrix", "largest", "mean"):
             theory = rows[name].iloc[0] * (tokens / tokens[0]) ** -0.5
-            axes.plot(tokens, theory, "--", color=MUTED, linewidth=0.9, label="M^−1/2" * (name == "mean"))
+            axes.plot(tokens, theory, "--", color=MUTED, linewidth=0.9, label="1/√M" * (name == "mean"))
         axes.set(title=f"Layer {layer}", xlabel="Tokens in each part, M", xscale="log", yscale="log")
         axes.set_xticks(tokens, [f"{count:,.0f}" for count in tokens])
         _log_ticks(axes, FuncFormatter(lambda value, _: f"{value:.2g}"))

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -47,6 +49,14 @@ def styled() -> Iterator[None]:
         yield
 
 
+def number(value: float | None, form: str = ".2f") -> str:
+    if value is None or math.isnan(value):
+        return "–"
+    # What rounds to zero has no sign.
+    text = re.sub(r"^[+-](?=[0.]+%?$)", "", format(value, form))
+    return text.replace("-", "−").replace("inf", "∞")
+
+
 def dots(axes: Axes, rows: pd.DataFrame, name: str, colours: Sequence[str], form: str | None = None) -> None:
     """A dot for each row from the top, with its interval if it has one, and its value if `form` is given."""
     places = np.arange(len(rows))
@@ -54,7 +64,7 @@ def dots(axes: Axes, rows: pd.DataFrame, name: str, colours: Sequence[str], form
         axes.hlines(places, rows[f"{name}_low"], rows[f"{name}_high"], colors=colours, linewidth=1.7)
     axes.scatter(rows[name], places, 30, colours, zorder=3)
     for place, value in enumerate(rows[name]) if form else ():
-        text = format(value, form or "").replace("-", "−")
+        text = number(value, form or "")
         axes.annotate(text, (value, place), (0, 5), textcoords="offset points", ha="center", fontsize=8.5)
     axes.set_ylim(len(rows) - 0.5, -0.8)
     axes.grid(axis="y")

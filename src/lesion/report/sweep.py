@@ -151,9 +151,10 @@ def _map(result: Result) -> Figure:
         _label(axes, "y", rows, _MOST_LABELS if down == 1 else 20, shown=place % across == 0)
     for axes in grid[len(panels) :]:
         axes.remove()
-    figure.colorbar(
+    bar = figure.colorbar(
         image, ax=list(grid[: len(panels)]), location="bottom", shrink=0.45, aspect=30, label=label
     )
+    bar.locator = MaxNLocator(5, steps=[1, 2, 5, 10])
     return figure
 
 
