@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from huggingface_hub import constants
 
@@ -56,3 +58,8 @@ def cli(capsys, monkeypatch, tmp_path):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk all that torch and transformers made on import."""
+    gc.freeze()
