@@ -134,3 +134,11 @@ def test_a_name_that_is_not_utf8_can_be_drawn(folder, tmp_path):
     result = lesion.load_result(folder)
     replace(result, summary=result.summary | {"finding": "caf\udce9"}).save(tmp_path / "odd")
     assert r"caf\udce9" in (tmp_path / "odd/report.html").read_text(encoding="utf-8")
+
+
+def test_an_index_with_sorted_keys_gives_the_same_tables(folder):
+    saved, index = lesion.load_result(folder), folder / "result.json"
+    index.write_text(json.dumps(json.loads(index.read_bytes()), sort_keys=True))
+    loaded = lesion.load_result(folder)
+    assert loaded.warnings == saved.warnings
+    assert loaded.tables["claims"].equals(saved.tables["claims"])

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,18 +53,19 @@ def read_table(path: Path, types: dict[str, str]) -> pd.DataFrame:
     """Raises `ValueError`, `KeyError` or `csv.Error` if the file does not fit the types."""
     with path.open(encoding="utf-8-sig", newline="") as file, _long_cells():
         header, *rows = [row for row in csv.reader(file) if row] or [[]]
-    if [name.removeprefix("'") for name in header] != list(types):
-        raise ValueError(
-            f"its columns are not those that were saved: it starts {quote(','.join(header))}, "
-            f"not {quote(','.join(types))}"
-        )
+    # By name, since a tool that rewrites the index may sort its keys.
+    names = [name.removeprefix("'") for name in header]
+    if sorted(names) != sorted(types):
+        extra, missing = Counter(names) - Counter(list(types)), Counter(list(types)) - Counter(names)
+        cause = f"it has {quote(next(iter(extra)))}" if extra else f"it lacks {quote(next(iter(missing)))}"
+        raise ValueError(f"its columns are not those that were saved: {cause}")
     for number, row in enumerate(rows, 2):
         if len(row) != len(header):
             raise ValueError(f"row {number} has {len(row)} cells, not {len(header)}")
     return pd.DataFrame(
         {
-            name: pd.Series(list(_parse(name, kind, (row[place] for row in rows))), dtype=kind)
-            for place, (name, kind) in enumerate(types.items())
+            name: pd.Series(list(_parse(name, types[name], (row[place] for row in rows))), dtype=types[name])
+            for place, name in enumerate(names)
         }
     )
 
