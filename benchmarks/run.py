@@ -8,12 +8,14 @@ import json
 import platform
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from importlib.metadata import version
 from multiprocessing import get_context
 from pathlib import Path
 
+import psutil
 from timing import Row
 
 ROOT = Path(__file__).parents[1]
@@ -37,7 +39,17 @@ def measure(name: str, inputs: list[str]) -> dict[str, object]:
     module, function, _ = BENCHMARKS[name]
     versions = ", ".join(f"{package} {version(package)}" for package in PACKAGES)
     setup = f"commit {commit()}, {processor()}, {torch.get_num_threads()} threads, {versions}"
-    return {"setup": setup, "rows": list(getattr(import_module(module), function)(*inputs))}
+    start, before = time.perf_counter(), others_seconds()
+    rows = list(getattr(import_module(module), function)(*inputs))
+    if (cores := (others_seconds() - before) / (time.perf_counter() - start)) > 0.15:
+        setup += f"; DISTURBED: other processes used {cores:.2f} cores"
+    return {"setup": setup, "rows": rows}
+
+
+def others_seconds() -> float:
+    """The processor time that all other processes have used."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.system + getattr(machine, "nice", 0) - time.process_time()
 
 
 def commit() -> str:
