@@ -1,9 +1,11 @@
 """A result as one HTML page."""
 
 import json
-import math
+import re
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from lesion.data.examples import Metric
@@ -22,6 +24,7 @@ from lesion.report import (
     sweep,
     train_dictionary,
 )
+from lesion.report.seal import sealed
 from lesion.results.result import Result
 from lesion.units import join
 
@@ -49,26 +52,41 @@ def figures(result: Result) -> dict[str, Figure]:
 
 def render(result: Result) -> str:
     images = {name: style.data_url(figure) for name, figure in figures(result).items()}
-    environment = Environment(
+    environment = _Environment(
         loader=PackageLoader("lesion.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": _number, "listed": join, "parsed": json.loads, "printable": printable}
-    return environment.get_template(f"{result.kind}.html").render(
+    environment.filters |= {
+        "number": style.number,
+        "listed": join,
+        "parsed": json.loads,
+        "printable": printable,
+    }
+    environment.filters["flags_whole"] = _flags_whole
+    page = environment.get_template(f"{result.kind}.html").render(
         **vars(result),
         images=images,
         metric=Metric(result.summary["metric"]) if "metric" in result.summary else None,
         leaders=_KINDS[result.kind].leaders(result).to_dict("records"),
         command=repeat.command(result),
     )
+    # A file name can hold a lone surrogate, which UTF-8 cannot.
+    return sealed(page.encode(errors="backslashreplace").decode())
 
 
-def _number(value: float | None, form: str = ".2f") -> str:
-    return (
-        "–"
-        if value is None or math.isnan(value)
-        else format(value, form).replace("-", "−").replace("inf", "∞")
-    )
+class _Environment(Environment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """In a template `row.clear` is the column, which Jinja would take for the dict's method."""
+        if isinstance(obj, dict) and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+def _flags_whole(text: str) -> Markup:
+    """A browser would break a line after a flag's hyphens."""
+    pieces = re.split(r"(?<!\S)(--[a-z][a-z-]*)", printable(text))
+    flag = Markup('<span class="flag">{}</span>')
+    return Markup().join(flag.format(piece) if place % 2 else piece for place, piece in enumerate(pieces))
