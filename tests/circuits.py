@@ -4,7 +4,19 @@ import torch
 
 import lesion
 from lesion.papers import planted
-from lesion.papers.planted import ANSWER, FILLER, FLAG, FREE, HEAD, IS_FIRST, IS_KEY, KEY, RELAY, WORDS, key_prompts
+from lesion.papers.planted import (
+    ANSWER,
+    FILLER,
+    FLAG,
+    FREE,
+    HEAD,
+    IS_FIRST,
+    IS_KEY,
+    KEY,
+    RELAY,
+    WORDS,
+    key_prompts,
+)
 from lesion.units import parse_head
 
 TEXT = [" ".join(FILLER[1 + (row + 1) * place % 19] for place in range(32)) for row in range(16)]

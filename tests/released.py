@@ -1,14 +1,17 @@
 """Small results with every option on, like those saved under fixtures/format-1."""
 
 import lesion
+from lesion.dictionaries.files import Opened
 from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
 from lesion.papers.protocol import Run
 from lesion.papers.run import reproduce
 from lesion.progress import SILENT
-from tests import needles, probes, spectra, tiny
+from lesion.sites import parse_site
+from tests import circuits, needles, probes, spectra, tiny
 from tests.dictionaries import samples
 
 TEXT = [" ".join(WORDS[3 + (row + 1) * place % 28] for place in range(16)) for row in range(12)]
+SAE = Opened(samples.identity("1.heads", 64), parse_site("1.heads"), None, None, None)
 
 
 def small():
@@ -42,7 +45,22 @@ def spectrum(_):
     return spectra.fit(small(), compare=small(), dictionary=sae, size=4, windows=32)
 
 
+def audit(_):
+    rows = [
+        own | {"template": "ab"[i % 2], "needle": own["key"]} for i, own in enumerate(circuits.prompts(48))
+    ]
+    options = {
+        "target": "key",
+        "dictionary": SAE,
+        "max_units": 1,
+        "keep_text": False,
+        "thresholds": "necessary=0.6",
+    }
+    return circuits.audit(circuits.network(), None, rows, **options)
+
+
 MAKERS = {
+    "audit": audit,
     "spectrum": spectrum,
     "adapt": adapt,
     "train-dictionary": lambda _: dictionary(samples.AWAY, init=dictionary(site="1.mlp_in")),

@@ -31,7 +31,11 @@ def folder(tmp_path_factory):
     positions = retriever.transformer.wpe.weight
     positions.data = positions.data.repeat(5, 1)
     random = tiny.network("gpt2", hidden_size=48, num_hidden_layers=2, n_positions=128)
-    for name, network in {"planted": circuits.network().hf_model, "retriever": retriever, "random": random}.items():
+    for name, network in {
+        "planted": circuits.network().hf_model,
+        "retriever": retriever,
+        "random": random,
+    }.items():
         network.save_pretrained(folder / name)
         word_tokenizer().save_pretrained(folder / name)
     pd.DataFrame(circuits.prompts(96)).to_csv(folder / "prompts.csv", index=False)

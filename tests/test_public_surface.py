@@ -24,6 +24,7 @@ def test_exported_names():
         "Result",
         "__version__",
         "adapt_dictionary",
+        "audit",
         "capture",
         "find_backups",
     ]
@@ -51,6 +52,12 @@ def test_signatures():
     assert signature(lesion.wrap) == "(hf_model, tokenizer)"
     assert signature(lesion.load_result) == "(path)"
     assert signature(lesion.Result.save) == "(self, path, *, overwrite=False)"
+    assert signature(lesion.audit) == (
+        "(model, prompts=None, *, task=None, circuit=None, units=None, max_units=None, ablation=None, "
+        "thresholds=None, skip=None, holdout=0.5, group_by=None, exact=False, target=None, needle=None, "
+        "dictionary=None, site=None, text=None, text_column=None, metric=None, chat=False, bos=False, "
+        "keep_text=True, seed=0, progress=True)"
+    )
     assert signature(lesion.find_backups) == (
         "(model, prompts=None, *, task=None, primary=None, units='heads', dictionary=None, site=None, "
         "ablation='zero', exact=False, "
@@ -149,6 +156,9 @@ def test_commands_and_flags():
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
         "adapt": "model --dictionary --text --reference --site --diagnose-only --method --rank --penalty "
         f"--geometry-penalty --tokens --text-column --group-by --length --eval-windows --no-text {running}",
+        "audit": "model --task --prompts --circuit --units --max-units --ablation --thresholds --skip "
+        "--strict --holdout --group-by --exact --target --needle --dictionary --site --text --text-column "
+        f"{shared}",
         "train-dictionary": "model --site --text --activation --features --k --tokens --epochs "
         "--learning-rate --tilt --invariance --init --boost --text-column --group-by --length "
         f"--eval-windows --no-text {running}",

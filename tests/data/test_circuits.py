@@ -18,7 +18,11 @@ def read(source):
         ("c.txt", "# from the paper\nL9H9, 9.10  # movers\n\nl8mlp@End\n", PLAIN),
         ("c.txt", "movers: (9, 9) (9, 10)\ninhibitors: a7.h3", ROLES),
         ("c.csv", "L9H9,L9H10\nL8MLP@end,\n", PLAIN),
-        ("c.csv", "\ufeffMy circuit\r\nUnit;Role\r\nL9H9;movers\r\n9.10;movers\r\n;\r\nL7H3;inhibitors\r\n", ROLES),
+        (
+            "c.csv",
+            "\ufeffMy circuit\r\nUnit;Role\r\nL9H9;movers\r\n9.10;movers\r\n;\r\nL7H3;inhibitors\r\n",
+            ROLES,
+        ),
         ("c.tsv", "class\tlayer\thead\nmovers\t9\t9\nmovers\t9\t10\ninhibitors\t7\t3\n", ROLES),
         ("c.json", '[[9, 9], 9.10, "L8MLP@end"]', PLAIN),
         ("c.json", '{"circuit": {"movers": [[9, 9], [9, 10]], "inhibitors": "7.3"}}', ROLES),

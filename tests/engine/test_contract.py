@@ -24,7 +24,7 @@ from lesion.engine.passes import frozen_heads
 from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
-from lesion.targets import Kind, Target, Target, parse_target
+from lesion.targets import Kind, Target, parse_target
 from tests import tiny
 
 UNITS = [

@@ -23,7 +23,7 @@ from lesion.progress import SILENT
 from lesion.sites import parse_site
 from lesion.targets import Kind
 from lesion.units import Head
-from tests import needles, probes, released, tiny
+from tests import circuits, needles, probes, released, tiny
 from tests.dictionaries import samples
 from tests.jobs import assert_same_result, journalled, passes, stop_at, together
 
@@ -46,6 +46,10 @@ def swept(model, examples=EXAMPLES, trials=TRIALS):
 SAE = Opened(samples.random("2.resid_pre"), parse_site("2.resid_pre"), None, None, None)
 ADAPT = {"method": "ridge", "tokens": 100, "length": 16, "eval_windows": 4}
 METHODS = {
+    "audit": (
+        circuits.network,
+        partial(lesion.audit, prompts=circuits.prompts(8), text=circuits.TEXT, max_units=1, skip="robust"),
+    ),
     "backups": (
         released.small,
         partial(

@@ -40,7 +40,11 @@ def failures(result):
 
 def test_the_planted_circuit_passes_and_random_sets_do_nothing(passed):
     assert passed.summary["checks"] == dict.fromkeys(CHECKS, "pass")
-    assert (passed.summary["verdict"], passed.summary["missing"], passed.summary["advice"]) == ("pass", [], {})
+    assert (passed.summary["verdict"], passed.summary["missing"], passed.summary["advice"]) == (
+        "pass",
+        [],
+        {},
+    )
     assert passed.settings["ablation"] == "resample"
     table = passed.tables["checks"]
     assert table[["effect", "effect_low", "effect_high", "control"]].notna().all(axis=None)
@@ -108,7 +112,10 @@ def test_the_effects_equal_those_of_plain_hooks(model, passed):
 
         handles = [hook(layer) for layer in range(model.n_layers)]
         with torch.no_grad():
-            ids = [model.tokenizer(prompt[c], return_tensors="pt").input_ids for c in ("counterfactual", "prompt")]
+            ids = [
+                model.tokenizer(prompt[c], return_tensors="pt").input_ids
+                for c in ("counterfactual", "prompt")
+            ]
             logits = torch.stack([model.hf_model(own).logits[0, -1] for own in ids])
         for handle in handles:
             handle.remove()
@@ -195,7 +202,10 @@ def test_a_pass_that_random_units_share_is_inconclusive():
 
 
 def test_thresholds_can_be_set(model):
-    asked = {"thresholds": {"necessary": 1.5, "sufficient": (0.1, 0.5)}, "skip": only("necessary", "sufficient")}
+    asked = {
+        "thresholds": {"necessary": 1.5, "sufficient": (0.1, 0.5)},
+        "skip": only("necessary", "sufficient"),
+    }
     result = audit(model, CIRCUIT, **asked)
     assert failures(result) == ["necessary", "sufficient"]
     assert result.settings["thresholds"] == ["necessary=1.5", "sufficient=0.1:0.5"]
@@ -211,7 +221,9 @@ def test_a_proposed_circuit_gets_its_backup_and_is_audited_on_other_groups(model
     assert sorted(result.tables["members"]["role"]) == ["backup", "core"]
     assert result.summary["verdict"] == "pass"
     assert len(result.summary["held_out_groups"]) == 2
-    assert {rows[index]["template"] for index in result.arrays["rows"]} == set(result.summary["held_out_groups"])
+    assert {rows[index]["template"] for index in result.arrays["rows"]} == set(
+        result.summary["held_out_groups"]
+    )
 
 
 def test_a_proposal_keeps_to_its_size_and_kinds(model):
@@ -220,7 +232,9 @@ def test_a_proposal_keeps_to_its_size_and_kinds(model):
 
 
 def test_a_probe_and_a_needle_are_tested_when_given(model):
-    rows = [own | {"needle": own["answer"], "coin": "ab"[i % 2]} for i, own in enumerate(circuits.prompts(160))]
+    rows = [
+        own | {"needle": own["answer"], "coin": "ab"[i % 2]} for i, own in enumerate(circuits.prompts(160))
+    ]
     used = audit(model, CIRCUIT, rows, target="key", skip=CHECKS)
     assert (used.summary["checks"]["probe"], used.summary["checks"]["retrieval"]) == ("pass", "pass")
     assert row(used, "retrieval")["control"] < 0.1
@@ -243,7 +257,9 @@ def test_a_circuit_of_features_and_a_dictionary_that_loses_the_answer(tmp_path):
     assert row(lossy, "dictionary")["effect"] == pytest.approx(0.5, abs=0.1)
 
 
-@pytest.mark.parametrize("columns", [["prompt"], ["prompt", "answer"], ["prompt", "answer", "counterfactual"]])
+@pytest.mark.parametrize(
+    "columns", [["prompt"], ["prompt", "answer"], ["prompt", "answer", "counterfactual"]]
+)
 def test_other_metrics_and_prompts_without_counterfactuals(model, columns):
     result = audit(model, "L1H0", [{name: own[name] for name in columns} for own in circuits.prompts()])
     assert result.settings["ablation"] == ("resample" if "counterfactual" in columns else "mean")
@@ -252,7 +268,9 @@ def test_other_metrics_and_prompts_without_counterfactuals(model, columns):
 
 
 def test_an_exact_audit_needs_no_gradient(model):
-    answers = torch.tensor(model.tokenizer.convert_tokens_to_ids([own["answer"] for own in circuits.prompts()]))
+    answers = torch.tensor(
+        model.tokenizer.convert_tokens_to_ids([own["answer"] for own in circuits.prompts()])
+    )
 
     def right(logits, rows):
         return (logits.argmax(-1) == answers[rows]).float()

@@ -7,7 +7,6 @@ import lesion
 from lesion.engine.edits import Zero
 from lesion.engine.runner import running
 from lesion.methods.backups.case import Case
-from lesion.methods.backups.controls import Controls
 from lesion.methods.backups.knockout import knock_out
 from lesion.methods.backups.scoring import score_gains
 from lesion.methods.study import prepare
@@ -67,7 +66,7 @@ def test_the_knockout_does_not_confirm_a_head_that_always_helps(planted):
     with running(planted) as runner:
         case = Case(runner, examples, examples, parse_units("L2H0"), Kind.HEADS, Zero(), 0)
         helper = parse_units("L5H2")
-        check = knock_out(case, helper, helper, Controls(case, helper))
+        check = knock_out(case, helper, helper, case.controls(helper))
     assert check.summary["knockout"]["extra_damage_low"] > 0.5
     assert check.summary["knockout"]["verdict"] != "confirmed"
     assert "only 5 different random sets" in check.warnings[0]

@@ -1,16 +1,21 @@
 """`lesion audit`."""
 
+import shutil
+import sys
+import textwrap
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lesion.cli import common
+from lesion.errors import printable
 from lesion.methods.audit.request import MAX_UNITS, TABLES, read_request
 
 if TYPE_CHECKING:
     from lesion.results.result import Result
 
 
+@common.runs_model
 def audit(
     model: common.ModelName,
     task: common.Task = None,
@@ -121,14 +126,20 @@ def audit(
         bos=bos,
         keep_text=not no_text,
     )
+    if not json:
+        _list_checks(result)
     common.deliver(result, out, overwrite=overwrite, as_json=json)
     if strict and result.summary["verdict"] == "fail":
         raise typer.Exit(1)
 
 
-def _lines(result: "Result") -> list[str]:
-    lines = []
+def _list_checks(result: "Result") -> None:
+    width = max(min(shutil.get_terminal_size().columns, 120), 60) if sys.stdout.isatty() else sys.maxsize
     for row in result.tables["checks"].to_dict("records"):
-        lines.append(f"  {row['check']:<11}{row['verdict']:<14}{row['reading']}")
-        lines += [f"{'':<27}{row['advice']}"] * bool(row["advice"])
-    return lines
+        start = f"{row['check']:<11}{row['verdict']:<14}"
+        text, indent = printable(f"{row['reading']} {row['advice']}"), " " * len(start)
+        for line in textwrap.wrap(
+            text, width, initial_indent=start, subsequent_indent=indent, break_on_hyphens=False
+        ):
+            common.say(line, sys.stdout)
+    common.say("", sys.stdout)

@@ -12,6 +12,7 @@ from lesion.data.examples import Example, Reading, Tokens
 from lesion.engine import stages
 from lesion.engine.batching import Blocks
 from lesion.engine.layout import Block, pack, unshared
+from lesion.engine.readout import Readout
 from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner, Taps, Trace
 from lesion.progress import SILENT, Progress
@@ -56,6 +57,29 @@ def spliced_losses(
     for piece in stages.by_step(blocks, about, len(replacements), work, progress):
         (found[:, piece.step, piece.indices],) = piece.values
     return found[0], found[1]
+
+
+def spliced_metric(
+    runner: Runner, point: Point, examples: Sequence[Example], replacements: Sequence[Values]
+) -> Floats:
+    """[replacements, examples]. Each is [tokens, width], for all but each prompt's first token, in order."""
+    sizes = [len(example.context) - 1 for example in examples]
+    starts, blocks = np.cumsum([0, *sizes]), Blocks(runner, examples)
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        block, trace = pack(blocks.of(indices), runner.model.device, unshared), Trace()
+        readout = Readout(block, runner.forward(block, trace=trace))
+        nodes = torch.cat([block.nodes_of(own, None)[1 : sizes[i] + 1] for own, i in enumerate(indices)])
+        rows = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in indices])
+        for step in steps:
+            taps = _putting(point, block, nodes, torch.from_numpy(replacements[step][rows]))
+            logits = runner.forward(block, taps, trace=trace, start=point, keep=False)
+            yield (readout.value(logits).cpu().numpy(),)
+
+    found = np.zeros((len(replacements), len(examples)))
+    for piece in stages.by_step(blocks, ("spliced metric", point, replacements), len(replacements), work):
+        (found[piece.step, piece.indices],) = piece.values
+    return found
 
 
 def _compare(intact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:

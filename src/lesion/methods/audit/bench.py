@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 
 import numpy as np
@@ -27,8 +27,12 @@ class _Side:
     """Some prompts. No set of edits is run on them twice."""
 
     def __init__(self, runner: Runner, examples: Sequence[Example], everything: Edits) -> None:
-        self.examples, self._rounds = examples, sweep.Rounds(runner, examples, [everything])
+        self.examples, self._begin = examples, partial(sweep.Rounds, runner, examples, [everything])
         self._known: dict[Edits, Floats] = {}
+        self.release()
+
+    def release(self) -> None:
+        self._rounds = self._begin()
 
     def values(self, edit_sets: Sequence[Edits], progress: Progress) -> Floats:
         """[2, edit sets, prompts] the metric, and whether the answer wins."""
@@ -54,7 +58,9 @@ class Sample:
 
     def values(self, edit_sets: Sequence[Edits], progress: Progress = SILENT) -> Floats:
         """[2, edit sets, prompts] the metric, and whether the answer wins."""
-        found = [side.values(edit_sets, progress) for side in self._sides]
+        halves = [f" ({n} of 2)" for n in (1, 2)] if len(self._sides) > 1 else [""]
+        stages = (progress.at(progress.stage + half) for half in halves)
+        found = [side.values(edit_sets, stage) for side, stage in zip(self._sides, stages, strict=True)]
         return np.concatenate(found, axis=-1)[..., self._chosen]
 
     def above_floor(self, metric: Floats) -> Floats:
@@ -125,10 +131,15 @@ class Bench:
         """Nothing of the prompt reaches the logits."""
         everything = self.without([*(Target(*point) for point in points), *(given or ())])
         splits = [study.search, study.held_out] if is_split(study) else [study.examples]
-        sides = [_Side(runner, examples, everything) for examples in splits]
+        self._sides = sides = [_Side(runner, examples, everything) for examples in splits]
         self.searched, self.fresh = (Sample([side], self.floor, seed) for side in (sides[0], sides[-1]))
         self.tested = self.fresh if given is None else Sample(sides, self.floor, seed)
         self._slopes: dict[tuple[Kind, Edits, bool], Floats] = {}
+
+    def release(self) -> None:
+        """Free the intact passes, before other work that needs a whole block's memory."""
+        for side in self._sides:
+            side.release()
 
     def without(self, units: Units) -> Edits:
         return ablate(units, self.replacement)
@@ -194,6 +205,7 @@ class Bench:
                 found.append(harms)
                 continue
             if (key := (kind, base, direct)) not in self._slopes:
+                self.release()
                 ablations = gates.every(model, kind, self.replacement)
                 slopes = gradients.estimate_slopes(
                     self.runner, sample.examples, ablations, base=base, direct=direct

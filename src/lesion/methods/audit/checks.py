@@ -97,6 +97,7 @@ def run_checks(
         across = (
             f" and across each {groups[0]}" if groups and variants else ". No groups of prompts were compared"
         )
+        bench.release()
         again = Hearing(other(), hearing.roles, hearing.threshold, _RANDOM_SETS_AGAIN)
         variants[:0] = robustness.by_ablation(again.measures(names), again.bench.ablation)
         return robustness.robust(

@@ -11,9 +11,9 @@ from lesion.data.needles.trials import NEEDLE
 from lesion.data.sources import PromptSet
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.placing import Placed
-from lesion.engine.contributions import contributions
+from lesion.engine.contributions import summarise
 from lesion.engine.site_values import read_site
-from lesion.engine.substitutes import spliced_metric
+from lesion.engine.splicing import spliced_metric
 from lesion.errors import LesionError, quote
 from lesion.methods.audit.behaviour import Knockouts
 from lesion.methods.audit.bench import Bench
@@ -85,9 +85,10 @@ def retrieval(knockouts: Knockouts, needled: Sequence[Example], band: Band) -> C
     chosen = [needled[example.row] for example in sample.examples]
     steps = [list(enumerate(example.answers[0], len(example.context) - 1)) for example in chosen]
     said = [replace(e, answers=(), wrong_answers=(), after=e.answers[0][:-1]) for e in chosen]
-    scores, stage = np.zeros((len(model.heads), len(said))), bench.progress.at("Scoring retrieval")
-    for index, found in contributions(bench.runner, said, steps, progress=stage):
-        scores[:, index] = of_trial(said[index], steps[index], found)[0]
+    summaries, _ = summarise(
+        bench.runner, said, steps, of_trial, False, bench.progress.at("Scoring retrieval")
+    )
+    scores = np.stack([own[0] for own in summaries], axis=1)
     check_finite(scores)
     heads, means, bootstrap = model.units(Kind.HEADS), scores.mean(1), sample.bootstrap
     total, _, _ = everything = bootstrap.summarise(scores[means > 0].sum(0))

@@ -19,6 +19,7 @@ from lesion.engine.edits import INTACT
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
+from lesion.methods import rounding
 from lesion.methods.audit import companions, finding, materials
 from lesion.methods.audit.bench import Bench
 from lesion.methods.audit.checks import ASKED, NO_SCALE, Hearing, random_sets, run_checks
@@ -162,6 +163,7 @@ def audit(
             if bench.tested.has_scale:
                 checks["dictionary"] = companions.dictionary(bench, attached.placed, bands["dictionary"])
         part |= _levels(bench, study, bool(keep_text)) | random_sets(hearing, checks)
+        part |= Part(warnings=rounding.on_prompts(runner, bench.tested.examples))
     if target is not None and "probe" not in request.skipped:
         layers = range(min(unit.layer for unit in roles), max(unit.layer for unit in roles) + 1)
         options: dict[str, Any] = shared | {

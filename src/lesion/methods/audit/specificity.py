@@ -18,6 +18,7 @@ def specific(knockouts: Knockouts, collateral: Collateral, band: Band) -> Check:
         for own in (knockouts.circuit, *controls.sets[:RANDOM_SETS])
         if own
     ]
+    knockouts.bench.release()
     loss, rises = collateral.rises(sets, knockouts.bench.replacement)
     bootstrap = collateral.bootstrap
     draws = bootstrap.means(rises)

@@ -87,7 +87,8 @@ class Takeover:
     def values(self, sample: Sample, controls: Controls, progress: Progress = SILENT) -> Floats:
         """[1 + random sets, prompts] for the worst part."""
         cases = [self.worst, *(replace(self.worst, units=units) for units in controls.sets)]
-        return _measure(self.bench, sample, cases, progress)[0]
+        takeovers: Floats = _measure(self.bench, sample, cases, progress)[0]
+        return takeovers
 
 
 def _gain(bench: Bench, part: Units) -> float:
@@ -160,7 +161,11 @@ def _clear(seen: Mapping[Target, _Seen], threshold: float) -> list[Target]:
 def _worst(bench: Bench, parts: Parts, cases: Sequence[Case]) -> Case:
     """The part whose units take over most together."""
     joint = [
-        Case(name, parts[name], list(dict.fromkeys(u for case in cases if case.name == name for u in case.units)))
+        Case(
+            name,
+            parts[name],
+            list(dict.fromkeys(u for case in cases if case.name == name for u in case.units)),
+        )
         for name in dict.fromkeys(case.name for case in cases)
     ]
     return joint[int(_measure(bench, bench.searched, joint)[0].mean(1).argmax())]
@@ -168,10 +173,11 @@ def _worst(bench: Bench, parts: Parts, cases: Sequence[Case]) -> Case:
 
 def _leaders(bench: Bench, parts: Parts, outside: set[Target], count: int) -> list[Case]:
     """The units that the screen puts first, each with the part under which it grows most."""
+    gains = {name: _gain(bench, part) for name, part in parts.items()}
     before, stage = bench.effects(INTACT, outside).mean(1), bench.progress.at("Looking for what takes over")
     growths = [
-        bench.effects(bench.without(part), outside).mean(1) - np.maximum(before, _gain(bench, part) * before)
-        for part in stage.track(parts.values(), len(parts))
+        bench.effects(bench.without(part), outside).mean(1) - np.maximum(before, gains[name] * before)
+        for name, part in stage.track(parts.items(), len(parts))
     ]
     growth, cases = np.where([unit in outside for unit in bench.units], growths, -np.inf), list(parts.items())
     order = np.argsort(-growth.max(0), kind="stable")[: min(count, len(outside))]

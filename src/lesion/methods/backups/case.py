@@ -13,10 +13,13 @@ from lesion.engine import activity, gates, sweep
 from lesion.engine.edits import INTACT, Edits, Replacement, ablate
 from lesion.engine.runner import Runner
 from lesion.engine.work import Measurements, Trial
+from lesion.methods.controls import Controls
 from lesion.methods.study import check_finite
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Bootstrap
 from lesion.targets import NOUNS, Kind, Target
+
+_RANDOM_SETS = 40
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ class Case:
     def bootstrap(self) -> Bootstrap:
         """Over the held-out prompts."""
         return Bootstrap([example.row for example in self.held_out], self.seed)
+
+    def controls(self, units: Sequence[Target], count: int = _RANDOM_SETS) -> Controls:
+        return Controls(units, {self.kind: self.candidates}, count, self.seed)
 
     def without(self, units: Sequence[Target]) -> Edits:
         return ablate(units, self.replacement)

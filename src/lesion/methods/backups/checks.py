@@ -3,9 +3,9 @@
 import numpy as np
 
 from lesion.methods.backups import knockout, mechanism
-from lesion.methods.backups.collateral import Collateral
-from lesion.methods.backups.controls import Controls
+from lesion.methods.backups.collateral import damage
 from lesion.methods.backups.search import Search
+from lesion.methods.collateral import Collateral
 from lesion.methods.part import Part
 from lesion.targets import Target
 
@@ -18,13 +18,13 @@ def check_backups(search: Search, backups: list[Target], collateral: Collateral)
         return Part({"knockout": {"verdict": "skipped", "reason": reason}}) | _NOT_RUN
     by_single = np.argsort(-search.energies[0].mean(1), kind="stable")
     first_order = [case.candidates[index] for index in by_single[: len(backups)]]
-    controls = Controls(case, backups)
+    controls = case.controls(backups)
     part = _NOT_RUN | knockout.knock_out(case, backups, first_order, controls)
     for check in (mechanism.wake_up, mechanism.hand_off, mechanism.freeze):
         part |= check(case, backups, controls)
 
     added = {"primary": [], "primary+backups": backups, "primary+first_order": first_order}
-    table = collateral.table({name: case.primary + units for name, units in added.items()}, controls)
+    table = damage(case, collateral, {name: case.primary + units for name, units in added.items()}, controls)
     names = ("primary", "with_backups", "with_first_order", "with_random")
     summary = {"text": collateral.source} | dict(zip(names, table["rise"].tolist(), strict=True))
     return part | Part({"collateral": summary}, {"collateral": table})

@@ -8,7 +8,6 @@ from typing import Literal
 from lesion.data.corpus import Corpus, TextLike, read_texts
 from lesion.data.examples import Scorer
 from lesion.data.sources import PromptSet, PromptsLike
-from lesion.data.windows import windows
 from lesion.dictionaries.files import DictionaryLike, Opened
 from lesion.engine import gradients
 from lesion.engine.loading import refreshed
@@ -19,13 +18,13 @@ from lesion.methods import options, rounding
 from lesion.methods.backups import finding, outcome
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.checks import check_backups
-from lesion.methods.backups.collateral import LENGTH, WINDOWS, Collateral
 from lesion.methods.backups.compare import compare_methods
 from lesion.methods.backups.primaries import propose_primaries
 from lesion.methods.backups.removal import remove_behaviour
 from lesion.methods.backups.request import FOUND, MOST_IN_SYNERGY, Request, read_request
 from lesion.methods.backups.search import Search
 from lesion.methods.backups.synergy import measure_synergy
+from lesion.methods.collateral import Collateral, ordinary_windows
 from lesion.methods.features import attach
 from lesion.methods.part import Part
 from lesion.methods.retrieval.onward import from_retrieval
@@ -138,8 +137,7 @@ def find_backups(
     model, request = attached.model, request.mapped(attached.model.placed)
     for unit in (*request.named, *(Target(*point) for point in model.points(request.kind))):
         model.check_target(unit)
-    length, encoder = min(LENGTH, model.max_tokens or LENGTH), replace(study.encoder, chat=False)
-    ordinary = None if corpus is None else windows(corpus, encoder, length, 2 * WINDOWS)
+    ordinary = ordinary_windows(corpus, study.encoder)
 
     with running(model) as runner:
         points = {*model.points(request.kind), *(unit.point for unit in request.named)}
@@ -158,7 +156,7 @@ def find_backups(
             gradients.estimate_slopes(runner, searched[:1], case.ablations)
 
         search = Search(case, min_gain).run(exact=exact)
-        gains, collateral = search.gains(), Collateral(case, ordinary)
+        gains, collateral = search.gains(), Collateral(runner, ordinary, seed, shown)
         backups = [search.candidates[index] for index in search.named(gains)]
         part = (
             outcome.summarise(search, gains, study, keep_text)

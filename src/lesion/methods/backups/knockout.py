@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.methods.backups.case import Case
-from lesion.methods.backups.controls import Controls
+from lesion.methods.controls import Controls
 from lesion.methods.part import Part
 from lesion.targets import Target
 

@@ -8,7 +8,7 @@ import pandas as pd
 from lesion.engine import activity, attribution
 from lesion.engine.edits import CLEAN, INTACT, ablate
 from lesion.methods.backups.case import Case
-from lesion.methods.backups.controls import Controls
+from lesion.methods.controls import Controls
 from lesion.methods.part import Part
 from lesion.stats.bootstrap import Floats
 from lesion.targets import Target

@@ -10,10 +10,10 @@ from lesion.data.examples import Metric
 from lesion.engine import sweep
 from lesion.engine.work import Measurements, Trial
 from lesion.methods.backups.case import Case
-from lesion.methods.backups.collateral import Collateral
-from lesion.methods.backups.controls import Controls
+from lesion.methods.backups.collateral import damage
 from lesion.methods.backups.primaries import writers
 from lesion.methods.backups.search import Search
+from lesion.methods.collateral import Collateral
 from lesion.methods.part import Part
 from lesion.targets import Target
 
@@ -112,7 +112,7 @@ def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral:
     """The final set beside random ones, on the held-out prompts if there are any."""
     fresh = len(case.held_out) > 1
     case = case if fresh else replace(case, held_out=case.searched)
-    controls = Controls(case, added, _RANDOM_SETS) if 0 < 2 * len(added) <= len(case.candidates) else None
+    controls = case.controls(added, _RANDOM_SETS) if 0 < 2 * len(added) <= len(case.candidates) else None
     random = [case.primary + units for units in controls.sets] if controls else []
     removed = [[], case.primary + added, *random]
     values = case.measure([case.without(units) for units in removed], "Checking the final set")
@@ -122,7 +122,7 @@ def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral:
         table[name] = [*own[:2].mean(1), *([own[2:].mean()] if controls else [])]
         pooled = np.vstack([draws[:2], controls.pooled(draws[2:])]) if controls else draws
         table[f"{name}_low"], table[f"{name}_high"] = case.bootstrap.interval(pooled)
-    text = collateral.table({"nothing": [], "set": case.primary + added}, controls)
+    text = damage(case, collateral, {"nothing": [], "set": case.primary + added}, controls)
     table = table.merge(text.drop(columns="loss"), on="removed")
     summary |= {"held_out": fresh, "text": collateral.source}
     summary |= {name: float(table[name][1]) for name in ("metric", "accuracy", "rise")}

@@ -8,7 +8,6 @@ from lesion.engine.edits import INTACT, Zero
 from lesion.engine.model import Model
 from lesion.engine.runner import Runner, running
 from lesion.methods.backups.case import Case
-from lesion.methods.backups.controls import Controls
 from lesion.methods.backups.search import Search
 from lesion.papers.protocol import Run
 from lesion.stats.seeds import stream
@@ -36,7 +35,7 @@ def measure(run: Run, name: str, model: Model) -> None:
         case = Case(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
         groups = {method: [units] for method, units in _choose(case, exact=run.full).items()}
         rng = stream(run.seed, "any layer")
-        groups["matched by layer"] = Controls(case, groups["growth"][0], _RANDOM_SETS).sets
+        groups["matched by layer"] = case.controls(groups["growth"][0], _RANDOM_SETS).sets
         groups["random"] = [
             [case.candidates[i] for i in rng.choice(len(case.candidates), _ADDED, replace=False)]
             for _ in range(_RANDOM_SETS)

@@ -12,7 +12,6 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.methods.backups import mechanism
 from lesion.methods.backups.case import Case
-from lesion.methods.backups.controls import Controls
 from lesion.methods.backups.search import Search
 from lesion.methods.study import prepare
 from lesion.papers.protocol import GPT2, Run
@@ -77,7 +76,7 @@ def _top(scores: "pd.Series[float]") -> list[Target]:
 
 
 def _wake_up(run: Run, key: str, case: Case, units: list[Target]) -> None:
-    table = mechanism.wake_up(case, units, Controls(case, units)).tables["wake_up"]
+    table = mechanism.wake_up(case, units, case.controls(units)).tables["wake_up"]
     last = table[table["n_removed"] == len(case.primary)].set_index("units")[
         ["ratio", "ratio_low", "ratio_high"]
     ]
@@ -90,7 +89,7 @@ def _causal(run: Run, case: Case, scores: pd.DataFrame) -> None:
     documented, seed, log = parse_units(DOCUMENTED), case.seed, run.log
     _wake_up(run, "wake-up documented", case, documented)
     _wake_up(run, f"{GPT2} wake-up", case, _top(scores["growth"]))
-    handed = mechanism.hand_off(case, documented, Controls(case, documented)).summary["hand_off"]
+    handed = mechanism.hand_off(case, documented, case.controls(documented)).summary["hand_off"]
     log.add("hand-off primary", seed, handed["primary"])
     log.add("hand-off intact documented", seed, handed["backups_intact"])
     log.add("hand-off after documented", seed, handed["backups_without_primary"])
@@ -102,7 +101,7 @@ def _causal(run: Run, case: Case, scores: pd.DataFrame) -> None:
             [case.candidates[i] for i in rng.choice(len(case.candidates), _TOP, replace=False)]
             for _ in range(_RANDOM_SETS)
         ],
-        "matched by layer": Controls(case, documented, _RANDOM_SETS).sets,
+        "matched by layer": case.controls(documented, _RANDOM_SETS).sets,
     }
     sets, base = [units for own in groups.values() for units in own], case.without(case.primary)
     names = np.repeat(list(groups), [len(own) for own in groups.values()])
