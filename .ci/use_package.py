@@ -12,7 +12,7 @@ import lesion
 from lesion.papers.digits import SHIPPED, task
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
 
-MAIN_JOB = "backups planted --prompts prompts.json --primary L2H0"
+MAIN_JOB = "audit planted --prompts prompts.json --circuit L2H0"
 BACKUP = "L4H1"
 
 

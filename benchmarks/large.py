@@ -25,6 +25,7 @@ COMMANDS = {
     "sweep": "sweep model --prompts 64.csv --layers 15",
     "neurons": "sweep model --prompts 8.csv --units neurons --layers 8-15",
     "backups": "backups model --prompts 4.csv --primary L14H0 --holdout 0",
+    "audit": "audit model --prompts 8.csv --circuit L14H0,L15H1 --text text.txt",
     "retrieval": "retrieval model --trials 8 --length 96 --max-new-tokens 2",
     "probe": "probe model --prompts 64.csv --target label --at -1",
     "prune": f"prune model {TEXT} --sparsity 0.004 --no-baselines --windows 6 --eval-windows 4",

@@ -177,7 +177,7 @@ def test_commands_and_flags():
         "sweep": "model --task --prompts --units --ablation --denoise --at --keys --site --dictionary "
         f"--layers --to --freeze-mlps --attribution --exact {shared}",
         "inspect": "model --device --dtype --trust-remote-code --json --device-map --max-memory",
-        "report": "folder",
+        "report": "folder --out",
     }
 
 

@@ -127,7 +127,7 @@ def test_a_format_1_sweep_result_opens_whole_and_draws():
 
 @pytest.mark.parametrize(
     "name",
-    ["backups-checks", "prune", "retrieval", "probe", "reproduce", "adapt", "train-dictionary", "spectrum"],
+    sorted({folder.name for folder in (FIXTURES / "format-1").iterdir()} - {"backups", "sweep"}),
 )
 def test_every_other_format_1_result_opens_whole_draws_and_saves_again(name, tmp_path):
     """The fixtures stand for what users have saved. Never regenerate them."""
