@@ -37,11 +37,12 @@ def propose(
     def left(units: list[Target]) -> float:
         return float(sample.left([bench.alone(units)]).mean()) / sample.whole.value
 
-    stage, core = bench.progress.at("Pruning to a circuit"), math.ceil(most * (1 - _ROOM))
-    for _ in stage.track(range(1), 1):
+    core, exact = math.ceil(most * (1 - _ROOM)), max(_EXACT, most)
+    with bench.progress.at("Pruning to a circuit").meter(_passes_left(len(kept), exact)) as advance:
         while len(kept) > 1:
-            ranked = _ranked(bench, kept, max(_EXACT, most))
-            size = _next_size(len(kept), max(_EXACT, most))
+            ranked = _ranked(bench, kept, exact)
+            size = _next_size(len(kept), exact)
+            advance(_passes(len(kept), exact))
             while len(kept) <= core and size < len(kept) and not least <= left(ranked[:size]) <= highest:
                 size = (size + len(kept) + 1) // 2
             if size == len(kept):
@@ -65,6 +66,15 @@ def _next_size(size: int, exact: int) -> int:
     if size > exact:
         return max(exact, size // 4 if size > 16 * exact else size * 2 // 3)
     return min(size * 3 // 4, size - 1)
+
+
+def _passes(size: int, exact: int) -> int:
+    """About what ranking this many units costs."""
+    return size if size <= exact else 4
+
+
+def _passes_left(size: int, exact: int) -> int:
+    return _passes(size, exact) + _passes_left(_next_size(size, exact), exact) if size > 1 else 0
 
 
 def _ranked(bench: Bench, kept: list[Target], exact: int) -> list[Target]:
