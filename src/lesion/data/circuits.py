@@ -17,6 +17,7 @@ Roles = dict[Target, str]
 
 _UNIT_COLUMNS = ("layer", "unit", "units", "head", "heads")
 _ROLE_COLUMNS = ("role", "group", "class")
+_WHOLE = re.compile(r"[0-9]+(\.0+)?")
 
 
 def read_file(path: Path, warnings: list[str]) -> Roles:
@@ -91,16 +92,26 @@ def _from_records(records: list[columns.Record], name: str, warnings: list[str])
         cell = next((row[column] for column in _UNIT_COLUMNS[1:] if column in row), None)
         if cell is None:
             raise LesionError(f"There is no unit at {place}. Give a column 'unit', or 'layer' and 'head'.")
-        if "layer" in row and str(cell).strip().isdecimal():
-            cell = f"L{str(row['layer']).strip()}H{str(cell).strip()}"
         role = next((str(row[column]).strip() for column in _ROLE_COLUMNS if column in row), "")
         with _at(place[0].upper() + place[1:]):
+            if "layer" in row and _WHOLE.fullmatch(str(cell).strip()):
+                cell = _head(str(row["layer"]).strip(), str(cell).strip())
             members += [
                 (unit, role) for unit in parse_units([cell] if isinstance(cell, tuple) else cell, places=True)
             ]
         cells.append(str(cell).strip())
     _check_decimals(cells, name, warnings)
     return _joined(members, name)
+
+
+def _head(layer: str, head: str) -> str:
+    """pandas writes whole numbers as 9.0 once a column has held a gap."""
+    if not _WHOLE.fullmatch(layer):
+        raise LesionError(f"The layer {quote(layer)} is not a whole number.")
+    number, index = layer.partition(".")[0], head.partition(".")[0]
+    if head == f"{layer}.0" and index != "0":
+        raise LesionError(f"The head {head} may mean L{layer}H{layer} or L{layer}H0. Write it in that way.")
+    return f"L{number}H{index}"
 
 
 def _check_decimals(cells: list[str], name: str, warnings: list[str]) -> None:
