@@ -80,6 +80,15 @@ def test_backups_that_cover_for_each_other_are_all_named():
     assert result.summary["checks"]["complete"] == "fail"
 
 
+@pytest.mark.parametrize("circuit", ["L0H1", "L0H2", "L1H2"])
+def test_takeovers_that_cancel_do_not_hide_the_largest(circuit):
+    prompts = [own["prompt"] for own in key_prompts(24)]
+    options = {"holdout": 0, "ablation": "zero", "thresholds": {"complete": 1e-4}, "skip": only("complete")}
+    result = audit(tiny.model("gpt2"), circuit, prompts, **options)
+    alone = result.tables["takeover"].query("missing and not covered")["takeover"].max()
+    assert row(result, "complete")["effect"] >= alone - 1e-6 > 0
+
+
 def test_a_helper_that_is_always_on_fails_sufficient_and_not_complete():
     result = audit(circuits.network(copiers=("L1H0", "L2H2"), backups=()), "L1H0")
     assert (result.summary["checks"]["sufficient"], result.summary["checks"]["complete"]) == ("fail", "pass")

@@ -18,7 +18,7 @@ from lesion.targets import Kind, Target, parse_units
 _PASSING = "#d9f2df"
 _PERCENT = FuncFormatter(lambda value, _: f"{value * 100:.3g}%".replace("-", "−"))
 _TITLES = {"necessary": "Lost without it", "sufficient": "Left with it alone", "complete": "Taken over"}
-_MEMBERS, _OUTSIDERS, _VARIANTS = 48, 14, 17
+_MEMBERS, _OUTSIDERS, _VARIANTS = 48, 18, 17
 
 
 def leaders(result: Result) -> pd.DataFrame:

@@ -71,15 +71,11 @@ def sufficient(knockouts: Knockouts, band: Band) -> Check:
     bench, sample = knockouts.bench, knockouts.bench.tested
     effect, control = sample.compared(knockouts.kept(sample), knockouts.controls)
     others = join(NOUNS[kind] for kind in bench.kinds)
+    left = (
+        f"the behaviour is reversed, to {effect}" if effect.high < 0 else f"{effect} of the behaviour is left"
+    )
     check = against_control(
-        Check(
-            judge(effect, band),
-            f"With every other {others} ablated, {effect} of the behaviour is left.",
-            "",
-            effect,
-            control,
-            band,
-        ),
+        Check(judge(effect, band), f"With every other {others} ablated, {left}.", "", effect, control, band),
         sample.bootstrap,
         "The behaviour hardly needs these kinds of unit. Audit a circuit that has other kinds too.",
     )

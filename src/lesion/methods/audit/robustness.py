@@ -110,13 +110,16 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
     worst, effect = usable[place], crossings[place]
     control = _crossing(worst, worst.control, checks[worst.check])
     where = "With" if worst.name.endswith(" ablation") else "On"
-    change = f"{where} {worst.name}, `{worst.check}` goes from {checks[worst.check].effect} to {worst.effect}"
     verdict, advice = FAIL if failed else PASS if effect.high <= band[1] else INCONCLUSIVE, ""
-    reading = f"{change}."
+    before = checks[worst.check].effect
+    reading = f"{where} {worst.name}, `{worst.check}` goes from {before} to {worst.effect}."
     if verdict == PASS:
         reading = f"The answers hold {tried}."
     elif verdict == INCONCLUSIVE:
-        reading = f"{change}, and its interval leaves room for the other answer."
+        reading = (
+            f"{where} {worst.name}, `{worst.check}` is {worst.effect}, but too uncertain to rule out the "
+            "other answer."
+        )
     if verdict == PASS and (blank := [own.name for own in variants if math.isnan(own.effect.value)]):
         verdict, reading = (
             INCONCLUSIVE,

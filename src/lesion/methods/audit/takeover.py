@@ -34,6 +34,7 @@ _UNNAMED = 3
 # A unit is named if it takes over this share of the check's threshold by itself.
 _NAMED = 0.1
 _LINKS = 3
+_LEADING = (1, 2, 4, 8)
 
 
 def parts_of(roles: Mapping[Target, str]) -> Parts:
@@ -115,7 +116,7 @@ def search(bench: Bench, circuit: Units, parts: Parts, threshold: float) -> Take
     named = first = _clear(seen, threshold)
     if named and (left := outside - set(named)):
         # Those that take over also mask each other, so look once more without them.
-        worst = _worst(bench, parts, [seen[unit].case for unit in named])
+        worst = _worst(bench, _joined(parts, [seen[unit].case for unit in named]))
         leaders = _leaders(bench, {worst.name: [*worst.part, *worst.units]}, left, _VERIFIED // 2)
         later = _verify(bench, leaders, "Measuring the next ones")
         seen |= {unit: later[unit] for unit in _clear(later, threshold)}
@@ -133,8 +134,10 @@ def search(bench: Bench, circuit: Units, parts: Parts, threshold: float) -> Take
         for unit, own in ((unit, seen[unit]) for unit in ranked)
     ]
     cases = {unit: seen[unit].case for unit in ranked if unit in named}
-    worst = _worst(bench, parts, list(cases.values()) or [seen[unit].case for unit in ranked[:_UNNAMED]])
-    return Takeover(bench, worst, cases, pd.DataFrame(rows))
+    joint = _joined(parts, list(cases.values()) or [seen[unit].case for unit in ranked[:_UNNAMED]])
+    # Takeovers do not add up: removing an early unit can undo a later one's. So the leaders also go alone.
+    fewer = [replace(case, units=case.units[:n]) for case in joint for n in _LEADING if n < len(case.units)]
+    return Takeover(bench, _worst(bench, [*joint, *fewer]), cases, pd.DataFrame(rows))
 
 
 class _Seen(NamedTuple):
@@ -158,9 +161,9 @@ def _clear(seen: Mapping[Target, _Seen], threshold: float) -> list[Target]:
     return sorted(clear, key=lambda unit: -seen[unit].share.value)[:_MOST_NAMED]
 
 
-def _worst(bench: Bench, parts: Parts, cases: Sequence[Case]) -> Case:
-    """The part whose units take over most together."""
-    joint = [
+def _joined(parts: Parts, cases: Sequence[Case]) -> list[Case]:
+    """One case for each part, with its units in their order."""
+    return [
         Case(
             name,
             parts[name],
@@ -168,7 +171,11 @@ def _worst(bench: Bench, parts: Parts, cases: Sequence[Case]) -> Case:
         )
         for name in dict.fromkeys(case.name for case in cases)
     ]
-    return joint[int(_measure(bench, bench.searched, joint)[0].mean(1).argmax())]
+
+
+def _worst(bench: Bench, cases: Sequence[Case]) -> Case:
+    """The one whose units take over most together."""
+    return cases[int(_measure(bench, bench.searched, cases)[0].mean(1).argmax())]
 
 
 def _leaders(bench: Bench, parts: Parts, outside: set[Target], count: int) -> list[Case]:
@@ -220,8 +227,8 @@ def complete(found: Takeover | None, controls: Controls | None, band: Band) -> C
     elif verdict == FAIL and not any(str(unit) in missing for unit in worst.units):
         missing += map(str, worst.units)  # They are clear only together.
     reading = (
-        f"Without {worst.name}, {some(worst.units)} take{'s' * (len(worst.units) == 1)} over {effect} of the "
-        "behaviour."
+        f"{some(worst.units)} take{'s' * (len(worst.units) == 1)} over {effect} of the behaviour on the loss "
+        f"of {worst.name}."
     )
     if verdict == PASS:
         reading = (
