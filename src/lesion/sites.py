@@ -29,9 +29,13 @@ class Site:
 
     def coincides(self, other: "Site") -> bool:
         """One block's output is the next one's input."""
-        first, second = sorted((self.point, other.point))
-        adjacent = first.kind is Kind.RESID_POST and second == (first.layer + 1, Kind.RESID_PRE)
-        return self == other or adjacent
+        return self == other or (self.depth is not None and self.depth == other.depth)
+
+    @property
+    def depth(self) -> int | None:
+        """How many blocks come before a site between blocks, and so the layer that reads it. Else None."""
+        layer, kind = self.point
+        return {Kind.RESID_PRE: layer, Kind.RESID_POST: layer + 1}.get(kind)
 
     def as_transcoder(self) -> "Site":
         """A transcoder may be named by the activation that it reads or by the one that it writes."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lesion.data.examples import Example, Tokens
-from lesion.engine.batching import Blocks
-from lesion.engine.layout import pack, unshared
+from lesion.data.examples import Tokens
+from lesion.engine.activity import later_values, window_blocks
 from lesion.engine.model import Model
-from lesion.engine.runner import Runner, Taps
+from lesion.engine.runner import Runner
 from lesion.errors import LesionError
 from lesion.progress import SILENT, Progress
 from lesion.sites import Input, Site
@@ -102,19 +101,15 @@ def read_sites(
     runner: Runner, sites: Sequence[Site], windows: Sequence[Tokens], progress: Progress = SILENT
 ) -> Iterator[list[Pair]]:
     """A pair for each site, block by block. Rows follow the windows, less each one's first token."""
-    model, sources = runner.model, [source_of(runner.model, site) for site in sites]
+    sources = [source_of(runner.model, site) for site in sites]
     points = {*(site.point for site in sites), *(source.point for source in sources)}
-    examples = [Example(row, window) for row, window in enumerate(windows)]
-    blocks = Blocks(runner, examples, kept=points, ordered=True)
+    blocks = replace(window_blocks(runner, windows, list(points)), ordered=True)
 
     def work(indices: list[int]) -> list[Pair]:
-        block, taps = pack(blocks.of(indices), model.device, unshared), Taps()
-        seen, later = taps.record(points), block.positions > 0
-        runner.watch(block, taps)
-        pairs = []
+        seen, pairs = later_values(blocks, indices), []
         for site, source in zip(sites, sources, strict=True):
-            outputs = seen[site.point][later].flatten(1).float()
-            pairs.append((source.inputs(seen[source.point][later]) if site.input else outputs, outputs))
+            outputs = seen[site.point].flatten(1).float()
+            pairs.append((source.inputs(seen[source.point]) if site.input else outputs, outputs))
         if not all(values.isfinite().all() for pair in pairs for values in pair):
             raise LesionError("The model's activations are not finite. Use --dtype float32.")
         return pairs

@@ -15,13 +15,11 @@ from lesion.data.examples import Tokens
 from lesion.engine import stages
 from lesion.engine.activity import later_values, window_blocks
 from lesion.engine.kernels import linear
-from lesion.engine.model import Model
 from lesion.engine.observables import Array, Observables, on_device
 from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner
 from lesion.errors import LesionError, quote
 from lesion.progress import SILENT, Progress
-from lesion.sites import Site
 from lesion.stats.bootstrap import Floats
 from lesion.targets import Kind, Point
 
@@ -52,12 +50,6 @@ class Sums:
     """[blocks, n, n] of z zᵀ, for z = (1, whitened u, Ψ(x), Ψ(x'))."""
     states: Floats
     """[width, 1 + size] of (x − the observables' centre) (1, Ψ(x))ᵀ, over all blocks."""
-
-
-def layer_reading(model: Model, site: Site) -> int | None:
-    """The layer whose input the site is, if there is one."""
-    layer = site.point.layer + (site.point.kind is Kind.RESID_POST)
-    return layer if site.point.kind in (Kind.RESID_PRE, Kind.RESID_POST) and layer < model.n_layers else None
 
 
 def read(

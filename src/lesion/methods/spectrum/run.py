@@ -180,11 +180,9 @@ def _layers(model: Model, other: Model | None, request: Request, sae: Opened | N
 def _beside(model: Model, sae: Opened, asked: list[int] | None) -> list[int]:
     """An SAE suits the layer that reads its site, which is the default, and the layer that writes it."""
     placing.check_place(model, sae)
-    layer, kind = sae.site.point
-    if kind not in (Kind.RESID_PRE, Kind.RESID_POST):
+    if (reader := sae.site.depth) is None:
         raise LesionError(f"{sae.name} is for {sae.site}. A spectrum needs one for resid_pre or resid_post.")
-    writer = layer - (kind is Kind.RESID_PRE)
-    beside = [own for own in (writer, writer + 1) if 0 <= own < model.n_layers]
+    beside = [own for own in (reader - 1, reader) if 0 <= own < model.n_layers]
     if far := sorted({*(asked or ())} - {*beside}):
         raise LesionError(
             f"{sae.name} is for {sae.site}, so it does not suit layer {far[0]}. Use --layers {beside[-1]}."

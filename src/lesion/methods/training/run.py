@@ -21,7 +21,7 @@ from lesion.dictionaries.files import DictionaryLike, Opened
 from lesion.dictionaries.invariance import MOST_FEATURES, Invariance
 from lesion.dictionaries.training import Recipe, Trainer
 from lesion.dictionaries.workspace import workspace
-from lesion.engine import site_values, transitions
+from lesion.engine import site_values
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
@@ -213,7 +213,7 @@ def _recipe(asked: dict[str, Any], width: int) -> Recipe:
 
 def _next_layer(model: Model, site: Site, features: int) -> int:
     """The layer whose step the invariance penalty is about."""
-    if (layer := transitions.layer_reading(model, site)) is None:
+    if (layer := site.depth) is None or layer >= model.n_layers:
         raise LesionError(
             f"The invariance penalty needs a layer's input, which {site} is not. Use a site such as "
             f"{site.point.layer}.resid_pre."
