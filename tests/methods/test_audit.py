@@ -70,13 +70,17 @@ def test_idle_heads_fail_minimal_and_the_backup_does_not(model):
     assert failures(result) == ["minimal"]
     assert result.summary["idle"] == ["L0H2", "L4H3"]
     backup = result.tables["members"].set_index("unit").loc["L3H1"]
-    assert abs(backup["intact"]) < 0.02
+    assert abs(backup["harm_intact"]) < 0.02
     assert backup["effect"] > 0.9
 
 
-def test_backups_that_cover_for_each_other_are_all_named():
-    result = audit(circuits.network(backups=("L2H3", "L3H1", "L4H2")), "L1H0", skip=only("complete"))
-    assert sorted(result.summary["missing"]) == ["L2H3", "L3H1", "L4H2"]
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("known", [0, 1])
+def test_backups_that_cover_for_each_other_are_all_named(exact, known):
+    backups = ["L2H1", "L3H1", "L4H1"]
+    network = circuits.network(backups=backups)
+    result = audit(network, ["L1H0", *backups[:known]], exact=exact, skip=only("complete"))
+    assert sorted(result.summary["missing"]) == backups[known:]
     assert result.summary["checks"]["complete"] == "fail"
 
 
@@ -147,25 +151,30 @@ def test_the_effects_equal_those_of_plain_hooks(model, passed):
 def test_members_at_the_right_span_pass_and_at_the_wrong_one_fail(model):
     right = audit(model, "L1H0@-1,L3H1@-1")
     assert right.summary["verdict"] == "pass"
-    assert "outside its span" in right.summary["intact"]
+    assert "outside its span" in right.summary["left_intact"]
     assert all(unit.endswith("@-1") for unit in right.tables["controls"]["units"][0].split())
     assert failures(audit(model, "L1H0@key,L3H1@key")) == ["necessary", "sufficient", "minimal"]
 
 
 def test_kinds_can_be_mixed_and_the_report_says_what_was_left(model, passed):
-    assert "every MLP" in passed.summary["intact"]
+    assert "every MLP" in passed.summary["left_intact"]
     result = audit(model, f"{CIRCUIT},L2MLP,L0N3")
     assert failures(result) == ["minimal"]
     assert result.summary["idle"] == ["L2MLP", "L0N3"]
-    assert result.summary["intact"].endswith("Left intact: the embeddings and norms.")
+    assert result.summary["left_intact"].endswith("Left intact: the embeddings and norms.")
+
+
+def two_templates(n_other):
+    """The first prompts end in another word, at which the usual copier does nothing."""
+    rows = [own | {"template": "asks"} for own in circuits.prompts(72)]
+    for own in rows[:n_other]:
+        own |= {name: own[name].replace("?", "w0") for name in ("prompt", "counterfactual")}
+        own["template"] = "<b>tells"
+    return rows
 
 
 def test_a_circuit_for_one_template_fails_robust_on_the_other():
-    rows = [own | {"template": "asks"} for own in circuits.prompts(72)]
-    for own in rows[:8]:
-        own |= {name: own[name].replace("?", "w0") for name in ("prompt", "counterfactual")}
-        own["template"] = "<b>tells"
-    network = circuits.network(backups=(), for_w0=("L2H2",))
+    rows, network = two_templates(8), circuits.network(backups=(), for_w0=("L2H2",))
     result = audit(network, "L1H0", rows)
     assert failures(result) == ["robust"]
     assert "On template <b>tells" in row(result, "robust")["reading"]
@@ -174,6 +183,49 @@ def test_a_circuit_for_one_template_fails_robust_on_the_other():
     private = audit(network, "L1H0", rows, keep_text=False)
     assert failures(private) == ["robust"]
     assert "tells" not in private.to_html() + json.dumps(private.summary) + str(private.tables)
+
+
+def test_a_gap_in_the_templates_does_not_hide_a_failure():
+    rows = two_templates(8)
+    rows[-1]["template"] = ""
+    result = audit(circuits.network(backups=(), for_w0=("L2H2",)), "L1H0", rows, skip="minimal,specific")
+    assert failures(result) == ["robust"]
+
+
+def test_a_pass_of_robust_says_when_groups_were_pooled():
+    rows = [own | {"template": "abc"[(i > 2) + (i > 16)]} for i, own in enumerate(circuits.prompts())]
+    result = audit(circuits.network(backups=()), "L1H0", rows, skip="minimal,specific")
+    assert "pooled" in row(result, "robust")["reading"]
+
+
+def test_a_template_with_a_faint_behaviour_from_elsewhere_does_not_pass_robust():
+    network = circuits.network(backups=(), for_w0=("L2H2",))
+    network.hf_model.transformer.h[2].attn.c_proj.weight.data[2 * HEAD : 3 * HEAD] *= 0.02
+    result = audit(network, "L1H0", two_templates(16), skip="minimal,specific")
+    assert result.summary["checks"]["robust"] == "inconclusive"
+    assert "of its usual size" in row(result, "robust")["reading"]
+
+
+def test_a_pair_and_its_reverse_stay_on_one_side(model):
+    swaps = {"prompt": "counterfactual", "answer": "wrong_answer"}
+    swaps |= {second: first for first, second in swaps.items()}
+    rows = [{name: own[name] for name in swaps} for own in circuits.prompts(16)]
+    rows += [{name: own[other] for name, other in swaps.items()} for own in rows]
+    held = set(audit(model, None, rows, max_units=1, skip=CHECKS).arrays["rows"])
+    assert len(held) == 16
+    assert held == {(index + 16) % 32 for index in held}
+
+
+def test_what_was_not_tested_is_not_hidden(model):
+    assert "Not tested: necessary," in audit(model, "L0H0", skip=only("competent")).summary["finding"]
+    everything = audit(model, [str(head) for head in model.heads], skip=only("necessary", "sufficient"))
+    assert everything.summary["verdict"] == "inconclusive"
+    assert "No units are left for a control" in row(everything, "sufficient")["reading"]
+
+
+def test_advice_names_no_noise(model):
+    result = audit(circuits.network(backups=()), "L1H0@key", skip=only("sufficient"))
+    assert result.summary["advice"]["sufficient"].startswith("Try other kinds")
 
 
 def test_an_answer_that_depends_on_the_ablation_fails_robust(planted):
@@ -219,7 +271,9 @@ def test_thresholds_can_be_set(model):
     assert failures(result) == ["necessary", "sufficient"]
     assert result.settings["thresholds"] == ["necessary=1.5", "sufficient=0.1:0.5"]
     assert list(row(result, "sufficient")[["at_least", "at_most"]]) == [0.1, 0.5]
-    assert audit(model, "L1H0", thresholds="complete=150%").summary["checks"]["complete"] == "pass"
+    exact = audit(model, CIRCUIT, thresholds="complete=0.4%", skip=only("complete"))
+    assert row(exact, "complete")["at_most"] == 0.004
+    assert "≤ 0.4%" in exact.to_html()
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -227,7 +281,7 @@ def test_a_proposed_circuit_gets_its_backup_and_is_audited_on_other_groups(model
     rows = [own | {"template": f"t{index % 4}"} for index, own in enumerate(circuits.prompts())]
     result = audit(model, None, rows, exact=exact)
     assert result.summary["circuit"] == ["L1H0", "L3H1"]
-    assert sorted(result.tables["members"]["role"]) == ["backup", "core"]
+    assert sorted(result.tables["members"]["found_as"]) == ["backup", "core"]
     assert result.summary["verdict"] == "pass"
     assert len(result.summary["held_out_groups"]) == 2
     assert {rows[index]["template"] for index in result.arrays["rows"]} == set(
@@ -259,7 +313,7 @@ def test_a_circuit_of_features_and_a_dictionary_that_loses_the_answer(tmp_path):
     result = audit(network, [f"F{index}" for index in range(8)], dictionary=folder, skip="minimal")
     assert set(result.summary["checks"].values()) == {"pass", "skipped"}
     assert row(result, "dictionary")["effect"] == pytest.approx(1, abs=1e-4)
-    assert "the dictionary's error" in result.summary["intact"]
+    assert "the dictionary's error" in result.summary["left_intact"]
     whole.decoder[:8] = 0
     lossy = audit(network, "L1H0", dictionary=samples.saved(whole, tmp_path / "lossy"), skip=CHECKS)
     assert failures(lossy) == ["dictionary"]
@@ -284,7 +338,9 @@ def test_an_exact_audit_needs_no_gradient(model):
     def right(logits, rows):
         return (logits.argmax(-1) == answers[rows]).float()
 
-    assert audit(model, "L1H0", metric=right, exact=True).summary["missing"] == ["L3H1"]
+    result = audit(model, "L1H0", metric=right, exact=True)
+    assert result.summary["missing"] == ["L3H1"]
+    assert "has no gradient" in " ".join(result.warnings)
 
 
 def test_pairs_that_cannot_be_lined_up_fall_back_to_the_mean(model):
@@ -306,10 +362,14 @@ def test_few_prompts_give_a_warning_and_a_report(model):
 def test_an_earlier_result_gives_the_circuit(model, planted, passed, result, tmp_path):
     again = audit(model, passed.save(tmp_path / "first"), skip=CHECKS)
     assert again.summary["circuit"] == ["L1H0", "L3H1"]
+    assert "these same prompts" not in " ".join(again.warnings)
+    proposed = audit(model, None, skip=CHECKS)
+    again = audit(model, proposed, skip=CHECKS)
     assert "these same prompts" in " ".join(again.warnings)
+    assert not any(again.tables["members"]["role"])
     other = audit(tiny.model("gpt2"), {"a": "L1H0", "b": [(2, 1)]}, skip=CHECKS)
     assert list(audit(model, other, skip=CHECKS).tables["members"]["role"]) == ["a", "b"]
-    assert "other weights" in " ".join(audit(model, other, skip=CHECKS).warnings)
+    assert "other weights" in " ".join(audit(circuits.network(backups=()), proposed, skip=CHECKS).warnings)
     handed = audit(planted, result, skip=CHECKS).summary["circuit"]
     assert handed == result.summary["primary"] + result.summary["backups"]
 
@@ -338,6 +398,9 @@ def test_it_runs_on_other_families(family):
         ({"thresholds": "needed=0.5"}, "no check 'needed'"),
         ({"thresholds": "necessary=0.2:0.5"}, "threshold of necessary"),
         ({"thresholds": {"sufficient": float("nan")}}, "threshold of sufficient"),
+        ({"thresholds": "complete=10"}, "under 1, as in complete=0.2 or complete=20%"),
+        ({"thresholds": "sufficient=70:130"}, "under 5"),
+        ({"circuit": "L1H0@end"}, "The last token is @-1"),
         ({"skip": "all"}, "no check 'all'"),
         ({"group_by": "colour"}, "column 'colour'"),
         ({"target": "colour"}, "column 'colour'"),

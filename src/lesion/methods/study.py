@@ -73,7 +73,8 @@ class Study:
                 )
             if isinstance(part, str) and part not in (*names, CONTINUATION):
                 known = f"Theirs are: {', '.join(names)}." if names else f"Add a column named span:{part}."
-                raise LesionError(f"The prompts have no span {quote(part)}. {known}")
+                last = " The last token is @-1." * (part == "end")
+                raise LesionError(f"The prompts have no span {quote(part)}. {known}{last}")
 
     def check_target(self, target: Target, *, generating: bool = False) -> None:
         """Refuse a target that no token of any prompt would reach."""

@@ -104,7 +104,7 @@ def _members(table: pd.DataFrame, least: float) -> Figure:
     axes = figure.subplots()
     colours = [{"idle": ACCENT, "unclear": "#b7791f"}.get(status, INK) for status in rows["status"]]
     dots(axes, rows, "effect", colours)
-    axes.scatter(rows["intact"], np.arange(len(rows)), 22, "white", edgecolors=MUTED, zorder=2.5)
+    axes.scatter(rows["harm_intact"], np.arange(len(rows)), 22, "white", edgecolors=MUTED, zorder=2.5)
     axes.axvspan(-least, least, color=FAINT, linewidth=0, zorder=0)
     axes.set_xscale("symlog", linthresh=2 * least)
     axes.set_yticks(range(len(rows)), rows["unit"], fontsize=8.5)

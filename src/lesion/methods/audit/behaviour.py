@@ -17,7 +17,7 @@ from lesion.stats.shares import share
 from lesion.targets import NOUNS
 from lesion.units import join
 
-_SUGGESTED = 5
+_SUGGESTED, _WORTH_ADDING = 5, 0.01
 
 
 def competent(bench: Bench, band: Band | None) -> Check:
@@ -55,7 +55,7 @@ def necessary(knockouts: Knockouts, band: Band, missing: Units) -> Check:
     sample = knockouts.bench.tested
     effect, control = sample.compared(knockouts.lost(sample), knockouts.controls)
     reading = f"Removing the circuit takes away {effect} of the behaviour."
-    if effect.value < -0.005:
+    if effect.value < -0.0005:
         reading = f"Removing the circuit adds {percent(-effect.value)} to the behaviour."
     check = against_control(
         Check(judge(effect, band), reading, "", effect, control, band),
@@ -90,8 +90,11 @@ def _additions(knockouts: Knockouts, *, opposing: bool = False) -> str:
     outside = set(bench.outside(knockouts.circuit))
     harms = bench.effects(INTACT, outside).mean(1) * [unit in outside for unit in bench.units]
     harms = -harms if opposing else harms
-    top = [bench.units[i] for i in np.argsort(-harms)[:_SUGGESTED] if harms[i] > 0.1 * max(harms.max(), 0)]
+    least = max(0.1 * harms.max(), _WORTH_ADDING * abs(bench.searched.whole.value))
+    top = [bench.units[i] for i in np.argsort(-harms)[:_SUGGESTED] if harms[i] > least]
     placed = " Or widen its spans." * any(unit.at for unit in knockouts.circuit)
+    if not top and bench.proposed:
+        return "The proposal did not carry over to these prompts. Try more varied ones, or other --units."
     if not top:
         return f"Try other kinds of unit, or leave out --circuit to have one proposed.{placed}"
     what = "work most against the answer" if opposing else "matter most"

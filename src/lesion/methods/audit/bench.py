@@ -13,6 +13,7 @@ from lesion.engine import activity, gates, gradients, sweep
 from lesion.engine.edits import INTACT, Edits, ablate
 from lesion.engine.runner import Runner
 from lesion.engine.work import Trial
+from lesion.errors import LesionError
 from lesion.methods.audit.verdicts import Estimate
 from lesion.methods.controls import Controls
 from lesion.methods.study import Study, check_finite
@@ -123,7 +124,7 @@ class Bench:
     ) -> None:
         model = runner.model
         self.runner, self.ablation, self.kinds = runner, study.ablation, kinds
-        self.seed, self.progress, self.exact = seed, progress, exact
+        self.seed, self.progress, self.exact, self.proposed = seed, progress, exact, given is None
         output = Point(model.n_layers - 1, Kind.RESID_POST)
         points = [output, *(point for kind in kinds for point in model.points(kind))]
         self.replacement = study.replacement(runner, points)
@@ -186,6 +187,16 @@ class Bench:
     def is_exact(self, kind: Kind) -> bool:
         """MLPs are few, and too large for a first-order estimate."""
         return self.exact or kind is Kind.MLP_OUT
+
+    @cached_property
+    def has_gradients(self) -> bool:
+        """Only an exact audit may have a metric without any."""
+        try:
+            if self.exact:
+                self.effects(INTACT, (), direct=True)
+        except LesionError:
+            return False
+        return True
 
     def effects(self, base: Edits, wanted: Collection[Target], *, direct: bool = False) -> Floats:
         """[units, searched prompts] the harm of ablating each on top of `base`, in the metric's units.

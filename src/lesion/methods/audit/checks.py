@@ -94,15 +94,11 @@ def run_checks(
             name for name in ("necessary", "sufficient", "complete") if checks[name].verdict in (PASS, FAIL)
         ]
         variants = robustness.by_group(hearing.measures(names), *groups) if groups else []
-        across = (
-            f" and across each {groups[0]}" if groups and variants else ". No groups of prompts were compared"
-        )
         bench.release()
         again = Hearing(other(), hearing.roles, hearing.threshold, _RANDOM_SETS_AGAIN)
+        covered = robustness.tried(again.bench.ablation, groups[0] if groups else None, variants)
         variants[:0] = robustness.by_ablation(again.measures(names), again.bench.ablation)
-        return robustness.robust(
-            checks, variants, bands["robust"], f"under {again.bench.ablation} ablation{across}"
-        )
+        return robustness.robust(checks, variants, bands["robust"], covered)
 
     runs: dict[str, Callable[[], Check]] = {
         "competent": lambda: behaviour.competent(bench, bands.get("competent")),
@@ -142,7 +138,9 @@ def random_sets(hearing: Hearing, checks: Mapping[str, Check]) -> Part:
         if len(checks[name].control.draws):
             table[column] = values(sample)[1:].mean(1) / sample.whole.value
     warnings = []
-    if controls.short:
+    if controls.short == size:
+        warnings.append("No units like the circuit's are left outside it, so there are no random sets.")
+    elif controls.short:
         warnings.append(
             f"The circuit has {size} members, and only {size - controls.short} like them are left outside "
             "it. The random sets are that much smaller, and so easier to beat."

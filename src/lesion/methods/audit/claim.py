@@ -43,6 +43,8 @@ class Claim:
     earlier: dict[str, Any] | None = None
     """The provenance of the result that named it."""
     warnings: list[str] = field(default_factory=list)
+    picked: bool = True
+    """Whether that result chose it from its prompts."""
 
     @property
     def setting(self) -> str | list[str] | None:
@@ -55,9 +57,11 @@ class Claim:
 
     def cautions(self, model: dict[str, Any], prompts: Collection[str]) -> Iterator[str]:
         yield from self.warnings
-        if self.earlier and self.earlier["model"]["weights"] != model["weights"]:
+        if not (self.earlier and self.picked):
+            return
+        if self.earlier["model"]["weights"] != model["weights"]:
             yield f"The circuit was found on other weights, those of {self.earlier['model']['name']}."
-        if self.earlier and self.earlier["inputs"].get("prompts") in prompts:
+        if self.earlier["inputs"].get("prompts") in prompts:
             yield (
                 "The circuit comes from a result on these same prompts, which flatters it. Audit it on "
                 "others."
@@ -96,7 +100,8 @@ def _from_result(result: Result, path: str | None) -> Claim:
         named = result.tables["members"][["unit", "role"]]
     elif result.kind != "backups":
         named = result.summary[_NAMED[result.kind][0]]
-    return Claim(_merged(circuits.from_object(named, f"that {result.kind} result")), path, result.provenance)
+    roles = _merged(circuits.from_object(named, f"that {result.kind} result"))
+    return Claim(roles, path, result.provenance, picked=result.summary.get("proposed", True))
 
 
 def _merged(roles: Roles) -> Roles:

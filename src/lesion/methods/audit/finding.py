@@ -41,17 +41,22 @@ def describe(checks: Mapping[str, Check], circuit: Collection[Target], proposed:
     }
     subject = f"The {'proposed ' * proposed}circuit of {counted(circuit)}"
     made = sum(check.verdict != SKIPPED for check in checks.values())
+    unmade = [name for name, check in checks.items() if check.verdict == SKIPPED and not check.owed]
+    untested = [f"Not tested: {join(unmade)}."] if unmade else []
     if overall(checks) == PASS:
-        return f"{subject} passes {f'all {made} checks' if made > 1 else join(named[PASS])}."
+        return " ".join(
+            [f"{subject} passes {join(named[PASS]) if unmade else f'all {made} checks'}.", *untested]
+        )
     if named[FAIL]:
-        sentences = [f"{subject} fails {len(named[FAIL])} of {made} checks: {join(named[FAIL])}."]
+        count = f"{len(named[FAIL])} of {made} checks: " * (made > 1)
+        sentences = [f"{subject} fails {count}{join(named[FAIL])}."]
     else:
         sentences = [f"{subject} fails no check, but the claim is still open."]
     if named[INCONCLUSIVE]:
         sentences.append(f"The evidence is inconclusive on {join(named[INCONCLUSIVE])}.")
     if named[PASS]:
         sentences.append(f"It passes {join(named[PASS])}.")
-    return " ".join(sentences + list(dict.fromkeys(c.reading for c in checks.values() if c.owed)))
+    return " ".join(sentences + untested + list(dict.fromkeys(c.reading for c in checks.values() if c.owed)))
 
 
 def left_intact(

@@ -70,7 +70,7 @@ def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band)
         )
     table = members_table(roles).assign(status=list(status.values()))
     details = [
-        seen[u][0][1].columns("intact") | {"state": best[u][0].name} | best[u][1].columns("effect")
+        seen[u][0][1].columns("harm_intact") | {"state": best[u][0].name} | best[u][1].columns("effect")
         if u in seen
         else {"state": ""}
         for u in circuit
@@ -83,6 +83,7 @@ def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band)
     part = Part({"idle": [str(unit) for unit in idle]}, {"members": table.join(pd.DataFrame(details))})
     verdict, advice = PASS, ""
     reading = f"Every member matters. The weakest, {weakest}, moves the behaviour by {effect}."
+    reading += " Random units in its place do as much." * (control.value >= effect.low)
     if idle:
         verdict, reading = FAIL, f"{_some(idle)} nothing, even with other members gone."
         advice = _dropping(bench, circuit, idle)
@@ -156,7 +157,8 @@ def _some(units: Units) -> str:
 def _dropping(bench: Bench, circuit: Units, idle: Units) -> str:
     sample, rest = bench.tested, [unit for unit in circuit if unit not in set(idle)]
     if not rest:
-        return "No member was shown to matter. Leave out --circuit to have one proposed."
+        remedy = "Try other --units" if bench.proposed else "Leave out --circuit to have one proposed"
+        return f"No member was shown to matter. {remedy}."
     before, after = sample.shares(sample.left([bench.alone(circuit), bench.alone(rest)]))
     them = "it" if len(idle) == 1 else "them"
     return (

@@ -32,6 +32,8 @@ _DEFAULTS: dict[str, Band] = {
     "dictionary": (0.7, 1.3),
 }
 _RANGES, _CEILINGS = ("sufficient", "dictionary"), ("complete", "specific", "robust")
+# Any other stays under 1. A larger share is a percentage without its sign, which would pass anything.
+_LIMITS = {"necessary": 5, "sufficient": 5, "dictionary": 5, "specific": math.inf}
 
 
 @dataclass(frozen=True)
@@ -114,12 +116,14 @@ def _read_thresholds(value: object) -> dict[str, Band]:
 def _band(name: str, given: object) -> Band:
     parts = given.split(":") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
     ends = [_number(part) for part in parts]
-    if name in _RANGES and len(ends) == 2 and 0 <= ends[0] < ends[1] < math.inf:
+    most = _LIMITS.get(name, 1)
+    if name in _RANGES and len(ends) == 2 and 0 <= ends[0] < ends[1] < most:
         return ends[0], ends[1]
-    if len(ends) == 1 and 0 < ends[0] < (1 if name in ("competent", "probe") else math.inf):
+    if len(ends) == 1 and 0 < ends[0] < most:
         return (-math.inf, ends[0]) if name in _CEILINGS else (ends[0], math.inf)
-    example = f"{name}=0.8:1.2 or {name}=0.8" if name in _RANGES else f"{name}=0.2"
-    limit = " and under 1" * (name in ("competent", "probe"))
+    example = f"{name}=0.8:1.2 or {name}=80%" if name in _RANGES else f"{name}=0.2"
+    example += f" or {name}=20%" * (name not in (*_RANGES, "specific"))
+    limit = f" and under {most}" * math.isfinite(most)
     raise LesionError(
         f"The threshold of {name} is {quote(given)}. Give a number above 0{limit}, as in {example}."
     )

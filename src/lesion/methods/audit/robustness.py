@@ -9,7 +9,7 @@ import pandas as pd
 
 from lesion.methods.audit.bench import Sample
 from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, skipped
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, percent, skipped
 from lesion.methods.controls import Controls
 from lesion.methods.part import Part
 from lesion.stats.bootstrap import Floats
@@ -38,6 +38,7 @@ class _Variant:
     control: Estimate
     reference: float
     """The size of the behaviour on all the prompts, under this ablation."""
+    pooled: bool = False
 
 
 def _variant(name: str, check: str, measure: Measure, sample: Sample) -> _Variant:
@@ -59,7 +60,8 @@ def by_group(measures: Mapping[str, Measure], column: str, groups: Sequence[str]
         if len(pools := _pooled(rows)) > 1:
             for names, own in pools:
                 listed = join([*names[:3], "others"] if len(names) > 4 else names)
-                variants.append(_variant(f"{column} {listed}", check, measure, measure.sample.only(set(own))))
+                variant = _variant(f"{column} {listed}", check, measure, measure.sample.only(set(own)))
+                variants.append(replace(variant, pooled=len(names) > 1))
     return variants
 
 
@@ -81,7 +83,19 @@ def by_ablation(measures: Mapping[str, Measure], ablation: str) -> list[_Variant
     return [_variant(f"{ablation} ablation", check, own, own.sample) for check, own in measures.items()]
 
 
-def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band, tried: str) -> Check:
+def tried(ablation: str, column: str | None, groups: Sequence[_Variant]) -> str:
+    """What a pass covers."""
+    if not groups:
+        return f"under {ablation} ablation. No groups of prompts were compared"
+    if not any(own.pooled for own in groups):
+        return f"under {ablation} ablation and across each {column}"
+    return (
+        f"under {ablation} ablation and by {column}. Groups of under {_GROUP} prompts were pooled with "
+        "others, which can hide a failure"
+    )
+
+
+def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band, covered: str) -> Check:
     """The effect is how far the worst variant lands on the other side of a check's threshold."""
     table = pd.DataFrame(
         [
@@ -114,11 +128,18 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
     before = checks[worst.check].effect
     reading = f"{where} {worst.name}, `{worst.check}` goes from {before} to {worst.effect}."
     if verdict == PASS:
-        reading = f"The answers hold {tried}."
+        reading = f"The answers {'nearly ' * (effect.value > 0)}hold {covered}."
     elif verdict == INCONCLUSIVE:
         reading = (
             f"{where} {worst.name}, `{worst.check}` is {worst.effect}, but too uncertain to rule out the "
             "other answer."
+        )
+    if verdict == PASS and (faint := _faint(checks, usable, band)):
+        size = percent(faint.sample.whole.value / faint.reference)
+        verdict, advice = INCONCLUSIVE, "Audit those prompts alone, or leave them out of the claim."
+        reading = (
+            f"On {faint.name}, `{faint.check}` goes from {checks[faint.check].effect} to {faint.effect}, but "
+            f"the behaviour there has only {size} of its usual size."
         )
     if verdict == PASS and (blank := [own.name for own in variants if math.isnan(own.effect.value)]):
         verdict, reading = (
@@ -133,6 +154,15 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
         f"{remedy}, or audit {'with that one' if where == 'With' else 'those prompts alone'} to see what "
         "differs."
     )
+
+
+def _faint(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band) -> _Variant | None:
+    """A group that clearly gives the other answer, on too little behaviour for `_crossing` to count it."""
+    for own in variants:
+        check, size = checks[own.check], own.sample.whole.value
+        if size < own.reference and _crossing(replace(own, reference=size), own.effect, check).low > band[1]:
+            return own
+    return None
 
 
 def _crossing(variant: _Variant, share: Estimate, check: Check) -> Estimate:

@@ -148,10 +148,10 @@ def audit(
         )
         bench, part = benched(study), Part()
         if not claim:
-            roles, steps = propose(bench, request.max_units, bands["sufficient"], bands["complete"][1])
-            part = Part(tables={"proposal": steps})
-        # How a member was found says nothing of which others cover for it.
-        hearing = Hearing(bench, roles if claim else dict.fromkeys(roles, ""), bands["complete"][1])
+            found_as, steps = propose(bench, request.max_units, bands["sufficient"], bands["complete"][1])
+            # How a member was found is no role: it says nothing of which others cover for it.
+            roles, part = dict.fromkeys(found_as, ""), Part(tables={"proposal": steps})
+        hearing = Hearing(bench, roles, bands["complete"][1])
         collateral = Collateral(runner, ordinary, seed, shown)
         checks = run_checks(hearing, request, collateral, partial(benched, made.second), made.groups)
         if needled:
@@ -176,7 +176,9 @@ def audit(
     checks |= {name: skipped(ASKED) for name in request.skipped}
 
     part = reduce(or_, (check.part for check in checks.values()), part)
-    members = part.tables.get("members", members_table(roles)).assign(role=list(roles.values()))
+    members = part.tables.get("members", members_table(roles))
+    if not claim:
+        members = members.assign(found_as=list(found_as.values()))
     about_model = edited.describe()
     summary = {
         "finding": finding.describe(checks, roles, claim is None),
@@ -187,10 +189,10 @@ def audit(
         "proposed": claim is None,
         "missing": [],
         "idle": [],
-        "intact": finding.left_intact(request.kinds, roles, study.ablation, study.reference),
+        "left_intact": finding.left_intact(request.kinds, roles, study.ablation, study.reference),
         "second_ablation": made.second.ablation,
         "held_out_groups": made.held_out_groups,
-        "text": None,
+        "text_source": None,
     }
     inputs = {"prompts": study.source.digest} | ({"text": corpus.digest} if corpus else {}) | attached.inputs
     if made.groups or target is not None or needles:

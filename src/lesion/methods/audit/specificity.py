@@ -31,7 +31,7 @@ def specific(knockouts: Knockouts, collateral: Collateral, band: Band) -> Check:
         f"{loss + effect.value:.2f} nats a token."
     )
     advice = "Give more ordinary text with --text, since the interval reaches across the threshold."
-    part = Part({"text": collateral.source})
+    part = Part({"text_source": collateral.source})
     return Check(judge(effect, band), reading, advice, effect, control, band, part).advised(
         "Some members serve other text too. Do not call them this task's own, or limit the claim to the rest."
     )

@@ -197,7 +197,7 @@ def _covered(bench: Bench, circuit: Units, named: Units, outside: set[Target], t
     They count only if removing the whole chain does harm.
     """
     sample, chain = bench.searched, list[Target]()
-    for _ in range(0 if bench.exact else _LINKS):  # An exact audit promises to need no gradients.
+    for _ in range(_LINKS if bench.has_gradients else 0):
         known = [*named, *chain]
         left, bases = outside - set(known), (bench.without([*circuit, *known]), INTACT)
         after, before = (bench.effects(base, (), direct=True).mean(1) for base in bases)
@@ -224,15 +224,18 @@ def complete(found: Takeover | None, controls: Controls | None, band: Band) -> C
     verdict, advice, missing = judge(effect, band), "", [u for u, share in confirmed.items() if share.low > 0]
     if verdict == PASS:
         missing = []
-    elif verdict == FAIL and not any(str(unit) in missing for unit in worst.units):
-        missing += map(str, worst.units)  # They are clear only together.
+    elif verdict == FAIL and (rest := [unit for unit in worst.units if str(unit) not in missing]):
+        clear = replace(worst, units=[unit for unit in worst.units if unit not in rest])
+        if not clear.units or sample.shares(_measure(bench, sample, [clear])[0])[0].value < effect.value / 2:
+            missing += map(str, rest)  # They are clear only together.
     reading = (
         f"{some(worst.units)} take{'s' * (len(worst.units) == 1)} over {effect} of the behaviour on the loss "
         f"of {worst.name}."
     )
     if verdict == PASS:
+        made_up = effect if effect.value > 0 else "none"
         reading = (
-            f"Nothing was found to take over much: the likeliest units make up {effect} of the behaviour."
+            f"Nothing was found to take over much: the likeliest units make up {made_up} of the behaviour."
         )
     elif (
         verdict == FAIL
@@ -243,7 +246,8 @@ def complete(found: Takeover | None, controls: Controls | None, band: Band) -> C
         advice = "Everything matters more once that part is gone. Try the logit difference, or resampling."
     fresh = [confirmed.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
     table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(missing))
-    part = Part({"missing": missing}, {"takeover": table})
+    blind = "The metric has no gradient, so backups that other backups cover completely were not looked for."
+    part = Part({"missing": missing}, {"takeover": table}, warnings=[] if bench.has_gradients else [blind])
     return Check(verdict, reading, advice, effect, control, band, part).advised(
         f"Add {join(missing or worst.units)} to the circuit, and audit again."
     )

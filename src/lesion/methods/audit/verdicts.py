@@ -82,8 +82,11 @@ def judge(effect: Estimate, band: Band) -> str:
 def against_control(check: Check, bootstrap: Bootstrap, advice: str) -> Check:
     """A pass says nothing about these units if random ones pass too, or are not clearly further from it."""
     effect, control, (least, most) = check.effect, check.control, check.band
-    if check.verdict != PASS or math.isnan(control.value):
+    if check.verdict != PASS:
         return check
+    if math.isnan(control.value):
+        reading = f"{check.reading} No units are left for a control."
+        return replace(check, verdict=INCONCLUSIVE, reading=reading, advice="Audit a smaller circuit.")
     side = 1 if control.value < least else -1 if control.value > most else 0
     if bootstrap.interval(side * (effect.draws - control.draws))[0] > 0:
         return check
