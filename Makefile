@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test test-oldest test-package install lint bench
 
 demo: install
-	$(BIN)/lesion backups openai-community/gpt2 --task ioi --primary L9H9,L9H6,L10H0
+	$(BIN)/lesion audit openai-community/gpt2 --prompts examples/prompts.csv --circuit L9H9,L9H6,L10H0
 
 # Most tests use tiny models, which gain nothing from a second thread.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
