@@ -1,6 +1,7 @@
 import errno
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -70,6 +71,29 @@ def test_bad_input_exits_2_before_the_model_is_loaded(cli, inputs, arguments, me
     status, out, err = cli(arguments[0], "model", *inputs, *arguments[1:])
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("change", ["config", "damage"])
+def test_stale_or_damaged_training_is_done_again(cli, inputs, monkeypatch, change):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    arguments = ["train-dictionary", "model", "--site", "1.resid_pre", *inputs, "--out"]
+    with monkeypatch.context() as patch:
+        patch.setattr("lesion.results.storage.write", stop)
+        said = cli(*arguments, "resumed")[2]
+    (folder,) = (
+        own for own in Path(constants.HF_ASSETS_CACHE).glob("lesion/training/*/") if str(own) in said
+    )
+    if change == "damage":
+        (folder / "state.safetensors").write_bytes(b"")
+    else:
+        config = Path("model/config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"layer_norm_epsilon": 0.5}))
+    assert cli(*arguments, "resumed")[0] == 0
+    shutil.rmtree(folder, ignore_errors=True)
+    assert cli(*arguments, "fresh")[0] == 0
+    assert lesion.load_result("resumed").summary == lesion.load_result("fresh").summary
 
 
 def test_training_is_kept_until_its_result_is_saved(cli, inputs, monkeypatch):

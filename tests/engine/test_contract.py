@@ -20,8 +20,8 @@ from lesion.engine.edits import (
     ablate,
     value_points,
 )
+from lesion.engine.means import mean_outputs
 from lesion.engine.passes import frozen_heads
-from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
 from lesion.targets import Kind, Target, parse_target

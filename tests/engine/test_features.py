@@ -11,7 +11,7 @@ from lesion.dictionaries.placing import Placed, with_features
 from lesion.engine import attribution, gradients, plain, screen, sweep
 from lesion.engine.edits import CLEAN, INTACT, Affine, Resample, Zero, ablate
 from lesion.engine.gates import every
-from lesion.engine.replacements import mean_outputs
+from lesion.engine.means import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.site_values import obstacle, read_site, width_of
 from lesion.engine.work import Trial

@@ -1,6 +1,9 @@
 """Offloading, memory limits and half precision."""
 
 import gc
+import os
+import subprocess
+import sys
 import tempfile
 import weakref
 from dataclasses import replace
@@ -12,7 +15,7 @@ import pytest
 import torch
 
 import lesion
-from lesion.engine import gradients, placement, weights
+from lesion.engine import gradients, placement, scratch, weights
 from lesion.engine import untrained as blanks
 from lesion.engine.edits import INTACT, Zero
 from lesion.engine.gates import Gated, every
@@ -119,6 +122,7 @@ def test_a_memory_limit_makes_smaller_blocks_and_the_same_result(cli, planted_fo
 
 def test_sizes():
     assert [placement.read_size(own) for own in ("40GB", "1.5 GiB", "2mb", 7)] == [4e10, 1.5 * 2**30, 2e6, 7]
+    assert placement.read_size("40G") == 40 * 2**30
     for bad in ("", "GB", "0GB", "-1GB", "1e3MB", 1.5, True, 0):
         with pytest.raises(lesion.LesionError, match="memory limit"):
             placement.read_size(bad)
@@ -141,6 +145,20 @@ def test_a_large_untrained_copy_waits_on_disk_and_starts_as_a_whole_one_does(fam
         del blank
         gc.collect()
         assert not list(tmp_path.glob("lesion-*"))
+
+
+def test_a_killed_runs_weights_are_removed_and_a_live_ones_are_not(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(scratch, "_GRACE_SECONDS", -1)
+    live = scratch.Scratch()
+    script = "import os; from lesion.engine.scratch import Scratch; own = Scratch(); os.kill(os.getpid(), 9)"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)}, check=False)
+    (mine := tmp_path / "mine").mkdir()
+    (link := tmp_path / "lesion-weights-link").symlink_to(mine)
+    assert len(list(tmp_path.iterdir())) == 4
+    new = scratch.Scratch()
+    assert set(tmp_path.iterdir()) == {live.path, new.path, mine, link}
+    assert not list(mine.iterdir())
 
 
 def test_a_command_hashes_the_weights_once_unless_they_are_trained(tmp_path):

@@ -5,7 +5,8 @@ import pytest
 
 from lesion.engine import plain, screen
 from lesion.engine.edits import INTACT, Function, Resample, Zero, ablate, value_points
-from lesion.engine.replacements import as_donor, mean_outputs
+from lesion.engine.means import mean_outputs
+from lesion.engine.replacements import as_donor
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
 from lesion.targets import Kind, Point, Target

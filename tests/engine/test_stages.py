@@ -16,6 +16,7 @@ from lesion.engine.edits import INTACT, Affine, Function, Zero, ablate
 from lesion.engine.gates import every
 from lesion.engine.generation import Decoding, generate
 from lesion.engine.journal import CutShortError
+from lesion.engine.means import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
 from lesion.papers.planted import key_prompts, word_tokenizer
@@ -119,6 +120,21 @@ def test_a_resumed_sweep_repeats_only_its_blocks_intact_pass(tmp_path):
         np.testing.assert_array_equal(journalled(tmp_path, work), expected)
     assert len(whole) > 20
     assert len(rest) == len(whole) - 13 + 1
+
+
+def test_a_resumed_run_gets_the_same_means_although_sums_round_differently(tmp_path, monkeypatch):
+    model = fresh()
+
+    def work():
+        with running(model) as runner:
+            mean = mean_outputs(runner, EXAMPLES, model.points(Kind.HEADS))
+        return swept(model, trials=[Trial(ablate([Head(1, 1)], mean))])
+
+    expected, add = journalled(tmp_path, work), torch.Tensor.index_add_
+    monkeypatch.setattr(torch.Tensor, "index_add_", lambda *given: add(*given).mul_(1 + 1e-6))
+    with passes() as again:
+        np.testing.assert_array_equal(journalled(tmp_path, work), expected)
+    assert not again
 
 
 def test_work_is_kept_when_the_next_run_has_less_memory(tmp_path):

@@ -11,7 +11,7 @@ from lesion.engine import kernels, plain, sweep
 from lesion.engine.batching import split_blocks
 from lesion.engine.edits import INTACT, Resample, Zero, ablate
 from lesion.engine.layout import pack
-from lesion.engine.replacements import mean_outputs
+from lesion.engine.means import mean_outputs
 from lesion.engine.runner import running
 from lesion.engine.work import Measurements, Trial
 from lesion.papers.planted import word_tokenizer

@@ -31,6 +31,7 @@ class Launch:
     max_memory: str | None = None
     keep_text: bool = True
     _work: Path | None = None
+    _job: job.Job = field(default_factory=job.Job)
     _stack: ExitStack = field(default_factory=ExitStack)
 
     def keep_work(self) -> None:
@@ -46,14 +47,15 @@ class Launch:
         job.current().journal = Journal(self._work)
 
     def drop_work(self) -> None:
-        for folder in filter(None, [self._work, *job.current().spent]):
+        for folder in filter(None, [self._work, *self._job.workspaces]):
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         before, who = _launch.set(self), "" if leads() else f"In process {os.environ['RANK']}: "
+        self._job.keep_text = self.keep_text
         try:
-            with _stopping_on_sigterm(), self._stack, job.doing(job.Job(keep_text=self.keep_text)):
+            with _stopping_on_sigterm(), self._stack, job.doing(self._job):
                 self._join()
                 yield
         except KeyboardInterrupt as stop:
@@ -87,9 +89,10 @@ class Launch:
             self._stack.enter_context(redirect_stderr(nowhere))
 
     def _kept(self) -> str:
-        if not (self._work and self._work.exists()):
-            return ""
-        return f" The finished work is kept in {self._work.parent}, and the same command goes on from it."
+        folders = [self._work.parent] if self._work and self._work.exists() else []
+        folders += [folder for folder in self._job.workspaces if folder.exists()]
+        places = " and ".join(map(str, folders))
+        return places and f" The finished work is kept in {places}, and the same command goes on from it."
 
 
 _launch: ContextVar[Launch | None] = ContextVar("launch", default=None)

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.training import Trainer
 from lesion.engine import job
-from lesion.engine.journal import CutShortError
+from lesion.engine.journal import CutShortError, sync
 from lesion.errors import LesionError, first_line
 from lesion.progress import Progress
 
@@ -45,19 +46,22 @@ class Workspace:
             file.truncate(min(pieces.start * piece, size))
             for number in progress.track(pieces, len(pieces)) if pieces else ():
                 file.write(make(number).tobytes())
+                file.flush()
+                os.fsync(file.fileno())  # Their size alone says how many are there.
         return np.asarray(np.memmap(path, np.float32, "r", shape=shape))
 
     def train(self, trainer: Trainer, progress: Progress) -> None:
         """From the last saved step to the end."""
         path, saved = self._folder / "state.safetensors", time.monotonic()
-        if path.exists():
+        with suppress(FileNotFoundError, SafetensorError):  # A damaged state is trained again.
             trainer.restore(load_file(path))
             progress = progress.at(f"{progress.stage}, resumed at step {trainer.step:,} of {trainer.steps:,}")
         for _ in progress.track(range(trainer.step, trainer.steps), trainer.steps - trainer.step):
             trainer.advance()
             if trainer.step == trainer.steps or time.monotonic() - saved > _SAVE_SECONDS:
-                save_file(trainer.state(), path.with_suffix(".partial"))
-                path.with_suffix(".partial").replace(path)
+                save_file(trainer.state(), draft := path.with_suffix(".partial"))
+                sync(draft)
+                draft.replace(path)
                 saved = time.monotonic()
 
 
@@ -71,6 +75,7 @@ def workspace(identity: object) -> Iterator[Workspace]:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock"), timeout=0):
             folder.mkdir(exist_ok=True)
+            job.current().workspaces.append(folder)
             try:
                 yield Workspace(folder)
             except CutShortError:
@@ -78,9 +83,7 @@ def workspace(identity: object) -> Iterator[Workspace]:
             except LesionError:  # The same settings would fail in the same way.
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-            if job.current().journal:  # A command can still be cut short before its result is saved.
-                job.current().spent.append(folder)
-            else:
+            if not job.current().journal:  # A command can still be cut short before its result is saved.
                 shutil.rmtree(folder, ignore_errors=True)
     except Timeout:
         raise LesionError(
@@ -89,5 +92,5 @@ def workspace(identity: object) -> Iterator[Workspace]:
     except (OSError, SafetensorError) as error:
         raise LesionError(
             f"Training cannot use {folder}: {first_line(error)}. Free some space or set HF_ASSETS_CACHE to "
-            "another folder. If the files there are damaged, delete them."
+            "another folder."
         ) from error

@@ -26,8 +26,8 @@ class Job:
     """False keeps tokens that could give the input away out of the journal."""
     hashes: "WeakKeyDictionary[Any, tuple[object, Any]]" = field(default_factory=WeakKeyDictionary)
     """Of each network's weights, with what would show a change to them."""
-    spent: list[Path] = field(default_factory=list)
-    """Folders of finished work, to be deleted once the result is saved."""
+    workspaces: list[Path] = field(default_factory=list)
+    """Folders of work outside the journal, to be deleted once the result is saved."""
 
 
 _job: ContextVar[Job | None] = ContextVar("job", default=None)

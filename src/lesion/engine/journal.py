@@ -36,7 +36,7 @@ class Journal:
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             with self._using():
                 while self._unsynced:
-                    _sync(self._unsynced.pop())
+                    sync(self._unsynced.pop())
             self._synced = time.monotonic()
 
     def replace(self, key: str, record: bytes) -> None:
@@ -46,7 +46,7 @@ class Journal:
             with self._using():
                 draft.unlink(missing_ok=True)
                 self._write(draft, record)
-                _sync(draft)
+                sync(draft)
                 draft.replace(self._folder / key)
         finally:
             with suppress(OSError):
@@ -69,6 +69,6 @@ class Journal:
             ) from error
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     with path.open("ab") as file:
         os.fsync(file.fileno())

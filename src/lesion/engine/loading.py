@@ -1,12 +1,7 @@
 """Get a model from the hub, a folder or the user's own code."""
 
 import os
-import shutil
-import tempfile
-import uuid
-import weakref
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -17,6 +12,7 @@ from lesion.engine import hub, placement
 from lesion.engine.anatomy import UnknownAnatomyError, find_anatomy
 from lesion.engine.memory import is_exhausted
 from lesion.engine.model import Model, input_device, structure_of
+from lesion.engine.scratch import Scratch
 from lesion.engine.selfcheck import self_check
 from lesion.engine.weights import named_weights
 from lesion.errors import LesionError, first_line, quote
@@ -51,10 +47,11 @@ def load(
     source, trusted = hub.check_source(name), trust_remote_code is True
     options: dict[str, Any] = {"trust_remote_code": trusted, "local_files_only": hub.is_down(source)}
     placing: dict[str, Any] = {}
+    scratch = None
     if device_map:
-        # Only weights that cannot be read from the checkpoint as they are get written there.
         placing = {"max_memory": placement.offloading(target, limit), "device_map": "sequential"}
-        placing["offload_folder"] = Path(tempfile.gettempdir(), f"lesion-offload-{uuid.uuid4().hex}")
+        # Only weights that cannot be read from the checkpoint as they are get written there.
+        placing["offload_folder"] = (scratch := Scratch()).path
     try:
         config = AutoConfig.from_pretrained(source, **options)
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
@@ -62,14 +59,16 @@ def load(
             source, config=config, dtype=precision, output_loading_info=True, **options, **placing
         )
     except Exception as error:  # The hub, tokenizers and safetensors each have their own kinds.
-        if placing:
-            shutil.rmtree(placing["offload_folder"], ignore_errors=True)
+        if scratch:
+            scratch.remove()
         if is_exhausted(error):
             raise
         raise LesionError(hub.explain(name, error)) from error
     hf_model, report = loaded
-    if placing:
-        weakref.finalize(hf_model, shutil.rmtree, placing["offload_folder"], ignore_errors=True)
+    if scratch:
+        scratch.keep_for(hf_model)
+        if input_device(hf_model).type != target.type:  # With nothing on it, accelerate computes on the CPU.
+            raise LesionError(f"No part of the model fits on {target}. Raise --max-memory, or use the CPU.")
     if missing := sorted(report["missing_keys"]):
         raise LesionError(
             f"The checkpoint {quote(name, 200)} lacks {len(missing)} of the weights of a causal language "

@@ -41,9 +41,10 @@ def read_size(value: object) -> int | None:
     if value is None:
         return None
     size = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else 0
-    pattern = r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT])(i?)B"
+    pattern = r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT])(iB|B|)"
     if isinstance(value, str) and (found := re.fullmatch(pattern, value.strip(), re.IGNORECASE | re.ASCII)):
-        size = int(float(found[1]) * (1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2].upper())))
+        step = 1000 if found[3].upper() == "B" else 1024  # A bare 40G is binary, as in Slurm.
+        size = int(float(found[1]) * step ** (1 + "KMGT".index(found[2].upper())))
     if size <= 0:
         raise LesionError(f"The memory limit is {quote(value)}. Give a size, such as 40GB or 1.5GiB.")
     return size

@@ -1,6 +1,5 @@
 """Turn edits into taps on a flat block."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
@@ -12,7 +11,6 @@ from torch import Tensor
 
 from lesion.data.examples import Example
 from lesion.engine.attention import Route, per_query_head
-from lesion.engine.batching import split_blocks
 from lesion.engine.edits import (
     CLEAN,
     Affine,
@@ -28,7 +26,7 @@ from lesion.engine.edits import (
     Zero,
     mean_slots,
 )
-from lesion.engine.layout import Block, Tags, pack, unshared
+from lesion.engine.layout import Block, Tags, pack
 from lesion.engine.runner import Runner, Taps
 from lesion.errors import LesionError
 from lesion.targets import Kind, Point, Target
@@ -212,27 +210,3 @@ def as_donor(example: Example) -> Example:
     if example.donor is None:
         raise ValueError(f"row {example.row} has no donor to resample from")
     return replace(example, context=example.donor, donor=None, spans=(), alignment=None, denoising=False)
-
-
-def mean_outputs(
-    runner: Runner, examples: Sequence[Example], points: Collection[Point], *, n_slots: int | None = None
-) -> Mean:
-    """The mean at each point over the examples' contexts, by the slots that `Mean` describes."""
-    model = runner.model
-    contexts = [Example(example.row, example.context) for example in examples]
-    # Up to the median length, each slot averages at least half of the prompts.
-    n_slots = n_slots or max(2, statistics.median_low(example.length for example in contexts))
-    sums = {point: torch.zeros(n_slots, *model.anatomy.shape(point), device=model.device) for point in points}
-    counts = torch.zeros(n_slots, device=model.device)
-
-    def add(total: Tensor, slots: Tensor, values: Tensor) -> None:
-        total.index_add_(0, slots, values.float())
-
-    for indices in split_blocks(runner, contexts):
-        block = pack([contexts[i] for i in indices], model.device, unshared)
-        slots = block.by_node(partial(mean_slots, n_slots=n_slots))
-        counts += slots.bincount(minlength=n_slots)
-        runner.watch(block, Taps(watchers={point: partial(add, sums[point], slots) for point in points}))
-    if not counts[1]:  # Prompts of one token have nothing else to offer later ones.
-        counts, sums = counts[:1].repeat(2), {point: total[[0, 0]] for point, total in sums.items()}
-    return Mean({point: total / counts.view(-1, *[1] * (total.ndim - 1)) for point, total in sums.items()})

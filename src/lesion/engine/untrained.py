@@ -1,9 +1,6 @@
 """The same architecture with its initial weights, as a control."""
 
 import copy
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +14,7 @@ from transformers import PreTrainedModel
 
 from lesion.engine.loading import wrap
 from lesion.engine.model import Model
+from lesion.engine.scratch import Scratch
 from lesion.errors import LesionError, first_line
 
 # A larger copy waits on disk, so that the control does not double the memory that a probe needs.
@@ -45,8 +43,8 @@ def _on_disk(make: Callable[[], Any], device: torch.device) -> Any:
     """Initialise one block at a time, and offload it."""
     with init_empty_weights(include_buffers=False):
         blank = make()
-    folder, index = tempfile.mkdtemp(prefix="lesion-untrained-"), dict[str, Any]()
-    remove = weakref.finalize(blank, shutil.rmtree, folder, ignore_errors=True)
+    (scratch := Scratch()).keep_for(blank)
+    folder, index = str(scratch.path), dict[str, Any]()
 
     @torch.no_grad()
     def visit(prefix: str, module: nn.Module, owner: Any, whole: bool) -> None:
@@ -68,7 +66,7 @@ def _on_disk(make: Callable[[], Any], device: torch.device) -> Any:
         save_offload_index(index, folder)
         return disk_offload(blank, Path(folder), execution_device=device)
     except BaseException:
-        remove()
+        scratch.remove()
         raise
 
 

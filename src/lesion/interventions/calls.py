@@ -16,8 +16,8 @@ from lesion.engine import capture as reading
 from lesion.engine import edits as engine
 from lesion.engine import generation
 from lesion.engine.loading import refreshed
+from lesion.engine.means import mean_outputs
 from lesion.engine.model import Model
-from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import Runner, running
 from lesion.errors import LesionError, quote
 from lesion.interventions.edit import Edit, PendingMean, Units

@@ -10,7 +10,7 @@ from lesion.data.tokens import Encoder
 from lesion.data.windows import windows
 from lesion.engine.edits import INTACT, Replacement, Zero, ablate
 from lesion.engine.likelihood import losses
-from lesion.engine.replacements import mean_outputs
+from lesion.engine.means import mean_outputs
 from lesion.engine.runner import Runner
 from lesion.engine.sampling import own_text
 from lesion.methods.study import check_finite

@@ -13,8 +13,8 @@ from lesion.data.examples import Example, Metric, Scorer
 from lesion.data.prompts import Prompt
 from lesion.data.tokens import Encoder
 from lesion.engine.edits import Mean, Replacement, Resample, Zero
+from lesion.engine.means import mean_outputs
 from lesion.engine.model import Model
-from lesion.engine.replacements import mean_outputs
 from lesion.engine.runner import Runner
 from lesion.errors import LesionError, quote
 from lesion.stats.bootstrap import Floats

@@ -83,7 +83,7 @@ def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band)
     part = Part({"idle": [str(unit) for unit in idle]}, {"members": table.join(pd.DataFrame(details))})
     verdict, advice = PASS, ""
     reading = f"Every member matters. The weakest, {weakest}, moves the behaviour by {effect}."
-    reading += " Random units in its place do as much." * (control.value >= effect.low)
+    reading += " Random units in its place do as much." * (control.value >= effect.value)
     if idle:
         verdict, reading = FAIL, f"{_some(idle)} nothing, even with other members gone."
         advice = _dropping(bench, circuit, idle)

@@ -16,7 +16,7 @@ import pandas as pd
 from lesion.engine.edits import INTACT
 from lesion.methods.audit.bench import Bench, Sample, Units
 from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, judge, skipped, some
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, judge, skipped
 from lesion.methods.controls import Controls
 from lesion.methods.part import Part
 from lesion.progress import SILENT, Progress
@@ -33,7 +33,7 @@ _VERIFIED, _MOST_NAMED = 24, 16
 _UNNAMED = 3
 # A unit is named if it takes over this share of the check's threshold by itself.
 _NAMED = 0.1
-_LINKS = 3
+_LINKS, _SHOWN = 3, 6
 _LEADING = (1, 2, 4, 8)
 
 
@@ -228,9 +228,12 @@ def complete(found: Takeover | None, controls: Controls | None, band: Band) -> C
         clear = replace(worst, units=[unit for unit in worst.units if unit not in rest])
         if not clear.units or sample.shares(_measure(bench, sample, [clear])[0])[0].value < effect.value / 2:
             missing += map(str, rest)  # They are clear only together.
+    # The sentence names only what the advice names.
+    shown = [unit for unit in worst.units if str(unit) in missing or not missing][:_SHOWN] or worst.units
+    more = len(worst.units) - len(shown)
     reading = (
-        f"{some(worst.units)} take{'s' * (len(worst.units) == 1)} over {effect} of the behaviour on the loss "
-        f"of {worst.name}."
+        f"{join([*shown, f'{more} more'] if more else shown)} take{'s' * (len(worst.units) == 1)} over "
+        f"{effect} of the behaviour on the loss of {worst.name}."
     )
     if verdict == PASS:
         made_up = effect if effect.value > 0 else "none"

@@ -10,7 +10,7 @@ import pandas as pd
 from lesion.data.examples import Example
 from lesion.engine import sweep
 from lesion.engine.edits import INTACT, Edits, Mean, Resample, ablate
-from lesion.engine.replacements import mean_outputs
+from lesion.engine.means import mean_outputs
 from lesion.engine.runner import Runner
 from lesion.engine.work import Trial
 from lesion.methods.retrieval.quiz import Marks, Quiz

@@ -22,6 +22,7 @@ from lesion.dictionaries.invariance import MOST_FEATURES, Invariance
 from lesion.dictionaries.training import Recipe, Trainer
 from lesion.dictionaries.workspace import workspace
 from lesion.engine import site_values
+from lesion.engine.digests import digest, software
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
@@ -141,7 +142,8 @@ def train_dictionary(
         seen = hashlib.sha256(held_out.pair[1].numpy().data).hexdigest() if model.wrapped else None
         text_digest = hashlib.sha256(np.array(used).data).hexdigest()
         sources = {role: own.dictionary.digest() for role, own in given.items()}
-        with workspace([about_model, seen, str(where), text_digest, total, asdict(recipe), sources]) as space:
+        computing = digest([software(), model.identity(), bool(base and base.centred)])
+        with workspace([computing, seen, str(where), text_digest, total, asdict(recipe), sources]) as space:
             stage = shown.at(f"Collecting {total:,} activations")
             inputs, targets, steps = collect(runner, lesson, used, total, space, stage)
             penalty = Invariance(inputs, steps, recipe.features, model.device) if invariance else None
