@@ -33,13 +33,15 @@ class Decoding:
     seed: int = 0
 
     def choose(self, logits: Tensor, row: int, step: int) -> int:
-        if logits.isnan().any():
+        scores = logits.cpu().double().numpy()
+        if self.temperature:
+            # The Gumbel-max trick, with noise tied to the row so that batching changes no draw.
+            # These are numpy's own Gumbel draws, whose logarithms it would take one at a time.
+            uniform = 1 - stream(self.seed, f"token {step}", row).random(len(scores))
+            scores = scores / self.temperature - np.log(-np.log(uniform))
+        if np.isnan(scores[best := int(scores.argmax())]):  # argmax prefers NaN to any number.
             raise LesionError("The logits are not numbers. Use float32, and check any function of your own.")
-        if not self.temperature:
-            return int(logits.argmax())
-        # The Gumbel-max trick, with noise tied to the row so that batching changes no draw.
-        noise = stream(self.seed, f"token {step}", row).gumbel(size=len(logits))
-        return int(np.argmax(logits.cpu().double().numpy() / self.temperature + noise))
+        return best
 
     def run(self, examples: Sequence[Example], step: Step) -> list[Tokens]:
         tokens: list[Tokens] = [()] * len(examples)

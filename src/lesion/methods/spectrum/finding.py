@@ -34,7 +34,7 @@ def describe(summary: dict[str, Any]) -> str:
     sentences.append(
         f"From {summary['n_tokens']:,} tokens, the {summary['n_eigenvalues']:,} eigenvalues of "
         f"{_layers(summary['layers'])} have a median error of {summary['median_error']:.2g}, and "
-        f"{summary['n_resolved']:,} can be told apart from their neighbours."
+        f"{summary['n_resolved']:,} can be told apart from the nearest other."
     )
     if summary["comparison"]:
         return " ".join(sentences)
