@@ -10,6 +10,7 @@ from lesion.data.corpus import read_text
 from lesion.data.tokens import Encoder
 from lesion.data.windows import split_windows
 from lesion.dictionaries.files import open_dictionary
+from lesion.methods.adaptation import diagnosis, run
 from lesion.papers.planted import word_tokenizer
 from tests import tiny
 from tests.dictionaries import samples
@@ -209,6 +210,18 @@ def test_the_models_own_text_is_labelled_a_proxy():
     result = adapt(reference=None, diagnose_only=True, eval_windows=4)
     assert result.summary["reference"] == "proxy"
     assert "proxy" in result.summary["finding"]
+
+
+def test_doing_as_badly_as_on_a_proxy_is_not_holding(monkeypatch):
+    options = {"diagnose_only": True, "eval_windows": 48}
+    given = adapt(reference=AWAY, **options).summary
+    monkeypatch.setattr(run, "own_text", lambda *_: [window for part in parts() for window in part])
+    for factor, verdict in ((2, "holds"), (0.5, "inconclusive")):
+        monkeypatch.setattr(diagnosis, "POOR_PROXY", factor * given["diagnosis"]["kl_reference"])
+        result = adapt(reference=None, **options)
+        assert result.summary["verdict"] == verdict
+    assert "does poorly on the model's own text" in " ".join(result.warnings)
+    assert adapt(reference=AWAY, **options).summary["verdict"] == "holds"
 
 
 def test_a_wrong_site_is_named(tmp_path):

@@ -19,6 +19,8 @@ MARGIN = 1.25
 """The error or the KL must grow by this factor to count as a loss of fidelity."""
 USELESS = 0.8
 """With this much of the reference's variance unexplained, a dictionary has no fidelity to keep."""
+POOR_PROXY = 0.25
+"""With this KL on a proxy, in nats, the proxy may be as far from the dictionary's domain as the new text."""
 _GROUPS = 8
 _WORST = 20
 _CONTEXT = 10
@@ -32,7 +34,7 @@ class Domain:
     """The unchanged dictionary's comes first."""
 
 
-def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int) -> Part:
+def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int, *, proxy: bool) -> Part:
     domains, axes = {"text": text, "reference": reference}, geometry.decoder_axes(decoder.directions)
     # Sampling noise widens a gap, so both are measured on equally many tokens.
     count, width = min(len(own.held_out.windows) for own in domains.values()), len(decoder.bias)
@@ -60,7 +62,8 @@ def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int) -> Pa
             zip((f"{name}_ratio{end}" for end in ("", "_low", "_high")), ratios[name], strict=True)
         )
     alike = all(high < MARGIN for _, _, high in ratios.values())
-    verdict = "holds" if alike and summary["fvu_reference"] < USELESS else "inconclusive"
+    at_home = summary["fvu_reference"] < USELESS and not (proxy and summary["kl_reference"] > POOR_PROXY)
+    verdict = "holds" if alike and at_home else "inconclusive"
     if any(value > MARGIN and low > 1 for value, low, _ in ratios.values()):
         verdict = "degraded"
     features = pd.DataFrame({"feature": [f"F{index}" for index in range(len(decoder.directions))]}).assign(

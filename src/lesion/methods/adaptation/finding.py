@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lesion.methods.adaptation.diagnosis import USELESS
+from lesion.methods.adaptation import diagnosis
 from lesion.methods.adaptation.request import Request
 
 _VERDICTS = {
@@ -52,12 +52,17 @@ def describe(summary: dict[str, Any]) -> str:
 
 
 def cautions(summary: dict[str, Any], request: Request) -> Iterator[str]:
-    if summary["diagnosis"]["fvu_reference"] >= USELESS:
+    if summary["diagnosis"]["fvu_reference"] >= diagnosis.USELESS:
         yield (
             "The dictionary explains little even of the reference text, so it cannot be said to hold "
             "anywhere."
         )
-    if summary["reference"] == "proxy":
+    if summary["reference"] == "proxy" and summary["diagnosis"]["kl_reference"] > diagnosis.POOR_PROXY:
+        yield (
+            "The dictionary does poorly on the model's own text too, so doing as well here does not show "
+            "that it holds. Give text like its training text with --reference."
+        )
+    elif summary["reference"] == "proxy":
         yield (
             "With no --reference, the model's own text stands in for the dictionary's training text. If the "
             "dictionary was trained on something else, the loss of fidelity is understated."

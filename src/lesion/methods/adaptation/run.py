@@ -127,7 +127,7 @@ def adapt_dictionary(
             mended = comparison.compare(fits, test, new, gap_rank, encoder if keep_text else None, shown)
             fidelity = {name: mended.estimates[name] for name in at_home}
     domain, attachments = Domain(test, new, fidelity), {}
-    part = diagnose(domain, Domain(home, known, at_home), original, gap_rank)
+    part = diagnose(domain, Domain(home, known, at_home), original, gap_rank, proxy=not ordinary)
     part |= Part(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
     if mended:
         features = part.tables["features"].assign(**mended.by_feature)
