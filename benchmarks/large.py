@@ -29,7 +29,7 @@ COMMANDS = {
     "retrieval": "retrieval model --trials 8 --length 96 --max-new-tokens 2",
     "probe": "probe model --prompts 64.csv --target label --at -1",
     "prune": f"prune model {TEXT} --sparsity 0.004 --no-baselines --windows 6 --eval-windows 4",
-    "spectrum": f"spectrum model {TEXT} --windows 32 --layers 2,4",
+    "spectrum": f"spectrum model {TEXT} --windows 144 --layers 2,4",
     "train-dictionary": f"train-dictionary model {TEXT} --site 8.resid_pre --tokens 2000 --eval-windows 4",
     "adapt": f"adapt model {TEXT} --dictionary train-dictionary --reference text.txt --tokens 512 "
     "--eval-windows 2 --rank 64 --penalty 1",
