@@ -31,10 +31,11 @@ def summarise(layers: Sequence[Layer], eigenvalues: pd.DataFrame) -> dict[str, A
 
 def describe(summary: dict[str, Any]) -> str:
     sentences = [_compared(summary["comparison"], summary["layers"])] if summary["comparison"] else []
+    resolved = f"{summary['n_resolved']:,}" if summary["n_resolved"] else "none"
     sentences.append(
         f"From {summary['n_tokens']:,} tokens, the {summary['n_eigenvalues']:,} eigenvalues of "
         f"{_layers(summary['layers'])} have a median error of {summary['median_error']:.2g}, and "
-        f"{summary['n_resolved']:,} can be told apart from the nearest other."
+        f"{resolved} can be told apart from the nearest other."
     )
     if summary["comparison"]:
         return " ".join(sentences)
