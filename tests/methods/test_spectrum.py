@@ -39,7 +39,10 @@ def test_the_fit_is_least_squares_on_a_plain_forward_pass(family):
         pytest.approx(np.eye(8), abs=1e-4),
     )
     expected = regress(system.lift(after), lifted, u)
-    assert np.c_[system.offset, system.A, system.B] == pytest.approx(expected, abs=1e-3)
+    assert pytest.approx(expected[:, 1:9], abs=1e-4) == system.A
+    # Along directions that attention barely writes, B is set by float32 rounding, so compare its effects.
+    inputs = np.c_[np.ones(len(u)), lifted, u].T
+    assert np.c_[system.offset, system.A, system.B] @ inputs == pytest.approx(expected @ inputs, abs=1e-4)
     assert np.c_[system.mean, system.C] == pytest.approx(regress(x, lifted), abs=1e-3)
     table = result.tables["eigenvalues"]
     assert list(table.columns[:4]) == ["layer", "real", "imag", "error"]
