@@ -14,7 +14,7 @@ test: install
 
 # The newer hub client's pytest plugin would not load beside the older client.
 test-oldest: .venv/oldest/.installed
-	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(TESTS)
+	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(TESTS)
 
 test-package:
 	PYTHON=$(PYTHON) .ci/check-package
