@@ -12,7 +12,8 @@ import lesion
 from lesion.papers.digits import SHIPPED, task
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
 
-MAIN_JOB = "audit planted --prompts prompts.json --circuit L2H0"
+# A resampled primary still raises its flag, so only zeroing it wakes this backup.
+MAIN_JOB = "audit planted --prompts prompts.json --circuit L2H0 --ablation zero"
 BACKUP = "L4H1"
 
 
@@ -34,9 +35,10 @@ def the_main_job_writes_a_report() -> None:
     word_tokenizer().save_pretrained("planted")
     Path("prompts.json").write_text(json.dumps(key_prompts(48)))
     command(f"{MAIN_JOB} --out result")
-    finding, report = lesion.load_result("result").summary["finding"], Path("result/report.html")
+    summary, report = lesion.load_result("result").summary, Path("result/report.html")
+    assert summary["missing"] == [BACKUP]
     page = report.read_text(encoding="utf-8")
-    assert finding in html.unescape(page)
+    assert summary["finding"] in html.unescape(page)
     assert BACKUP in page
     assert "data:image/svg" in page
     report.unlink()
