@@ -5,6 +5,12 @@ from lesion.engine import kernels
 from tests import tiny
 
 
+@pytest.fixture(autouse=True, params=[True, False], ids=["AVX-512", "AVX2"])
+def either_choice_of_kernels(request, monkeypatch):
+    monkeypatch.setattr(kernels, "_AVX512", request.param)
+    monkeypatch.setattr(kernels, "_FEW_ROWS", 4)
+
+
 @pytest.mark.parametrize("change", ["hook before GELU", "hook after GELU", "shared GELU", "narrow layer"])
 def test_gelu_is_not_fused_where_that_would_change_the_model(change):
     network = tiny.network("gpt2", hidden_size=128, num_hidden_layers=2)
@@ -22,9 +28,10 @@ def test_gelu_is_not_fused_where_that_would_change_the_model(change):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neo"])
-def test_fused_kernels_give_the_models_logits_and_gradients(family):
+@pytest.mark.parametrize("length", [3, 5])
+def test_fused_kernels_give_the_models_logits_and_gradients(family, length):
     network = tiny.network(family, hidden_size=128).requires_grad_(False)
-    inputs = (3 * torch.randn(1, 5, 128)).requires_grad_()
+    inputs = (3 * torch.randn(1, length, 128)).requires_grad_()
 
     def outcome():
         (gradient,) = torch.autograd.grad(network(inputs_embeds=inputs).logits[0, -1, 7], inputs)

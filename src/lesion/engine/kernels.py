@@ -19,6 +19,10 @@ from lesion.engine import temporary
 _PACKED_BYTES = 640 * 2**20
 # Below this many weights a product costs less than setting oneDNN up for it.
 _MIN_WEIGHTS = 2**16
+# With AVX-512, oneDNN is as fast as torch's product on Intel processors, and up to twice as fast on AMD's.
+# Without, it is faster only on few rows, and its GELU is slower.
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_FEW_ROWS = 128
 # These feed `c_fc` straight into `act`, and use its output for nothing else.
 _PLAIN_MLPS = {
     "transformers.models.gpt2.modeling_gpt2.GPT2MLP",
@@ -27,7 +31,7 @@ _PLAIN_MLPS = {
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear` in full float32. On AMD processors it is about twice as fast as torch's MKL."""
+    """`functional.linear` by oneDNN, in full float32."""
     output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return output
 
@@ -62,6 +66,13 @@ def onednn_works() -> bool:
         return False
 
 
+def _product(inputs: Tensor, weight: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """By the faster library. The choice is not timed, so a run always rounds alike."""
+    if _AVX512 or inputs.shape[:-1].numel() <= _FEW_ROWS:
+        return onednn_linear(inputs, packed, bias)
+    return functional.linear(inputs, weight, bias)
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear` for [N, in] float32 inputs, by oneDNN where that is possible and worth it."""
     tracked = torch.is_grad_enabled() and any(
@@ -69,7 +80,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     )
     if tracked or not inputs.is_cpu or not len(inputs) or weight.numel() < _MIN_WEIGHTS or not onednn_works():
         return functional.linear(inputs, weight, bias)
-    return onednn_linear(inputs, weight, bias)
+    return _product(inputs, weight, weight, bias)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -78,22 +89,22 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return onednn_linear(inputs, packed, bias)
+        return _product(inputs, weight, packed, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return onednn_linear(gradient, ctx.weight.T), None, None, None
+        return _product(gradient, ctx.weight.T, ctx.weight.T, None), None, None, None
 
 
 def _linear(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     if not inputs.requires_grad:
-        return onednn_linear(inputs, packed, bias)
+        return _product(inputs, weight, packed, bias)
     output: Tensor = _FrozenLinear.apply(inputs, weight, packed, bias)  # type: ignore[no-untyped-call]
     return output
 
 
 def _linear_gelu(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if inputs.requires_grad:
+    if inputs.requires_grad or not _AVX512:
         return _gelu(_linear(weight, packed, bias, inputs))
     return _onednn_linear_gelu(inputs, packed, bias)
 
@@ -125,7 +136,7 @@ def _plain_matrix(module: nn.Module) -> Tensor | None:
 
 @contextmanager
 def fast_kernels(model: nn.Module) -> Iterator[None]:
-    """Fuse GPT-2's GELU, and send float32 products on a CPU to oneDNN."""
+    """Fuse GPT-2's GELU, and send float32 products on a CPU to oneDNN where it is faster."""
     room, gelu_after = _PACKED_BYTES, _gelu_after(model)
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for module in model.modules():
