@@ -148,6 +148,9 @@ class Study:
                     "counterfactual": prompt.counterfactual or "",
                     "token_ids": listed(example.context),
                     "tokens": listed(self.encoder.pieces(example.context)),
+                    "counterfactual_tokens": listed(
+                        self.encoder.pieces(example.donor or ()) if prompt.counterfactual else []
+                    ),
                     "answer_tokens": listed([self.encoder.pieces(a) for a in example.answers]),
                     "wrong_answer_tokens": listed([self.encoder.pieces(a) for a in example.wrong_answers]),
                     "spans": listed(dict(example.spans)),
