@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from lesion import LesionError
+from lesion.data import json_files, records
+from lesion.data.columns import MAX_PROMPTS
 from lesion.data.sources import read_prompts
 
 ROWS = [('Zoë said, "hi"  to', " None", "NA"), ("Agent", "007", "1.50"), (" two\nlines ", "é", "null")]
@@ -36,7 +38,7 @@ SAVED = {
     "tabs.tsv": table(delimiter="\t"),
     "tabs.txt": table(delimiter="\t"),
     "quoted.CSV": table(quoting=csv.QUOTE_ALL),
-    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": table().replace("\n", "\r\n"),
     "mac.csv": table().replace("\n", "\r"),
     "bom.csv": table().encode("utf-8-sig"),
     "utf16.csv": table().encode("utf-16"),
@@ -96,11 +98,21 @@ def test_characters_that_are_easy_to_overlook_are_kept_with_a_warning(tmp_path):
         ("p.tsv", "prompt\nYou can call, text, or\n", [("You can call, text, or",)], None),
         ("p.json", '{"prompt": "def f():", "answer": "\\n"}', [("def f():", "\n")], None),
         ("p.csv", "prompt,correct\na,True\n", [("a",)], None),
-        ("p.csv", "prompt,target\na,b\n", [("a",)], "'target' was kept as a label"),
-        ("p.csv", "prompt,answer,wrong_anwser\na,b,c\n", [("a", "b")], "'wrong_answer' column"),
-        ("p.csv", "prompt,answer\na,['b']\n", [("a", "['b']")], "looks like a list"),
+        (
+            "p.txt",
+            "Clean, dry towels\nHot, soapy water\n",
+            [("Clean, dry towels",), ("Hot, soapy water",)],
+            None,
+        ),
+        ("p.txt", "Text\nClean, correct\n", [("Text",), ("Clean, correct",)], None),
+        ("p.txt", "Question, answer\nOne, two\n", [("Question, answer",), ("One, two",)], None),
+        (
+            "p.csv",
+            "prompt,answer\na,\"['b', \"\"c'd\"\"]\"\ne,['f' 'g']\n",
+            [("a", "b", "c'd"), ("e", "f", "g")],
+            None,
+        ),
         ("p.csv", "Title\nprompt\na\n", [("a",)], "Line 2 of p.csv was taken as the header"),
-        ("p.tsv", 'prompt\tanswer\n"a\tb\nc"\td\n', [("a\tb\nc", "d")], "joined several lines"),
     ],
 )
 def test_input_that_could_be_misread(tmp_path, name, content, expected, warning):
@@ -131,15 +143,69 @@ def test_lists_of_answers_and_labels_are_kept():
         ("p.csv", 'prompt,answer\n"open,b\nc,d\n', "quotation marks at line 2"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns named 'prompt'"),
         ("p.csv", "prompt,wrong_answer\na,b\n", "no right ones"),
-        ("p.csv", "prompt\n日本の首都は\n".encode("shift_jis"), "Line 2 of p.csv is not valid UTF-8"),
-        ("p.csv", "prompt\nСтолица России это город\n".encode("cp1251"), "not valid UTF-8"),  # noqa: RUF001
+        ("p.csv", "prompt\n日本の首都は\n".encode("shift_jis"), "p.csv is not UTF-8"),
+        ("p.csv", "prompt\nŘeka teče\n".encode("cp1250"), "not UTF-8"),  # As Windows-1252 it is Øeka teèe.
+        ("p.tsv", 'prompt\tanswer\n"a\tb\nc"\td\n', "quotation mark at line 2"),
+        ("p.txt", "It is\thot\nIt was\tcold\n", "looks like a table"),
+        ("p.csv", "Clean, dry towels\nHot, soapy water\n", "no column named 'prompt'"),
+        ("p.csv", "prompt,group,Group\na,b,c\n", "two columns named 'group'"),
+        ("p.csv", "context,question,answer\na,b,c\n", "'context' apart"),
+        ("p.json", '[["a", "b"], ["c", "d"]]', "Name its parts"),
+        ("p.parquet", "prompt\na\n", "cannot be read as Parquet"),
         ("p.jsonl", '{"prompt": "a"}\n{"prompt": }\n', "Line 2 of p.jsonl is not valid JSON"),
         ("p.json", '[{"prompt": [{"role": "user"}]}]', "item 1 of p.json"),
         ("p.json", '[{"prompt": "\\ud800"}]', "half of a Unicode character"),
-        ("p.csv", "question,answer\nhot,cold\ndirty,clean\nup,down\n", "no column named 'prompt'"),
-        ("p.xlsx", b"PK\x03\x04", "workbook"),
+        ("p.csv", "word,answer\nhot,cold\ndirty,clean\nup,down\n", "no column named 'prompt'"),
+        ("p.xlsx", b"PK\x03\x04\x14\x00\xe0\x9f", "workbook"),
     ],
 )
 def test_an_unclear_file_is_refused_with_its_cause(tmp_path, name, content, message):
     with pytest.raises(LesionError, match=message):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    "text", ["The capital of France is", "Hello", "import os\nos.path.", "2/3 of 9 is", "x" * 5000]
+)
+def test_a_single_string_is_a_prompt(text):
+    assert values(read_prompts(text)) == [(text,)]
+
+
+@pytest.mark.parametrize("name", ["prompts.cvs", "my prompts.csv", "data/prompts", "my_dataset"])
+def test_a_missing_file_is_not_taken_for_a_prompt(name):
+    with pytest.raises(LesionError, match="does not exist|no file"):
+        read_prompts(name)
+
+
+MANY = MAX_PROMPTS + 1
+TOO_MANY = {
+    "p.csv": lambda: "prompt\n" + "a\n" * MANY,
+    "p.txt": lambda: "a\n" * MANY,
+    "p.jsonl": lambda: '{"prompt": "a"}\n' * MANY,
+    "list.json": lambda: json.dumps(["a"] * MANY),
+    "wrapped.json": lambda: json.dumps(
+        {"labels": ["é"], "prompts": [{"clean": "a"}] * MANY}, ensure_ascii=False
+    ),
+    "pandas.json": lambda: json.dumps({"prompt": dict.fromkeys(range(MANY), "a")}),
+    "lists.json": lambda: json.dumps([["a"] * MANY] * 2),
+    "p.parquet": lambda: pd.DataFrame({"prompt": ["a"] * MANY}).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MANY)
+def test_too_many_prompts_are_refused_before_any_is_built(tmp_path, monkeypatch, name):
+    monkeypatch.delattr(records, "to_prompts")
+    with pytest.raises(LesionError, match="more than 100,000 prompts"):
+        read(tmp_path, name, TOO_MANY[name]())
+
+
+def test_the_limit_on_json_counts_rows_and_not_what_is_in_them():
+    rows = [{"prompt": "a, [b", "ids": [1, 2, 3, 4]}] * 3
+    for content in (
+        json.dumps(rows),
+        json.dumps({"prompts": rows}),
+        "\n".join(map(json.dumps, rows[:1] * 3)),
+    ):
+        most = 4 if content.count("\n") else 3
+        assert not json_files.holds_more(content.encode(), "p.json", most)
+        assert json_files.holds_more(content.encode(), "p.json", 2)

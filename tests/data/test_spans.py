@@ -5,15 +5,15 @@ import pytest
 from transformers import AutoTokenizer
 
 from lesion import LesionError
-from lesion.data import spans
+from lesion.data import alignment
 from lesion.data.examples import Example
 from lesion.data.sources import read_prompts, task_prompts
 from lesion.data.tasks import TASKS
 from lesion.data.tokens import Encoder
 from lesion.papers.planted import word_tokenizer
+from tests.plain import TOKENIZERS
 
 TEXT = "Ann met Anna at 3:15, and Ann left"
-TOKENIZERS = ["openai-community/gpt2", "EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
 def encoder(name=TOKENIZERS[0], **options):
@@ -78,11 +78,11 @@ def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
         context, donor = context + gap + own, donor + gap + other
         ends.append(len(donor) - 1)
     tail = [50] * rng.randint(0, 2)
-    example = spans.aligned(Example(0, (*context, *tail), donor=(*donor, *tail), spans=tuple(named)))
+    example = alignment.aligned(Example(0, (*context, *tail), donor=(*donor, *tail), spans=tuple(named)))
     if example.alignment is None:
         assert [positions[-1] for _, positions in named] == ends
         return
-    back = spans.swapped(example)
+    back = alignment.swapped(example)
     assert [example.alignment[positions[-1]] for _, positions in named] == ends
     assert {p for _, own in back.spans for p in own} == {p for p, token in enumerate(donor) if token >= 200}
     for own in (example, back):
@@ -98,10 +98,19 @@ def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
         ((1, 7, 8, 9, 4, 5, 6), {"a": (1,), "b": (2,)}, "refused"),  # Which of the two grew?
         ((9, 7, 8, 3, 4, 5, 6), {"a": (1,)}, "refused"),
         ((9, 7, 3, 4, 5, 6), {"a": (1,)}, None),
+        ((1, 7, 8, 9, 4, 5, 6), {"name": (1, 2), "last": (2,)}, (0, 2, 3, 4, 5, 6)),
+        ((1, 7, 8, 9, 4, 5, 6), {"name": (1, 2), "first": (1,)}, (0, 1, 3, 4, 5, 6)),
+        ((1, 7, 4, 5, 6), {"name": (1, 2), "last": (2,)}, (0, 1, 1, 2, 3, 4)),
+        ((7, 8, 9, 3, 4, 5, 6), {"name": (0, 1)}, (0, 2, 3, 4, 5, 6)),  # The first token is an outlier.
+        ((1, 7, 8, 3, 4, 5, 6), {}, (0, 2, 3, 4, 5, 6)),
+        ((1, 7, 8, 3, 4, 9, 9, 6), {}, (0, 2, 3, 4, 6, 7)),
+        ((1, 2, 3, 9, 4, 5, 6), {}, (0, 1, 2, 4, 5, 6)),
+        ((7, 8, 9, 7, 8, 9, 6), {}, "refused"),
+        ((1, 9, 4, 3, 2, 5, 6), {}, "refused"),  # Words moved.
     ],
 )
 def test_spans_that_shift_nest_or_touch(donor, named, expected):
-    found = spans.aligned(Example(0, (1, 2, 3, 4, 5, 6), donor=donor, spans=tuple(named.items())))
+    found = alignment.aligned(Example(0, (1, 2, 3, 4, 5, 6), donor=donor, spans=tuple(named.items())))
     assert (found.alignment if found else "refused") == expected
 
 
@@ -111,9 +120,18 @@ def test_the_span_end_is_the_last_token_of_a_chat_template():
     assert example.positions(("end",)) == [len(example.context) - 1]
 
 
-def test_token_ids_as_answers_are_pointed_out():
-    rows = [{"clean": "a", "corrupted": "b", "correct_idx": 5, "incorrect_idx": 6}]
-    assert "'correct_idx' was kept as a label" in read_prompts(rows).warnings[0]
+@pytest.mark.parametrize("answer", ["Rome", " Rome"])
+def test_a_chat_template_is_applied_once(answer):
+    own, question = encoder(TOKENIZERS[2], chat=True), "Which city is the capital of Italy?"
+    written = own.tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
+    )
+    rows = [{"prompt": question, "answer": answer}, {"prompt": written, "answer": "Rome"}]
+    for example in own.examples(read_prompts([row | {"span:land": "Italy"} for row in rows]).prompts, []):
+        assert list(example.context + example.answers[0]) == own.tokenizer.encode(written + "Rome")
+        assert span_texts(own, example) == {"land": " Italy"}
+    with pytest.raises(LesionError, match="only one is in the chat template"):
+        own.examples(read_prompts([{"prompt": written, "counterfactual": question}]).prompts, [])
 
 
 TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Say "hi"'}]
@@ -144,14 +162,14 @@ def test_conversations_as_people_save_them(tmp_path, name):
     assert prompt.messages == (("system", "Be brief."), ("user", 'Say "hi"'))
 
 
-def test_a_conversation_needs_chat_and_may_start_the_reply():
+def test_a_conversation_needs_a_template_and_may_start_the_reply():
     talk = [*TALK, {"role": "assistant", "content": "It is"}]
     prompts = read_prompts(
         [{"messages": talk, "answer": "hi", "counterfactual": "Say no", "span:x": "Say"}]
     ).prompts
-    with pytest.raises(LesionError, match="--chat"):
+    with pytest.raises(LesionError, match="no chat template"):
         encoder().examples(prompts, [])
-    own = encoder(TOKENIZERS[2], chat=True)
+    own = encoder(TOKENIZERS[2])
     (example,) = own.examples(prompts, [])
     text, other = (
         own.tokenizer.decode(tokens) for tokens in (example.context + example.answers[0], example.donor)

@@ -1,14 +1,14 @@
 """Conversations: reading them, and writing them out in a model's chat template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lesion.data.prompts import LAST_TOKEN, Messages, Prompt
+from lesion.data.prompts import LAST_TOKEN, Answers, Messages, Prompt
 from lesion.errors import LesionError, first_line, quote
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
@@ -53,12 +53,54 @@ def joined(messages: Messages) -> str:
     return "\n".join(content for _, content in messages)
 
 
+def any_messages(prompts: Sequence[Prompt]) -> bool:
+    return any(prompt.messages or prompt.counterfactual_messages for prompt in prompts)
+
+
+def all_templated(prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
+    """The prompts as the chat template writes them. Those that are already written in it stay so."""
+    if not prompts:
+        return []
+    before, _, after = _render(tokenizer, (("user", _MARK),), prompts[0]).partition(_MARK)
+    bos = tokenizer.bos_token if tokenizer.bos_token and before.startswith(tokenizer.bos_token) else ""
+    markers = sorted(tokenizer.get_added_vocab(), key=len, reverse=True)
+    # A BOS token alone does not show a template, unless the template starts each turn with it.
+    start = before if bos and bos in after else before.removeprefix(bos)
+    opening = next((marker for marker in markers if marker.strip() and start.startswith(marker)), None)
+    turn = (before.removeprefix(bos).strip().rpartition("\n")[2], after.strip())
+
+    def is_written(text: str) -> bool:
+        starts = opening is not None and (text.startswith(opening) or text.startswith(bos + opening))
+        return starts or (bool(turn[1]) and all(part in text for part in turn))
+
+    def written(prompt: Prompt) -> Prompt:
+        other = prompt.counterfactual
+        plain = not any_messages([prompt])
+        if plain and other is not None and is_written(other) != is_written(prompt.text):
+            raise LesionError(
+                f"Of the prompt and the counterfactual at {prompt.place}, only one is in the chat template. "
+                "Write both in it, or neither."
+            )
+        if not plain or not is_written(prompt.text):
+            return templated(prompt, tokenizer)
+        shift = len(lead := bos * (not prompt.text.startswith(bos)))
+        return replace(
+            prompt,
+            text=lead + prompt.text,
+            counterfactual=other and bos + other.removeprefix(bos),
+            spans={
+                n: own if own == LAST_TOKEN else (own[0] + shift, own[1] + shift)
+                for n, own in prompt.spans.items()
+            },
+        )
+
+    return list(map(written, prompts))
+
+
 def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
     """The prompt as the chat template writes it, with its spans moved along."""
-    if not getattr(tokenizer, "chat_template", None):
-        raise LesionError(
-            "This model's tokenizer has no chat template. Leave out --chat, or use a chat model."
-        )
+    if prompt.whole_sentences:
+        raise LesionError("Pairs of whole sentences have no prompt to write in a template. Leave out --chat.")
     messages = prompt.messages or (("user", prompt.text),)
     text, other = _render(tokenizer, messages, prompt), prompt.counterfactual_messages
     if prompt.counterfactual is not None and not other:
@@ -83,9 +125,16 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
             )
         return offset + start, offset + end
 
+    def replied(answers: Answers) -> Answers:
+        """The space that would part an answer from plain text has no place at the start of a reply."""
+        starts = messages[-1][0] != "assistant" and prompt.join == "auto"
+        return tuple(a.removeprefix(" ") if starts and isinstance(a, str) else a for a in answers)
+
     return replace(
         prompt,
         text=text,
+        answers=replied(prompt.answers),
+        wrong_answers=replied(prompt.wrong_answers),
         counterfactual=_render(tokenizer, other, prompt) if other else None,
         spans={name: moved(name, *characters) for name, characters in prompt.spans.items()},
     )
@@ -97,6 +146,9 @@ def _with_content(messages: Messages, index: int, content: str) -> Messages:
 
 def _render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
     """A last message of the assistant's is the start of its reply."""
+    if not getattr(tokenizer, "chat_template", None):
+        remedy = "Give the prompts as plain text" if prompt.messages else "Leave out --chat"
+        raise LesionError(f"This model's tokenizer has no chat template. {remedy}, or use a chat model.")
     started = messages[-1][0] == "assistant"
     try:
         text: str = tokenizer.apply_chat_template(

@@ -1,125 +1,112 @@
-"""From records with named fields to prompts."""
+"""The names of columns, the role that each plays, and the values of their cells."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from numbers import Integral, Real
 
 import numpy as np
 import pandas as pd
 
-from lesion.data import chat, spans
-from lesion.data.prompts import Messages, Prompt
+from lesion.data import spans
 from lesion.errors import LesionError, quote
 
 Record = tuple[str, Mapping[object, object]]
 """Where a row stands, and its fields."""
 
+Roles = dict[str, str]
+"""A role, such as `answer` or `span:subject` → its column's normalised name. Empty means no column."""
+
 MAX_PROMPTS = 100_000
-_CHAT_NAMES = ("messages", "conversation", "conversations")
-# Each column's own name, then those that other tools use. The first one present wins.
-_NAMES = {
-    "prompt": ("prompt", "prompts", *_CHAT_NAMES, "clean", "clean_prompt", "text"),
-    "answer": ("answer", "answers", "correct", "correct_answer", "correct_answers"),
-    "wrong_answer": (
-        "wrong_answer",
-        "wrong_answers",
-        "wrong",
-        "incorrect",
-        "incorrect_answer",
-        "incorrect_answers",
+CHAT_NAMES = ("messages", "conversation", "conversations")
+TEMPLATE = "template"
+
+
+def _either(stems: str, nouns: str) -> list[str]:
+    """Each stem with each noun, in both orders."""
+    pairs = [(stem, noun) for stem in stems.split() for noun in nouns.split()]
+    return [name for stem, noun in pairs for name in (f"{stem}_{noun}", f"{noun}_{stem}")]
+
+
+_TEXTS, _CHANGED = "prompt prompts text input sentence", "counterfactual corrupted corrupt cf"
+_ANSWERS = "answer answers label target completion"
+# Each role's own name, then those that other tools use. The first one present wins.
+NAMES = {
+    "prompt": ["prompt", "prompts", *CHAT_NAMES, "clean", *_either("clean", _TEXTS), "text", "question"],
+    "answer": [
+        *("answer", "answers", "correct", *_either("correct right clean", _ANSWERS)),
+        *("answer_matching_behavior", "answer_matching_behaviour", "target_true"),
+    ],
+    "wrong_answer": [
+        *("wrong_answer", "wrong_answers", "wrong", "incorrect"),
+        *_either(f"wrong incorrect {_CHANGED}", _ANSWERS),
+        *("answer_not_matching_behavior", "answer_not_matching_behaviour", "target_false"),
+    ],
+    "counterfactual": [*_CHANGED.split()[:3], "counterfactuals", *_either(_CHANGED, _TEXTS)],
+    "answer_id": _either("answer answers correct clean_answer correct_answer", "id ids idx token_id"),
+    "wrong_answer_id": _either(
+        "wrong_answer wrong_answers wrong incorrect corrupted_answer corrupted_answers", "id ids idx token_id"
     ),
-    "counterfactual": ("counterfactual", "counterfactuals", "corrupted", "corrupted_prompt", "corrupt"),
+    "sentence_good": _either("good grammatical", "sentence"),
+    "sentence_bad": _either("bad ungrammatical", "sentence"),
 }
+CONTRASTS = (("positive", "negative"), ("pos", "neg"), ("harmful", "harmless"))
+"""Names of a prompt and its counterfactual that count only when both are there."""
+
+_ROLE_OF = {name: role for role, names in NAMES.items() for name in names}
 
 
 def normalise(name: object) -> str:
     """`Wrong Answer` and `wrongAnswer` → `wrong_answer`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name).strip())
+    return _normalised(str(name))
+
+
+@lru_cache(4096)
+def _normalised(name: str) -> str:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.strip())
     return re.sub("^span_?:_?", "span:", re.sub(r"[\s_-]+", "_", words).lower())
 
 
 def role_of(name: object) -> str | None:
-    known = normalise(name)
-    return next((role for role, names in _NAMES.items() if known in names), None)
+    return _ROLE_OF.get(normalise(name))
+
+
+def contrast(names: Iterable[object]) -> tuple[str, str] | None:
+    """The columns of a prompt and its counterfactual, such as `positive_prompts` and `negative_prompts`."""
+    stems = {re.sub("_(prompt|text|example|sentence)s?$", "", own): own for own in map(normalise, names)}
+    return next(((stems[a], stems[b]) for a, b in CONTRASTS if a in stems and b in stems), None)
+
+
+def read_roles(given: object) -> Roles:
+    """From `prompt=question,answer=target`, or a mapping of the same."""
+    if isinstance(given, str) and all("=" in item for item in given.split(",")):
+        pairs: list[tuple[object, object]] = [item.partition("=")[::2] for item in given.split(",")]
+    elif isinstance(given, Mapping):
+        pairs = [(role, "" if column is None else column) for role, column in given.items()]
+    else:
+        raise LesionError(f"The columns are {quote(given)}. Write ROLE=COLUMN, as in prompt=q,answer=a.")
+    roles: Roles = {}
+    for role, column in ((normalise(role), normalise(column)) for role, column in pairs):
+        if role not in (*NAMES, TEMPLATE) and not spans.span_name(role):
+            raise LesionError(
+                f"There is no role {quote(role)}. Write ROLE=COLUMN, with these roles: "
+                f"{', '.join(NAMES)}, {TEMPLATE}, span:NAME."
+            )
+        if roles.setdefault(role, column) != column:
+            raise LesionError(f"The role {quote(role)} was given two columns. Choose one.")
+    return roles
 
 
 def check_distinct(names: Iterable[object], source: str, column: str | None = None) -> None:
-    """Refuse a header in which two columns would be read as the same one. `column` is the main one."""
-    needles = (column, "question", "prefix") if column in ("needle", "context") else ()
-    known = [normalise(name) for name in names]
+    """Refuse a header in which two columns would be read as the same one."""
     seen = set()
-    for name in known:
-        if name in seen and (role_of(name) or spans.span_name(name) or name in needles):
-            raise LesionError(f"{source} has two columns named {name!r}. Remove or rename one.")
+    for name in map(normalise, names):
+        if name and name in seen:
+            raise LesionError(f"{source} has two columns named {quote(name)}. Remove or rename one.")
         seen.add(name)
-
-
-def to_prompts(records: Iterable[Record], source: str) -> list[Prompt]:
-    rows: list[tuple[str, dict[str, object]]] = []
-    for place, fields in records:
-        check_distinct(fields, source)
-        row = {normalise(name): value for name, value in fields.items() if not is_blank(value)}
-        if any(str(value).strip() for value in row.values()):
-            rows.append((place, row))
-        if len(rows) > MAX_PROMPTS:
-            raise LesionError(f"{source} holds more than {MAX_PROMPTS:,} prompts. Use a sample of it.")
-    if not rows:
-        raise LesionError(f"{source} is empty: it holds no prompts.")
-
-    present = dict.fromkeys(name for _, row in rows for name in row)
-    if {str(row.get("correct")).lower() for _, row in rows} <= {"true", "false"}:
-        present.pop("correct")  # A mark for each row, not its answer.
-    columns = {role: name for role, names in _NAMES.items() for name in reversed(names) if name in present}
-    if "prompt" not in columns:
-        raise LesionError(
-            f"{source} has no prompts under 'prompt'. Its columns are {quote(list(present), 200)}."
-        )
-    if "wrong_answer" in columns and "answer" not in columns:
-        raise LesionError(f"{source} has wrong answers but no right ones. Add a column named 'answer'.")
-    columns |= {name: name for name in present if spans.span_name(name)}
-    return [_to_prompt(place, row, columns) for place, row in rows]
-
-
-def _to_prompt(place: str, row: dict[str, object], columns: dict[str, str]) -> Prompt:
-    for name in columns.values():
-        if name not in row:
-            raise LesionError(
-                f"There is no {name!r} at {place}, though other rows have one. Fill it in or remove the row."
-            )
-
-    def one(role: str) -> tuple[str, Messages]:
-        value, where = row[columns[role]], f"the {columns[role]!r} at {place}"
-        messages = chat.read_messages(value, where)
-        if not messages and columns[role] in _CHAT_NAMES and re.match(r"\s*\[\s*\{", str(value)):
-            raise LesionError(f"Write {where} as a JSON list of messages, each with a role and content.")
-        return as_text(chat.joined(messages) if messages else value, columns[role], place), messages
-
-    def span(column: str) -> tuple[int, int]:
-        value = row[column]
-        value = ":".join(map(str, value)) if isinstance(value, list | tuple | np.ndarray) else value
-        return spans.locate(text, as_text(value, column, place), f"The {column!r} at {place}")
-
-    def several(role: str) -> tuple[str, ...]:
-        if role not in columns:
-            return ()
-        value = row[columns[role]]
-        values = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
-        return tuple(as_text(item, columns[role], place) for item in values)
-
-    text, messages = one("prompt")
-    counterfactual, other_messages = one("counterfactual") if "counterfactual" in columns else (None, ())
-    return Prompt(
-        text=text,
-        answers=several("answer"),
-        wrong_answers=several("wrong_answer"),
-        counterfactual=counterfactual,
-        labels={name: _label(value) for name, value in row.items() if name not in columns.values()},
-        place=place,
-        spans={label: span(column) for column in columns if (label := spans.span_name(column))},
-        messages=messages,
-        counterfactual_messages=other_messages,
-    )
 
 
 def is_blank(value: object) -> bool:
@@ -140,8 +127,20 @@ def as_text(value: object, column: str, place: str) -> str:
     return str(value)
 
 
-def _label(value: object) -> str:
-    text = (
-        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
-    )
-    return text.encode(errors="replace").decode()
+def as_list(value: object) -> list[object]:
+    """A list's items, also where a table's cell holds a list of text as JSON or as Python prints it."""
+    if isinstance(value, str) and re.fullmatch(r"""(?s)\[['"].*['"]\]""", value.strip()):
+        # numpy prints no commas, and Python would join its items.
+        with_commas = re.sub(r"""(?<=[^\s,\[]['"])\s+(?=['"])""", ", ", value.strip())
+        for parse, cell in ((json.loads, value), (ast.literal_eval, with_commas)):
+            with suppress(ValueError, SyntaxError, RecursionError):
+                return list(parse(cell))
+    return list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+
+
+def as_ids(value: object) -> tuple[int, ...] | None:
+    """The whole numbers in a cell such as `5335`, `5335.0` or `[11, 12]`. None if it holds anything else."""
+    cell = " ".join(map(str, as_list(value))).strip("[]() ").replace(",", " ").split()
+    if cell and all(re.fullmatch(r"[0-9]{1,9}(\.0)?", item) for item in cell):
+        return tuple(int(float(item)) for item in cell)
+    return None

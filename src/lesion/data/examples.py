@@ -63,13 +63,22 @@ class Example:
     spans: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """Each named span's positions."""
     alignment: tuple[int, ...] | None = None
-    """The donor's position for each context token, where spans had to line the two up."""
+    """The donor's position for each context token, where the two had to be lined up."""
     after: Tokens = ()
     """Tokens that already follow the prompt. The distribution is then read at the last of these."""
     scorer: Scorer | None = None
     denoising: bool = False
     """Whether the context is the counterfactual. The KL is then measured from the donor's distribution."""
     reading: Reading = Reading()
+    template: str | None = None
+    """The input's name for the sentence frame. Means are taken within one."""
+    copies: int | None = None
+    """An earlier row with the same prompt, if there is one."""
+
+    @property
+    def original(self) -> int:
+        """The first row with this prompt. Rows that share one are a single piece of evidence."""
+        return self.row if self.copies is None else self.copies
 
     @property
     def energy_positions(self) -> range:

@@ -1,22 +1,20 @@
-"""The formats of prompt files: CSV and TSV, JSON, JSON Lines, and one prompt a line.
+"""A file's records, read as they are asked for: CSV and TSV, JSON, JSON Lines, or one prompt a line.
 
-Tables of plain text use the same readers. They pass `column`, the normalised name that marks their header.
+Other tables use the same readers. They pass `column`, the normalised name that marks their header.
 """
 
 import csv
-import io
-import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-import numpy as np
-import pandas as pd
-
-from lesion.data.chat import is_conversation
-from lesion.data.columns import Record, check_distinct, normalise, role_of
+from lesion.data import json_files, text
+from lesion.data.columns import MAX_PROMPTS, Record, check_distinct, contrast, normalise, role_of
+from lesion.data.json_files import from_mapping, items
 from lesion.errors import LesionError, quote
+
+__all__ = ["MissingColumnError", "from_mapping", "is_json", "items", "parse"]
 
 _TITLE_LINES = 20
 
@@ -25,186 +23,171 @@ class MissingColumnError(LesionError):
     """The caller knows the remedy."""
 
 
-def parse(text: str, name: str, warnings: list[str], column: str | None = None) -> Iterator[Record]:
+def is_json(data: bytes, name: str) -> bool:
+    start = text.start(data)
+    return bool(start.strip()) and bool(
+        _ending(name) in ("json", "jsonl", "ndjson")
+        or re.match(r'\s*(\{\s*"|\[\s*["{]|\[\s*\[\s*["{])', start)
+    )
+
+
+def _ending(name: str) -> str:
+    return name.rpartition(".")[2].lower()
+
+
+def parse(data: bytes, name: str, warnings: list[str], column: str | None = None) -> Iterator[Record]:
     """The records of a file called `name`. Its content decides the format where the ending does not."""
-    ending = name.rpartition(".")[2].lower()
-    if not text.strip():
+    data = data.encode() if isinstance(data, str) else data
+    if is_json(data, name):
+        return json_files.parse(text.decode(data, name), name, column)
+    filled = (
+        (number, line.rstrip("\n")) for number, line in enumerate(text.lines(data, name)) if line.strip()
+    )
+    if not (top := list(islice(filled, _TITLE_LINES))):
         return iter(())
-    if ending in ("json", "jsonl", "ndjson") or re.match(r'\s*(\{\s*"|\[\s*["{]|\[\s*\[\s*\{)', text):
-        return _json(text, name, column)
-    lines = text.split("\n")
-    is_table = ending in ("csv", "tsv", "tab")
-    if header := _find_header(lines, is_table, "\t,;|" if ending in ("tsv", "tab") else ",\t;|", column):
-        return _table(lines, *header, name, warnings, column)
-    first = next(line for line in lines if line.strip())
+    is_table = _ending(name) in ("csv", "tsv", "tab")
+    if header := _find_header(top, is_table, "\t,;|" if _ending(name) in ("tsv", "tab") else ",\t;|", column):
+        start, delimiter = header
+        if any(line.strip(f" {delimiter}") and not line.startswith("sep=") for n, line in top if n < start):
+            warnings.append(
+                f"Line {start + 1} of {name} was taken as the header, and what is above it was skipped."
+            )
+        # Spaces after a delimiter are data, unless the header shows that they are layout.
+        return _table(_Rows(data, name, start, delimiter, f"{delimiter} " in dict(top)[start]), warnings)
     if column is not None:
         raise MissingColumnError(
-            f"{name} has no column named {quote(column)}: it starts with {quote(first)}."
+            f"{name} has no column named {quote(column)}: it starts with {quote(top[0][1])}."
         )
     if is_table:
         raise LesionError(
-            f"{name} has no column named 'prompt': it starts with {quote(first)}. "
-            "Add a header row such as prompt,answer, or end its name in .txt for one prompt a line."
+            f"{name} has no column named 'prompt': it starts with {quote(top[0][1])}. Say which holds the "
+            "prompts with --columns prompt=NAME, or end its name in .txt for one prompt a line."
         )
-    if all("\t" in line.strip() for line in lines if line.strip()):
-        warnings.append(f"Every line of {name} holds a tab. With no header row, each was read as one prompt.")
-    return ((f"line {number} of {name}", {"prompt": line}) for number, line in enumerate(lines, 1))
+    if all("\t" in line.strip() for _, line in top):
+        raise LesionError(
+            f"{name} looks like a table, since its lines hold tabs, but has no column named 'prompt'. Add a "
+            "header row or pass --columns prompt=NAME. For prompts that hold tabs, use JSON."
+        )
+    numbered = enumerate(text.lines(data, name), 1)
+    return ((f"line {n} of {name}", {"prompt": line.rstrip("\n")}) for n, line in numbered if line != "\n")
 
 
 def _find_header(
-    lines: list[str], is_table: bool, delimiters: str, column: str | None
+    top: list[tuple[int, str]], is_table: bool, delimiters: str, column: str | None
 ) -> tuple[int, str] | None:
     """The header's line (from 0) and the delimiter. Titles and Excel's `sep=` line may come first."""
-    filled = ((number, line) for number, line in enumerate(lines) if line.strip())
     found, widest = [], dict.fromkeys(delimiters, 0)
-    for place, (number, line) in enumerate(islice(filled, _TITLE_LINES)):
+    for place, (number, line) in enumerate(top):
         for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 width, above = sum(bool(cell.strip()) for cell in cells), widest[delimiter]
                 widest[delimiter] = max(width, above)
-                # A word such as "text" also occurs as data. Only narrow titles come above a header.
-                named = column in [normalise(cell) for cell in cells] and above < max(width, 2)
-                if named if column else _is_header(cells, is_table=is_table, is_first=place == 0):
+                if column:
+                    # A word such as "text" also occurs as data. Only narrow titles come above a header.
+                    named = column in map(normalise, cells) and above < max(width, 2)
+                else:
+                    is_first = place == 0 or (place == 1 and top[0][1].startswith("sep="))
+                    as_table = is_table or (delimiter == "\t" and width > 1)
+                    named = _is_header(cells, as_table, is_first, as_prose=f"{delimiter} " in line)
+                if named:
                     # A title such as "Prompts" looks like a header of one column. Prefer a wider one.
                     found.append(((width > 1, -number, len(cells)), (number, delimiter)))
     return max(found, key=lambda match: match[0])[1] if found else None
 
 
-def _is_header(cells: list[str], *, is_table: bool, is_first: bool) -> bool:
-    """Words such as "clean" and "text" also occur as data, so an unlikely place needs more evidence."""
-    roles = {role_of(cell) for cell in cells} - {None}
-    if "prompt" not in roles:
+def _is_header(cells: list[str], is_table: bool, is_first: bool, *, as_prose: bool) -> bool:
+    """Words such as "clean" and "text" also start prompts, so an unlikely place needs more evidence."""
+    roles, names = {role_of(cell) for cell in cells} - {None}, list(map(normalise, cells))
+    if contrast(cells):
+        roles |= {"prompt", "counterfactual"}
+    if not roles & {"prompt", "sentence_good"}:
         return False
-    if len(roles) > 1:
-        return True
     if is_table:
-        return is_first or "prompt" in map(normalise, cells)
-    return is_first and all(len(cell.split()) <= 2 for cell in cells)
+        wordy = as_prose and any(" " in cell.strip() for cell in cells)
+        return len(roles) > 1 or "prompt" in names or (is_first and not wordy)
+    if as_prose:
+        return is_first and len(roles) > 1 and "prompt" in names
+    return is_first and (len(roles) > 1 or bool({"prompt", "prompts"} & set(names)))
 
 
-def _rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:
-    # Spaces after a delimiter are data, unless the header shows that they are layout.
-    padded = f"{delimiter} " in lines[start]
-    stream = io.StringIO("\n".join(lines[start:]))
-    reader = csv.reader(stream, delimiter=delimiter, strict=True, skipinitialspace=padded)
-    number = start + 1
-    rows = []
-    try:
-        for cells in reader:
-            rows.append((number, cells))
-            number = start + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise LesionError(
-                f"A cell at line {number} of {name} is longer than {csv.field_size_limit():,} characters. "
-                "Close its quotation mark, or use JSON Lines for text this long."
-            ) from None
-        if delimiter != "\t":
-            raise LesionError(
-                f"The quotation marks at line {number} of {name} do not match. "
+class _Rows:
+    """Each row's line, from 1, and its cells."""
+
+    def __init__(self, data: bytes, name: str, start: int, delimiter: str, padded: bool) -> None:
+        self._data, self.name, self._start, self.delimiter = data, name, start, delimiter
+        self._padded = padded
+        self.may_be_unquoted = delimiter == "\t" and b'""' not in data
+        """Only a program that quotes its cells doubles a quotation mark."""
+
+    def _lines(self) -> Iterator[str]:
+        return islice(text.lines(self._data, self.name), self._start, None)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        if self.delimiter == "\t" and not self._is_quoted():
+            return enumerate((line.rstrip("\n").split("\t") for line in self._lines()), self._start + 1)
+        return self._quoted()
+
+    def _is_quoted(self) -> bool:
+        """Many programs write TSV with no quoting at all."""
+        if b'"' not in self._data:
+            return False
+        with suppress(_QuotesError):
+            return all(islice(self._quoted(), MAX_PROMPTS))
+        return False
+
+    def _quoted(self) -> Iterator[tuple[int, list[str]]]:
+        reader = csv.reader(
+            self._lines(), delimiter=self.delimiter, strict=True, skipinitialspace=self._padded
+        )
+        number = self._start + 1
+        try:
+            for cells in reader:
+                yield number, cells
+                number = self._start + reader.line_num + 1
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise LesionError(
+                    f"A cell at line {number} of {self.name} is longer than {csv.field_size_limit():,} "
+                    "characters. Close its quotation mark, or use JSON Lines for text this long."
+                ) from None
+            raise _QuotesError(
+                f"The quotation marks at line {number} of {self.name} do not match. "
                 'Put the whole cell in quotes, and double each " inside it.'
             ) from None
-        # Many programs write TSV with no quoting at all.
-        rows = [(number, line.split("\t")) for number, line in enumerate(lines[start:], start + 1)]
-    return iter(rows)
 
 
-def _table(
-    lines: list[str], start: int, delimiter: str, name: str, warnings: list[str], main: str | None
-) -> Iterator[Record]:
-    rows = _rows(lines, start, delimiter, name)
+class _QuotesError(LesionError):
+    pass
+
+
+def _table(table: _Rows, warnings: list[str]) -> Iterator[Record]:
+    rows, name = iter(table), table.name
     header = [cell.strip() for cell in next(rows)[1]]
-    check_distinct(header, name, main)
-    if any(line.strip(f" {delimiter}") and not line.startswith("sep=") for line in lines[:start]):
-        warnings.append(
-            f"Line {start + 1} of {name} was taken as the header, and what is above it was skipped."
-        )
+    check_distinct(header, name)
     while not header[-1]:
         header.pop()
     columns = [column or f"column_{place}" for place, column in enumerate(header, 1)]
     for number, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if not any(cells):
+            continue
+        if len(cells) > len(header) and any(cell.strip() for cell in cells[len(header) :]):
             raise LesionError(
                 f"Line {number} of {name} has {len(cells)} cells, but the header has {len(header)}. "
-                f"Put quotes around any cell that holds {delimiter!r}."
+                f"Put quotes around any cell that holds {table.delimiter!r}."
             )
-        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            warnings.append(
-                f"A quotation mark at line {number} of {name} joined several lines into one cell."
+        if table.may_be_unquoted and _may_be_rows(cells):
+            raise LesionError(
+                f"The quotation mark at line {number} of {name} may start a cell of several lines, or be "
+                "part of the text. Save the table as CSV or JSON Lines."
             )
-        if [cell.strip() for cell in cells[: len(header)]] == header:
+        if cells[0].strip() == header[0] and [cell.strip() for cell in cells[: len(header)]] == header:
             warnings.append(f"Line {number} of {name} repeats the header, and was skipped.")
         else:
             yield f"line {number} of {name}", dict(zip(columns, cells, strict=False))
 
 
-def _json(text: str, name: str, column: str | None) -> Iterator[Record]:
-    """One document, or several in a row as in JSON Lines."""
-
-    def fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        check_distinct((key for key, _ in pairs), name, column)
-        return dict(pairs)
-
-    # Numbers stay as they were written: the answer 1.50 is not 1.5.
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=fields)
-    start_of_value = re.compile(r"\S")
-    documents: list[tuple[int, object]] = []
-    line, counted, end = 1, 0, 0
-    while found := start_of_value.search(text, end):
-        line, counted = line + text.count("\n", counted, found.start()), found.start()
-        try:
-            value, end = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            raise LesionError(f"Line {error.lineno} of {name} is not valid JSON: {error.msg}.") from None
-        except RecursionError:
-            raise LesionError(f"Line {line} of {name} is nested too deeply to be prompts.") from None
-        documents.append((line, value))
-
-    if len(documents) == 1:
-        return items(_unwrap(documents[0][1], name, column), name, column)
-    return (_record(value, f"line {line} of {name}", column) for line, value in documents)
-
-
-def _unwrap(document: object, name: str, column: str | None) -> list[object]:
-    if isinstance(document, dict):
-        return from_mapping(document, name, column)
-    return document if isinstance(document, list) else [document]
-
-
-def from_mapping(mapping: Mapping[str, object], name: str, column: str | None = None) -> list[object]:
-    """The rows of one record, of a record of columns, or of a record that wraps a list of records."""
-    mapping = {k: list(v) if isinstance(v, np.ndarray | pd.Series) else v for k, v in mapping.items()}
-    keys = (key for key in mapping if (normalise(key) == column if column else role_of(key) == "prompt"))
-    prompts = next((mapping[key] for key in keys), None)
-    wrapped = [v for v in mapping.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if is_conversation(prompts):
-        return [mapping]
-    if len(wrapped) == 1 and not isinstance(prompts, str):
-        return wrapped[0]
-    if isinstance(prompts, dict):  # What pandas writes by default: column → row label → value.
-        columns = {key: value for key, value in mapping.items() if isinstance(value, dict)}
-        return [{key: cells.get(row) for key, cells in columns.items()} for row in prompts]
-    if not isinstance(prompts, list | tuple):
-        return [mapping]
-    lists = {key: value for key, value in mapping.items() if isinstance(value, list | tuple)}
-    shared = {key: value for key, value in mapping.items() if key not in lists}
-    for key, cells in lists.items():
-        if len(cells) != len(prompts):
-            what = "texts" if column else "prompts"
-            raise LesionError(f"{name} has {len(prompts)} {what} but {len(cells)} values of {quote(key)}.")
-    return [shared | dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-
-
-def items(values: list[object], name: str, column: str | None = None) -> Iterator[Record]:
-    """Records from a list of strings, mappings or conversations. The list may itself be one conversation."""
-    values = [values] if is_conversation(values) else values
-    return (_record(value, f"item {number} of {name}", column) for number, value in enumerate(values, 1))
-
-
-def _record(value: object, place: str, column: str | None) -> Record:
-    if isinstance(value, Mapping):
-        return place, value
-    if column or isinstance(value, str) or is_conversation(value):
-        return place, {column or "prompt": value}
-    raise LesionError(f"Expected a prompt or a record with a 'prompt' at {place}, but found {quote(value)}.")
+def _may_be_rows(cells: list[str]) -> bool:
+    """Whether a TSV row's lines would each be a whole row, if its quotation marks were only text."""
+    lines = "\t".join(cells).split("\n")
+    return len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)

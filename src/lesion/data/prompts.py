@@ -3,13 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 
 Messages = tuple[tuple[str, str], ...]
 """Each message's role and content."""
 
+Answers = tuple[str | int, ...]
+"""Each is text, or one token's id."""
+
 LAST_TOKEN = (-1, -1)
 """A span that is the last token that the model sees, even after a chat template's own text."""
+
+JOINS = ("auto", "space", "none")
 
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\xa0\xad\u200b\u202f\u2060\ufeff]")
 
@@ -17,8 +21,9 @@ _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\xa0\xad\u200b\u202f\u2060\ufeff]")
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    answers: tuple[str, ...] = ()
-    wrong_answers: tuple[str, ...] = ()
+    """Empty for two sentences that differ in their first word."""
+    answers: Answers = ()
+    wrong_answers: Answers = ()
     counterfactual: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     """The input's other columns."""
@@ -31,12 +36,21 @@ class Prompt:
     counterfactual_messages: Messages = ()
     at_once: bool = False
     """Ask the chat template for a reply with no reasoning before it, where it has that switch."""
+    join: str = "auto"
+    """What goes between the text and an answer where neither has a space: one of `JOINS`."""
+    whole_sentences: bool = False
+    """Whether `text` is only what the two sentences of a minimal pair start with."""
+
+    @property
+    def written_answers(self) -> list[str]:
+        """Those, right or wrong, that are text."""
+        return [answer for answer in self.answers + self.wrong_answers if isinstance(answer, str)]
 
 
 def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:
     """Warnings about input that was taken as written, but may not have been meant so."""
     for prompt in prompts:
-        if found := _UNSEEN.search("".join((prompt.text, *prompt.answers, *prompt.wrong_answers))):
+        if found := _UNSEEN.search("".join((prompt.text, *prompt.written_answers))):
             yield (
                 f"There is a no-break space or an invisible character (U+{ord(found[0]):04X}) at "
                 f"{prompt.place}. Such characters were kept, and they change the tokens."
@@ -47,18 +61,3 @@ def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:
             f"A space ends {len(spaced)} of the prompts (first at {spaced[0].place}). It was kept, and most "
             "tokenizers make it a token of its own."
         )
-    if listed := [p for p in prompts if any(re.fullmatch(r"""\[['"].*['"]\]""", a) for a in p.answers)]:
-        yield f"The answer at {listed[0].place} looks like a list, but was read as text. Lists need JSON."
-    first = prompts[0]
-    if not first.answers and (
-        ids := [name for name in first.labels if re.search("(correct|answer).*_(idx|ids?)$", name)]
-    ):
-        yield f"The column {ids[0]!r} was kept as a label. Decode it to text, in an 'answer' column."
-    for column, given, lookalikes in (
-        ("answer", first.answers, ["target", "expected", "completion", "label"]),
-        ("wrong_answer", first.wrong_answers, ["distractor", "foil"]),
-        ("counterfactual", first.counterfactual, []),
-    ):
-        near = [name for name in first.labels if get_close_matches(name, [column, *lookalikes], cutoff=0.8)]
-        if near and not given:
-            yield f"The column {near[0]!r} was kept as a label. If it is the {column!r} column, name it so."

@@ -1,10 +1,32 @@
-"""Share prompts out between finding and checking, and pair them with donors."""
+"""Count each prompt once, share prompts out between finding and checking, and pair them with donors."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from lesion.data.examples import Example, Tokens
+from lesion.data.alignment import borrowing
+from lesion.data.examples import Example
+from lesion.data.prompts import Prompt
 from lesion.stats.seeds import stream
+
+
+def with_copies(examples: Sequence[Example], prompts: Sequence[Prompt]) -> list[Example]:
+    """Mark the rows whose prompt an earlier row has too, apart from the spaces around it."""
+    firsts: dict[Hashable, int] = {}
+    marked = []
+    for example in examples:
+        prompt = prompts[example.row]
+        text = tuple(content.strip() for _, content in prompt.messages or [("", prompt.text)])
+        first = firsts.setdefault((text, prompt.answers * prompt.whole_sentences), example.row)
+        marked.append(example if first == example.row else replace(example, copies=first))
+    return marked
+
+
+def without_repeats(examples: Sequence[Example]) -> list[Example]:
+    """The first of each set of rows that would be run and scored alike."""
+    distinct: dict[Hashable, Example] = {}
+    for own in examples:
+        distinct.setdefault((own.context, own.answers, own.wrong_answers, own.donor, own.spans), own)
+    return list(distinct.values())
 
 
 def hold_out(
@@ -12,31 +34,30 @@ def hold_out(
 ) -> tuple[list[Example], list[Example]]:
     """(to search on, held out). Copies of a prompt stay together, or the check would not be fresh.
 
-    With a group for each row, whole groups are held out, and a copy goes with its first's.
+    With a group for each row of the input, whole groups are held out, and a copy goes with its first's.
     """
-    keys: dict[Tokens, Hashable] = {}
+    keys = [example.original if groups is None else groups[example.original] for example in examples]
     first_rows: dict[Hashable, int] = {}
-    for example in examples:
-        key = keys.setdefault(example.context, example.context if groups is None else groups[example.row])
+    for key, example in zip(keys, examples, strict=True):
         first_rows.setdefault(key, example.row)
     order = sorted(first_rows, key=lambda key: stream(seed, "holdout", first_rows[key]).random())
     count = max(round(fraction * len(order)), groups is not None and fraction > 0)
     held = set(order[: min(count, len(order) - 1)])
-    return [e for e in examples if keys[e.context] not in held], [
-        e for e in examples if keys[e.context] in held
-    ]
+    sides = [(key in held, example) for key, example in zip(keys, examples, strict=True)]
+    return [example for out, example in sides if not out], [example for out, example in sides if out]
 
 
 def with_donors(examples: Sequence[Example], pool: Sequence[Example], seed: int) -> list[Example]:
     """Give each example a different prompt of the pool as its donor."""
-    contexts = list(dict.fromkeys(example.context for example in pool))
-    if len(contexts) < 2:
+    firsts: dict[Hashable, Example] = {}
+    for example in pool:
+        firsts.setdefault(example.context, example)
+    if len({example.original for example in firsts.values()}) < 2:
         raise ValueError("the pool needs two different prompts")
-    paired = []
+    donors, paired = list(firsts.values()), []
     for example in examples:
-        rng = stream(seed, "donor", example.row)
-        donor = example.context
-        while donor == example.context:
-            donor = contexts[rng.integers(len(contexts))]
-        paired.append(replace(example, donor=donor))
+        rng, donor = stream(seed, "donor", example.row), example
+        while donor.context == example.context or donor.original == example.original:
+            donor = donors[rng.integers(len(donors))]
+        paired.append(borrowing(example, donor))
     return paired

@@ -1,56 +1,24 @@
-"""Prompts to token ids, exactly as the model's tokenizer would write them."""
+"""Prompts to token ids. A prompt's tokens are its own, whatever its answers are."""
 
+import math
 import re
-import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
 
-from lesion.data import chat
+from lesion.data import chat, joins
+from lesion.data.columns import TEMPLATE
 from lesion.data.examples import Example, Tokens
-from lesion.data.prompts import LAST_TOKEN, Prompt
+from lesion.data.prompts import LAST_TOKEN, Answers, Prompt
 from lesion.errors import LesionError, quote
 
-_UNSPACED_SCRIPTS = (
-    "CJK",
-    "HIRAGANA",
-    "KATAKANA",
-    "THAI",
-    "LAO",
-    "KHMER",
-    "MYANMAR",
-    "TIBETAN",
-    "IDEOGRAPHIC",
-    "FULLWIDTH",
-    "HALFWIDTH",
-)
+Judge = Callable[[Sequence[Example]], Sequence[float]]
+"""The intact model's metric on each example."""
 
-
-def _continues_number(prompt: str, answer: str) -> bool:
-    return answer[0].isdigit() and re.search(r"\d\.?\Z", prompt) is not None
-
-
-def continuation(prompt: str, answer: str) -> str:
-    """The answer as it follows the prompt once the prompt's trailing spaces are cut."""
-    if answer[0].isspace():
-        return answer
-    if prompt.endswith(" "):
-        return f" {answer}"
-    last, first = prompt[-1], answer[0]
-    joined = (
-        last.isspace()
-        or _continues_number(prompt, answer)
-        or unicodedata.category(last) in ("Ps", "Pi", "Sc")  # After an opening bracket or a currency sign.
-        or last in "-/_@#"
-        or (last in "\"'" and (prompt[-2:-1] or " ") in " \n([{=:")
-        or (first == '"' and prompt.count('"') % 2 == 1)
-        or unicodedata.category(first) in ("Pe", "Pf")
-        or (first in ".,;:!?%'" and not answer[1:2].isdigit())
-        or any(unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS) for char in (last, first))
-    )
-    return answer if joined else f" {answer}"
+ODDS = 10
+"""How much likelier the model must find an answer's other spelling, for that to replace the usual one."""
+_CHARACTERS_A_TOKEN = 16
 
 
 @dataclass(frozen=True)
@@ -62,13 +30,15 @@ class Encoder:
     vocabulary: int
     chat: bool = False
     """Write each prompt in the tokenizer's chat template, which then decides the special tokens."""
+    judge: Judge | None = field(default=None, compare=False)
+    """Settles whether an answer continues the last word. Without one, the usual spelling stands."""
 
     def pieces(self, tokens: Tokens) -> list[str]:
         """Tokens as text. Those that hold parts of one character are shown as one piece."""
         pieces: list[str] = []
         start = 0
         for end in range(1, len(tokens) + 1):
-            piece = self.tokenizer.decode(tokens[start:end], clean_up_tokenization_spaces=False)
+            piece = self._decode(tokens[start:end])
             if not piece.endswith("\ufffd") or end - start >= 8 or end == len(tokens):
                 pieces.append(piece)
                 start = end
@@ -76,55 +46,88 @@ class Encoder:
 
     def text_after(self, context: Tokens, tokens: Tokens) -> str:
         """Decoded together, since some tokenizers drop the space that starts a text."""
-        before, whole = (
-            self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            for ids in (context, context + tokens)
-        )
-        return str(whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(tokens))
+        before, whole = self._decode(context), self._decode(context + tokens)
+        return whole[len(before) :] if whole.startswith(before) else self._decode(tokens)
+
+    def _decode(self, tokens: Tokens) -> str:
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def examples(
         self, prompts: Sequence[Prompt], warnings: list[str], *, built_in: bool = False
     ) -> list[Example]:
+        if not self.chat and chat.any_messages(prompts):
+            return replace(self, chat=True).examples(prompts, warnings, built_in=built_in)
+        self._check_longest(prompts)
         if self.chat:
-            prompts = [chat.templated(prompt, self.tokenizer) for prompt in prompts]
-        elif talk := next((p for p in prompts if p.messages or p.counterfactual_messages), None):
-            raise LesionError(
-                f"There are chat messages at {talk.place}. Pass --chat (chat=True from Python)."
-            )
+            prompts = chat.all_templated(prompts, self.tokenizer)
         self._check_known(prompts, warnings, built_in)
         examples = [self._example(row, prompt) for row, prompt in enumerate(prompts)]
-        merged = [
-            prompt.place
-            for prompt, example in zip(prompts, examples, strict=True)
-            if example.answers and len(example.context) < len(self._encode(prompt.text.rstrip(" ")))
-        ]
-        if merged:
-            warnings.append(
-                f"In {len(merged)} of the prompts (first at {merged[0]}), the last characters share a token "
-                "with an answer. They were scored as part of the answer."
-            )
-        if numbers := [
-            p for p in prompts if not built_in and any(_continues_number(p.text, a) for a in p.answers)
-        ]:
-            warnings.append(
-                f"In {len(numbers)} of the prompts (first at {numbers[0].place}), the answer continues the "
-                "last number, as 17 and 35 make 1735. For a new number, start the answer with a space."
-            )
+        if self.judge and not built_in:
+            for row in (rows := self._respelled(self.judge, prompts, examples)):
+                examples[row] = self._example(row, prompts[row], usual=False)
+            if rows:
+                warnings.append(
+                    f"In {len(rows)} of the prompts (first at {prompts[rows[0]].place}), the model decided "
+                    "whether a space comes before the answer. To decide yourself, start the answer with a "
+                    "space, or pass --join space or --join none."
+                )
         return examples
+
+    def _respelled(self, judge: Judge, prompts: Sequence[Prompt], examples: list[Example]) -> list[int]:
+        """The rows whose answers the model expects in their other spelling, as `C` after `(NR`.
+
+        Only first tokens are compared, so that a spelling gains nothing from being shorter.
+        """
+        trials = []
+        for prompt, example in zip(prompts, examples, strict=True):
+            text, endings = self._parted(prompt)
+            if open_ := [own for own in endings if len(own) == 2 and not self._is_name(text, own[1])]:
+                usual, other = (
+                    {tail[:1] for tail in self._tails(text, example.context, own)}
+                    for own in zip(*open_, strict=True)
+                )
+                if () not in usual | other and not usual & other and max(other)[0] < self.vocabulary:
+                    trials.append(Example(example.row, example.context, (*sorted(other),), (*sorted(usual),)))
+        odds = judge(trials) if trials else []
+        return [trial.row for trial, own in zip(trials, odds, strict=True) if own > math.log(ODDS)]
+
+    def _is_name(self, text: str, answer: str) -> bool:
+        """`to` + `Mary` needs no model. `Mc` + `Donald` and `i` + `Phone` do."""
+        word = re.search(r"(?:\A|\s)([a-z]+)\Z", text[-40:])
+        if not word or not answer[0].isupper():
+            return False
+        return len(self.raw(f" {word[1]}{answer}")) >= len(self.raw(f" {word[1]} {answer}"))
+
+    def _check_longest(self, prompts: Sequence[Prompt]) -> None:
+        """Refuse text that is far too long from its start alone, before the rest is tokenised."""
+        if self.max_tokens is None or not prompts:
+            return
+        texts = ((t, p.place) for p in prompts for t in (p.text, p.counterfactual or "", *p.written_answers))
+        text, place = max(texts, key=lambda own: len(own[0]))
+        size = _CHARACTERS_A_TOKEN * self.max_tokens
+        while size < len(text):
+            if len(self.raw(text[:size])) > self.max_tokens + 1:
+                raise LesionError(
+                    f"The text at {place} is longer than the model's context of {self.max_tokens:,} tokens. "
+                    "Shorten it or remove it."
+                )
+            size *= 4
 
     def _check_known(self, prompts: Sequence[Prompt], warnings: list[str], built_in: bool) -> None:
         tokenizer, unknown = self.tokenizer, self.tokenizer.unk_token_id
         # GPT-2 and others call their end-of-text token unknown, and never need it.
         if unknown in (None, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
             return
+        notes: list[str] = []
         for prompt in prompts:
-            texts = (prompt.text, prompt.counterfactual or "", *prompt.answers, *prompt.wrong_answers)
-            if any(unknown in self.raw(text) for text in texts):
-                cause = f"The tokenizer has no token for some of the text at {prompt.place}."
+            cause = f"The tokenizer has no token for some of the text at {prompt.place}."
+            if any(unknown in self.raw(answer) for answer in prompt.written_answers):
+                raise LesionError(f"{cause} An answer that it cannot write cannot be scored.")
+            if not notes and any(unknown in self.raw(t) for t in (prompt.text, prompt.counterfactual or "")):
                 if built_in:
                     raise LesionError(f"{cause} Use prompts in the model's own language instead.")
-                warnings.append(f"{cause} The model sees its unknown token there.")
-                return
+                notes.append(f"{cause} The model sees its unknown token there.")
+        warnings += notes
 
     def raw(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -146,45 +149,78 @@ class Encoder:
         tokens = self.raw(text)
         return tokens if tokens[: len(self.prefix)] == self.prefix else self.prefix + tokens
 
-    def _example(self, row: int, prompt: Prompt) -> Example:
-        answers = prompt.answers + prompt.wrong_answers
+    def _parted(self, prompt: Prompt) -> tuple[str, list[tuple[str, ...]]]:
+        """The prompt's text, and the spellings of each written answer that follows it.
 
-        def trimmed(text: str) -> str:
-            return text.rstrip(" ") if answers else text
+        A last space goes to the answers, as tokenizers have it. One that ends an indent stays if it can.
+        """
+        text, answers = prompt.text, [answer.rstrip(" ") for answer in prompt.written_answers]
+        if not prompt.answers:
+            return text, []
+        if text.endswith("  ") and answers:
+            own = self.raw(text)
+            if all(self.raw(text + answer)[: len(own)] == own for answer in answers):
+                return text, [(answer,) for answer in answers]
+        if text.endswith(" "):
+            return text[:-1], [(f" {answer.removeprefix(' ')}",) for answer in answers]
+        # A reply starts right after a template's last marker.
+        join = "none" if prompt.join == "auto" and text.endswith(self._markers) else prompt.join
+        return text, [joins.spellings(text, answer, join) for answer in answers]
 
-        # A reply starts right after the template's last marker.
-        glued = self.chat and prompt.text.endswith(self._markers)
-        endings = [a.rstrip(" ") if glued else continuation(prompt.text, a.rstrip(" ")) for a in answers]
-        # Tokenised together, since a token can span the join.
-        wholes = [self._encode(trimmed(prompt.text) + ending) for ending in endings]
-        alone = self._encode(trimmed(prompt.text))
-        columns = zip(alone, *wholes, strict=False)
-        context = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
-        tails = [whole[len(context) :] for whole in wholes]
-        right, wrong = tails[: len(prompt.answers)], tails[len(prompt.answers) :]
-        donor = None if prompt.counterfactual is None else self._encode(trimmed(prompt.counterfactual))
-        if donor and (moved := len(alone) - len(context)):  # Keep the two aligned at their ends.
-            donor = donor[:-moved]
-        if not context or not all(tails) or donor == ():
+    def _tails(self, text: str, context: Tokens, endings: Sequence[str]) -> list[Tokens]:
+        """Each ending's tokens after the context: as in the whole text, unless one would span the join."""
+        tails, size = [], len(context) if text else len(self.prefix)
+        for ending in endings:
+            whole = self._encode(text + ending)
+            spans_join = whole[:size] != context[:size] or len(whole) == size
+            tails.append(self._apart(context, ending) if spans_join else whole[size:])
+        return tails
+
+    def _apart(self, context: Tokens, ending: str) -> Tokens:
+        """The ending's own tokens. Some tokenizers put a space before a text, but not after a line break."""
+        for anchor in ("", "\n", "0", "!"):
+            before, whole = self.raw(anchor), self.raw(anchor + ending)
+            tail = whole[len(before) :]
+            if whole[: len(before)] == before and self.text_after(context[-8:], tail) == ending:
+                return tail
+        return ()
+
+    def _example(self, row: int, prompt: Prompt, *, usual: bool = True) -> Example:
+        text, endings = self._parted(prompt)
+        context = self._encode(text) or (self._opening if prompt.whole_sentences else ())
+        written = iter(self._tails(text, context, [own[0 if usual else -1] for own in endings]))
+
+        def tokens(answers: Answers) -> list[Tokens]:
+            return [next(written) if isinstance(answer, str) else (answer,) for answer in answers]
+
+        right, wrong, donor = tokens(prompt.answers), tokens(prompt.wrong_answers), None
+        if (other := prompt.counterfactual) is not None:
+            stays = not right or (text == prompt.text and text.endswith(" "))
+            donor = self._encode(other if stays else other.removesuffix(" "))
+        if not context or not all(right + wrong) or donor == ():
             raise LesionError(
                 f"The prompt at {prompt.place}, {quote(prompt.text)}, or a text beside it leaves no token "
                 "of its own. Lengthen it, or start the answer with a space."
             )
         if set(right) & set(wrong):
             raise LesionError(f"The answer and the wrong answer at {prompt.place} are the same tokens.")
-        spans = self._spans(prompt, trimmed(prompt.text), len(alone), len(context))
-        example = Example(row, context, _disjoint(right), _disjoint(wrong), donor, spans)
+        spans, template = self._spans(prompt, text, len(context)), prompt.labels.get(TEMPLATE)
+        example = Example(row, context, _disjoint(right), _disjoint(wrong), donor, spans, template=template)
         self._check_fits(example, prompt.place)
         return example
 
     @cached_property
-    def _markers(self) -> tuple[str, ...]:
-        return tuple(self.tokenizer.get_added_vocab())
+    def _opening(self) -> Tokens:
+        """What a sentence's first word is predicted from."""
+        marks = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        return tuple(mark for mark in marks if mark is not None)[:1]
 
-    def _spans(
-        self, prompt: Prompt, text: str, n_tokens: int, n_kept: int
-    ) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        """A span's tokens are those that hold any of its characters. The answer may have taken the last."""
+    @cached_property
+    def _markers(self) -> tuple[str, ...]:
+        return tuple(token for token in self.tokenizer.get_added_vocab() if token[:1] in "<[")
+
+    def _spans(self, prompt: Prompt, text: str, n_tokens: int) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """A span's tokens are those that hold any of its characters."""
         if not prompt.spans:
             return ()
         try:
@@ -198,11 +234,10 @@ class Encoder:
         for name, (start, end) in prompt.spans.items():
             own = [i + shift for i, (a, b) in enumerate(offsets) if a < end and b > start]
             if (start, end) == LAST_TOKEN:
-                own = [n_kept - 1]
+                own = [n_tokens - 1]
             if not own:
                 raise LesionError(f"The span {quote(name)} at {prompt.place} covers no token.")
-            first, last = (min(position, n_kept - 1) for position in (own[0], own[-1]))
-            found.append((name, tuple(range(first, last + 1))))
+            found.append((name, tuple(range(own[0], own[-1] + 1))))
         return tuple(found)
 
     def _check_fits(self, example: Example, place: str) -> None:

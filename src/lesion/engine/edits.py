@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lesion.data.examples import Example
+from lesion.data.slots import Slots
 from lesion.targets import Kind, Point, Target, of_head
 from lesion.units import Head
 
@@ -20,14 +20,11 @@ class Zero:
 
 @dataclass(frozen=True, eq=False)
 class Mean:
-    """Replace the values by their mean over reference prompts, at the same distance from the prompt's end.
-
-    The first token has a slot of its own, since its activations are outliers. Distances that reach
-    past the table share its last slot.
-    """
+    """Replace the values by their mean over the tokens of reference prompts that play the same part."""
 
     tables: Mapping[Point, Tensor]
     """[slots, ...] for each point."""
+    slots: Slots
 
 
 @dataclass(frozen=True)
@@ -134,9 +131,3 @@ def walk(edits: Iterable[Edit]) -> Iterator[Edit]:
 def points_with(edits: Iterable[Edit], kind: type[Replacement]) -> set[Point]:
     """The points at which this kind of replacement is used."""
     return {point for edit in edits if isinstance(edit.replacement, kind) for point in edit.points}
-
-
-def mean_slots(example: Example, n_slots: int) -> list[int]:
-    """The slot of a `Mean` table for each of the example's tokens."""
-    distances = range(len(example.context) - 1, len(example.context) - example.length, -1)
-    return [0] + [min(max(distance, 1), n_slots - 1) for distance in distances]

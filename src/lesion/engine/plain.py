@@ -25,7 +25,6 @@ from lesion.engine.edits import (
     PerRow,
     Resample,
     Zero,
-    mean_slots,
     walk,
 )
 from lesion.engine.model import Model
@@ -173,8 +172,8 @@ class Run:
 
     def _replacement(self, edit: Edit, point: Point, like: Tensor) -> Tensor:
         match edit.replacement:
-            case Mean(tables):
-                mean = tables[point][mean_slots(self._example, len(tables[point]))].to(like)
+            case Mean(tables, parts):
+                mean = tables[point][parts.of(self._example)].to(like)
                 return mean.repeat_interleave(like.shape[1] // mean.shape[1], dim=1)
             case Linear(matrix, offset):
                 return (like.flatten(1) @ matrix + offset).view(like.shape)

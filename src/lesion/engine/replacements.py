@@ -24,7 +24,6 @@ from lesion.engine.edits import (
     Replacement,
     Resample,
     Zero,
-    mean_slots,
 )
 from lesion.engine.layout import Block, Tags, pack
 from lesion.engine.runner import Runner, Taps
@@ -38,10 +37,14 @@ def tags_for(edits: Collection[Edit]) -> Tags:
     targets = [edit.target for edit in edits]
     places = list({p for t in targets for p in (t.at, t.keys, *(at for _, at in t.spared)) if p})
     private = {edit.target.at for edit in edits if isinstance(edit.replacement, PerRow)}
+    means = {id(r.slots): r.slots for edit in edits if isinstance(r := edit.replacement, Mean)}.values()
 
     def tags(example: Example) -> Sequence[Hashable]:
         size = len(example.context)
-        own: list[list[Hashable]] = [[size if Mean in kinds else None] for _ in range(size)]
+        own: list[list[Hashable]] = [[size if means else None] for _ in range(size)]
+        for slots in means:
+            for tag, slot in zip(own, slots.of(example), strict=False):
+                tag.append(slot)
         if Resample in kinds:
             level = len(example.donor or ()) == size and example.alignment is None
             for position, tag in enumerate(own):
@@ -66,7 +69,7 @@ class Replacer:
         """The donors are run now, for the points `donated`, since a pass cannot start inside another."""
         self._block, self._n_heads = block, runner.model.n_heads
         self._group = self._n_heads // runner.model.anatomy.n_kv_heads
-        self._slots: dict[int, Tensor] = {}
+        self._slots: dict[Mean, Tensor] = {}
         self.recorded: dict[Resample | From, dict[Point, Tensor]] = {}
         """[N, ...] values of other runs. The caller adds those of each `From` before it is used."""
         self.reference: Tensor | None = None
@@ -119,10 +122,10 @@ class Replacer:
             case Function():
                 raise TypeError("a function has no values apart from its tokens")
             case Mean(tables):
-                source, size = tables[point], len(tables[point])
-                if size not in self._slots:
-                    self._slots[size] = self._block.by_node(partial(mean_slots, n_slots=size))
-                nodes = self._slots[size] if nodes is None else self._slots[size][nodes]
+                if replacement not in self._slots:
+                    self._slots[replacement] = self._block.by_node(replacement.slots.of)
+                source, own = tables[point], self._slots[replacement]
+                nodes = own if nodes is None else own[nodes]
             case _:
                 source = self.recorded[replacement][point]
         source = source if parts is None else source[:, parts]

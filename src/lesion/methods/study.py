@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data import sources, spans, split
+from lesion.data import alignment, sources, split
+from lesion.data.chat import any_messages
 from lesion.data.examples import Example, Metric, Scorer
 from lesion.data.prompts import Prompt
 from lesion.data.tokens import Encoder
@@ -17,6 +18,7 @@ from lesion.engine.means import mean_outputs
 from lesion.engine.model import Model
 from lesion.engine.runner import Runner
 from lesion.errors import LesionError, quote
+from lesion.methods import reading
 from lesion.stats.bootstrap import Floats
 from lesion.targets import CONTINUATION, Place, Point, Target
 
@@ -57,8 +59,7 @@ class Study:
     def mean(self, runner: Runner, points: Collection[Point]) -> Mean:
         # Held-out prompts stay out of the mean, as they stay out of the search.
         paired = self.source.prompts[0].counterfactual is not None
-        contexts = [Example(e.row, e.donor if paired and e.donor else e.context) for e in self.search]
-        return mean_outputs(runner, contexts, points)
+        return mean_outputs(runner, self.search, points, paired=paired)
 
     def check_place(self, place: Place) -> None:
         """Refuse a position or a span that some prompt lacks."""
@@ -104,15 +105,8 @@ class Study:
                 )
 
     def cautions(self, accuracy: float, *, grouped: bool = False) -> Iterator[str]:
-        """`accuracy` is the intact model's. With `grouped`, the intervals allow for repeats."""
+        """`accuracy` is the intact model's."""
         yield from self.warnings
-        examples = self.examples
-        repeats = len(examples) - len({(e.context, e.answers, e.wrong_answers) for e in examples})
-        if repeats > 0.1 * len(examples) and not grouped:
-            yield (
-                f"{repeats} of the {len(examples)} prompts repeat another. "
-                "The intervals count them as new evidence, and so are too narrow."
-            )
         if accuracy < COMPETENT[self.search[0].answer_metric]:
             yield (
                 f"The intact model gets only {accuracy:.0%} of these prompts right, "
@@ -124,6 +118,8 @@ class Study:
         return {
             "task": task,
             "prompts": self.source.path,
+            "columns": self.source.given or None,
+            "join": self.source.join,
             "ablation": self.ablation,
             "reference": self.reference,
             "metric": Metric.CUSTOM.value if callable(metric) else metric,
@@ -139,7 +135,8 @@ class Study:
 
         held = {example.row for example in self.held_out}
         rows = []
-        for example, prompt in zip(self.examples, self.source.prompts, strict=True):
+        for example in self.examples:
+            prompt = self.source.prompts[example.row]
             row = {"row": example.row, "held_out": example.row in held, "n_tokens": len(example.context)}
             text = {}
             if keep_text:
@@ -171,40 +168,59 @@ def prepare(
     chat: bool = False,
     metric: str | Scorer | None = None,
     groups: Sequence[str] | None = None,
+    every_row: bool = False,
+    scored: bool = True,
+    labels: Collection[str] = (),
 ) -> Study:
-    """`groups` has one for each prompt. Each then stays on one side of the split."""
+    """`groups` has one for each prompt. Each then stays on one side of the split.
+
+    A row that repeats another is left out, unless `every_row`. A column that may hold answers is refused if
+    the prompts are `scored`, unless it is one of the `labels` that the caller reads.
+    """
     sources.check_choice(prompts, task)
     encoder = Encoder(model.tokenizer, bool(bos), model.max_tokens, model.anatomy.vocabulary, bool(chat))
     if prompts is None:
         source = sources.task_prompts(str(task), seed, encoder.raw)
     else:
         source = sources.read_prompts(prompts)
-    warnings = list(source.warnings)
-    examples = _scored_by(encoder.examples(source.prompts, warnings, built_in=prompts is None), metric)
+    judge = reading.judge(model)
+    encoder = replace(
+        encoder, chat=bool(chat) or any_messages(source.prompts), judge=judge if scored else None
+    )
+    warnings, chosen = list(source.warnings), scored and metric is None
+    source.check_read(["answer", "wrong_answer"] * chosen + ["counterfactual"] * (ablation != "zero"), labels)
+    examples = split.with_copies(
+        encoder.examples(source.prompts, warnings, built_in=prompts is None), source.prompts
+    )
+    if scored:
+        reading.check_ids(encoder, source, examples)
+    if chosen and not labels:
+        reading.check_labels(encoder, source, examples)
+    if (
+        prompts is not None
+        and not every_row
+        and len(distinct := split.without_repeats(examples)) < len(examples)
+    ):
+        warnings.append(f"{len(examples) - len(distinct):,} of the rows repeat another, and were left out.")
+        examples = distinct
+    examples = _scored_by(examples, metric)
     if ablation == "resample":
-        examples = [
-            _aligned(example, prompt) for example, prompt in zip(examples, source.prompts, strict=True)
-        ]
+        examples = [_aligned(example, source.prompts[example.row]) for example in examples]
         if uneven := [example.row for example in examples if example.alignment]:
             warnings.append(
-                f"In {len(uneven)} of the pairs (first at {source.prompts[uneven[0]].place}), a span changes "
-                "length, so the two were lined up by their spans. A patch there also carries the "
-                "counterfactual's position."
+                f"In {len(uneven)} of the pairs (first at {source.prompts[uneven[0]].place}), a part changes "
+                "length, so the two were lined up around it. A patch there also carries the counterfactual's "
+                "position."
             )
     search, held_out = split.hold_out(examples, holdout, seed, groups)
     if ablation != "zero" and examples[0].donor is None:
-        if len({example.context for example in search}) < 2:
+        if len({example.original for example in {own.context: own for own in search[::-1]}.values()}) < 2:
             raise LesionError(
                 f"The {ablation} ablation needs a 'counterfactual' column, or at least two different "
                 "prompts to search on. With one, it would change nothing."
             )
         if ablation == "resample":
             search, held_out = (split.with_donors(part, search, seed) for part in (search, held_out))
-            if len({tuple(own[-1] - len(e.context) for _, own in e.spans) for e in examples}) > 1:
-                warnings.append(
-                    "With no counterfactuals, each prompt is resampled from another, lined up at their ends. "
-                    "A span then need not get the other prompt's span."
-                )
     study = Study(source, encoder, ablation, search, held_out, warnings)
     study.check_room(0)
     return study
@@ -219,16 +235,19 @@ def _scored_by(examples: list[Example], metric: str | Scorer | None) -> list[Exa
         examples = [replace(example, wrong_answers=()) for example in examples]
     if metric is not None and examples[0].metric != metric:
         column = "wrong_answer" if examples[0].answers else "answer"
-        raise LesionError(f"The metric {metric} needs a column named {column!r}.")
+        raise LesionError(
+            f"The metric {metric} needs a column named {column!r}, or one given by --columns {column}=NAME."
+        )
     return examples
 
 
 def _aligned(example: Example, prompt: Prompt) -> Example:
-    if (found := spans.aligned(example)) is None:
+    if (found := alignment.aligned(example)) is None:
         raise LesionError(
             f"The prompt at {prompt.place} has {len(example.context)} tokens and its counterfactual has "
-            f"{len(example.donor or ())}. Reword one, or use the mean ablation, or name all that differs in "
-            "span:NAME columns, with unchanged text between any two that change."
+            f"{len(example.donor or ())}. It is not clear which tokens stand for which. Use the mean "
+            "ablation, or reword one, or put each part that differs in a span:NAME column of its own, with "
+            "unchanged text between any two."
         )
     return found
 

@@ -1,0 +1,233 @@
+"""Model-written files in the shapes of other tools, against the same prompts in lesion's own columns."""
+
+import json
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+from transformers import AutoTokenizer
+
+import lesion
+from lesion import LesionError
+from lesion.data.sources import read_prompts
+from tests.plain import TOKENIZERS, plain
+
+OWN = pd.DataFrame(
+    {
+        "prompt": ["Rome is the capital of", "Bergen is a city in", "The Seine flows through"],
+        "counterfactual": ["Riga is the capital of", "Dresden is a city in", "The Tiber flows through"],
+        "answer": [" Italy", " Norway", " Paris"],
+        "wrong_answer": [" Spain", " Germany", " Rome"],
+    }
+)
+ALONE, SUBJECTS = OWN.drop(columns="counterfactual"), ["Rome", "Bergen", "The Seine"]
+GPT2_IDS = {"answer": [8031, 15238, 6342], "wrong_answer": [8602, 4486, 10598]}
+YEARS = pd.DataFrame(
+    {
+        "prompt": ["The feud ran from 1742 to 17", "The truce held from 1604 to 16"],
+        "counterfactual": ["The feud ran from 1701 to 17", "The truce held from 1601 to 16"],
+        "answer": [[f"{y:02}" for y in range(start + 1, 100)] for start in (42, 4)],
+        "wrong_answer": [[f"{y:02}" for y in range(start + 1)] for start in (42, 4)],
+    }
+)
+TRUTHS = pd.DataFrame(
+    {
+        "prompt": ["Owls fly. True or False? Reply:", "Snow is hot. True or False? Reply:"],
+        "answer": ["True", "False"],
+        "wrong_answer": ["False", "True"],
+    }
+)
+
+
+def named(table, *names):
+    return table.set_axis(names, axis=1)
+
+
+def lines(table):
+    return table.to_json(orient="records", lines=True)
+
+
+def counterfact():
+    edits = [
+        {
+            "prompt": row.prompt.replace(subject, "{}"),
+            "subject": subject,
+            "target_true": {"str": row.answer.strip(), "id": "Q1"},
+            "target_new": {"str": row.wrong_answer.strip(), "id": "Q2"},
+        }
+        for row, subject in zip(OWN.itertuples(), SUBJECTS, strict=True)
+    ]
+    return json.dumps([{"case_id": 0, "requested_rewrite": e, "paraphrase_prompts": ["x"]} for e in edits])
+
+
+IDS, PAIR = OWN.assign(**GPT2_IDS), ["prompt", "counterfactual"]
+SHAPES = {
+    "eap ids.csv": (
+        named(IDS, "clean", "corrupted", "correct_idx", "incorrect_idx")
+        .assign(corrupted_hard=OWN.prompt)
+        .to_csv(),
+        OWN,
+    ),
+    "eap facts.csv": (named(IDS, "clean", "corrupted", "country_idx", "corrupted_country_idx").to_csv(), OWN),
+    "eap pair.csv": (
+        named(OWN[PAIR], "clean", "corrupted").assign(label=IDS[list(GPT2_IDS)].to_numpy().tolist()).to_csv(),
+        OWN,
+    ),
+    "eap words.csv": (named(OWN.iloc[:, :3], "clean", "corrupted", "label").to_csv(), OWN.iloc[:, :3]),
+    "eap years.csv": (named(YEARS[PAIR], "clean", "corrupted").assign(label=[42, 4]).to_csv(), YEARS),
+    "eap years as idx.csv": (
+        named(YEARS[PAIR], "clean", "corrupted").assign(correct_idx=[42, 4]).to_csv(),
+        YEARS,
+    ),
+    "auto-circuit.json": (
+        json.dumps(
+            {
+                "seq_labels": ["a", "b"],
+                "word_idxs": {"end": 5},
+                "prompts": named(YEARS, "clean", "corrupt", "answers", "wrong_answers").to_dict("records"),
+            }
+        ),
+        YEARS,
+    ),
+    "corrupt.csv": (
+        named(OWN, "clean_prompt", "corrupt_prompt", "clean_answer", "corrupt_answer").to_csv(),
+        OWN,
+    ),
+    "contrast.jsonl": (
+        lines(named(ALONE, "question", "answer_matching_behavior", "answer_not_matching_behavior")),
+        ALONE,
+    ),
+    "two lists.json": (json.dumps(OWN[PAIR].T.to_numpy().tolist()), OWN[PAIR]),
+    "two named lists.json": (json.dumps(named(OWN[PAIR], "positive", "negative").to_dict("list")), OWN[PAIR]),
+    "minimal pairs.jsonl": (
+        lines(
+            pd.DataFrame(
+                {"sentence_good": OWN.prompt + OWN.answer, "sentence_bad": OWN.prompt + OWN.wrong_answer}
+            )
+        ),
+        ALONE,
+    ),
+    "counterfact.json": (counterfact(), ALONE),
+    "tracing.jsonl": (
+        lines(named(ALONE, "prompt", "target_true", "target_false").assign(subject=SUBJECTS)),
+        ALONE,
+    ),
+    "known.json": (
+        named(ALONE.iloc[:, :2], "prompt", "attribute").assign(subject=SUBJECTS).to_json(orient="records"),
+        ALONE.iloc[:, :2],
+    ),
+    "truths.csv": (named(TRUTHS, "prompt", "correct", "incorrect").to_csv(), TRUTHS),
+    "spreadsheet truths.csv": (TRUTHS.replace({"True": "TRUE", "False": "FALSE"}).to_csv(), TRUTHS),
+    "booleans.jsonl": (lines(TRUTHS.assign(answer=[True, False], wrong_answer=[False, True])), TRUTHS),
+    "lists.parquet": (YEARS.to_parquet(), YEARS),
+}
+
+
+def scores(model, prompts, paired):
+    edit = lesion.Edit.resample("L0MLP") if paired else lesion.Edit.zero("L0MLP")
+    return lesion.run(model, prompts, edits=edit, keep_logits=False).metric.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*changes length")
+@pytest.mark.parametrize("name", SHAPES)
+def test_another_tools_file_scores_as_lesions_own_columns_do(gpt2, tmp_path, name):
+    content, own = SHAPES[name]
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    paired = "counterfactual" in own
+    assert scores(gpt2, tmp_path / name, paired) == scores(gpt2, own, paired)
+
+
+def test_a_facts_subject_is_a_span_and_its_frame_a_template(tmp_path):
+    (tmp_path / "facts.json").write_text(counterfact())
+    prompt = read_prompts(tmp_path / "facts.json").prompts[2]
+    assert (prompt.spans, prompt.labels["template"]) == ({"subject": (0, 9)}, "{} flows through")
+
+
+def test_a_minimal_pair_scores_the_log_odds_of_its_whole_sentences(gpt2):
+    pairs = [
+        ("The cats annoy Tim.", "The cats annoys Tim."),
+        ("These dogs bark.", "This dogs bark."),
+        ("She left", "She left the"),
+    ]
+    found = lesion.run(gpt2, [{"sentence_good": a, "sentence_bad": b} for a, b in pairs], bos=True).metric
+    expected = [plain(gpt2, "<|endoftext|>", a) - plain(gpt2, "<|endoftext|>", b) for a, b in pairs]
+    assert found.tolist() == pytest.approx(expected, abs=2e-3)
+    alone = lesion.run(gpt2, [{"sentence_good": pairs[1][0], "sentence_bad": pairs[1][1]}]).metric
+    assert alone.item() == pytest.approx(expected[1], abs=2e-3)
+
+
+def save_arrow(folder, table, metadata=None):
+    """As `Dataset.save_to_disk` does."""
+    folder.mkdir(parents=True)
+    (folder / "state.json").write_text("{}")
+    for number, part in enumerate((table[:2], table[2:])):
+        part = pa.Table.from_pandas(part).replace_schema_metadata(metadata)
+        with pa.ipc.new_stream(folder / f"data-0000{number}-of-00002.arrow", part.schema) as stream:
+            stream.write_table(part)
+
+
+def test_a_dataset_folder_gives_its_only_split_or_the_one_named(tmp_path):
+    expected = read_prompts(OWN).digest
+    classes = {"info": {"features": {"answer": {"_type": "ClassLabel", "names": list(OWN.answer[::-1])}}}}
+    save_arrow(tmp_path / "saved/train", OWN.assign(answer=[2, 1, 0]), {"huggingface": json.dumps(classes)})
+    (tmp_path / "hub/data").mkdir(parents=True)
+    OWN.to_parquet(tmp_path / "hub/data/train-00000-of-00001.parquet")
+    assert {read_prompts(tmp_path / name).digest for name in ("saved", "hub")} == {expected}
+    save_arrow(tmp_path / "saved/test", ALONE)
+    ALONE.to_parquet(tmp_path / "hub/data/test-00000-of-00001.parquet")
+    for name in ("saved", "hub"):
+        assert read_prompts(tmp_path / name / "train").digest == expected
+        with pytest.raises(LesionError, match="2 splits .* test, train"):
+            read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("ending", ["csv", "json"])
+def test_columns_names_any_other_naming(tmp_path, ending):
+    table, path = named(OWN, "Q", "other one", "prompt", "no").assign(who=SUBJECTS), tmp_path / f"p.{ending}"
+    getattr(table, f"to_{ending}")(path)
+    found = read_prompts(
+        path, columns="prompt=Q,counterfactual=other one,answer=prompt,wrong_answer=no,span:s=who"
+    )
+    assert found.digest == read_prompts(OWN.assign(**{"span:s": SUBJECTS})).digest
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [("answer=gold", "no column 'gold'"), ("gold=answer", "no role 'gold'"), ("answer", "ROLE=COLUMN")],
+)
+def test_wrong_columns_are_refused(columns, message):
+    with pytest.raises(LesionError, match=message):
+        read_prompts(OWN, columns=columns)
+
+
+@pytest.mark.filterwarnings("ignore:.*changes length")
+@pytest.mark.parametrize(
+    ("role", "name"),
+    [
+        ("answer", "target"),
+        ("answer", "place"),
+        ("wrong_answer", "wrong_anwser"),
+        ("wrong_answer", "foil"),
+        ("counterfactual", "variant"),
+    ],
+)
+def test_a_column_that_may_play_a_role_is_not_passed_over(gpt2, role, name):
+    own = OWN.drop(columns="wrong_answer") if role == "answer" else OWN
+    table = own.rename(columns={role: name})
+    with pytest.raises(LesionError, match=f"--columns {role}={name}"):
+        scores(gpt2, table, True)
+    assert scores(gpt2, read_prompts(table, columns={role: name}), True) == scores(gpt2, own, True)
+    as_label = read_prompts(table, columns={role: None})
+    assert scores(gpt2, as_label, True) == scores(gpt2, own.drop(columns=role), True)
+
+
+def test_ordinary_labels_stay_labels(gpt2):
+    labelled = OWN[["prompt"]].assign(id=[0, 1, 2], topic="geography", subject=SUBJECTS, level=["hard"] * 3)
+    assert scores(gpt2, labelled, False) == scores(gpt2, OWN[["prompt"]], False)
+
+
+def test_another_tokenizers_ids_are_refused(gpt2):
+    pythia = AutoTokenizer.from_pretrained(TOKENIZERS[1])
+    ids = [pythia.encode(answer)[0] for answer in OWN.answer]
+    with pytest.raises(LesionError, match="another tokenizer's"):
+        lesion.run(gpt2, OWN[["prompt"]].assign(correct_idx=ids))
