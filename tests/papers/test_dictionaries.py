@@ -29,6 +29,8 @@ def test_every_claim_is_measured_on_a_small_model(monkeypatch):
     result = reproduce("dictionaries", run)
     claims, values = result.tables["claims"], result.tables["measurements"].set_index("quantity")["value"]
     assert (claims["measured"].isna() == claims["quantity"].str.contains("finance")).all()
+    assert set(claims["status"]) == {"inconclusive", "not run"}
+    assert result.tables["checks"]["measured"].notna().all()
     for method in ("fine-tuned", "SAEBoost", "ridge"):
         assert values[f"SAE domain {method} fvu"] < values["SAE domain fixed fvu"]
 

@@ -96,11 +96,11 @@ def test_the_protocol_measures_every_claim_that_fits_the_models_depth(cli, monke
     monkeypatch.setattr(analyses, "prompts", lambda split: whole(split).head(60))
     assert cli("reproduce", "digits", "--out", "r")[0] == 0
     claims = lesion.load_result("r").tables["claims"].set_index("quantity")
-    small = claims[claims.index.str.startswith("Small model")]
-    assert list(small.index[small["measured"].isna()].str[12:]) == [
+    assert list(claims.index[claims["status"] == "not run"].str[12:]) == [
         "cut first 1",
         "cut first 3",
         "cut last 9",
     ]
-    assert small.loc["Small model patch d donor", "measured"] == 1
-    assert claims.drop(small.index)["measured"].isna().all()
+    assert claims.loc["Small model patch d donor", "measured"] == 1
+    # The small model says nothing of the paper's, whichever way it comes out.
+    assert (claims["status"] == "inconclusive").sum() == len(claims) - 3 == 22

@@ -4,38 +4,17 @@ import shlex
 import pandas as pd
 import pytest
 import torch
-from scipy import stats
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import lesion
 from lesion.data import tasks
-from lesion.papers import backups, retrieval
+from lesion.papers import backups, pruning, retrieval, spectrum
 from lesion.papers.backups import ioi, synthetic
-from lesion.papers.claims import Log, above, judge, near
 from lesion.papers.protocol import GPT2, Run
 from lesion.papers.run import reproduce
 from lesion.progress import SILENT
 from lesion.report.repeat import command
 from tests import needles, tiny
-
-
-def test_the_status_follows_from_the_measurement_and_the_tolerance():
-    log = Log()
-    for seed, value in enumerate([0.90, 0.92, 0.97]):
-        log.add("auc", seed, value)
-    log.add("ratio", 0, 0.99, 0.9, 1.1)
-    claims = [near("auc", "a", 0.91, 0.03), near("auc", "b", 0.89, 0.03), above("ratio", "c", 1)]
-    table = judge("paper", [*claims, near("large", "d", 2, flags="--full")], log)
-    assert list(table)[:6] == ["claim", "reported", "measured", "low", "high", "status"]
-    assert table["status"].tolist() == [
-        "reproduced",
-        "not reproduced",
-        "not reproduced",
-        "not run at this scale",
-    ]
-    assert table["command"].tolist() == ["", "", "", "lesion reproduce paper --full"]
-    interval = stats.ttest_1samp([0.90, 0.92, 0.97], 0).confidence_interval()
-    assert table.loc[0, ["low", "high"]].tolist() == pytest.approx(list(interval))
 
 
 def test_the_backups_protocol_measures_every_claim_that_names_no_other_model(gpt2, monkeypatch):
@@ -46,6 +25,8 @@ def test_the_backups_protocol_measures_every_claim_that_names_no_other_model(gpt
     monkeypatch.setattr(ioi, "SEEDS", (15,))
     monkeypatch.setattr(synthetic.search, "__defaults__", (2, 6))
     monkeypatch.setattr(backups.induction, "_COPY", 4)
+    # The protocol names its ablation, so no default may reach it.
+    monkeypatch.setitem(lesion.find_backups.__kwdefaults__, "ablation", "unnamed")
 
     def load(name):
         if name != GPT2:
@@ -55,18 +36,22 @@ def test_the_backups_protocol_measures_every_claim_that_names_no_other_model(gpt
     result = reproduce("backups", Run(load, progress=SILENT))
     claims = result.tables["claims"].set_index("quantity")
     missed = claims.index[claims["measured"].isna()]
-    assert all("/" in quantity and not quantity.startswith(f"{GPT2} ") for quantity in missed)
+    assert all("/" in own or own.startswith("vectors") for own in missed)
+    assert not missed.str.startswith(f"{GPT2} ").any()
+    assert not claims.index.str.startswith("planted").any()
+    assert result.tables["checks"].dropna(subset="measured")["quantity"].str.startswith("planted").sum() == 5
     assert "EleutherAI/pythia-160m was skipped. It is gated." in result.warnings
     # Random weights must not bear the paper out.
-    assert claims.loc["clean 15", "status"] == claims.loc["accuracy primary", "status"] == "not reproduced"
+    assert "figure matches" not in claims.loc[["clean 15", "accuracy primary"], "status"].tolist()
     assert "Does it reproduce?" in result.to_html()
 
 
 def test_pruning_another_model_leaves_the_papers_figures_unjudged(cli, planted_folder):
     status, out, _ = cli("reproduce", "pruning", "--model", planted_folder, "--json", "--out", "r")
     claims = pd.read_csv("r/claims.csv")
-    assert (status, json.loads(out)["n_not_run"]) == (0, claims["reported"].count())
-    assert claims.dropna(subset="measured")["quantity"].tolist() == [f"{planted_folder} margin"]
+    assert (status, json.loads(out)["n_not_run"]) == (0, len(claims))
+    checks = pd.read_csv("r/checks.csv").dropna(subset="measured")
+    assert checks["quantity"].tolist() == [f"{planted_folder} margin"]
     assert shlex.split(command(lesion.load_result("r")))[:5] == [
         "lesion",
         "reproduce",
@@ -76,14 +61,24 @@ def test_pruning_another_model_leaves_the_papers_figures_unjudged(cli, planted_f
     ]
 
 
-def test_the_retrieval_protocol_judges_the_papers_claims_in_words(monkeypatch):
-    # A planted network cannot read the built-in needles.
-    monkeypatch.setattr(retrieval, "find_retrieval_heads", lambda *_, **__: needles.find(ablation="output"))
+def test_the_models_own_text_is_a_stand_in():
+    for paper in (pruning, spectrum):
+        assert "own text" in paper.claims(Run(None))[0].stand_in
+        assert not paper.claims(Run(None, texts={"text": None}))[0].stand_in
+
+
+def test_the_retrieval_protocol_measures_the_papers_claims_in_words(monkeypatch):
+    def find(_, *, ablation, **__):
+        assert ablation == "query"
+        return needles.find(ablation="output")  # A planted network cannot read the built-in needles.
+
+    monkeypatch.setattr(retrieval, "find_retrieval_heads", find)
     result = reproduce("retrieval", Run(lambda _: tiny.model("gpt2"), model="m", progress=SILENT))
-    status = result.tables["claims"].set_index("quantity")["status"]
+    claims = result.tables["claims"].set_index("quantity")
     # Its one head is in layer 2 of 6.
-    assert (status["m over random"], status["m late score"]) == ("reproduced", "not reproduced")
-    assert status["wins"] == "not run at this scale"
+    assert claims.loc["m late score", "measured"] < 0.5 < claims.loc["m over random", "measured"]
+    assert claims.loc[["m over random", "m late score"], "status"].tolist() == ["inconclusive"] * 2
+    assert claims.loc["wins", "status"] == "not run"
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,12 @@ def test_the_protocol_measures_every_claim_that_names_no_other_model(monkeypatch
     ):
         monkeypatch.setattr(module, name, value)
 
-    claims = reproduce("spectrum", Run(lambda _: model, texts={"text": text}, progress=SILENT)).tables[
-        "claims"
-    ]
+    result = reproduce("spectrum", Run(lambda _: model, texts={"text": text}, progress=SILENT))
+    claims, checks = result.tables["claims"], result.tables["checks"]
     assert claims["quantity"][claims["measured"].isna()].tolist() == [
         f"{name} exponent" for name in spectrum.LARGER
     ]
+    assert checks["measured"].notna().all()
+    assert not claims["quantity"].str.startswith("synthetic").any()
     # Random weights must not bear the paper out.
-    assert (claims["status"] == "not reproduced").sum() >= 5
+    assert result.summary["claims"]["figure matches"] == 0

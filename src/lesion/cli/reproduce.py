@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def reproduce(
     name: Annotated[str, typer.Argument(metavar="NAME", help=f"What to reproduce: {', '.join(PAPERS)}.")],
     full: Annotated[
-        bool, typer.Option("--full", help="Run at the paper's size, which takes hours on a CPU.")
+        bool, typer.Option("--full", help="Use more data and the larger models. It takes hours on a CPU.")
     ] = False,
     model: Annotated[
         str | None,
@@ -44,7 +44,7 @@ def reproduce(
     trust_remote_code: common.TrustRemoteCode = False,
     json: common.Json = False,
 ) -> None:
-    """Run a paper's protocol, and check each figure that it reports."""
+    """Run a paper's protocol, and judge each of its claims by one rule."""
     from lesion.data.corpus import read_text, read_texts
 
     options.check_choice("reproduction", name, PAPERS)
@@ -62,7 +62,7 @@ def reproduce(
         raise LesionError(f"The {name} protocol uses no --shift. Leave it out.")
     corpora = read_texts(text, eval_text, text_column, None) if text or eval_text or not shift else {}
     corpora |= {} if shift is None else {"shift": read_text(shift, text_column)}
-    common.check_out(out, overwrite, model, ["claims", "measurements"])
+    common.check_out(out, overwrite, model, ["claims", "checks", "measurements"])
 
     if train or name in ("dictionaries", "spectrum"):  # These mostly train, which is not shared.
         job.go_alone()

@@ -1,8 +1,8 @@
-"""A paper's figures, and whether a run bears them out."""
+"""What a paper claims, and what a run measures. `rule` compares the two."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import SupportsFloat
 
 import numpy as np
@@ -10,30 +10,58 @@ import pandas as pd
 
 from lesion.stats.moments import Moments
 
-REPRODUCED, FAILED, NOT_RUN = "reproduced", "not reproduced", "not run at this scale"
+Estimate = tuple[float, float, float]
+"""A value and the ends of its 95% interval, which are NaN if it has none."""
 
 
 @dataclass(frozen=True)
 class Claim:
+    """Facts only. No claim has a tolerance of its own."""
+
     key: str
     """The quantity that tests it."""
     text: str
-    reported: float
-    """NaN for a check of our own."""
-    accepted: tuple[float, float]
-    """The range in which a measurement reproduces it. It is set before any run."""
-    flags: str = ""
-    """What the command needs besides its name to measure it."""
+    baseline: float
+    """The quantity without the claimed effect: 0 for a difference, 1 for a ratio, chance for a score, or the
+    paper's figure before the intervention. For a claim that something stays, its value once that is lost."""
+    sign: int
+    """1 if the quantity is claimed to lie above the baseline, and -1 if below."""
+    figure: float = math.nan
+    """NaN for a claim in words."""
+    up_to: float = math.nan
+    """The upper end, if the figure is a range."""
+    flags: str | None = ""
+    """What the command needs besides its name to measure it. None if no command does."""
+    exact: bool = False
+    """The run computes the very quantity, on the same inputs, so it has no sampling error."""
+    stand_in: str = ""
+    """What this run uses in place of the paper's model, data or method, if anything."""
 
 
-def near(key: str, text: str, reported: float, tolerance: float | None = None, flags: str = "") -> Claim:
-    """By default within a quarter of the figure, or 0.05 if that is more."""
-    tolerance = tolerance or max(0.25 * abs(reported), 0.05)
-    return Claim(key, text, reported, (round(reported - tolerance, 6), round(reported + tolerance, 6)), flags)
+def figure(
+    key: str,
+    text: str,
+    value: float,
+    baseline: float,
+    flags: str | None = "",
+    *,
+    up_to: float = math.nan,
+    exact: bool = False,
+) -> Claim:
+    return Claim(key, text, baseline, 1 if value > baseline else -1, value, up_to, flags, exact)
 
 
-def above(key: str, text: str, least: float, flags: str = "", *, ours: bool = False) -> Claim:
-    return Claim(key, text, math.nan if ours else least, (least, math.inf), flags)
+def above(key: str, text: str, baseline: float, flags: str | None = "") -> Claim:
+    return Claim(key, text, baseline, 1, flags=flags)
+
+
+def below(key: str, text: str, baseline: float, flags: str | None = "", *, exact: bool = False) -> Claim:
+    return Claim(key, text, baseline, -1, flags=flags, exact=exact)
+
+
+def measured_on(stand_in: str, claims: Iterable[Claim]) -> list[Claim]:
+    """An empty `stand_in` is the paper's own setting."""
+    return [replace(claim, stand_in=stand_in) for claim in claims]
 
 
 class Log:
@@ -56,7 +84,7 @@ class Log:
     def table(self) -> pd.DataFrame:
         return pd.DataFrame(self._rows, columns=["quantity", "seed", "value", "low", "high"])
 
-    def estimate(self, key: str) -> tuple[float, float, float] | None:
+    def estimate(self, key: str) -> Estimate | None:
         """The value and its own interval, or the mean over seeds and Student's."""
         found = [row[2:] for row in self._rows if row[0] == key]
         if len(found) < 2:
@@ -64,17 +92,3 @@ class Log:
         moments = Moments(1).add(np.array([[value for value, _, _ in found]]))
         mean, margin = float(moments.mean[0]), float(moments.margin()[0])
         return mean, mean - margin, mean + margin
-
-
-def judge(name: str, claims: Sequence[Claim], log: Log) -> pd.DataFrame:
-    rows = []
-    for claim in claims:
-        found, (least, most) = log.estimate(claim.key), claim.accepted
-        status = NOT_RUN if found is None else REPRODUCED if least <= found[0] <= most else FAILED
-        command = f"lesion reproduce {name} {claim.flags}".strip() if found is None else ""
-        rows.append(
-            (claim.text, claim.reported, *(found or [math.nan] * 3), status, least, most, command, claim.key)
-        )
-    columns = ["claim", "reported", "measured", "low", "high", "status"]
-    table = pd.DataFrame(rows, columns=[*columns, "accept_low", "accept_high", "command", "quantity"])
-    return table.astype(dict.fromkeys(("reported", "accept_low", "accept_high"), float))

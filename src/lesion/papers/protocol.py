@@ -32,6 +32,11 @@ class Run:
     loaded: list[dict[str, Any]] = field(default_factory=list)
     """What the result records about each model."""
 
+    @property
+    def own_text(self) -> str:
+        """The stand-in for real text, if the run has none."""
+        return "" if "text" in self.texts else "the model's own text, for want of --text"
+
     def load(self, name: str) -> Model:
         model = self.loader(name)
         self.loaded.append(model.describe())

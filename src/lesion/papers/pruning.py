@@ -1,10 +1,8 @@
 """Head pruning by conditional co-ablation."""
 
-import math
-
 from lesion import prune
 from lesion.engine.model import Model
-from lesion.papers.claims import Claim, above, near
+from lesion.papers.claims import Claim, above, below, figure, measured_on
 from lesion.papers.protocol import GPT2, Run
 
 PAPER = "Gong et al. (arXiv 2607.01940)"
@@ -16,7 +14,7 @@ _REPORTED = {
     "wanda": 7.0,
     "random": 7.8,
 }
-# The paper goes up to 7 billion weights. These stand for its larger sizes.
+# The paper goes up to 7 billion weights, and our sources name none of its larger models.
 _LARGER = ("EleutherAI/pythia-1.4b", "Qwen/Qwen2.5-7B")
 _TEXT = "--text WIKITEXT_VALID --eval-text WIKITEXT_TEST"
 
@@ -24,33 +22,27 @@ _TEXT = "--text WIKITEXT_VALID --eval-text WIKITEXT_TEST"
 def claims(run: Run) -> list[Claim]:
     """Ratios are perplexity without half of the heads over the dense model's."""
     rows = [
-        near(f"{GPT2} {method} none", f"GPT-2, perplexity ratio, {method}", value, flags=_TEXT)
+        figure(f"{GPT2} {method} none", f"GPT-2, perplexity ratio, {method}", value, 1, _TEXT)
         for method, value in _REPORTED.items()
     ]
-    text = "GPT-2, perplexity ratio, sequential with a refit: at most the paper's 1.68"
-    rows.append(Claim(f"{GPT2} sequential refit", text, math.nan, (-math.inf, 1.68), _TEXT))
-    for name in dict.fromkeys([GPT2, *_LARGER, run.model or GPT2]):
-        text = f"{name}, the best baseline's perplexity over sequential's: above 1"
-        rows.append(
-            above(
-                f"{name} margin",
-                text,
-                1,
-                "" if name == GPT2 else f"--model {name}",
-                ours=name not in (GPT2, *_LARGER),
-            )
-        )
-    return rows
+    return measured_on(run.own_text, [*rows, *map(_margin, (GPT2, *_LARGER))])
+
+
+def checks(run: Run) -> list[Claim]:
+    text = "GPT-2, perplexity ratio, sequential with a refit, against the paper's without"
+    rows = [below(f"{GPT2} sequential refit", text, _REPORTED["sequential"], _TEXT)]
+    return rows if run.model in (None, GPT2, *_LARGER) else [*rows, _margin(str(run.model))]
+
+
+def _margin(name: str) -> Claim:
+    text = f"{'GPT-2' if name == GPT2 else name}, the best baseline's perplexity over sequential's"
+    return above(f"{name} margin", text, 1, _TEXT if name == GPT2 else f"--model {name} {_TEXT}")
 
 
 def measure(run: Run) -> None:
     _measure(run, run.model or GPT2, run.load(run.model or GPT2))
     for name, model in run.available(_LARGER if run.full and not run.model else ()):
         _measure(run, name, model)
-    if not run.texts:
-        run.log.warnings.append(
-            "The reported ratios need real text, such as WikiText-2, and were not judged."
-        )
 
 
 def _measure(run: Run, name: str, model: Model) -> None:
@@ -59,6 +51,8 @@ def _measure(run: Run, name: str, model: Model) -> None:
         model,
         run.texts.get("text"),
         eval_text=run.texts.get("eval_text"),
+        compensation="refit",  # The baselines add the paper's zeros, as `none`.
+        baselines=True,
         windows=count,
         eval_windows=count,
         seed=run.seed,
@@ -69,7 +63,7 @@ def _measure(run: Run, name: str, model: Model) -> None:
     curve = result.tables["curve"]
     last = curve[curve["n_removed"] == len(result.summary["removed"])]
     for row in last.to_dict("records"):
-        key = f"{name} {row['method']} {row['compensation']}" + " (own text)" * (not run.texts)
+        key = f"{name} {row['method']} {row['compensation']}"
         run.log.add(key, run.seed, row["ratio"], row["ratio_low"], row["ratio_high"])
     rivals = last[(last["compensation"] == "none") & (last["method"] != "sequential")]
     best = rivals.sort_values("ratio").iloc[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from lesion import find_retrieval_heads
 from lesion.errors import LesionError
-from lesion.papers.claims import Claim, above, near
+from lesion.papers.claims import Claim, above, figure, measured_on
 from lesion.papers.protocol import Run
 from lesion.results.result import Result
 
@@ -21,52 +21,62 @@ _OTHERS = (
 )
 _FULL = "--full --data DIR"
 _FILES = ("nolima.json", "haystack.txt", "musique.jsonl", "babilong.jsonl")
-_TOLERANCE = 0.08
+# The figure, then its baseline.
 _REPORTED = (
-    ("nolima none", "NoLiMa ROUGE-L, intact", 0.401),
-    ("nolima locos", "NoLiMa ROUGE-L without the top 50", 0.0),
-    ("nolima token_matching", "NoLiMa ROUGE-L without token matching's top 50", 0.292),
-    ("musique none", "MuSiQue accuracy, intact", 0.55),
-    ("musique locos", "MuSiQue accuracy without the top 50", 0.08),
-    ("babilong none", "BABILong accuracy, intact", 0.62),
-    ("babilong locos", "BABILong accuracy without the top 50", 0.20),
+    ("nolima none", "NoLiMa ROUGE-L, intact", 0.401, 0),
+    ("nolima locos", "NoLiMa ROUGE-L without the top 50", 0.0, 0.401),
+    ("nolima token_matching", "NoLiMa ROUGE-L without token matching's top 50", 0.292, 0.401),
+    ("musique none", "MuSiQue accuracy, intact", 0.55, 0),
+    ("musique locos", "MuSiQue accuracy without the top 50", 0.08, 0.55),
+    ("babilong none", "BABILong accuracy, intact", 0.62, 0),
+    ("babilong locos", "BABILong accuracy without the top 50", 0.20, 0.62),
 )
-# The paper's claims in words, each as a quantity that must be above a level.
+# The paper's claims in words, each as a quantity that must be above a baseline.
 _IN_WORDS = (
-    ("over token_matching", "the top heads cost more ROUGE-L than token matching's", 1e-9),
-    ("over random", "the top heads cost more ROUGE-L than random ones", 1e-9),
-    ("recall kept", "share of parametric recall kept, mean recalibrated", 0.8),
-    ("arithmetic kept", "share of arithmetic kept, mean recalibrated", 0.8),
-    ("literal lost", "literal retrieval falls too", 1e-9),
-    ("literal dissociation", "non-literal retrieval falls further than literal", 1e-9),
-    ("late score", "share of the positive score in the later half of the layers", 0.5),
-    ("late patching", "the same share of the total patching effect", 0.5),
+    ("over token_matching", "ROUGE-L that the top heads cost, less token matching's", 0),
+    ("over random", "ROUGE-L that the top heads cost, less random ones'", 0),
+    ("literal lost", "Share of literal retrieval lost", 0),
+    ("literal dissociation", "Share of non-literal retrieval lost, less that of literal", 0),
+    ("late score", "Share of the positive score in the later half of the layers", 0.5),
+    ("late patching", "Share of the patching effect in the later half of the layers", 0.5),
 )
+_LEFT_INTACT = {"recall": "parametric recall", "arithmetic": "arithmetic"}
 
 
 def claims(run: Run) -> list[Claim]:
     rows = [
-        near(f"{_QWEN} {key}", f"Qwen3-8B: {text}", value, _TOLERANCE, _FULL)
-        for key, text, value in _REPORTED
+        figure(f"{_QWEN} {key}", f"Qwen3-8B: {text}", value, baseline, _FULL)
+        for key, text, value, baseline in _REPORTED
     ]
-    rows.append(Claim("wins", "Models, of six, on which it beats attention alone", 3, (2, 4), _FULL))
-    name = run.model or (_QWEN if run.full else _SMALL)
-    rows += [above(f"{name} {key}", f"{name}: {text}", least) for key, text, least in _IN_WORDS]
-    text = f"{name}: the top heads cost more ROUGE-L than attention's"
-    return [*rows, above(f"{name} over attention", text, 1e-9, ours=True)]
+    rows.append(figure("wins", "Models, of six, on which it beats attention alone", 3, 0, _FULL))
+    name = _first(run)
+    words = [above(f"{name} {key}", text, baseline) for key, text, baseline in _IN_WORDS]
+    words += [
+        figure(f"{name} {key} kept", f"Share of {text} kept, mean recalibrated", 1, 0)
+        for key, text in _LEFT_INTACT.items()
+    ]
+    return rows + measured_on(f"{name} on the built-in needles", words)
+
+
+def checks(run: Run) -> list[Claim]:
+    return [above(f"{_first(run)} over attention", "ROUGE-L that the top heads cost, less attention's", 0)]
+
+
+def _first(run: Run) -> str:
+    return run.model or (_QWEN if run.full else _SMALL)
 
 
 def measure(run: Run) -> None:
     if run.full != (run.data is not None):
         raise LesionError(f"--full and --data go together. The folder holds {', '.join(_FILES)}.")
     if not run.full:
-        name = run.model or _SMALL
+        name = _first(run)
         _in_words(run, name, find_retrieval_heads(run.load(name), **_options(run)))
         return
     nolima, haystack, *questions = paths = [Path(str(run.data)).expanduser() / file for file in _FILES]
     if missing := [path for path in paths if not path.is_file()]:
         raise LesionError(f"The file {missing[0]} does not exist. The folder must hold {', '.join(_FILES)}.")
-    first, wins = run.model or _QWEN, []
+    first, wins = _first(run), []
     for name, model in run.available([first] if run.model else [first, *_OTHERS]):
         options: dict[str, Any] = _options(run) | {
             "chat": True,
@@ -101,7 +111,7 @@ def measure(run: Run) -> None:
 
 
 def _options(run: Run) -> dict[str, Any]:
-    return {"score": "bare", "seed": run.seed, "progress": run.progress.shown}
+    return {"score": "bare", "ablation": "query", "seed": run.seed, "progress": run.progress.shown}
 
 
 def _at_largest(result: Result, table: str) -> dict[str, dict[Any, Any]]:

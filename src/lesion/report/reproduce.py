@@ -4,10 +4,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from lesion.report.style import ACCENT, CONTROL, FAINT, MUTED, WIDTH, dots
+from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, WIDTH, dots
 from lesion.results.result import Result
 
-_REACH = 5
+_COLOURS = {
+    "figure matches": CONTROL,
+    "direction only": INK,
+    "contradicted": ACCENT,
+    "reproduced": CONTROL,
+    "not reproduced": ACCENT,
+}
 
 
 def leaders(result: Result) -> pd.DataFrame:
@@ -17,22 +23,25 @@ def leaders(result: Result) -> pd.DataFrame:
 
 def figures(result: Result) -> dict[str, Figure]:
     rows = leaders(result)
-    half = (rows["accept_high"] - rows["accept_low"]) / 2
-    rows = rows[np.isfinite(half) & (half > 0)]
+    width = rows["accept_high"] - rows["accept_low"]
+    rows = rows[np.isfinite(width) & (width > 0) & rows["reported"].notna()]
     if rows.empty:
         return {}
-    columns = {"gap": "measured", "gap_low": "low", "gap_high": "high"}
-    gaps = pd.DataFrame(
-        {new: (rows[old] - rows["accept_low"]) / half[rows.index] - 1 for new, old in columns.items()}
-    )
+    if "baseline" in rows:
+        origin, unit = rows["baseline"], rows["reported"] - rows["baseline"]
+        label, ends = "Share of the reported effect", (-1, 3)
+    else:  # Saved with a tolerance for each claim.
+        origin, unit = (rows["accept_high"] + rows["accept_low"]) / 2, width[rows.index] / 2
+        label, ends = "Distance, in tolerances", (-5, 5)
+    scaled = rows[["measured", "low", "high", "accept_low", "accept_high"]].sub(origin, axis=0)
+    scaled = scaled.div(unit, axis=0).clip(*ends)
     figure = Figure(figsize=(WIDTH, 0.9 + 0.2 * len(rows)))
-    axes = figure.subplots()
-    axes.axvspan(-1, 1, color=FAINT, linewidth=0)
+    axes, places = figure.subplots(), range(len(rows))
+    axes.barh(places, scaled["accept_high"] - scaled["accept_low"], 1, scaled["accept_low"], color=FAINT)
     axes.axvline(0, color=MUTED, linewidth=0.8)
-    colours = [CONTROL if status == "reproduced" else ACCENT for status in rows["status"]]
-    dots(axes, gaps.clip(-_REACH, _REACH), "gap", colours)
-    axes.set_yticks(
-        range(len(rows)), [text if len(text) < 72 else text[:70] + "…" for text in rows["claim"]], fontsize=8
-    )
-    axes.set(xlabel="Distance, in tolerances", xlim=(-_REACH - 0.3, _REACH + 0.3))
+    colours = [_COLOURS.get(status, "#a3acb7") for status in rows["status"]]
+    dots(axes, scaled.rename(columns={"low": "measured_low", "high": "measured_high"}), "measured", colours)
+    labels = [text if len(text) < 72 else text[:70] + "…" for text in rows["claim"]]
+    axes.set_yticks(places, labels, fontsize=8)
+    axes.set(xlabel=label, xlim=(ends[0] - 0.2, ends[1] + 0.2))
     return {"claims": figure}

@@ -3,10 +3,10 @@
 from lesion import find_backups
 from lesion.engine.model import Model
 from lesion.papers.backups import induction, ioi, synthetic
-from lesion.papers.backups.reported import FAMILIES, LARGER, SMALL, claims
+from lesion.papers.backups.reported import FAMILIES, LARGER, SMALL, checks, claims
 from lesion.papers.protocol import GPT2, Run
 
-__all__ = ["PAPER", "claims", "measure"]
+__all__ = ["PAPER", "checks", "claims", "measure"]
 
 PAPER = "Gong et al. (arXiv 2607.01940)"
 
@@ -40,6 +40,7 @@ def _greater_than(run: Run, model: Model) -> None:
             task="greater-than",
             primary=primary,
             units=units,
+            ablation="zero",
             seed=run.seed,
             progress=run.progress.shown,
         ).summary

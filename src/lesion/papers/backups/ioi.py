@@ -35,6 +35,7 @@ def measure(run: Run, model: Model) -> None:
             task="ioi-coax",
             primary=PRIMARY,
             known=DOCUMENTED,
+            ablation="zero",
             exact=True,
             holdout=0,
             seed=seed,
@@ -58,7 +59,13 @@ def measure_waking(run: Run, name: str, model: Model) -> None:
     """On a model with no documented circuit, the primaries are proposed."""
     seed = SEEDS[0]
     result = find_backups(
-        model, task="ioi-coax", exact=run.full, holdout=0, seed=seed, progress=run.progress.shown
+        model,
+        task="ioi-coax",
+        ablation="zero",
+        exact=run.full,
+        holdout=0,
+        seed=seed,
+        progress=run.progress.shown,
     )
     run.log.warnings.extend(f"{name}: {warning}" for warning in result.warnings)
     examples, primary = _examples(model, seed), parse_units(result.summary["primary"])

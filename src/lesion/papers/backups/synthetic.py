@@ -28,6 +28,7 @@ def search(seed: int, layers: int = 11, heads: int = 20, *, progress: bool = Fal
         key_prompts(32, seed),
         primary=primary,
         known=backups,
+        ablation="zero",
         exact=True,
         holdout=0,
         seed=seed,

@@ -1,8 +1,8 @@
-"""The paper's claims."""
+"""The paper's claims, and lesion's checks."""
 
-import math
+from collections.abc import Iterator
 
-from lesion.papers.claims import Claim, above, near
+from lesion.papers.claims import Claim, above, below, figure, measured_on
 from lesion.papers.protocol import Run
 
 PAPER = "Lim et al. (arXiv 2605.21849)"
@@ -18,70 +18,55 @@ _SHIFTS = {"domain": "a new domain", "misleading": "misleading prompts", "other"
 
 
 def claims(run: Run) -> list[Claim]:
-    """GAE has the paper's rank and penalties, unless it is called tuned."""
+    """GAE has the paper's rank and penalties. The paper trains on millions of tokens, which no run does."""
     rows = [
-        near(
+        figure(
             f"SAE finance {method} {key}",
             f"SAE, financial text, {name}, {method}",
             value,
-            flags="--eval-text FINANCE",
+            0,
+            "--eval-text FINANCE",
         )
         for method, values in _FINANCE.items()
         for key, name, value in zip(("naopc", "ncomp"), ("nAOPC", "nComp"), values, strict=True)
     ]
-    for kind in KINDS:
-        for shift, words in _SHIFTS.items():
-            key, where, flags = f"{kind} {shift}", f"{kind}, {words}", "--shift FILE" * (shift == "other")
-            rows += [
-                above(
-                    f"{key} GAE over fixed", f"{where}, GAE's nAOPC less the fixed one's: above 0", 0, flags
-                ),
-                above(
-                    f"{key} GAE over trained",
-                    f"{where}, GAE's nAOPC less the best trained baseline's: above 0",
-                    0,
-                    flags,
-                ),
-                above(
-                    f"{key} rotation",
-                    f"{where}, a plain refit's KL less tuned GAE's: above 0",
-                    0,
-                    flags,
-                    ours=True,
-                ),
-                above(
-                    f"{key} chosen reduction",
-                    f"{where}, share of ΔCE that lesion's choice removes: above half",
-                    0.5,
-                    flags,
-                    ours=True,
-                ),
-            ]
     rows += [
-        near(
-            "transcoder misleading GAE reduction",
-            "transcoder, misleading prompts, share of ΔCE that GAE removes",
-            0.93,
-        ),
-        above(
-            "gap with shift", "Over five mixtures, correlation of the gap with the second-moment shift", 0.9
-        ),
-        Claim(
-            "gap over bound",
-            "Over five mixtures, the largest gap over its bound: at most 1",
-            1,
-            (-math.inf, 1),
-        ),
-        above(
-            "excess with gap", "Over five mixtures, correlation of the excess loss with the squared gap", 0.9
-        ),
+        above(f"{key} GAE over {rival}", f"{where}, GAE's nAOPC less the {words}", 0, flags)
+        for key, where, flags in _cases()
+        for rival, words in (("fixed", "fixed one's"), ("trained", "best trained baseline's"))
     ]
-    return rows + [
+    text = "transcoder, misleading prompts, share of ΔCE that GAE removes"
+    rows.append(figure("transcoder misleading GAE reduction", text, 0.93, 0))
+    rows += [
         above(
-            f"{kind} {name} GAE over fixed",
-            f"{kind}, attribution to {name}, GAE's less the fixed one's: above 0",
-            0,
+            f"{kind} {name} GAE over fixed", f"{kind}, attribution to {name}, GAE's less the fixed one's", 0
         )
         for kind in KINDS
         for name in ("nationalities", "first names")
     ]
+    return measured_on(f"small dictionaries of {run.model or 'GPT-2'}, on other text", rows)
+
+
+def checks(_: Run) -> list[Claim]:
+    """The bound, and how closely the mixtures must follow the theory, are lesion's reading of it."""
+    rows = [
+        above(f"{key} {quantity}", f"{where}, {text}", baseline, flags)
+        for key, where, flags in _cases()
+        for quantity, text, baseline in (
+            ("rotation", "a plain refit's KL less tuned GAE's", 0),
+            ("chosen reduction", "share of ΔCE that lesion's choice removes", 0.5),
+        )
+    ]
+    return [
+        *rows,
+        below("gap over bound", "Five mixtures, the largest gap over its bound", 1, exact=True),
+        above("gap with shift", "Five mixtures, correlation of the gap with the second-moment shift", 0.9),
+        above("excess with gap", "Five mixtures, correlation of the excess loss with the squared gap", 0.9),
+    ]
+
+
+def _cases() -> Iterator[tuple[str, str, str]]:
+    """The start of a quantity's name, the same in words, and the flags that it needs."""
+    for kind in KINDS:
+        for shift, words in _SHIFTS.items():
+            yield f"{kind} {shift}", f"{kind}, {words}", "--shift FILE" * (shift == "other")

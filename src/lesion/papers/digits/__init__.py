@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lesion.errors import LesionError
-from lesion.papers.claims import Claim
+from lesion.papers.claims import Claim, measured_on
 from lesion.papers.digits import analyses, reported, training
 from lesion.papers.protocol import Run
 
@@ -12,9 +12,12 @@ SHIPPED = Path(__file__).with_name("model")
 
 
 def claims(run: Run) -> list[Claim]:
-    """Those of the paper's model come first. Any other model gets rows of its own."""
-    rows = reported.claims(reported.PAPERS_MODEL, "--full")
-    return rows if run.full else rows + reported.claims(_label(run), "--full")
+    stand_in = "" if run.full else run.model or "lesion's small model"
+    return measured_on(stand_in, reported.claims(_label(run)))
+
+
+def checks(_: Run) -> list[Claim]:
+    return []
 
 
 def measure(run: Run) -> None:

@@ -1,6 +1,8 @@
 """The paper's figures. Layers are those of its model, which has ten."""
 
-from lesion.papers.claims import Claim, near
+import math
+
+from lesion.papers.claims import Claim, figure
 
 PAPERS_MODEL, DEPTH = "Paper's model", 10
 # The target, its position and layer, and R² in the trained and in the untrained model.
@@ -20,35 +22,41 @@ CUTS = (
     ("last", 8, 0.910),
     ("last", 9, 0.351),
 )
-_R2, _ACCURACY, _NEAR_ALL = 0.05, 0.1, 0.01
+# The paper's accuracy intact and with D's route cut in every layer, and that of always answering 00.
+_INTACT, _ALL_CUT, _CHANCE = 0.9983, 0.321, 1 / 3
 
 
-def claims(model: str, flags: str) -> list[Claim]:
-    rows = [("accuracy", "exact answers on held-out numbers and bases", 0.9983, _NEAR_ALL)]
+def claims(model: str) -> list[Claim]:
+    """`model` starts the name of each quantity."""
+
+    def claim(key: str, text: str, value: float, baseline: float, up_to: float = math.nan) -> Claim:
+        return figure(f"{model} {key}", text, value, baseline, "--full", up_to=up_to)
+
+    rows = [claim("accuracy", "Exact answers on held-out numbers and bases", _INTACT, _CHANCE)]
     for key, text, position, layer, trained, untrained in PROBES:
-        where = f"{text} at position {position}, layer {layer} of {DEPTH}"
-        rows += [(f"{key} score", f"R² of {where}", trained, _R2)]
-        rows += [(f"{key} untrained", "the same, untrained", untrained, _R2)]
-    rows += [
-        (
-            f"cut {end} {n}",
-            f"accuracy with D's route cut in the {end} {n} of {DEPTH} layers",
-            value,
-            _ACCURACY,
-        )
-        for end, n, value in CUTS
-    ]
-    rows += [(f"patch {x.lower()} kept", f"own answers under a donor's {x}", 1, _NEAR_ALL) for x in "NB"]
-    rows += [
-        ("patch d donor", "the donor's answers under a donor's D", 0.9984, _NEAR_ALL),
-        ("routes 0.02 accuracy", "accuracy with the sparse routes alone", 0.934, _ACCURACY),
-        ("routes 0.02 edges", "their share of the edges", 0.2, _ACCURACY),
-        # The paper gives 79 to 84% for the two together.
-        ("routes 0.01 accuracy", "that accuracy at a threshold of 0.01", 0.815, _ACCURACY),
-        ("routes 0.05 accuracy", "that accuracy at a threshold of 0.05", 0.815, _ACCURACY),
-        ("routes into d", "routes from N's or B's digits into D's", 0, 0.5),
-        ("routes into answer", "of N, B and D, those with a route of their own to the answer", 3, 0.5),
-    ]
+        where = f"R² of {text} at position {position}, layer {layer} of {DEPTH}"
+        rows += [claim(f"{key} score", where, trained, 0)]
+        rows += [claim(f"{key} untrained", f"{where}, untrained", untrained, 0)]
+    for end, n, value in CUTS:
+        text = f"Accuracy with D's route cut in the {end} {n} of {DEPTH} layers"
+        harmless = value == round(_INTACT, 3)
+        rows.append(claim(f"cut {end} {n}", text, value, _ALL_CUT if harmless else _INTACT))
     return [
-        near(f"{model} {key}", f"{model}: {text}", value, reach, flags) for key, text, value, reach in rows
+        *rows,
+        *(claim(f"patch {x.lower()} kept", f"Own answers under a donor's {x}", 1, 0) for x in "NB"),
+        claim("patch d donor", "The donor's answers under a donor's D", 0.9984, 0),
+        claim("routes 0.02 accuracy", "Accuracy with the sparse routes alone", 0.934, _CHANCE),
+        claim("routes 0.02 edges", "The sparse routes' share of the edges", 0.2, 1),
+        *(
+            claim(
+                f"routes {x} accuracy",
+                f"Accuracy with the routes found at a threshold of {x}",
+                0.79,
+                _CHANCE,
+                0.84,
+            )
+            for x in (0.01, 0.05)
+        ),
+        claim("routes into d", "Routes from N's or B's digits into D's", 0, 1),
+        claim("routes into answer", "Of N, B and D, those with a route of their own to the answer", 3, 0),
     ]

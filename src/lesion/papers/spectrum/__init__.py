@@ -10,10 +10,10 @@ from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
 from lesion.papers.protocol import GPT2, Run
 from lesion.papers.spectrum import ioi, replicas, saes, systems
-from lesion.papers.spectrum.reported import LARGER, claims
+from lesion.papers.spectrum.reported import LARGER, checks, claims
 from lesion.results.result import Result
 
-__all__ = ["PAPER", "claims", "measure"]
+__all__ = ["PAPER", "checks", "claims", "measure"]
 
 PAPER = "Dhor and Chen (arXiv 2608.10172)"
 _WINDOWS = 1600
@@ -38,9 +38,6 @@ def measure(run: Run) -> None:
 
 def _sampled(run: Run, model: Model) -> Corpus:
     """Once, for all parts of the protocol."""
-    run.log.warnings.append(
-        "The model wrote the text itself. The paper's figures are for real text: use --text."
-    )
     with running(model) as runner:
         windows = own_text(
             runner, 128, _WINDOWS + 64, run.seed, run.progress.at("Sampling text from the model")

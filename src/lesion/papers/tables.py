@@ -1,0 +1,102 @@
+"""The tables `claims` and `checks`, their counts, and the finding."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from lesion.papers import rule
+from lesion.papers.claims import Claim, Log
+
+_COLUMNS = {
+    "claim": "str",
+    **dict.fromkeys(("reported", "measured", "low", "high"), "float64"),
+    **dict.fromkeys(("status", "reason", "stand_in", "stand_in_status"), "str"),
+    **dict.fromkeys(("baseline", "reported_to", "accept_low", "accept_high"), "float64"),
+    **dict.fromkeys(("command", "quantity"), "str"),
+}
+_WORDS = {rule.FIGURE: "the figure matches", rule.DIRECTION: "only the direction matches"}
+
+
+def judge_claims(name: str, claims: Sequence[Claim], log: Log) -> pd.DataFrame:
+    """A stand-in can neither bear a paper out nor contradict it, so its outcome has a column of its own."""
+    rows = []
+    for claim, evidence, row in _weighed(name, claims, log):
+        row |= {"status": evidence.claim, "stand_in": "", "stand_in_status": ""}
+        if claim.stand_in and evidence is not rule.Evidence.MISSING:
+            row |= {
+                "status": rule.INCONCLUSIVE,
+                "stand_in": claim.stand_in,
+                "stand_in_status": evidence.claim,
+            }
+        rows.append(row)
+    return _table(rows)
+
+
+def judge_checks(name: str, checks: Sequence[Claim], log: Log) -> pd.DataFrame:
+    table = _table([row | {"status": evidence.check} for _, evidence, row in _weighed(name, checks, log)])
+    return table.drop(columns=["stand_in", "stand_in_status", "reported_to"]).rename(
+        columns={"claim": "check", "reported": "expected"}
+    )
+
+
+def summarise(name: str, paper: str, claims: pd.DataFrame, checks: pd.DataFrame) -> dict[str, Any]:
+    theirs, ours = _count(claims["status"], rule.OUTCOMES), _count(checks["status"], rule.CHECK_OUTCOMES)
+    stood = _count(claims["stand_in_status"], rule.OUTCOMES[:-1])
+    finding = f"The {len(claims)} claims about {name} from {paper}: {_listed(theirs, zeros=True)}."
+    if count := sum(stood.values()):
+        finding += (
+            f" Of the inconclusive, {count} {'was' if count == 1 else 'were'} measured only on a stand-in "
+            f"for the paper's setting. On the stand-in: {_listed(stood)}."
+        )
+    if len(checks):
+        finding += f" lesion's own checks, which are no claims of the paper: {_listed(ours)}."
+    return {
+        "finding": finding,
+        "paper": paper,
+        "claims": theirs,
+        "stand_ins": stood,
+        "checks": ours,
+        "n_reproduced": theirs[rule.FIGURE],
+        "n_not_reproduced": len(claims) - theirs[rule.FIGURE] - theirs[rule.NOT_RUN],
+        "n_not_run": theirs[rule.NOT_RUN],
+    }
+
+
+def _weighed(
+    name: str, claims: Sequence[Claim], log: Log
+) -> Iterator[tuple[Claim, rule.Evidence, dict[str, Any]]]:
+    for claim in claims:
+        found = log.estimate(claim.key)
+        if found and claim.exact:
+            found = found[0], found[0], found[0]
+        evidence, runnable = rule.weigh(claim, found), found is None and claim.flags is not None
+        row: dict[str, Any] = {
+            "claim": claim.text,
+            "reported": claim.figure,
+            "reported_to": claim.up_to,
+            "baseline": claim.baseline,
+            "reason": evidence.reason,
+            "command": f"lesion reproduce {name} {claim.flags}".strip() if runnable else "",
+            "quantity": claim.key,
+        }
+        row |= zip(("measured", "low", "high"), found or [math.nan] * 3, strict=True)
+        row |= zip(("accept_low", "accept_high"), rule.accepted(claim), strict=True)
+        yield claim, evidence, row
+
+
+def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(_COLUMNS)
+
+
+def _count(statuses: "pd.Series[str]", outcomes: Iterable[str]) -> dict[str, int]:
+    return {outcome: int((statuses == outcome).sum()) for outcome in outcomes}
+
+
+def _listed(counts: Mapping[str, int], *, zeros: bool = False) -> str:
+    return ", ".join(
+        f"{_WORDS[outcome]} for {count}" if outcome in _WORDS else f"{count} {outcome}"
+        for outcome, count in counts.items()
+        if count or zeros
+    )
