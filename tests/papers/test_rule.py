@@ -131,7 +131,8 @@ def test_the_counts_the_finding_and_the_report_keep_claims_and_checks_apart(monk
     assert result.summary["claims"] == dict(zip(rule.OUTCOMES, (1, 1, 1, 1, 5), strict=True))
     assert result.summary["finding"].endswith(
         "the figure matches for 1, only the direction matches for 1, 1 inconclusive, 1 contradicted, "
-        "5 not run. lesion's own checks, which are no claims of the paper: 1 passed."
+        "5 not run. Where only the direction matches, the figure is ruled out for 1. "
+        "lesion's own checks, which are no claims of the paper: 1 passed."
     )
     theirs, ours = result.to_html().split("<h2>lesion's own checks</h2>")
     assert ("with a refit" in theirs, "with a refit" in ours) == (False, True)

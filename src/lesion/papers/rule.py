@@ -16,7 +16,7 @@ CHECK_OUTCOMES = ("passed", INCONCLUSIVE, "failed", NOT_RUN)
 class Evidence(Enum):
     """What a measurement shows: its outcome for a paper's claim, its outcome for a check, and why."""
 
-    MATCHES = FIGURE, "passed", "the whole interval is within the margin"
+    MATCHES = FIGURE, "passed", "within the margin"
     HOLDS = DIRECTION, "passed", "no figure is claimed"
     UNSETTLED = DIRECTION, INCONCLUSIVE, "the interval does not settle the figure"
     DIFFERS = DIRECTION, "failed", "the interval rules out the figure"
@@ -41,7 +41,7 @@ def accepted(claim: Claim) -> tuple[float, float]:
 
 
 def weigh(claim: Claim, found: Estimate | None) -> Evidence:
-    """Only the interval counts, so noise can neither earn a match nor a contradiction."""
+    """Only the interval counts, so noise can earn neither a match nor a contradiction."""
     if found is None:
         return Evidence.MISSING
     if any(map(math.isnan, found)):

@@ -14,6 +14,7 @@ _COLUMNS = {
     **dict.fromkeys(("reported", "measured", "low", "high"), "float64"),
     **dict.fromkeys(("status", "reason", "stand_in", "stand_in_status"), "str"),
     **dict.fromkeys(("baseline", "reported_to", "accept_low", "accept_high"), "float64"),
+    "exact": "bool",
     **dict.fromkeys(("command", "quantity"), "str"),
 }
 _WORDS = {rule.FIGURE: "the figure matches", rule.DIRECTION: "only the direction matches"}
@@ -45,6 +46,8 @@ def summarise(name: str, paper: str, claims: pd.DataFrame, checks: pd.DataFrame)
     theirs, ours = _count(claims["status"], rule.OUTCOMES), _count(checks["status"], rule.CHECK_OUTCOMES)
     stood = _count(claims["stand_in_status"], rule.OUTCOMES[:-1])
     finding = f"The {len(claims)} claims about {name} from {paper}: {_listed(theirs, zeros=True)}."
+    if count := claims["reason"][claims["status"] == rule.DIRECTION].eq(rule.Evidence.DIFFERS.reason).sum():
+        finding += f" Where only the direction matches, the figure is ruled out for {count}."
     if count := sum(stood.values()):
         finding += (
             f" Of the inconclusive, {count} {'was' if count == 1 else 'were'} measured only on a stand-in "
@@ -77,6 +80,7 @@ def _weighed(
             "reported": claim.figure,
             "reported_to": claim.up_to,
             "baseline": claim.baseline,
+            "exact": claim.exact and found is not None,
             "reason": evidence.reason,
             "command": f"lesion reproduce {name} {claim.flags}".strip() if runnable else "",
             "quantity": claim.key,

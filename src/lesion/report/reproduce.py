@@ -24,7 +24,7 @@ def leaders(result: Result) -> pd.DataFrame:
 def figures(result: Result) -> dict[str, Figure]:
     rows = leaders(result)
     width = rows["accept_high"] - rows["accept_low"]
-    rows = rows[np.isfinite(width) & (width > 0) & rows["reported"].notna()]
+    rows = rows[np.isfinite(width) & (width > 0)]
     if rows.empty:
         return {}
     if "baseline" in rows:
