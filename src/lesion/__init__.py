@@ -1,6 +1,6 @@
 """Test an explanation of a transformer before you trust it.
 
-The names in `__all__` are public and stay compatible. Every submodule is internal.
+The names in `__all__` are public. Every submodule is internal.
 """
 
 from importlib import import_module
@@ -10,6 +10,7 @@ from lesion._version import __version__
 from lesion.errors import LesionError
 
 if TYPE_CHECKING:
+    from lesion.data.sources import read_prompts
     from lesion.engine.loading import load, wrap
     from lesion.engine.model import Model
     from lesion.interventions.calls import capture, generate, run
@@ -44,6 +45,7 @@ __all__ = [
     "load_result",
     "probe",
     "prune",
+    "read_prompts",
     "run",
     "sweep",
     "train_dictionary",
@@ -67,6 +69,7 @@ _HOMES = {
     "load_result": "results.result",
     "probe": "methods.probes.run",
     "prune": "methods.pruning.run",
+    "read_prompts": "data.sources",
     "run": "interventions.calls",
     "sweep": "methods.sweep.run",
     "train_dictionary": "methods.training.run",

@@ -209,3 +209,8 @@ def test_the_limit_on_json_counts_rows_and_not_what_is_in_them():
         most = 4 if content.count("\n") else 3
         assert not json_files.holds_more(content.encode(), "p.json", most)
         assert json_files.holds_more(content.encode(), "p.json", 2)
+
+
+@pytest.mark.parametrize("cell", ["5335", "5335.0", "5,335", "5.335", "5 335", "[5335]", 5335, [5335]])
+def test_a_token_id_as_people_save_it(cell):
+    assert read_prompts([{"clean": "a", "correct_idx": cell}]).prompts[0].answers == (5335,)

@@ -139,8 +139,12 @@ def as_list(value: object) -> list[object]:
 
 
 def as_ids(value: object) -> tuple[int, ...] | None:
-    """The whole numbers in a cell such as `5335`, `5335.0` or `[11, 12]`. None if it holds anything else."""
-    cell = " ".join(map(str, as_list(value))).strip("[]() ").replace(",", " ").split()
-    if cell and all(re.fullmatch(r"[0-9]{1,9}(\.0)?", item) for item in cell):
-        return tuple(int(float(item)) for item in cell)
-    return None
+    """The whole numbers in a cell such as `5335`, `5,335`, `5335.0` or `[11, 12]`. None for anything else."""
+    items = [str(item).strip() for item in as_list(value)]
+    if len(items) == 1 and (listed := re.fullmatch(r"[\[(]([^\[(]*)[\])]", items[0])):
+        items = listed[1].replace(",", " ").split()
+    whole = [
+        re.fullmatch(r"([0-9]{1,9}|[0-9]{1,3}(?:[,.'\s][0-9]{3}){1,2})(?:[.,]00?)?", item) for item in items
+    ]
+    ids = tuple(int(re.sub(r"\D", "", found[1])) for found in whole if found)
+    return ids if ids and all(whole) else None

@@ -132,8 +132,8 @@ class _Rows:
         """Many programs write TSV with no quoting at all."""
         if b'"' not in self._data:
             return False
-        with suppress(_QuotesError):
-            return all(islice(self._quoted(), MAX_PROMPTS))
+        with suppress(_QuotesError):  # A huge file is judged by its start. A later mismatch is then refused.
+            return all(islice(self._quoted(), MAX_PROMPTS * 2**25 // max(len(self._data), 2**25)))
         return False
 
     def _quoted(self) -> Iterator[tuple[int, list[str]]]:
@@ -165,13 +165,16 @@ def _table(table: _Rows, warnings: list[str]) -> Iterator[Record]:
     rows, name = iter(table), table.name
     header = [cell.strip() for cell in next(rows)[1]]
     check_distinct(header, name)
+    # A last column with no name may number the rows. Any other text there has spilled from its cell.
+    numbered = len(header) if not header[-1] and header[-2] else None
     while not header[-1]:
         header.pop()
     columns = [column or f"column_{place}" for place, column in enumerate(header, 1)]
     for number, cells in rows:
         if not any(cells):
             continue
-        if len(cells) > len(header) and any(cell.strip() for cell in cells[len(header) :]):
+        spare = cells[len(header) :]
+        if any(map(str.strip, spare)) and not (len(cells) == numbered and spare[0].isdigit()):
             raise LesionError(
                 f"Line {number} of {name} has {len(cells)} cells, but the header has {len(header)}. "
                 f"Put quotes around any cell that holds {table.delimiter!r}."

@@ -123,7 +123,7 @@ def _starts_span(text: object, cell: object) -> bool:
 
 def later_years(cell: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Greater-than's right and wrong answers (Hanna et al. 2023)."""
-    years, start = tuple(f"{year:02}" for year in range(100)), int(float(str(cell)))
+    years, start = tuple(f"{year:02}" for year in range(100)), (columns.as_ids(cell) or (0,))[0]
     return years[start + 1 :], years[: start + 1]
 
 

@@ -89,10 +89,17 @@ def task_prompts(task: str, seed: int, encode: Encode) -> PromptSet:
 def read_prompts(
     source: PromptsLike | PromptSet, *, columns: ColumnsLike | None = None, join: str = "auto"
 ) -> PromptSet:
-    """A string is one prompt, unless it names a file or looks like a file's name."""
+    """Read prompts once, to pass to any function that takes them.
+
+    A string is one prompt, unless it names a file or looks like a file's name. `columns` gives a role's
+    column, as in `{"prompt": "query", "answer": "capital"}`, or None where no column plays it. `join` is
+    what comes before an answer where you wrote no space: `space`, `none`, or `auto` to have it worked out.
+    """
     if join not in JOINS:
         raise LesionError(f"There is no join {quote(join)}. Use one of: {', '.join(JOINS)}.")
     if isinstance(source, PromptSet):
+        if columns is not None or join != "auto":
+            raise LesionError("These prompts were read already. Give columns and join where they are read.")
         return source
     given = {} if columns is None else read_roles(columns)
     column = given.get("prompt") or given.get("sentence_good") or None
@@ -142,7 +149,8 @@ def _from_path(place: Path, column: str | None, warnings: list[str]) -> Iterator
         except files.MissingColumnError as error:
             raise LesionError(f"{error} Check --columns.") from None
 
-    if len(contents) > 1 or not files.is_json(*contents[0]):
+    breaks = (max(data.count(b"\n"), data.count(b"\r")) for data, _ in contents)
+    if len(contents) > 1 or (not files.is_json(*contents[0]) and sum(breaks) >= MAX_PROMPTS):
         records.check_count(read([]), place.name)
     return read(warnings)
 

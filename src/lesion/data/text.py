@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from lesion.errors import LesionError
@@ -23,11 +24,15 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     return data
 
 
-def lines(data: bytes, name: str) -> Iterator[str]:
+def lines(data: bytes, name: str, longest: int = 2**24) -> Iterator[str]:
     """The lines of UTF-8 or UTF-16 text, each with `\\n` as its end, decoded as they are asked for."""
     stream = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data))
     try:
-        for number, line in enumerate(stream, 1):
+        for number, line in enumerate(iter(partial(stream.readline, longest + 1), ""), 1):
+            if len(line) > longest:
+                raise LesionError(
+                    f"Line {number} of {name} is longer than {longest:,} characters. Shorten it."
+                )
             if "\0" in line:
                 raise LesionError(f"Line {number} of {name} holds a NUL byte. Save it as text (UTF-8).")
             # A byte order mark also stands mid-file, where two files were joined.
@@ -45,4 +50,4 @@ def start(data: bytes) -> str:
 
 
 def decode(data: bytes, name: str, warnings: list[str] | None = None) -> str:
-    return "".join(lines(data, name))
+    return "".join(lines(data, name, len(data)))

@@ -49,10 +49,11 @@ def _is_variant(other: str, text: str) -> bool:
 
 
 def refusal(role: str, name: str) -> LesionError:
+    ids = f", or {role}_id={name} for token ids" * ("answer" in role)
     return LesionError(
         f"The column {quote(name)} may hold the {role.replace('_', ' ')}s. If it does, pass --columns "
-        f"{role}={name}" + (f", or {role}_id={name} for token ids" if "answer" in role else "") + ". "
-        f"If it is only a label, pass --columns {role}=. From Python, use columns={{{role!r}: ...}}."
+        f"{role}={name}{ids}. If it is only a label, pass --columns {role}= with no name. From Python, pass "
+        "columns to lesion.read_prompts."
     )
 
 
