@@ -135,7 +135,7 @@ def test_held_out_text_that_repeats_the_calibration_is_pointed_out():
     assert "8 of the 8 held-out windows largely repeat" in result.warnings[-1]
 
 
-def test_the_model_travels_with_its_result_and_no_other_file_is_lost(tmp_path):
+def test_the_model_travels_with_its_result(tmp_path):
     first, second = (prune(tiny.model("gpt2"), sparsity=share) for share in (0.25, 0.5))
     weights = (first.save(tmp_path / "a") / "model/model.safetensors").read_bytes()
     opened = lesion.load_result(tmp_path / "a")
@@ -143,10 +143,6 @@ def test_the_model_travels_with_its_result_and_no_other_file_is_lost(tmp_path):
     opened.save(tmp_path / "a", overwrite=True)
     assert (opened.save(tmp_path / "b") / "model/model.safetensors").read_bytes() == weights
 
-    (mine := tmp_path / "a/model/notes.txt").write_text("mine")
-    with pytest.raises(lesion.LesionError, match=r"notes\.txt is not part of an earlier result"):
-        second.save(tmp_path / "a", overwrite=True)
-    mine.unlink()
     assert (second.save(tmp_path / "a", overwrite=True) / "model/model.safetensors").read_bytes() != weights
     with pytest.raises(lesion.LesionError, match="was changed after it was saved"):
         opened.save(tmp_path / "c")

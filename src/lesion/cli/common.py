@@ -125,7 +125,7 @@ _ADDED = {"device_map": DeviceMap, "max_memory": MaxMemory}
 def runs_model(command: Callable[..., None]) -> Callable[..., None]:
     """Let a command resume and run under torchrun, and give it `--device-map` and `--max-memory`.
 
-    It calls `check_out`, `load_model` and `deliver`, in that order. Its `out` and `no_text` are read here.
+    It calls `check_out`, `load_model` and `deliver`, in that order. Its options are known to them.
     """
 
     @functools.wraps(command)
@@ -134,7 +134,7 @@ def runs_model(command: Callable[..., None]) -> Callable[..., None]:
         added, target = {name: given.pop(name) for name in _ADDED}, None
         if "out" in given:
             target = Path(given["out"] or _unnamed(command.__name__, given)).expanduser()
-        with launch.Launch(target, **added, keep_text=not given.get("no_text")).running():
+        with launch.Launch(target, **added, options=given).running():
             command(**given)
 
     own, kind = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
@@ -163,7 +163,7 @@ def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
 def check_out(
     out: Path | None, overwrite: bool, model: str | None, tables: Iterable[str], folders: Iterable[str] = ()
 ) -> None:
-    from lesion.results.folder import check_apart, check_destination
+    from lesion.results.folder import check_apart, check_destination, named_inputs
     from lesion.results.storage import file_names
 
     if not launch.leads():  # The folder need not exist on its machine.
@@ -171,8 +171,9 @@ def check_out(
     if out is None:
         check_destination(Path("runs"), overwrite=True)
     else:
-        check_destination(out.expanduser(), overwrite=overwrite, files=[*file_names(tables), *folders])
-        check_apart(out.expanduser(), [model] if model else [])
+        files, inputs = [*file_names(tables), *folders], named_inputs(launch.current().options)
+        check_destination(out.expanduser(), overwrite=overwrite, files=files)
+        check_apart(out.expanduser(), files, inputs=inputs, weights=[model] if model else [])
 
 
 def _quieten() -> None:
@@ -190,7 +191,7 @@ def open_dictionary(path: str, site: str | None, out: Path | None) -> "Opened":
 
     opened = files.open_dictionary(path, site)
     if out is not None and opened.folder:
-        check_apart(out.expanduser(), [opened.folder])
+        check_apart(out.expanduser(), [files.FOLDER], weights=[opened.folder])
     return opened
 
 

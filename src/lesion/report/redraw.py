@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lesion.errors import LesionError, first_line
 from lesion.report.page import render
-from lesion.report.seal import is_untouched
+from lesion.results.earlier import is_sealed
 from lesion.results.result import Result, load_result
 from lesion.results.storage import INDEX, REPORT
 
@@ -33,7 +33,7 @@ def redraw(folder: Path, out: Path | None = None) -> Redrawn:
         old = path.read_bytes() if path.exists() else None
         if old == page:
             return Redrawn(path, None, result.warnings)
-        edited = old is not None and not is_untouched(old)
+        edited = old is not None and not is_sealed(old)
         if edited and out:
             raise LesionError(f"{path} is not a report as lesion drew it, and would be lost. {remedy}.")
         if old is not None and not os.access(path, os.W_OK):  # A rename would not ask.

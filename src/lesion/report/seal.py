@@ -1,14 +1,7 @@
-"""A checksum on a page's last line, which tells a page as it was drawn from one that someone has edited."""
+"""End a page with its checksum."""
 
-import hashlib
+from lesion.results.earlier import seal_line
 
 
 def sealed(page: str) -> str:
-    # Line ends do not count, since Windows and git change them.
-    digest = hashlib.sha256(page.replace("\r", "").encode()).hexdigest()
-    return f"{page}\n<!-- Drawn by lesion. SHA-256 of the above: {digest} -->\n"
-
-
-def is_untouched(content: bytes) -> bool:
-    text = content.decode(errors="replace").replace("\r", "")
-    return sealed(text.removesuffix("\n").rpartition("\n")[0]) == text
+    return f"{page}\n{seal_line(page)}"

@@ -2,20 +2,29 @@
 
 import json
 import os
+import re
 import shutil
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lesion.errors import LesionError
+from lesion.errors import LesionError, printable
 from lesion.results import storage
+from lesion.results.earlier import Earlier
 
+_INPUTS = (
+    *("prompts", "circuit", "primary", "retrieval", "needles", "questions", "data"),
+    *("text", "eval_text", "reference", "shift", "haystack"),
+)
 # In `TARGET.partial`: the result as it is written, and the old files that it is about to replace.
 _STAGING, _OUTGOING, _LOCK = "lesion-result", "lesion-outgoing.json", "lesion.lock"
+# There once the old files are gone. Whatever then has one of their names is new.
+_CLEARED = "lesion-cleared"
 # Long enough for another process to finish saving.
 _SAVE_WAIT_SECONDS = 10
 _claims: ContextVar[frozenset[Path]] = ContextVar("claims", default=frozenset())
@@ -35,20 +44,31 @@ def check_destination(target: Path, *, overwrite: bool, files: Iterable[str] = (
                 f"The folder {target} is not empty. Choose another, or pass --overwrite "
                 "(overwrite=True from Python) to write into it and replace any earlier result."
             )
-        _check_clashes(target, files)
+        Earlier(target, files).check_clashes()
         nearest = next(path for path in (target.resolve(), *target.resolve().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise LesionError(f"Cannot write to {target}: {nearest} is not a folder that you can write in.")
 
 
-def check_apart(target: Path, models: Iterable[str]) -> None:
-    """Refuse to replace an earlier result's saved model or dictionary with a result that was made from it."""
-    folders = {(target / name).resolve().parent for name in storage.own_files(target) if "/" in name}
-    for model in models:
-        if Path(os.path.realpath(os.path.expanduser(model))) in folders:  # noqa: PTH111
-            raise LesionError(
-                f"The result would replace {model}, which is its own input. Choose another folder."
-            )
+def named_inputs(options: Mapping[str, object]) -> list[str]:
+    """Those of a command's options, or of a result's settings, that may be files or folders to read."""
+    # Beside an ablation, the reference is where its values came from, and no argument.
+    given = (options.get(name) for name in _INPUTS if name != "reference" or "ablation" not in options)
+    listed = (own if isinstance(own, list | tuple) else [own] for own in given)
+    return [name for own in listed for name in own if isinstance(name, str) and name]
+
+
+def check_apart(
+    target: Path, files: Iterable[str], *, inputs: Iterable[str] = (), weights: Iterable[str] = ()
+) -> None:
+    """Refuse to save `files` over what they were made from.
+
+    `weights` are folders of models and dictionaries. Unlike other inputs, such a folder may hold the result.
+    """
+    with _writing(target):
+        earlier = Earlier(target, files)
+        earlier.check_apart(inputs, whole=True)
+        earlier.check_apart(weights, whole=False)
 
 
 @contextmanager
@@ -85,12 +105,9 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
                 staging.rename(real)
                 return
             # Another run may have finished meanwhile.
-            check_destination(target, overwrite=overwrite, files=[path.name for path in staging.iterdir()])
-            # The index goes first. Other files that have a successor are replaced by it.
-            outgoing = [
-                n for n in storage.own_files(real) if n == storage.INDEX or not (staging / n).is_file()
-            ]
-            (draft := staging / _OUTGOING).write_text(json.dumps(outgoing))
+            names = [path.name for path in staging.iterdir()]
+            check_destination(target, overwrite=overwrite, files=names)
+            (draft := staging / _OUTGOING).write_text(json.dumps(Earlier(real, names).plan()))
             draft.replace(partial / _OUTGOING)
         finally:
             _finish_move(partial, real)
@@ -139,37 +156,37 @@ def _finish_move(partial: Path, target: Path) -> None:
         if (staging / storage.INDEX).exists():
             _replace_files(staging, target, json.loads(outgoing.read_bytes()))
         outgoing.unlink()
+    (partial / _CLEARED).unlink(missing_ok=True)
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _replace_files(staging: Path, target: Path, old: list[str]) -> None:
+def _replace_files(staging: Path, target: Path, plan: dict[str, str | None]) -> None:
     """The index leaves first and arrives last, so that a mixture of two results never opens."""
-    files = (path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
-    new = sorted(files, key=lambda name: name == storage.INDEX)
     # The names come from a file, and must not lead out of the folder.
-    for name in (name for name in old if not Path(name).is_absolute() and ".." not in Path(name).parts):
-        if any((target / parent).is_symlink() for parent in Path(name).parents[:-1]):
-            continue  # What a link leads to is not the result's.
-        (target / name).unlink(missing_ok=True)
-        for parent in Path(name).parents[:-1]:
-            with suppress(OSError):  # It stays while it holds anything.
-                (target / parent).rmdir()
-    for name in new:
+    if not all(
+        re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) for name in [*plan, *filter(None, plan.values())]
+    ):
+        raise LesionError(f"{staging.parent} is damaged. Delete it, and run the command again.")
+    cleared = staging.parent / _CLEARED
+    for name, kept in () if cleared.exists() else plan.items():
+        if not os.path.lexists(path := target / name):
+            continue
+        if kept:
+            (target / kept).parent.mkdir(exist_ok=True)
+            path.rename(target / kept)
+        elif path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    cleared.touch()
+    files = (path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+    for name in sorted(files, key=lambda name: name == storage.INDEX):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(target / name)
-
-
-def _check_clashes(target: Path, names: Iterable[str]) -> None:
-    """A name may be a subfolder's. Nothing else may then be in it, or a loader could take a stray file."""
-    own = {target / name for name in storage.own_files(target)}
-    for top in (target / name for name in sorted(names)):
-        inside = not top.suffix and top.is_dir() and not top.is_symlink()
-        for path in [p for p in sorted(top.rglob("*")) if not p.is_dir()] if inside else [top]:
-            if os.path.lexists(path) and path not in own:
-                raise LesionError(
-                    f"{path} is not part of an earlier result, and would be lost. "
-                    "Move it, or choose another folder."
-                )
+    if moved := [Path(kept) for kept in plan.values() if kept]:
+        names = ", ".join(path.name for path in moved)
+        note = f"Kept in {target / moved[0].parent}, since you may have edited them: {names}."
+        print(printable(note), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -34,14 +34,25 @@ class Result:
     _attachments: dict[str, Callable[[Path], None]] = field(default_factory=dict)
     """By its name, what writes each of the result's subfolders."""
 
+    def __post_init__(self) -> None:
+        # Now, since the working folder may have changed by the time that the result is saved.
+        given = folder.named_inputs(self.settings)
+        self._inputs = [os.path.abspath(os.path.expanduser(own)) for own in given]  # noqa: PTH100, PTH111
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the result and its `report.html` as a folder, whole or not at all. Returns the folder.
 
-        A folder that is not empty needs `overwrite`. Even then only a result's own files are replaced.
+        A folder that is not empty needs `overwrite`. Even then only a result's own files are replaced, and
+        never this one's input. Any that may have been edited are moved to the subfolder `kept`.
         """
         target = Path(path).expanduser()
         models = self.provenance.get("models") or [self.provenance["model"]]
-        folder.check_apart(target, [model["name"] for model in models] + self.provenance.get("folders", []))
+        folder.check_apart(
+            target,
+            [*storage.file_names(self.tables), *self._attachments],
+            inputs=self._inputs,
+            weights=[model["name"] for model in models] + self.provenance.get("folders", []),
+        )
         with folder.staged(target, overwrite=overwrite) as staging:
             storage.write(staging, vars(self))
             (staging / storage.REPORT).write_text(self.to_html(), encoding="utf-8")

@@ -38,10 +38,12 @@ def write(folder: Path, result: dict[str, Any]) -> None:
     for name, attachment in result["_attachments"].items():
         attachment(folder / name)
         paths = sorted(path for path in (folder / name).rglob("*") if path.is_file())
-        hashes = {path.relative_to(folder / name).as_posix(): _hash(path) for path in paths}
+        hashes = {path.relative_to(folder / name).as_posix(): digest_of(path) for path in paths}
         index.setdefault("folders", {})[name] = hashes
     arrays = {name: np.ascontiguousarray(array) for name, array in result["arrays"].items()}
     (folder / ARRAYS).write_bytes(safetensors.save(arrays))
+    index["arrays_sha256"] = digest_of(folder / ARRAYS)
+    index["sha256"] = _checksum(index)
     (folder / INDEX).write_text(json.dumps(index, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
@@ -56,7 +58,7 @@ def read(folder: Path) -> dict[str, Any]:
                 raise ValueError(f"it has {len(tables[name])} of the {saved['rows']} rows that were saved")
             # Other quoting or line ends are no change, so the values decide.
             if (
-                saved.get("sha256") not in (None, _hash(path))
+                saved.get("sha256") not in (None, digest_of(path))
                 and saved["sha256"] != _encoded(tables[name])[1]
             ):
                 index["warnings"].append(
@@ -82,7 +84,7 @@ class SavedFolder:
     def __call__(self, target: Path) -> None:
         for name, expected in self.hashes.items():
             with _reading(self.source / name):
-                if _hash(self.source / name) != expected:
+                if digest_of(self.source / name) != expected:
                     raise ValueError("it is not the file that this result was saved with")
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.source / name, target / name)
@@ -93,7 +95,13 @@ def _encoded(table: pd.DataFrame) -> tuple[bytes, str]:
     return content, hashlib.sha256(content).hexdigest()
 
 
-def _hash(path: Path) -> str:
+def _checksum(index: dict[str, Any]) -> str:
+    """Of the index's values, however a tool has spaced or ordered them."""
+    values = json.loads(json.dumps({name: own for name, own in index.items() if own and name != "sha256"}))
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -102,13 +110,13 @@ def file_names(tables: Iterable[str]) -> list[str]:
     return [INDEX, ARRAYS, REPORT, *map(_table_file, tables)]
 
 
-def own_files(folder: Path) -> list[str]:
-    """The files of the result in a folder, or none if it holds no readable result."""
-    try:
-        index = _read_index(folder)
-        return [*file_names(index["tables"]), *_attached_files(index)]
-    except LesionError:
-        return []
+def own_files(folder: Path) -> dict[str, str | None]:
+    """The files of the result in a folder, each with the SHA-256 that it was saved with, if that is known."""
+    index = _read_index(folder)
+    untouched = index.get("sha256") == _checksum(index)
+    own = {INDEX: digest_of(folder / INDEX) if untouched else None, ARRAYS: index.get("arrays_sha256")}
+    own |= {_table_file(name): saved.get("sha256") for name, saved in index["tables"].items()}
+    return own | {REPORT: None} | _attached_files(index)
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
@@ -150,8 +158,8 @@ def _where_instead(folder: Path) -> str:
     return f"give the folder that holds {INDEX}{example}"
 
 
-def _attached_files(index: dict[str, Any]) -> list[str]:
-    return [f"{name}/{file}" for name, files in index["folders"].items() for file in files]
+def _attached_files(index: dict[str, Any]) -> dict[str, str]:
+    return {f"{name}/{file}": own for name, files in index["folders"].items() for file, own in files.items()}
 
 
 def _table_file(name: str) -> str:
@@ -172,5 +180,5 @@ def _reading(path: Path) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or cause
         raise LesionError(
             f"{path} is missing or was changed after it was saved ({cause}). "
-            "Restore it, or run the command again."
+            "Restore it, or run the command again with --overwrite."
         ) from error
