@@ -1,5 +1,7 @@
+import itertools
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -104,8 +106,67 @@ def test_each_window_starts_as_the_tokenizer_starts_a_text():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_group_stays_on_one_side_of_the_split(seed):
-    labels = ("é{}", "É{} ", "e\u0301{}", "é{}")
-    rows = [{"text": f"{word} " * 30, "who": label.format(word)} for label in labels for word in FILLER[:6]]
+    labels, rng = ("é{}", "É{} ", "e\u0301{}", "é{}"), np.random.default_rng(0)
+    rows = [
+        {"text": " ".join(rng.choice(FILLER[3 * who : 3 * who + 3], 40)), "who": label.format(who)}
+        for label in labels
+        for who in range(6)
+    ]
     used, held = split_windows(read_text(rows, group_by="who"), WORDS, 8, (40, 20), seed)
     assert (len(used), len(held)) == (40, 20)
     assert not set().union(*used) & set().union(*held)
+
+
+def test_a_skipped_files_rows_are_not_quoted(tmp_path):
+    (tmp_path / "a.csv").write_text("Ann has measles,3\nBob has mumps,4")
+    (tmp_path / "b.json").write_text('{"Ann has measles": 3}')
+    (tmp_path / "c.txt").write_text("One")
+    (warning,) = read_text(tmp_path).warnings
+    assert warning.endswith("were skipped. For example, a.csv has no column named 'text'.")
+    assert "measles" not in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("b.jsonl", b'{"text": "Two"}\n{"text": "Thr', "Line 2 of b.jsonl is not valid JSON"),
+        ("b.jsonl", b'{"text": "Two"}\n{"body": "Three"}', "no column 'text' at line 2 of b.jsonl"),
+        ("b.csv", "text\né".encode() + b"\xff", "Line 2 of b.csv is not valid UTF-8"),
+        ("b.txt", b"Far more text than in the table", "and more in plain files"),
+    ],
+)
+def test_text_in_a_folder_is_never_passed_over(tmp_path, name, content, message):
+    (tmp_path / "a.csv").write_text("text\nOne")
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(LesionError, match=message):
+        read_text(tmp_path)
+
+
+def test_a_result_under_the_folder_is_not_text(tmp_path):
+    (tmp_path / "run").mkdir()
+    for name in ("a.txt", "run/result.json", "run/arrays.safetensors", "run/report.html"):
+        (tmp_path / name).write_text(name)
+    assert [document.text for document in read_text(tmp_path).documents] == ["a.txt"]
+
+
+@pytest.mark.parametrize(
+    ("content", "times", "message"),
+    [(b"text\n" + b"a\n" * 600_000, 2, "1,000,000 lines"), (None, 3, "larger than 256 MB")],
+    ids=["lines", "bytes"],
+)
+def test_files_past_a_limit_are_refused_before_any_is_parsed(tmp_path, monkeypatch, content, times, message):
+    for number in range(times):
+        with (tmp_path / f"{number}.csv").open("wb") as file:
+            file.write(content) if content else file.truncate(100 * 2**20)
+    monkeypatch.setattr("lesion.data.text.read_bytes", lambda path: pytest.fail(f"{path} was read"))
+    with pytest.raises(LesionError, match=message):
+        read_text(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("", "more than 500 rows"), ("a" * 2**20, "larger than")], ids="ab"
+)
+def test_an_endless_iterable_is_refused(monkeypatch, row, message):
+    monkeypatch.setattr("lesion.data.text_files.MAX_ROWS", 500)
+    with pytest.raises(LesionError, match=message):
+        read_text(itertools.repeat(row))

@@ -220,6 +220,7 @@ def test_doing_as_badly_as_on_a_proxy_is_not_holding(monkeypatch):
         monkeypatch.setattr(diagnosis, "POOR_PROXY", factor * given["diagnosis"]["kl_reference"])
         result = adapt(reference=None, **options)
         assert result.summary["verdict"] == verdict
+        assert "holds on this text" not in result.summary["finding"]
     assert "does poorly on the model's own text" in " ".join(result.warnings)
     assert adapt(reference=AWAY, **options).summary["verdict"] == "holds"
 

@@ -126,13 +126,9 @@ def test_with_no_text_the_model_writes_its_own_and_the_result_says_so():
         tiny.model("gpt2"), length=8, windows=4, eval_windows=2, baselines=False, progress=False
     )
     assert result.summary["text"] == "sampled"
+    assert "perplexity on the model's own text" in result.summary["finding"]
     assert "only a proxy" in result.warnings[0]
     assert command(result).startswith("lesion.prune(model, sparsity=0.5")
-
-
-def test_held_out_text_that_repeats_the_calibration_is_pointed_out():
-    result = prune(tiny.model("gpt2"), documents(32), eval_text=documents(8))
-    assert "8 of the 8 held-out windows largely repeat" in result.warnings[-1]
 
 
 def test_the_model_travels_with_its_result(tmp_path):

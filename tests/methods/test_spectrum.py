@@ -86,14 +86,12 @@ def test_layers_together_or_in_separate_passes_agree(model, monkeypatch):
         pd.testing.assert_frame_equal(table, together.tables[name])
 
 
-def test_it_says_when_text_is_short_or_repeated_or_eigenvalues_are_crowded(model):
+def test_it_says_when_text_is_short_or_eigenvalues_are_crowded(model):
     enough, short = fit(model, layers=2, windows=128), fit(model, layers=2, windows=16, size=16)
     assert enough.summary["exponent_low"] < enough.summary["exponent"] < 0
-    assert not any("little text" in warning or "repeats" in warning for warning in enough.warnings)
+    assert not any("little text" in warning for warning in enough.warnings)
     assert short.summary["exponent"] is None
     assert all(words in short.to_html() for words in ("too little text", "too close to a neighbour"))
-    again = fit(model, [" ".join(TEXT[0].split()[:64])] * 40, layers=2)
-    assert any("repeats other parts" in warning for warning in again.warnings)
 
 
 @pytest.mark.parametrize(
@@ -127,9 +125,9 @@ def test_an_unchanged_layer_is_not_blamed_for_its_input(model):
 
 def test_a_wider_models_needs_are_named(model):
     options = {"compare": copy(hidden_size=128), "layers": 1, "dictionary": "random", "size": 48}
-    warnings = " ".join(fit(model, windows=64, **options).warnings)
-    assert "too little text for" in warnings
-    assert "unequal numbers of eigenvalues" in warnings
+    with pytest.raises(lesion.LesionError, match=r"32 and 48 independent observables.*--size 32"):
+        fit(model, windows=64, **options)
+    assert "too little text for" in " ".join(fit(model, windows=64, **options | {"size": 32}).warnings)
     with pytest.raises(lesion.LesionError, match="cannot be fitted"):
         fit(model, windows=24, **options)
 
@@ -182,8 +180,10 @@ def test_bad_input_is_refused(model, options, message):
 
 
 def test_text_that_never_varies_is_refused():
-    with pytest.raises(lesion.LesionError, match="the same for every token"):
+    with pytest.raises(lesion.LesionError, match="largely copies"):
         fit(tiny.model("llama"), ["w1 " * 2000])
+    with pytest.raises(lesion.LesionError, match="the same for every token"):
+        fit(copy(lambda network: network.get_input_embeddings().weight.fill_(1), "llama"), layers=0)
 
 
 def test_activations_that_overflow_are_refused():

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from lesion.cli import common
+from lesion.methods import privacy
 from lesion.methods.adaptation.request import TABLES, read_request
 
 
@@ -76,6 +77,8 @@ def adapt(
     corpus, ordinary = read_pair(text, reference, text_column, group_by)
     common.check_out(out, overwrite, model, TABLES, [] if diagnose_only else ["dictionary"])
     opened = common.open_dictionary(dictionary, site, out)
+    if no_text and not diagnose_only:
+        privacy.check_site(opened.site)
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.adaptation.run import adapt_dictionary

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from lesion.cli import common
+from lesion.methods import privacy
 from lesion.methods.training.request import TABLES, check_request
+from lesion.sites import parse_site
 
 
 @common.runs_model
@@ -71,6 +73,9 @@ def train_dictionary(
     common.check_out(out, overwrite, model, TABLES, ["dictionary"])
     for role, path in (("init", init), ("boost", boost)):
         asked[role] = None if path is None else common.open_dictionary(path, site, out)
+    if no_text and corpus:
+        earlier = asked["init"] or asked["boost"]
+        privacy.check_site(earlier.site if earlier else parse_site(site))
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
     from lesion.methods.training import run

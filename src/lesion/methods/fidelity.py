@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lesion.data.examples import Tokens
+from lesion.data.windows import resampling
 from lesion.dictionaries.codes import Values, centred, squares
 from lesion.engine.runner import Runner
 from lesion.engine.site_values import read_site
@@ -14,7 +15,7 @@ from lesion.engine.splicing import spliced_losses
 from lesion.errors import LesionError
 from lesion.progress import Progress
 from lesion.sites import Site
-from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.bootstrap import Floats
 
 MEASURES = ("fvu", "delta_ce", "kl")
 
@@ -40,7 +41,7 @@ class HeldOut:
         self.pair = read_site(runner, site, windows)
         if not (self.pair[1] != self.pair[1][0]).any():
             raise LesionError(f"The activations at {site} do not vary on this text. Give other text.")
-        self.bootstrap = Bootstrap(range(first_row, first_row + len(windows)), seed)
+        self.bootstrap, self.n_independent = resampling(windows, seed, first_row)
 
     def by_window(self, values: Floats) -> Floats:
         """[..., tokens] → [..., windows] means."""

@@ -13,7 +13,8 @@ _COLOURS = {"fixed": INK, "bias": "#0f766e", "ridge": ACCENT, "rotation": MUTED,
 
 def leaders(result: Result) -> pd.DataFrame:
     """The features whose firing rate rose most, and those whose fell most."""
-    table = result.tables["features"]
+    if (table := result.tables.get("features")) is None:
+        return pd.DataFrame()
     table = table.assign(change=table["rate_text"] - table["rate_reference"])
     return pd.concat(
         [table.nlargest(6, "change").query("change > 0"), table.nsmallest(6, "change").query("change < 0")]
@@ -21,7 +22,8 @@ def leaders(result: Result) -> pd.DataFrame:
 
 
 def figures(result: Result) -> dict[str, Figure]:
-    drawn = {"diagnosis": _diagnosis(result), "rates": _rates(result)}
+    drawn = {"diagnosis": _diagnosis(result)}
+    drawn |= {"rates": _rates(result)} if "features" in result.tables else {}
     return drawn | ({"trade_off": _trade_off(result)} if "comparison" in result.tables else {})
 
 

@@ -28,9 +28,9 @@ class Comparison:
 
 
 def compare(
-    fits: Fits, test: HeldOut, encoded: Encoded, rank: int, encoder: Encoder | None, progress: Progress
+    fits: Fits, test: HeldOut, encoded: Encoded, rank: int, encoder: Encoder, progress: Progress
 ) -> Comparison:
-    """`rank` is the gap's. Without an encoder, no token is named."""
+    """`rank` is the gap's."""
     distinct, chosen = list(dict.fromkeys(fits.settings.values())), fits.refitter.original
     drift, active = Drift(chosen, encoded), geometry.active_axes(encoded.targets)
     values, explanations, weighted, facts = [], [], [], []

@@ -52,7 +52,7 @@ def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int, *, pr
     summary |= {"gap_chance": geometry.chance_gap(rank, width)} | _shift(*targets)
     for name in ("fvu", "delta_ce", "kl"):
         summary |= {name: rows[0][name], f"{name}_reference": rows[1][name]}
-    fewer = min(domains.values(), key=lambda own: len(own.held_out.windows)).held_out.bootstrap
+    fewer = min(domains.values(), key=lambda own: own.held_out.n_independent).held_out.bootstrap
     ratios = {}
     for name in ("fvu", "kl"):
         above, below = (own.fidelity[name] for own in domains.values())

@@ -46,17 +46,15 @@ class Drift:
         sums: Floats = self._codes @ (cosines * self._lengths)
         return sums
 
-    def most_moved(
-        self, decoder: Decoder, model: Model, point: Point, encoder: Encoder | None
-    ) -> pd.DataFrame:
-        """Among those that fire. Without an encoder, the tokens that they promote are left out."""
+    def most_moved(self, decoder: Decoder, model: Model, point: Point, encoder: Encoder) -> pd.DataFrame:
+        """Among those that fire."""
         cosines = self.cosines(decoder)
         moved = np.flatnonzero((self.weights > 0) & (cosines < 1))
         moved = moved[np.argsort(cosines[moved], kind="stable")[:_MOVED]]
         table = pd.DataFrame({"feature": pd.Series([f"F{index}" for index in moved], dtype=str)}).assign(
             cosine=cosines[moved], weight=self.weights[moved] / (self.weights.sum() or 1)
         )
-        if encoder is not None and len(moved):
+        if len(moved):
             for name, directions in (("before", self._original), ("after", decoder.directions)):
                 logits = site_values.direct_logits(model, point, directions[moved])
                 # Some models have spare rows that no token uses.

@@ -22,8 +22,11 @@ def describe(summary: dict[str, Any]) -> str:
         if summary["reference"] == "given"
         else "the model's own text, a proxy for its domain"
     )
+    verdict = _VERDICTS[summary["verdict"]]
+    if summary["verdict"] == "holds" and summary["reference"] == "proxy":
+        verdict = "is as faithful on this text as on the model's own"
     sentences = [
-        f"The {about['kind']} at {about['site']} {_VERDICTS[summary['verdict']]}: it leaves "
+        f"The {about['kind']} at {about['site']} {verdict}: it leaves "
         f"{found['fvu']:.0%} of the variance unexplained and changes the loss by {found['delta_ce']:+.2f} "
         f"nats, against {found['fvu_reference']:.0%} and {found['delta_ce_reference']:+.2f} on {other}."
     ]
@@ -64,8 +67,8 @@ def cautions(summary: dict[str, Any], request: Request) -> Iterator[str]:
         )
     elif summary["reference"] == "proxy":
         yield (
-            "With no --reference, the model's own text stands in for the dictionary's training text. If the "
-            "dictionary was trained on something else, the loss of fidelity is understated."
+            "The comparison is with the model's own text. For one with the dictionary's training text, on "
+            "which it may do better, give such text with --reference."
         )
     if (count := min(summary["n_eval_windows"], summary["n_reference_windows"])) < min(
         request.eval_windows, 8

@@ -16,7 +16,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
-from lesion.methods import rounding
+from lesion.methods import privacy, rounding
 from lesion.methods.adaptation import comparison, finding, mending
 from lesion.methods.adaptation.diagnosis import Domain, diagnose, worst_tokens
 from lesion.methods.adaptation.request import read_request
@@ -72,7 +72,7 @@ def adapt_dictionary(
         group_by: A column of `text` whose groups must each stay in one of the three splits.
         length: Tokens in a window, at most the model's context.
         eval_windows: How many give the final figures. Half as many are used for choosing.
-        keep_text: False keeps the text's tokens, and the tokens that features promote, out of the result.
+        keep_text: False keeps the text's tokens, and the features that fire on them, out of the result.
         seed: Fixes the splits and every random draw.
         progress: Report progress on stderr.
 
@@ -94,6 +94,8 @@ def adapt_dictionary(
     corpus, ordinary = read_pair(text, reference, text_column, group_by)
     opened = files.open_dictionary(dictionary, site)
     placing.check_place(model, opened)
+    if not (keep_text or request.diagnose_only):
+        privacy.check_site(opened.site)
     original, seed, shown = Decoder.of(opened.dictionary), request.seed, Progress(shown=progress)
     most = min(original.directions.shape)
     if (gap_rank := request.rank or min(_PAPERS_RANK, max(1, most // 4))) > most:
@@ -124,16 +126,14 @@ def adapt_dictionary(
             fidelity = test.measure([new.reconstruct(original)], shown.at("Measuring on the new text"))
         else:
             fits = mending.fit(placed, fitted, HeldOut(runner, opened.site, choosing, seed), request, shown)
-            mended = comparison.compare(fits, test, new, gap_rank, encoder if keep_text else None, shown)
+            mended = comparison.compare(fits, test, new, gap_rank, encoder, shown)
             fidelity = {name: mended.estimates[name] for name in at_home}
     domain, attachments = Domain(test, new, fidelity), {}
     part = diagnose(domain, Domain(home, known, at_home), original, gap_rank, proxy=not ordinary)
     part |= Part(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
     if mended:
         features = part.tables["features"].assign(**mended.by_feature)
-        part |= mended.part | Part(
-            {}, {"features": features}, cutting.repeats(fitted, tested, "fitted", "the refit")
-        )
+        part |= mended.part | Part(tables={"features": features})
         adapted = mended.chosen.put_in(replace(opened.dictionary, centred=placed.dictionary.centred))
         attachments[files.FOLDER] = partial(files.write_dictionary, adapted)
     if keep_text:
@@ -143,6 +143,10 @@ def adapt_dictionary(
                 "text": cutting.shown(tested, encoder),
             }
         )
+    else:  # What a feature stands for can be looked up.
+        tables = {name: table for name, table in part.tables.items() if name not in ("features", "moved")}
+        refitted = mended and part.summary["chosen"]["method"] != "fixed"
+        part = replace(part, tables=tables) | Part(warnings=[privacy.caution(files.FOLDER)] * bool(refitted))
 
     summary = part.summary | {
         "dictionary": placed.describe(),

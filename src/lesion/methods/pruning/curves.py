@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 
 from lesion.data.examples import Tokens
+from lesion.data.windows import resampling
 from lesion.engine.edits import INTACT
 from lesion.engine.likelihood import losses
 from lesion.engine.runner import Runner
 from lesion.methods.pruning.compensation import Compensation
 from lesion.methods.study import check_finite
 from lesion.progress import Progress
-from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.bootstrap import Floats
 from lesion.targets import Target
 
 OURS = "sequential"
@@ -46,7 +47,7 @@ class Curves:
         ours = np.array([self.losses[OURS, compensation, count] for _, compensation, count in self.losses])
         table["sparsity"] = table["n_removed"] / len(self._runner.model.heads)
         table["perplexity"] = np.exp(values.mean(1))
-        bootstrap = Bootstrap(range(len(self._windows)), seed)
+        bootstrap, _ = resampling(self._windows, seed)
         for name, reference in (("ratio", self.dense), ("over_sequential", ours)):
             ends = np.exp(bootstrap.summarise(values - reference))
             table[name], table[f"{name}_low"], table[f"{name}_high"] = ends

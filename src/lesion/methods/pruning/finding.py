@@ -32,10 +32,11 @@ def summarise(curve: pd.DataFrame, compensation: str) -> dict[str, Any]:
     return summary
 
 
-def describe(summary: dict[str, Any], compensation: str) -> str:
+def describe(summary: dict[str, Any], compensation: str, *, own_text: bool) -> str:
+    what = "perplexity on the model's own text" if own_text else "held-out perplexity"
     sentences = [
         f"Removing {len(summary['removed'])} of {summary['n_heads']} heads {_HELP[compensation]} takes "
-        f"held-out perplexity from {summary['perplexity_dense']:.1f} to {summary['perplexity_pruned']:.1f}, "
+        f"{what} from {summary['perplexity_dense']:.1f} to {summary['perplexity_pruned']:.1f}, "
         f"or {summary['ratio']:.2f}× ({summary['ratio_low']:.2f} to {summary['ratio_high']:.2f})."
     ]
     if compensation != "none" and summary["ratio_uncompensated"]:

@@ -19,7 +19,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import Runner, running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError, quote
-from lesion.methods import options, rounding
+from lesion.methods import options, privacy, rounding
 from lesion.methods.pruning import finding
 from lesion.methods.pruning.compensation import Compensation
 from lesion.methods.pruning.curves import OURS, Curves
@@ -125,14 +125,14 @@ def prune(
         tables["text"] = cutting.shown(held_out, encoder)
     return Result(
         kind="prune",
-        summary={"finding": finding.describe(summary, compensation)} | summary,
+        summary={"finding": finding.describe(summary, compensation, own_text=not corpora)} | summary,
         settings=settings,
         provenance=provenance(about_model, {role: corpus.digest for role, corpus in corpora.items()}, seed),
         warnings=[
             *(warning for corpus in corpora.values() for warning in corpus.warnings),
             *finding.cautions(summary, settings, len(spreads[0].mean)),
-            *cutting.repeats(used, held_out, "calibration", "the pruned model"),
             *noise,
+            *[privacy.caution("model")] * ("text" in corpora and compensation != "none" and not keep_text),
         ],
         tables=tables,
         arrays={"dense": curves.dense, "losses": np.array(list(curves.losses.values()))},
@@ -167,15 +167,18 @@ def _cut(
     progress: Progress,
 ) -> tuple[list[Tokens], list[Tokens]]:
     """Windows to calibrate on, and windows to measure on."""
+    used: list[Tokens]
+    held_out: list[Tokens]
     if corpora.keys() == {"text"}:
         used, held_out = cutting.split_windows(corpora["text"], encoder, length, counts, seed)
     else:
-        wanted = dict(zip(("text", "eval_text"), counts, strict=True))
-        found = {role: cutting.windows(own, encoder, length, wanted[role]) for role, own in corpora.items()}
-        missing = sum(count for role, count in wanted.items() if role not in found)
-        stage = progress.at("Sampling text from the model")
-        sampled = own_text(runner, length, missing, seed, stage) if missing else []
-        used, held_out = found.get("text", sampled[: counts[0]]), found.get("eval_text", sampled[counts[0] :])
+        used = cutting.windows(corpora["text"], encoder, length, counts[0]) if "text" in corpora else []
+        given = corpora.get("eval_text")
+        held_out = cutting.windows(given, encoder, length, counts[1], apart_from=used) if given else []
+        if not used:
+            stage = progress.at("Sampling text from the model")
+            sampled = own_text(runner, length, counts[0] if given else sum(counts), seed, stage)
+            used, held_out = sampled[: counts[0]], held_out or sampled[counts[0] :]
     if len(held_out) < 2:
         raise LesionError(f"The held-out text fills only one window of {length:,} tokens. Give more text.")
     return used, held_out

@@ -11,6 +11,7 @@ from lesion.engine import transitions
 from lesion.engine.model import Model
 from lesion.engine.observables import Observables
 from lesion.engine.runner import running
+from lesion.errors import LesionError
 from lesion.methods.spectrum.layer import discs
 from lesion.methods.spectrum.lifting import Values
 from lesion.methods.spectrum.measuring import Builder, Measured, measure
@@ -79,6 +80,15 @@ def why_unrelated(model: Model, other: Model, text: Text) -> str | None:
     return None if alike else "their embeddings are unrelated"
 
 
+def check_sizes(ours: int, theirs: int) -> None:
+    """With eigenvalues to spare on one side, each of the other's finds too close a match."""
+    if ours != theirs:
+        raise LesionError(
+            f"The two models have {ours} and {theirs} independent observables, so their spectra cannot be "
+            f"matched. Use --size {min(ours, theirs)}."
+        )
+
+
 def judge(
     first: Mapping[str, Halves], second: Mapping[str, Halves], n_layers: int
 ) -> dict[str, tuple[float, float]]:
@@ -94,6 +104,7 @@ def judge(
 
 def _row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str, Any]:
     """Of the table `comparison`. Its first columns are those of the convention further over its floor."""
+    check_sizes(first.observables.size, second.observables.size)
     found = judge(first.halves, second.halves, n_layers)
     redrawn = {name: max(first.redrawn[name], second.redrawn[name]) for name in CONTROLS}
     floors = {name: max(found[name][1], redrawn[name]) for name in CONTROLS}

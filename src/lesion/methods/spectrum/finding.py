@@ -12,8 +12,6 @@ from lesion.methods.spectrum.text import Text
 from lesion.stats.koopman.halves import TOKENS_A_REGRESSOR, Convergence
 from lesion.units import join
 
-_REPEATED = 0.1
-
 
 def summarise(layers: Sequence[Layer], eigenvalues: pd.DataFrame) -> dict[str, Any]:
     slope = with_interval(
@@ -93,8 +91,6 @@ def cautions(summary: dict[str, Any], text: Text, layers: Sequence[Layer], size:
             f"There is too little text: with {text.n_tokens:,} tokens the errors are rough, and convergence "
             f"cannot be measured. Fit at least {needed:,}."
         )
-    if (share := text.repeated()) > _REPEATED:
-        yield f"{share:.0%} of the text repeats other parts of it, so the errors are too small."
     if short := [own for own in layers if own.row["size"] < size]:
         yield (
             f"At {_layers([own.number for own in short])}, as few as {min(own.row['size'] for own in short)} "
@@ -109,12 +105,6 @@ def cautions(summary: dict[str, Any], text: Text, layers: Sequence[Layer], size:
 
 def cautions_of_other(name: str, width: int, text: Text, tables: dict[str, pd.DataFrame]) -> Iterator[str]:
     """For a model with text and observables of its own."""
-    ours, theirs = (tables[own].groupby("layer").size() for own in ("eigenvalues", "other_eigenvalues"))
+    theirs = tables["other_eigenvalues"].groupby("layer").size()
     if text.n_tokens < (needed := 4 * TOKENS_A_REGRESSOR * (1 + width + int(theirs.max()))):
         yield f"There is too little text for {name}: it has {text.n_tokens:,} tokens, and needs {needed:,}."
-    pairs = tables["comparison"]
-    if (ours[pairs["layer"]].to_numpy() != theirs[pairs["other_layer"]].to_numpy()).any():
-        yield (
-            "The two spectra have unequal numbers of eigenvalues, which makes them look closer than they "
-            f"are. Use --size {min(ours.min(), theirs.min())}."
-        )

@@ -76,7 +76,8 @@ def fit_spectrum(
         length: Tokens in a window, at most the model's context.
         windows: How many to fit. By default 512 of given text or 256 of the model's own, and more for a
             wide model.
-        keep_text: False keeps the text's tokens out of the result.
+        keep_text: False keeps the text's tokens out of the result, and so the matrices that `lesion.Koopman`
+            needs too.
         seed: Fixes the observables and every other random draw.
         progress: Report progress on stderr.
 
@@ -102,6 +103,8 @@ def fit_spectrum(
     theirs = (
         _deal_to_other(other, corpus or dealt.decoded(model), request, room) if other and unrelated else dealt
     )
+    if other and unrelated and dictionary == "random":
+        comparison.check_sizes(*(min(request.size, own.anatomy.width) for own in (model, other)))
     placed = sae and _place(model, sae, dealt)
     # Unrelated models cannot share observables, so a second draw shows how much the draw itself matters.
     draws = range(2 if unrelated else 1)
@@ -143,6 +146,7 @@ def fit_spectrum(
         "dictionary": sae.dictionary.digest() if sae else None,
         "compare": models[1]["weights"] if other else None,
     }
+    arrays = {name: array for own in fitted for name, array in own.system.arrays(own.number).items()}
     return Result(
         kind="spectrum",
         summary={"finding": finding.describe(summary)} | summary,
@@ -161,7 +165,8 @@ def fit_spectrum(
             ),
         ],
         tables=tables,
-        arrays={name: array for own in fitted for name, array in own.system.arrays(own.number).items()},
+        # At any depth, the means and components point to the embeddings of the text's words.
+        arrays=arrays if keep_text or corpus is None else {},
     )
 
 

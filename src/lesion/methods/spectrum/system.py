@@ -10,6 +10,7 @@ from scipy import linalg
 
 from lesion.dictionaries.observing import Chosen
 from lesion.engine.observables import Observables
+from lesion.errors import LesionError
 from lesion.methods.spectrum.measuring import Measured
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes
@@ -60,6 +61,11 @@ class System:
     @classmethod
     def read(cls, arrays: Arrays, layer: int, sae: Mapping[str, Any] | None) -> "System":
         """`sae` is the summary's account of it. Raises `KeyError` if an array is missing."""
+        if not arrays:
+            raise LesionError(
+                "This spectrum was fitted with --no-text (keep_text=False), which leaves out its matrices, "
+                "since they give away the text's words. Fit it again without that."
+            )
         lift: dict[str, Any] = {
             own.name: arrays[f"{layer}.lift.{own.name}"] for own in fields(Observables)[:-1]
         }

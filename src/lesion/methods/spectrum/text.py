@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from lesion.data import windows as cutting
 from lesion.data.corpus import Corpus, Document
@@ -22,9 +21,8 @@ from lesion.stats.seeds import stream
 # Sampling a window costs several times as much as fitting it.
 _WINDOWS = {"given": 512, "sampled": 256}
 _CALIBRATION_TOKENS = 4000
-# Neighbouring windows are alike, so they stay in one block.
+# Neighbouring windows are alike, so they stay in one block. So do a document's, if there are enough of those.
 _RUN = 4
-_PHRASE = 16
 
 
 @dataclass(frozen=True)
@@ -46,14 +44,6 @@ class Text:
     def n_tokens(self) -> int:
         """Those that are fitted."""
         return self.n_windows * (self.length - 1)
-
-    def repeated(self) -> float:
-        """The share of phrases that also stand in an earlier block."""
-        span = min(_PHRASE, self.length)
-        mixer = stream(0, "phrases").integers(2**63, size=span, dtype=np.uint64)
-        hashes = [sliding_window_view(np.array(own, np.uint64), span, axis=1) @ mixer for own in self.blocks]
-        distinct = np.concatenate([np.unique(own) for own in hashes])
-        return 1 - len(np.unique(distinct)) / len(distinct)
 
     def decoded(self, model: Model) -> Corpus:
         """For a model with another tokenizer."""
@@ -82,24 +72,29 @@ def deal(model: Model, corpus: Corpus | None, request: Request, length: int, pro
     def apart(total: int) -> int:
         return max(least_apart, min(math.ceil(_CALIBRATION_TOKENS / each), total // 8))
 
-    wanted = count + apart(count)
+    wanted, sources = count + apart(count), list[int]()
     if corpus is None:
         with running(model) as runner:
             windows = own_text(
                 runner, length, wanted, request.seed, progress.at("Sampling text from the model")
             )
     else:
-        windows = cutting.windows(corpus, encoder_of(model), length, wanted)
+        windows = cut = cutting.windows(corpus, encoder_of(model), length, wanted)
+        sources = cut.sources
         if len(windows) < least + least_apart:
             raise LesionError(
-                f"{corpus.name} fills only {len(windows):,} windows of {length:,} tokens, and this fit needs "
-                f"at least {least + least_apart:,}. Give more text."
+                f"{corpus.name} fills only {len(windows):,} different windows of {length:,} tokens, and this "
+                f"fit needs at least {least + least_apart:,}. Give more text."
             )
     rng = stream(request.seed, "spectrum blocks")
     n_apart = min(apart(min(count, len(windows))), len(windows) - least)
     shuffled = rng.permutation(len(windows))
     rest, run = np.sort(shuffled[n_apart:]), min(_RUN, (len(windows) - n_apart) // BLOCKS)
-    runs = rng.permutation(len(rest))[np.arange(len(rest)) // run]
+    starts = np.arange(len(rest))
+    if len(set(sources)) >= BLOCKS:
+        _, firsts, documents = np.unique(np.take(sources, rest), return_index=True, return_inverse=True)
+        starts = firsts[documents]
+    runs = rng.permutation(len(rest))[starts // run]
     blocks = np.array_split(rest[np.argsort(runs, kind="stable")], BLOCKS)
     return Text(
         [windows[i] for i in shuffled[:n_apart]], [[windows[i] for i in own] for own in blocks], count

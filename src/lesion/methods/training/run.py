@@ -28,7 +28,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.sampling import own_text
 from lesion.errors import LesionError
-from lesion.methods import rounding
+from lesion.methods import privacy, rounding
 from lesion.methods.fidelity import HeldOut
 from lesion.methods.training.request import check_request
 from lesion.progress import Progress
@@ -88,7 +88,7 @@ def train_dictionary(
         group_by: A column of `text` whose groups must stay on one side of the held-out split.
         length: Tokens in a window, at most the model's context.
         eval_windows: How many to hold out and measure on.
-        keep_text: False keeps the text's tokens out of the result.
+        keep_text: False keeps the text's tokens, and which features fire on them, out of the result.
         seed: Fixes the split, the initial weights and the order of the batches.
         progress: Report progress on stderr.
 
@@ -110,6 +110,8 @@ def train_dictionary(
     earlier = next(iter(given.values()), None)
     where = earlier.site if earlier else parse_site(site)
     site_values.check_site(model, where)
+    if private := corpus is not None and not keep_text:
+        privacy.check_site(where)
     if earlier:
         placing.check_place(model, earlier)
     recipe = _recipe(asked, site_values.width_of(model, where))
@@ -177,6 +179,8 @@ def train_dictionary(
         "history": history,
         "features": pd.DataFrame({"feature": [f"F{i}" for i in range(len(rates))], "rate": rates}),
     }
+    if private:  # What a published feature stands for can be looked up.
+        tables["features"] = pd.DataFrame({"rate": np.sort(rates)})
     settings = {"text": corpus and corpus.path} | asked | {"init": None, "boost": None}
     settings |= {role: own.path for role, own in given.items()}
     return Result(
@@ -189,8 +193,8 @@ def train_dictionary(
             *(corpus.warnings if corpus else ()),
             *(placed.warnings if placed else ()),
             *_cautions(summary, int(tokens), recipe),
-            *cutting.repeats(used, kept, "training", "the dictionary"),
             *noise,
+            *[privacy.caution(files.FOLDER)] * private,
         ],
         tables=tables | ({"text": cutting.shown(kept, encoder)} if keep_text else {}),
         _attachments={files.FOLDER: partial(files.write_dictionary, trained.to("cpu"))},
