@@ -52,9 +52,13 @@ def _walk(root: Path) -> Iterator[Path]:
         raise error
 
     for folder, folders, names in os.walk(root, onerror=fail):
-        saved = Path(folder) != root and set(names) >= _RESULT
-        folders[:] = [name for name in folders if not (saved or name[0] == "." or name.endswith(".partial"))]
-        paths = (Path(folder, name) for name in names if not saved and name[0] != ".")
+        saved = set(names) >= _RESULT
+        if saved and Path(folder) != root:
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name[0] != "." and not name.endswith(".partial")]
+        own = set(names) - ({*_RESULT, "report.html"} if saved else set())
+        paths = (Path(folder, name) for name in own if name[0] != ".")
         yield from (path for path in paths if path.is_file())
 
 
