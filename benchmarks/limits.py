@@ -59,9 +59,8 @@ def main() -> None:
             start = time.perf_counter()
             with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as child:
                 message, usage = child.stderr.read(), os.wait4(child.pid, 0)[2]
-            print(
-                f"{name}: {time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB. {message.strip()}"
-            )
+            seconds, peak = time.perf_counter() - start, usage.ru_maxrss / 1e6
+            print(f"{name}: {seconds:.1f} s, {peak:.2f} GB. {message.strip()}")
 
 
 if __name__ == "__main__":

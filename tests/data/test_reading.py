@@ -143,8 +143,8 @@ def test_lists_of_answers_and_labels_are_kept():
         ("p.csv", 'prompt,answer\n"open,b\nc,d\n', "quotation marks at line 2"),
         ("p.csv", "prompt,Prompt\na,b\n", "two columns named 'prompt'"),
         ("p.csv", "prompt,wrong_answer\na,b\n", "no right ones"),
-        ("p.csv", "prompt\n日本の首都は\n".encode("shift_jis"), "p.csv is not UTF-8"),
-        ("p.csv", "prompt\nŘeka teče\n".encode("cp1250"), "not UTF-8"),  # As Windows-1252 it is Øeka teèe.
+        ("p.csv", "prompt\n日本の首都は\n".encode("shift_jis"), "Line 2 of p.csv is not valid UTF-8"),
+        ("p.csv", "prompt\nŘeka teče\n".encode("cp1250"), "not valid UTF-8"),  # As Windows-1252 it is Øeka teèe.
         ("p.tsv", 'prompt\tanswer\n"a\tb\nc"\td\n', "quotation mark at line 2"),
         ("p.txt", "It is\thot\nIt was\tcold\n", "looks like a table"),
         ("p.csv", "Clean, dry towels\nHot, soapy water\n", "no column named 'prompt'"),
@@ -173,7 +173,7 @@ def test_a_single_string_is_a_prompt(text):
 
 @pytest.mark.parametrize("name", ["prompts.cvs", "my prompts.csv", "data/prompts", "my_dataset"])
 def test_a_missing_file_is_not_taken_for_a_prompt(name):
-    with pytest.raises(LesionError, match="does not exist|no file"):
+    with pytest.raises(LesionError, match=r"does not exist|no file"):
         read_prompts(name)
 
 

@@ -177,7 +177,7 @@ def test_a_dataset_folder_gives_its_only_split_or_the_one_named(tmp_path):
     ALONE.to_parquet(tmp_path / "hub/data/test-00000-of-00001.parquet")
     for name in ("saved", "hub"):
         assert read_prompts(tmp_path / name / "train").digest == expected
-        with pytest.raises(LesionError, match="2 splits .* test, train"):
+        with pytest.raises(LesionError, match=r"2 splits .* test, train"):
             read_prompts(tmp_path / name)
 
 

@@ -170,3 +170,9 @@ def test_an_endless_iterable_is_refused(monkeypatch, row, message):
     monkeypatch.setattr("lesion.data.text_files.MAX_ROWS", 500)
     with pytest.raises(LesionError, match=message):
         read_text(itertools.repeat(row))
+
+
+def test_parquet_is_a_table_of_text_alone_or_in_a_folder(tmp_path):
+    pd.DataFrame({"text": ["One", "Two"]}).to_parquet(tmp_path / "train.parquet")
+    for source in (tmp_path, tmp_path / "train.parquet"):
+        assert [document.text for document in read_text(source).documents] == ["One", "Two"]

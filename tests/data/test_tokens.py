@@ -161,7 +161,7 @@ def test_the_tokens_are_the_users_text_and_positions_are_the_prompts_own(name):
 
 
 def test_an_answer_that_the_tokenizer_cannot_write_is_refused():
-    with pytest.raises(LesionError, match="line 7. An answer"):
+    with pytest.raises(LesionError, match=r"line 7\. An answer"):
         encode(Encoder(word_tokenizer(), False, 8, 31), "k0", "k9")
 
 

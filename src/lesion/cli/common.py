@@ -17,9 +17,10 @@ import typer
 
 from lesion.cli import launch
 from lesion.engine import job
-from lesion.errors import printable
+from lesion.errors import LesionError, printable
 
 if TYPE_CHECKING:
+    from lesion.data.sources import PromptSet
     from lesion.dictionaries.files import Opened
     from lesion.engine.model import Model
     from lesion.results.result import Result
@@ -37,9 +38,19 @@ Prompts = Annotated[
     str | None,
     typer.Option(
         metavar="FILE",
-        help="CSV, TSV, JSON or JSON Lines with a prompt column and, optionally, answer, wrong_answer, "
-        "counterfactual and span:NAME. Or one prompt a line.",
+        help="A table (CSV, TSV, JSON, Parquet or a dataset's folder) with a prompt column and, optionally, "
+        "answer, wrong_answer, counterfactual and span:NAME. Or one prompt a line.",
     ),
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ROLE=NAME,...", help="Which column plays which role, such as prompt=query,answer=capital."
+    ),
+]
+Join = Annotated[
+    str,
+    typer.Option(metavar="auto|space|none", help="What comes before an answer where you wrote no space."),
 ]
 Text = Annotated[
     str | None,
@@ -158,6 +169,16 @@ def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
     if wrap and stream.isatty():
         text = textwrap.fill(text, min(shutil.get_terminal_size().columns, 100), break_on_hyphens=False)
     print(text, file=stream, flush=True)
+
+
+def read_prompts(path: str | None, columns: list[str] | None, join: str) -> "PromptSet | None":
+    from lesion.data import sources
+
+    if path is not None:
+        return sources.read_prompts(Path(path), columns=",".join(columns) if columns else None, join=join)
+    if columns or join != "auto":
+        raise LesionError("--columns and --join are for a file of prompts. Add --prompts FILE.")
+    return None
 
 
 def check_out(

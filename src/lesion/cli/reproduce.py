@@ -45,7 +45,7 @@ def reproduce(
     json: common.Json = False,
 ) -> None:
     """Run a paper's protocol, and judge each of its claims by one rule."""
-    from lesion.data.corpus import read_text, read_texts
+    from lesion.data.corpus import read_texts
 
     options.check_choice("reproduction", name, PAPERS)
     options.check_shared(seed=seed)
@@ -61,7 +61,7 @@ def reproduce(
     if shift is not None and name != "dictionaries":
         raise LesionError(f"The {name} protocol uses no --shift. Leave it out.")
     corpora = read_texts(text, eval_text, text_column, None) if text or eval_text or not shift else {}
-    corpora |= {} if shift is None else {"shift": read_text(shift, text_column)}
+    corpora |= {} if shift is None else {"shift": read_texts(shift, None, text_column, None)["text"]}
     common.check_out(out, overwrite, model, ["claims", "checks", "measurements"])
 
     if train or name in ("dictionaries", "spectrum"):  # These mostly train, which is not shared.

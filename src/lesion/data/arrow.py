@@ -18,6 +18,10 @@ _TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
 _NOT_DATA = re.compile(r"(state|dataset_dict|dataset_infos?)\.json|cache-.*\.arrow")
 
 
+def is_columnar(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
 def dataset_files(folder: Path) -> list[Path]:
     """The files of a dataset's only split, in order. `folder` may end in a split, as in `facts/test`."""
     root, wanted = (folder, None) if folder.is_dir() else (folder.parent, folder.name)

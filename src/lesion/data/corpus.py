@@ -7,13 +7,12 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from lesion.data import files, text, text_files
+from lesion.data import arrow, files, json_files, text, text_files
 from lesion.data.columns import Record, is_blank, normalise
 from lesion.data.copies import Lines
 from lesion.data.sources import is_sentence
@@ -22,7 +21,6 @@ from lesion.errors import LesionError, quote
 TextLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Mapping[str, Any]]
 
 _NOTES = re.compile("readme|licen[cs]e|notice|copying|citation", re.IGNORECASE)
-_normalise = lru_cache(maxsize=1024)(normalise)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,10 +141,14 @@ class _Reader:
 
     def _open(self, path: Path) -> str | Iterable[Record]:
         """A table's records, or a text file's text."""
-        content = text.decode(text.read_bytes(path), path.name, self.warnings)
-        if text_files.is_table(path) or self._column:
-            return files.parse(content, path.name, self.warnings, self._key)
-        return content
+        if arrow.is_columnar(path):
+            return arrow.records(path)
+        data = text.read_bytes(path)
+        if not (text_files.is_table(path) or self._column):
+            return text.decode(data, path.name)
+        if files.is_json(data, path.name) and json_files.holds_more(data, path.name, text_files.MAX_ROWS):
+            raise _too_many()
+        return files.parse(data, path.name, self.warnings, self._key)
 
     def _file(self, path: Path) -> Iterator[Document]:
         """A text file is one document, and a table has one in each row."""
@@ -204,7 +206,7 @@ class _Reader:
         if isinstance(source, pd.DataFrame):
             rows = (dict(zip(source, row, strict=True)) for row in source.itertuples(index=False, name=None))
         elif isinstance(source, Mapping):
-            rows = files.from_mapping(source, "the text", self._key)
+            rows = json_files.from_mapping(source, "the text", self._key)
         elif isinstance(source, Iterable) and not isinstance(source, bytes):
             rows = source
         else:
@@ -221,19 +223,19 @@ class _Reader:
         for count, (place, fields) in enumerate(records, self._n_rows + 1):
             if count > text_files.MAX_ROWS:
                 raise _too_many()
-            row = {_normalise(name): value for name, value in fields.items()}
+            row = {normalise(name): value for name, value in fields.items()}
             if is_blank(value := row.get(self._key)) and all(map(is_blank, row.values())):
                 continue
             if self._key not in row:
                 raise files.MissingColumnError(_lacking(self._column or "text", place, fields))
             self._n_rows = count
-            if self._group_by and _normalise(self._group_by) not in row:
+            if self._group_by and normalise(self._group_by) not in row:
                 raise LesionError(f"{_lacking(self._group_by, place, fields)} Name it with --group-by.")
             if is_blank(value):
                 continue
             if not isinstance(value, str):
                 raise LesionError(f"Expected text at {place}, but found {quote(value)}.")
-            if self._group_by and is_blank(row[_normalise(self._group_by)]):
+            if self._group_by and is_blank(row[normalise(self._group_by)]):
                 raise LesionError(f"The {quote(self._group_by)} at {place} is empty. Give every row a group.")
             try:
                 value.encode()
@@ -241,7 +243,7 @@ class _Reader:
                 raise LesionError(
                     f"The text at {place} holds half of a character. Save it as UTF-8."
                 ) from None
-            yield Document(value, _group(row[_normalise(self._group_by)]) if self._group_by else None)
+            yield Document(value, _group(row[normalise(self._group_by)]) if self._group_by else None)
 
 
 def _lacking(column: str, place: str, fields: Iterable[object]) -> str:

@@ -128,7 +128,7 @@ def _from_path(place: Path, column: str | None, warnings: list[str]) -> Iterator
     paths = arrow.dataset_files(place) if place.is_dir() or arrow.is_split(place) else [place]
     too_large = LesionError(f"{place.name} holds more than {text.MAX_BYTES >> 20} MB. Use a sample of it.")
     rows = size = 0
-    if paths[0].suffix.lower() in arrow.SUFFIXES:
+    if arrow.is_columnar(paths[0]):
         for path in paths:
             own = arrow.measure(path, MAX_PROMPTS - rows, text.MAX_BYTES - size)
             rows, size = rows + own[0], size + own[1]

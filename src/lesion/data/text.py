@@ -37,10 +37,11 @@ def lines(data: bytes, name: str, longest: int = 2**24) -> Iterator[str]:
                 raise LesionError(f"Line {number} of {name} holds a NUL byte. Save it as text (UTF-8).")
             # A byte order mark also stands mid-file, where two files were joined.
             yield line.lstrip("\ufeff").removesuffix("\x1a")
-    except UnicodeError:
+    except UnicodeDecodeError as error:
+        line_number = data.count(b"\n", 0, stream.buffer.tell() - len(error.object) + error.start) + 1
         raise LesionError(
-            f"{name} is not UTF-8 text: it has an older encoding, or is a workbook or an archive. "
-            'Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
+            f"Line {line_number} of {name} is not valid UTF-8: the file has an older encoding, or is a workbook "
+            'or an archive. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
         ) from None
 
 

@@ -9,10 +9,10 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from lesion.data import text
+from lesion.data import arrow, text
 from lesion.errors import LesionError
 
-TABLES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", *arrow.SUFFIXES)
 MAX_ROWS = 1_000_000
 _MAX_FILES = 50_000
 _CONTROLS = re.compile(rb"[\x00-\x06\x0e-\x19]")
@@ -71,6 +71,8 @@ def _is_binary(path: Path) -> bool:
 
 
 def _lines(path: Path) -> int:
+    if arrow.is_columnar(path):
+        return arrow.measure(path, 0, 0)[0]
     with path.open("rb") as file:
         chunks = iter(partial(file.read, 2**20), b"")
         return sum(chunk.count(b"\n") or chunk.count(b"\r") for chunk in chunks)

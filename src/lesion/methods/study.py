@@ -118,8 +118,8 @@ class Study:
         return {
             "task": task,
             "prompts": self.source.path,
-            "columns": self.source.given or None,
-            "join": self.source.join,
+            "columns": ",".join(f"{role}={name}" for role, name in self.source.given.items()) or None,
+            "join": None if self.source.join == "auto" else self.source.join,
             "ablation": self.ablation,
             "reference": self.reference,
             "metric": Metric.CUSTOM.value if callable(metric) else metric,

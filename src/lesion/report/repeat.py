@@ -35,6 +35,8 @@ def command(result: Result) -> str:
         values = {name: repr(value) for name, value in given.items()}
         values |= {"primary" if name == "retrieval" else name: name for name in variables}
         first = [values.pop("prompts")] if "prompts" in values else []
+        if reading := [f"{name}={values.pop(name)}" for name in ("columns", "join") if name in values]:
+            first = [f"lesion.read_prompts({', '.join([*first, *reading])})"]
         arguments = ["model", *first, *(f"{name}={value}" for name, value in values.items())]
         return f"lesion.{_FUNCTIONS.get(result.kind, result.kind)}({', '.join(arguments)})"
 
