@@ -143,3 +143,39 @@ def test_a_damaged_folder_is_refused(planted_folder, tmp_path, damage, message):
     with pytest.raises(lesion.LesionError, match=message):
         lesion.load(folder)
     assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(("value", "word"), [(torch.nan, "NaN"), (-torch.inf, "infinity")])
+@pytest.mark.parametrize("name", ["transformer.wpe.weight", "transformer.h.1.mlp.c_fc.weight"])
+def test_a_weight_that_is_not_finite_is_named_whenever_it_became_so(name, value, word):
+    network, prompts = tiny.network("gpt2"), ["w1 w2 w3 w4 w5 w6 w7 w8 w9"]
+    model = lesion.wrap(network, word_tokenizer())
+    network.get_parameter(name).data[7, 0] = value
+    for call in (
+        lambda: lesion.wrap(network, word_tokenizer()),
+        lambda: lesion.run(model, prompts),
+        lambda: lesion.capture(model, prompts, units="3.resid_post"),
+        lambda: lesion.generate(model, prompts),
+        lambda: search(model),
+    ):
+        with pytest.raises(lesion.LesionError, match=rf"{name}, which holds {word} \(1 of its"):
+            call()
+
+
+def test_an_overflow_is_not_blamed_on_the_architecture():
+    network = tiny.network("gpt2").half()
+    for projection in (network.transformer.h[1].mlp.c_fc, network.transformer.h[1].mlp.c_proj):
+        projection.weight.data *= 1000
+    with pytest.raises(lesion.LesionError, match="overflow float16"):
+        lesion.wrap(network, word_tokenizer())
+
+
+@pytest.mark.parametrize("positions", [slice(-1, None), slice(20, 30), slice(100, None)])
+def test_a_hook_that_depends_on_position_is_refused_by_name(positions):
+    def steer(_, args, output):
+        output[:, positions] += torch.linspace(-9, 9, 32)
+
+    network = tiny.network("llama")
+    network.model.layers[1].mlp.register_forward_hook(steer)
+    with pytest.raises(lesion.LesionError, match=r"hook on model\.layers\.1\.mlp"):
+        lesion.wrap(network, word_tokenizer())

@@ -61,6 +61,19 @@ def test_attention_rows_equal_the_models_own():
     torch.testing.assert_close(found["L2H1.route@-1:1+2"][0], found["2.route@-1"][0][:, 1, 1:])
 
 
+@torch.no_grad()
+def test_attention_rows_sum_to_one_where_all_scores_are_huge():
+    network = tiny.network("gpt2")
+    network.set_attn_implementation("eager")
+    # Every score is 8 × 200² / √8, or 113,000, so each query's weight is spread evenly.
+    projection = network.transformer.h[0].attn.c_attn
+    projection.weight[:, :64], projection.bias[:64] = 0, 200
+    expected = network(ids(LONG), output_attentions=True).attentions[0][0].transpose(0, 1)
+    (found,) = lesion.capture(lesion.wrap(network, word_tokenizer()), [LONG], units="0.route")["0.route"]
+    torch.testing.assert_close(found.sum(-1), torch.ones(9, 4), atol=1e-6, rtol=0)
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_kv_head_reaches_its_own_query_heads_alone():
     model = tiny.model("llama")
     before = lesion.capture(model, [LONG], units="1.heads")["1.heads"][0]
@@ -115,6 +128,7 @@ def test_steering_while_generating_equals_a_hook():
         assert (text + made).split() == [WORDS[token] for token in tokens[0]]
 
 
+@pytest.mark.filterwarnings("ignore:The model gave its stop token")
 def test_sampling_follows_the_distribution():
     model = lesion.wrap(tiny.network("gpt2", vocab_size=len(WORDS)), word_tokenizer())
     words = lesion.generate(model, [SHORT] * 600, max_new_tokens=1, temperature=2.0)

@@ -130,16 +130,23 @@ class Attention:
         return scores.masked_fill(~seen, -torch.inf)
 
     def normaliser(self, scores: Tensor) -> Tensor:
-        """[S, heads, Q, 1] the log of the softmax's denominator."""
+        """[S, heads, Q, 1] the log of the softmax's denominator. Give scores in float64: see `weights`."""
         total = scores.logsumexp(-1, keepdim=True)
         if self.rule.sinks is not None:
             total = total.logaddexp(self.rule.sinks.to(total)[:, None, None])
         return total.where(total.isfinite(), 0)
 
     def weights(self) -> Tensor:
-        """[S, heads, Q, T]."""
+        """[S, heads, Q, T]. Scores reach 100,000, where a float32 log-sum-exp would be off by 1%."""
         scores = self.scores()
-        return (scores - self.normaliser(scores)).exp()
+        n_keys = scores.shape[-1]
+        if self.rule.sinks is not None:
+            sinks = self.rule.sinks.to(scores)[:, None, None].expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        blind = scores.amax(-1, keepdim=True).isneginf()
+        if not blind.any():
+            return scores.softmax(-1)[..., :n_keys]
+        return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)[..., :n_keys]
 
     def _seen(self) -> Tensor:
         """[S or 1, 1, Q, T]."""

@@ -11,6 +11,7 @@ from lesion.data.examples import Example, Tokens
 from lesion.engine import stages
 from lesion.engine.batching import Blocks
 from lesion.engine.edits import Edits, From, Resample
+from lesion.engine.generation_rules import Rules
 from lesion.engine.layout import pack
 from lesion.engine.passes import Needs, Passes
 from lesion.engine.records import Arrays
@@ -31,6 +32,8 @@ class Decoding:
     stop: Collection[int] = ()
     temperature: float = 0.0
     seed: int = 0
+    rules: Callable[[Tokens], Rules] | None = None
+    """For a prompt, what the model's own settings make of the logits. That includes the temperature."""
 
     def choose(self, logits: Tensor, row: int, step: int) -> int:
         scores = logits.cpu().double().numpy()
@@ -38,7 +41,7 @@ class Decoding:
             # The Gumbel-max trick, with noise tied to the row so that batching changes no draw.
             # These are numpy's own Gumbel draws, whose logarithms it would take one at a time.
             uniform = 1 - stream(self.seed, f"token {step}", row).random(len(scores))
-            scores = scores / self.temperature - np.log(-np.log(uniform))
+            scores = scores / (1 if self.rules else self.temperature) - np.log(-np.log(uniform))
         if np.isnan(scores[best := int(scores.argmax())]):  # argmax prefers NaN to any number.
             raise LesionError("The logits are not numbers. Use float32, and check any function of your own.")
         return best
@@ -46,11 +49,17 @@ class Decoding:
     def run(self, examples: Sequence[Example], step: Step) -> list[Tokens]:
         tokens: list[Tokens] = [()] * len(examples)
         going = list(range(len(examples)))
+        rules = [self.rules(example.context) if self.rules else Rules() for example in examples]
         while going:
-            for owner, logits in zip(going, step(going, tokens), strict=True):
-                tokens[owner] += (self.choose(logits, examples[owner].row, len(tokens[owner])),)
+            for i, logits in zip(going, step(going, tokens), strict=True):
+                scores = rules[i].scores(examples[i].context + tokens[i], logits)
+                tokens[i] += (self.choose(scores, examples[i].row, len(tokens[i])),)
             going = [
-                i for i in going if len(tokens[i]) < self.max_new_tokens and tokens[i][-1] not in self.stop
+                i
+                for i in going
+                if len(tokens[i]) < self.max_new_tokens
+                and tokens[i][-1] not in self.stop
+                and not rules[i].ends(examples[i].context + tokens[i])
             ]
         return tokens
 

@@ -1,6 +1,7 @@
 """Get a model from the hub, a folder or the user's own code."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,8 +14,8 @@ from lesion.engine.anatomy import UnknownAnatomyError, find_anatomy
 from lesion.engine.memory import is_exhausted
 from lesion.engine.model import Model, input_device, structure_of
 from lesion.engine.scratch import Scratch
-from lesion.engine.selfcheck import self_check
-from lesion.engine.weights import named_weights
+from lesion.engine.selfcheck import self_check, users_hooks
+from lesion.engine.weights import check_weights
 from lesion.errors import LesionError, first_line, quote
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -101,11 +102,16 @@ def wrap(hf_model: Any, tokenizer: Any) -> Model:
     return _inspect(model, tokenizer, model.config.name_or_path or type(model).__name__)
 
 
-def refreshed(model: Model) -> Model:
-    """The model, inspected anew if its modules or hooks were changed since it was checked."""
+def refreshed(model: Model, *, weights: bool = True) -> Model:
+    """The model, inspected anew if its modules or hooks were changed since it was checked.
+
+    Its `weights` may have changed too, and checking them reads each once.
+    """
     if not isinstance(model, Model):
         raise LesionError(f"The model must come from lesion.load or lesion.wrap, but it is {quote(model)}.")
     if structure_of(model.hf_model) == model.structure:
+        if weights:
+            check_weights(model.hf_model, model.name)
         return model
     return replace(_inspect(model.hf_model, model.tokenizer, model.name), budget=model.budget)
 
@@ -120,6 +126,7 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
             f"{quote(name, 200)} caps its attention scores, but its SDPA attention ignores the cap. "
             'Call set_attn_implementation("eager") on it first.'
         )
+    check_weights(hf_model, name)
     try:
         model = Model(
             hf_model, tokenizer, name, find_anatomy(hf_model, input_device(hf_model)), structure_of(hf_model)
@@ -128,28 +135,37 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
     except Exception as error:  # An unknown architecture can fail in any way.
         if is_exhausted(error):
             raise
-        _check_finite(hf_model, name)
+        _check_overflow(hf_model, name)
         cause = (
             str(error)
             if isinstance(error, UnknownAnatomyError)
             else f"a trial pass failed ({first_line(error)})"
         )
+        advice = "It runs decoder-only transformers such as GPT-2, Pythia and Llama."
+        if hooked := users_hooks(hf_model):
+            advice = (
+                f"The hook on {hooked[0]} may be the cause. Hooks see all prompts as one row of tokens, so "
+                "replace one that depends on position with a lesion.Edit."
+            )
         raise LesionError(
             f"lesion cannot run {quote(name, 200)} (architecture {hf_model.config.model_type}) exactly, "
-            f"because {cause}. It runs decoder-only transformers such as GPT-2, Pythia and Llama."
+            f"because {cause}. {advice}"
         ) from error
     return model
 
 
-def _check_finite(hf_model: Any, name: str) -> None:
+@torch.no_grad()
+def _check_overflow(hf_model: Any, name: str) -> None:
     """NaN equals nothing, so it would pass for an architecture whose parts cannot be found."""
-    for own, values in named_weights(hf_model):
-        if values.is_floating_point() and values.element_size() > 1 and not values.isfinite().all():
-            remedy = "Use --dtype float32, or check" if values.dtype == torch.float16 else "Check"
-            raise LesionError(
-                f"The weights of {quote(name, 200)} are not all finite, first in {own}. "
-                f"{remedy} the checkpoint."
-            )
+    finite = True
+    with suppress(Exception):  # The caller reports a pass that fails.
+        finite = hf_model(torch.arange(1, 6, device=input_device(hf_model))[None]).logits.isfinite().all()
+    if not finite:
+        half = hf_model.dtype == torch.float16
+        raise LesionError(
+            f"The weights of {quote(name, 200)} are finite, but its own forward pass gives logits that are "
+            f"not. {'They overflow float16: use --dtype float32.' if half else 'Check the checkpoint.'}"
+        ) from None
 
 
 def _drops_soft_cap(hf_model: Any) -> bool:

@@ -69,16 +69,11 @@ class Model:
         return getattr(config, "max_position_embeddings", None)
 
     @property
-    def window(self) -> int | None:
-        """The width of the sliding window, if any layer has one."""
-        config = self.hf_model.config.get_text_config()
-        return getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
-
-    @property
     def stop_tokens(self) -> set[int]:
-        """Those that end generation."""
+        """Those that end generation: the generation settings', or else the tokenizer's."""
         listed = getattr(getattr(self.hf_model, "generation_config", None), "eos_token_id", None)
-        return {*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id} - {None}
+        listed = self.tokenizer.eos_token_id if listed is None else listed
+        return set() if listed is None else set(torch.as_tensor(listed).flatten().tolist())
 
     def points(self, kind: Kind) -> list[Point]:
         if kind is Kind.FEATURES:

@@ -1,6 +1,7 @@
 """Hold the fast path against a plain forward pass, on the user's own model."""
 
 import torch
+from torch import nn
 
 from lesion.data.examples import Example
 from lesion.engine import plain
@@ -15,6 +16,18 @@ from lesion.units import Head
 # Largest error allowed, as a share of the spread of the logits. Half precision rounds at every step.
 _TOLERANCE = {torch.float16: 0.1, torch.bfloat16: 0.3}
 _FULL_PRECISION = 5e-3
+# A hook that acts at some positions shows only in prompts that reach them.
+_HOOKED_TOKENS = 256
+
+
+def users_hooks(network: nn.Module) -> list[str]:
+    """The names of the modules with a forward hook. transformers has some of its own, to record outputs."""
+    return [
+        name or "the model"
+        for name, module in network.named_modules()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if not (getattr(hook, "__module__", None) or "").startswith("transformers.")
+    ]
 
 
 def self_check(model: Model) -> None:
@@ -22,6 +35,9 @@ def self_check(model: Model) -> None:
     size = model.hf_model.get_input_embeddings().weight.shape[0]
     a, b, c, d, e, f = ((size // 97 * step + step) % size for step in range(1, 7))
     examples = [Example(0, (a, b, c, d, e)), Example(1, (a, b, f)), Example(2, (c, e, d, b))]
+    if users_hooks(model.hf_model):
+        length = min(model.max_tokens or _HOOKED_TOKENS, _HOOKED_TOKENS)
+        examples.append(Example(3, tuple((f + 7 * step) % size for step in range(length))))
     start = (model.n_layers - 1) // 2
     edits = ablate([Head(start, 0), Head(model.n_layers - 1, model.n_heads - 1)], Zero())
     late = [Target(start, kind, at=(-2,)) for kind in (*SITES, Kind.NEURONS)]

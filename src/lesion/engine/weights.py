@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lesion.engine import job
 from lesion.engine.digests import digest, raw
+from lesion.errors import LesionError, quote
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,23 @@ def hashes(network: Any) -> Hashes:
         )
     found: Hashes = known[network][1]
     return found
+
+
+@torch.no_grad()
+def check_weights(network: Any, name: str) -> None:
+    """Refuse NaN or infinity in any weight. A trial pass would miss it in a rare token's embedding."""
+    for own, values in named_weights(network):
+        # A sum needs no memory, and is finite only if every term is.
+        if not values.is_floating_point() or values.element_size() == 1 or values.sum().isfinite():
+            continue
+        if count := int((~values.isfinite()).sum()):
+            what = "NaN" if values.isnan().any() else "infinity"
+            overflow = what == "infinity" and values.dtype == torch.float16
+            raise LesionError(
+                f"The weights of {quote(name, 200)} are not all finite, first in {own}, which holds {what} "
+                f"({count:,} of its {values.numel():,} values). "
+                f"{'Use --dtype float32, or check' if overflow else 'Check'} the checkpoint."
+            ) from None
 
 
 def named_weights(network: Any) -> Iterator[tuple[str, Tensor]]:

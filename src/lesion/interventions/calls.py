@@ -15,10 +15,12 @@ from lesion.data.sources import PromptsLike
 from lesion.engine import capture as reading
 from lesion.engine import edits as engine
 from lesion.engine import generation
+from lesion.engine.generation_rules import own_rules
 from lesion.engine.loading import refreshed
 from lesion.engine.means import mean_outputs
 from lesion.engine.model import Model
 from lesion.engine.runner import Runner, running
+from lesion.engine.weights import check_weights
 from lesion.errors import LesionError, quote
 from lesion.interventions.edit import Edit, PendingMean, Units
 from lesion.methods import options
@@ -64,7 +66,7 @@ def run(
     ) as ready:
         runner, study, made = ready
         scores = reading.score(runner, study.search, made, keep_logits=keep_logits)
-    check_finite(scores[0].numpy())
+        check_finite(scores[0].numpy())
     return Output(*scores, [list(example.context) for example in study.search])
 
 
@@ -97,6 +99,11 @@ def capture(
         made,
     ):
         found = reading.capture(runner, study.search, wanted, made)
+        for target, values in found.items():
+            if not all(own.isfinite().all() for own in values):
+                raise LesionError(
+                    f"The values of {target} are not finite. Use float32, and check any function of your own."
+                )
     return {name: found[target] for name, target in targets.items()}
 
 
@@ -112,10 +119,11 @@ def generate(
     bos: bool = False,
     seed: int = 0,
 ) -> list[str]:
-    """Each prompt's continuation under the edits, without the prompt. It ends at an end-of-text token.
+    """Each prompt's continuation under the edits, without the prompt. It ends at a stop token.
 
-    Temperature 0 is greedy. Above that it samples from the whole distribution, with draws fixed by the
-    seed and the prompt's row. An edit `@continuation` applies to the new tokens alone.
+    Temperature 0 is greedy. Above that it samples, with draws fixed by the seed and the prompt's row. The
+    rest comes from `model.hf_model.generation_config`: stop tokens and strings, penalties, banned words,
+    `top_p` and so on. An edit `@continuation` applies to the new tokens alone.
     """
     if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
         raise LesionError(f"max_new_tokens is {quote(max_new_tokens)}. Give a whole number, 1 or more.")
@@ -127,14 +135,31 @@ def generate(
         made,
     ):
         study.check_room(int(max_new_tokens))
+        rules = own_rules(runner.model, int(max_new_tokens), float(temperature))
         decoding = generation.Decoding(
-            int(max_new_tokens), runner.model.stop_tokens, float(temperature), int(seed)
+            int(max_new_tokens), runner.model.stop_tokens, float(temperature), int(seed), rules
         )
         made_tokens = generation.generate(runner, study.search, made, decoding)
-    return [
+    texts = [
         study.encoder.text_after(example.context, tokens[:-1] if tokens[-1] in decoding.stop else tokens)
         for example, tokens in zip(study.search, made_tokens, strict=True)
     ]
+    if silent := [
+        i for i, own in enumerate(made_tokens) if own[-1] in decoding.stop and not texts[i].strip()
+    ]:
+        warnings.warn(_why_empty(study, silent, made_tokens[silent[0]][-1]), stacklevel=2)
+    return texts
+
+
+def _why_empty(study: Study, silent: list[int], stop: int) -> str:
+    encoder, prompt = study.encoder, study.source.prompts[study.search[silent[0]].row]
+    bare = getattr(encoder.tokenizer, "chat_template", None) and not (encoder.chat or prompt.messages)
+    return (
+        f"The model gave its stop token, {quote(encoder.tokenizer.decode([stop]))}, before any text after "
+        f"{len(silent)} of the {len(study.search)} prompts (first at {prompt.place})."
+        + " It is a chat model, and took the prompt for a finished turn. Pass chat=True to get its reply."
+        * bool(bare)
+    )
 
 
 @contextmanager
@@ -147,7 +172,8 @@ def _prepared(
     generating: bool = False,
     **settings: Any,
 ) -> Iterator[tuple[Runner, Study, engine.Edits]]:
-    model = refreshed(model)
+    # Reading every weight would double the time of a short call, so that waits for a failure.
+    model = refreshed(model, weights=False)
     options.check_shared(seed=settings["seed"], metric=settings.get("metric"))
     edits = () if edits is None else edits
     edits = list(edits) if isinstance(edits, Iterable) and not isinstance(edits, str) else [edits]
@@ -166,12 +192,13 @@ def _prepared(
         study.check_target(target, generating=generating)
     for message in study.warnings:
         warnings.warn(message, stacklevel=4)
-    with running(model) as runner:
-        yield (
-            runner,
-            study,
-            frozenset().union(*(_made(runner, study, edit, order) for order, edit in enumerate(edits))),
-        )
+    try:
+        with running(model) as runner:
+            made = (_made(runner, study, edit, order) for order, edit in enumerate(edits))
+            yield runner, study, frozenset().union(*made)
+    except LesionError:
+        check_weights(model.hf_model, model.name)
+        raise
 
 
 def _made(runner: Runner, study: Study, edit: Edit, order: int) -> list[engine.Edit]:
