@@ -140,8 +140,8 @@ def _parse_name(name: str) -> Target | None:
         return Target(int(found[1]), _KINDS[found[2]])
     if (found := re.fullmatch(rf"blocks\.{_NUMBER}\.(.+)", name)) and found[2] in _LENS:
         return Target(int(found[1]), _LENS[found[2]])
-    if found := re.fullmatch(rf"l{_NUMBER}\.?mlp", name):
-        return Target(int(found[1]), Kind.MLP_OUT)
+    if found := re.fullmatch(rf"l{_NUMBER}\.?mlp|m(?:lp)?{_NUMBER}", name):
+        return Target(int(found[1] or found[2]), Kind.MLP_OUT)
     if found := re.fullmatch(rf"l{_NUMBER}\.?n{_NUMBER}", name):
         return Target(int(found[1]), Kind.NEURONS, int(found[2]))
     if found := re.fullmatch(rf"l{_NUMBER}\.?kv{_NUMBER}\.([kv])", name):

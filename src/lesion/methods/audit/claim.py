@@ -5,19 +5,22 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from lesion.data import circuits
-from lesion.data.circuits import Roles
+from lesion.data.circuit_members import Circuit, Roles
 from lesion.errors import LesionError, quote
 from lesion.results.result import Result, load_result
 from lesion.results.storage import INDEX
-from lesion.targets import Place, Target
+from lesion.targets import Kind
 from lesion.units import HeadLike
+
+if TYPE_CHECKING:
+    from lesion.engine.model import Model
 
 CircuitLike = (
     str
@@ -39,6 +42,7 @@ _NAMED = {
 @dataclass(frozen=True)
 class Claim:
     roles: Roles
+    source: Circuit
     path: str | None = None
     earlier: dict[str, Any] | None = None
     """The provenance of the result that named it."""
@@ -52,8 +56,46 @@ class Claim:
         return self.path or (None if any(self.roles.values()) else [str(unit) for unit in self.roles])
 
     @property
+    def scope(self) -> str:
+        """A sentence for the finding, where less was audited than the file claims."""
+        if not (n := self.source.n_edges):
+            return ""
+        return (
+            f"The circuit was given as {n:,} edge{'s' * (n > 1)}, but whole nodes were audited: each head or "
+            "MLP that they touch, with all of its inputs and outputs."
+        )
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps([(str(u), r) for u, r in self.roles.items()]).encode()).hexdigest()
+
+    def check(self, model: "Model") -> None:
+        """Refuse a circuit that was made for another model, or that could mean two things in this one."""
+        anatomy, name = model.anatomy, self.source.name
+        shape = {
+            "n_layers": model.n_layers,
+            "n_heads": model.n_heads,
+            "n_key_value_heads": anatomy.n_kv_heads,
+            "d_model": anatomy.width,
+            "parallel_attn_mlp": anatomy.layers[0].parallel,
+        }
+        for key, own in shape.items():
+            if (given := self.source.shape.get(key)) not in (None, own):
+                raise LesionError(
+                    f"{name} is a circuit of another model: its {key} is {quote(given)}, but that of "
+                    f"{quote(model.name, 200)} is {own}."
+                )
+        if head := self.source.ambiguous(model.n_heads):
+            raise LesionError(
+                f"The number {head.decimal} in {name} may be {head.unit} or {head.unit}0, since spreadsheets "
+                f"and Python save {head.decimal}0 as {head.decimal}. Write it as one of those two."
+            )
+        for member in self.source.members:
+            layer = model.placed(member.unit).layer
+            if member.unit.kind is Kind.FEATURES and member.layer not in (None, layer):
+                raise LesionError(
+                    f"{name} has {member.unit} in layer {member.layer}, but the dictionary's is {layer}."
+                )
 
     def cautions(self, model: dict[str, Any], prompts: Collection[str]) -> Iterator[str]:
         yield from self.warnings
@@ -77,8 +119,10 @@ def read_claim(circuit: "CircuitLike | Claim") -> Claim:
         path, warnings = Path(circuit).expanduser(), list[str]()
         if path.is_dir() or path.name == INDEX:
             return _from_result(load_result(path if path.is_dir() else path.parent), os.fspath(circuit))
-        return Claim(_merged(circuits.read_file(path, warnings)), os.fspath(circuit), warnings=warnings)
-    return Claim(_merged(circuits.from_object(circuit)))
+        found = circuits.read_file(path, warnings)
+        return Claim(found.roles, found, os.fspath(circuit), warnings=warnings)
+    found = circuits.from_object(circuit)
+    return Claim(found.roles, found)
 
 
 def _is_path(text: str) -> bool:
@@ -86,7 +130,7 @@ def _is_path(text: str) -> bool:
     try:
         circuits.from_object(text)
     except LesionError:
-        return os.path.exists(text) or bool(re.search(r"[/\\]|\.(txt|[ct]sv|jsonl?)$", text, re.I))  # noqa: PTH110
+        return os.path.exists(text) or bool(re.search(r"[/\\]|\.(txt|[ct]sv|jsonl?|py|pt)$", text, re.I))  # noqa: PTH110
     return False
 
 
@@ -100,15 +144,5 @@ def _from_result(result: Result, path: str | None) -> Claim:
         named = result.tables["members"][["unit", "role"]]
     elif result.kind != "backups":
         named = result.summary[_NAMED[result.kind][0]]
-    roles = _merged(circuits.from_object(named, f"that {result.kind} result"))
-    return Claim(roles, path, result.provenance, picked=result.summary.get("proposed", True))
-
-
-def _merged(roles: Roles) -> Roles:
-    """A unit that is named at several places becomes one member, at all of them."""
-    found: dict[Target, tuple[Place, str]] = {}
-    for unit, role in roles.items():
-        place, first = found.get(whole := replace(unit, at=None), ((), role))
-        joint = None if place is None or unit.at is None else tuple(dict.fromkeys(place + unit.at))
-        found[whole] = joint, first
-    return {replace(unit, at=place): role for unit, (place, role) in found.items()}
+    found = circuits.from_object(named, f"that {result.kind} result")
+    return Claim(found.roles, found, path, result.provenance, picked=result.summary.get("proposed", True))
