@@ -62,6 +62,7 @@ def read(source):
         ("c.txt", "movers: L9H9\n  L9H10\nL7H3\n", ROLES | {"L7H3": ""}),
         ("c.txt", "movers:\n  L9H9\n  L9H10\nL7H3\n", ROLES | {"L7H3": ""}),
         ("c.txt", "L9H9: movers\nL9H10\n  role: movers\nL7H3\nrole: inhibitors\n", ROLES),
+        ("c.txt", "a b: L9H9\na\xa0b: L9H6", {"L9H9": "a b", "L9H6": "a b"}),
         ("c.txt", "[(9, 9), (9, 6)]", {"L9H9": "", "L9H6": ""}),
         ("c.json", "['L9H9']", {"L9H9": ""}),
         ("c.py", "# IOI\nC = {'movers': [(9, 9), 9.10,],  # two\n 'inhibitors': {(7, 3)}}\n", ROLES),

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from lesion.data.corpus import read_text
 from lesion.data.needles import built_in
 from lesion.data.needles.needle import Needle
 from lesion.data.needles.reading import read_needles
-from lesion.data.needles.trials import Builder, split_needles
+from lesion.data.needles.trials import Builder, ask, split_needles
 from lesion.data.tokens import Encoder
 from lesion.stats import overlap
 
@@ -53,6 +54,7 @@ def test_a_nolima_file(tmp_path, tokenizer):
         ({"needle": "{4}"}, "too few arguments"),
         ({"character_set": []}, "no character_set"),
         ({"task_template": "x"}, "needs one"),
+        ({"distractors": {"onehop": "{2} was in the news."}}, "'distractors' at"),
         ({"needle": "{0}"}, "count from 1"),
         ({"needle": "\ud800"}, "half of a Unicode"),
         ({"character_set": [""]}, "'character_set' at"),
@@ -143,6 +145,52 @@ def test_a_list_of_answers_survives_a_csv(cell):
         "Japan",
         "Nippon",
     )
+
+
+def test_other_names_for_the_columns_are_read():
+    row = {
+        "needle": "Ida is in Oslo.",
+        "Retrieval Question": "Where?",
+        "answer": "Norway",
+        "id": 3,
+        "note": "x",
+    }
+    row |= {"answer_aliases": ["Norge"], "answer_prefix": "In", "system_prompt": "Be brief."}
+    found = read_needles([row | {"template": "{question}\n{context}"}])
+    (needle,) = found.needles
+    assert needle.answers == ("Norway", "Norge")
+    assert ask(needle, "Hay.", True).messages == (
+        ("system", "Be brief."),
+        ("user", "Where?\nHay."),
+        ("assistant", "In"),
+    )
+    assert found.warnings == ("These columns of the needles play no part: ['note'].",)
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "message"),
+    [
+        ("needle", {"haystack": "Hay."}, "'haystack' at item 1"),
+        ("needle", {"depth": 0.5}, "'depth' at item 1"),
+        ("needle", {"query": "Who?"}, "both 'question' and 'query'"),
+        ("needle", {"prefix": "In c"}, "in its own question or prefix"),
+        ("context", {"choices": ["c", "d"]}, "'choices' at item 1"),
+    ],
+)
+def test_a_column_that_would_change_the_trial_is_refused(column, change, message):
+    with pytest.raises(LesionError, match=message):
+        read_needles([{column: "a", "question": "b", "answer": "c"} | change], column)
+
+
+def test_too_many_needles_are_refused_and_not_cut_short():
+    with pytest.raises(LesionError, match="more than 100,000"):
+        read_needles({"needle": f"k{i}", "question": "?", "answer": "a"} for i in itertools.count())
+    many = {
+        "tests": dict.fromkeys(range(400), ENTRY["tests"]["t1"]),
+        "questions": dict.fromkeys(range(400), "?"),
+    }
+    with pytest.raises(LesionError, match="more than 100,000"):
+        read_needles([ENTRY | many])
 
 
 def test_a_repeated_column_and_needles_given_as_questions_are_refused(tmp_path):

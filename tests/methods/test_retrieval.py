@@ -3,17 +3,26 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from scipy import stats
 
 import lesion
+from lesion.data.corpus import read_text
 from lesion.data.examples import Example
 from lesion.data.prompts import Prompt
 from lesion.data.tokens import Encoder
 from lesion.engine.contributions import Contributions
+from lesion.engine.runner import running
 from lesion.methods.retrieval import cache, finding
+from lesion.methods.retrieval.materials import Materials
 from lesion.methods.retrieval.quiz import Quiz
-from lesion.methods.retrieval.scoring import of_trial
+from lesion.methods.retrieval.ranking import Rankings
+from lesion.methods.retrieval.request import Request
+from lesion.methods.retrieval.scoring import Scores, of_trial
 from lesion.papers.planted import word_tokenizer
+from lesion.progress import SILENT
 from lesion.report.repeat import command
+from tests import tiny
 from tests.needles import HAYSTACK, NEEDLES, find, network
 
 
@@ -53,16 +62,19 @@ def test_the_ablations_use_other_needles_and_single_the_head_out(found):
         1,
         1,
     ]
-    assert 0 < curves.loc[("locos", 1), "accuracy_high"] < 0.25
+    # Wilson's upper end for none of 4 needles, though there are 16 trials.
+    assert curves.loc[("locos", 1), "accuracy_high"] == pytest.approx(1.96**2 / (4 + 1.96**2), abs=1e-4)
+    assert "On your questions, the ablation takes accuracy from 100% to" in found.summary["finding"]
     assert found.summary["questions"]["none"] == 1 > 0.2 > found.summary["questions"]["locos"]
     assert found.tables["layers"]["patching"].idxmax() == found.tables["layers"]["score"].idxmax() == 2
 
 
 def test_a_mean_query_does_not_harm_a_head_whose_query_is_constant():
-    summary = find(ablation="query").summary
+    result = find(ablation="query")
+    summary, scores = result.summary, result.tables["scores"]
     assert (summary["accuracy_ablated"]["locos"], summary["verdict"]) == (1, "inconclusive")
-    assert "specific" not in finding.describe(summary | {"specific": "yes", "kept": {}})
-    assert finding.describe(summary | {"accuracy_held_out": 0}).endswith("too few to test this on.")
+    assert "specific" not in finding.describe(summary | {"specific": "yes", "kept": {}}, scores)
+    assert finding.describe(summary | {"accuracy_held_out": 0}, scores).endswith("too few to test this on.")
 
 
 def test_one_group_needs_the_whole_cache(found, tmp_path):
@@ -103,6 +115,79 @@ def test_the_report_shades_the_needle_and_draws_every_figure(found):
     assert set(found.figures()) == {"layers", "ablation", "questions", "cache"}
     assert "&lt;unk&gt;" in found.to_html()
     assert command(found).startswith("lesion.find_retrieval_heads(model, ")
+
+
+def test_more_trials_of_the_same_needles_do_not_narrow_an_interval():
+    model = network()
+    model.transformer.h[2].attn.c_proj.weight.data[:8] *= torch.linspace(0.6, 1.4, 8)[:, None]
+    result = find(model, trials=96, holdout=0)
+    trials, top = result.tables["trials"], result.tables["scores"].iloc[0]
+    by_needle = pd.Series(result.arrays["score"][2 * 6]).groupby(trials["needle"]).mean()
+    assert len(by_needle) == result.summary["n_needles"] == 8
+    low, high = stats.t.interval(0.95, 7, by_needle.mean(), by_needle.sem())
+    assert top["high"] - top["low"] == pytest.approx(high - low, rel=0.2)
+
+
+def test_repeated_needles_change_nothing(found):
+    again = [row | {"needle": f" {row['needle']}"} for row in NEEDLES]
+    result = find(needles=NEEDLES[:2] * 3 + NEEDLES + again, ablation="output", depths=(0.3, 0.4))
+    for name in ("trials", "scores", "ablation"):
+        pd.testing.assert_frame_equal(result.tables[name], found.tables[name])
+
+
+def test_one_held_out_needle_confirms_nothing():
+    result = find(needles=NEEDLES[:2], ablation="output")
+    assert (result.summary["verdict"], result.summary["accuracy_ablated"]["locos"]) == ("inconclusive", 0)
+    assert "inconclusive on so few needles" in result.summary["finding"]
+    assert "One needle gives no interval" in result.to_html()
+
+
+def test_the_finding_names_only_heads_that_write_the_answer_and_a_large_one_against_it(found):
+    scores = pd.DataFrame({"unit": ["L1H0", "L1H1", "L1H2", "L1H3"], "score": [0.75, 0.25, 0, -2]})
+    summary = found.summary | {"heads": ["L1H0", "L1H1", "L1H2"]}
+    assert "are L1H0 and L1H1, with 100% of all" in finding.describe(summary, scores)
+    assert "is L1H0, with 75% of all" in finding.describe(found.summary, scores)
+    assert "L1H3 writes against the answer" in finding.describe(summary, scores)
+    assert "No head writes" in finding.describe(summary, scores[2:])
+
+
+def test_a_budget_that_passes_below_one_that_fails_is_not_enough():
+    rows = [("locos", 0, 0.1, 1), ("locos", 1, 0.2, 0.5), ("locos", 2, 0.4, 0.95), ("none", 9, 1, 1)]
+    table = pd.DataFrame(rows, columns=["ranking", "n_groups", "kept", "accuracy"])
+    assert cache.least_needed(table, "locos") == 0.4
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_neo"])
+def test_a_sliding_window_stores_only_what_it_sees(family):
+    model = tiny.model(family)
+    example = Example(0, tuple(range(3, 25)), ((3,),), spans=(("haystack", tuple(range(20))),))
+    quiz = Quiz(Encoder(model.tokenizer, False, None, 50), [example], [("k1",)], 1, np.zeros(1, int))
+    scores = Scores([0], np.zeros(1, int), *np.ones((3, 16, 1)), None)
+    with running(model) as runner:
+        table = cache.compress(runner, quiz, Rankings(model, scores, None, 0), SILENT)[0].tables["cache"]
+    # Two layers store all 20 tokens and keep 12. The other two store and keep the last 3.
+    assert table["kept"][0] == pytest.approx((12 + 3) / (20 + 3))
+
+
+@pytest.mark.parametrize(
+    ("settings", "reply"), [({"eos_token_id": [767]}, "5, 6,"), ({"stop_strings": "6"}, "5, 6")]
+)
+def test_a_reply_ends_where_the_model_ends_it(gpt2, monkeypatch, settings, reply):
+    for name, value in settings.items():  # 767 is " 7".
+        monkeypatch.setattr(gpt2.hf_model.generation_config, name, value)
+    encoder = Encoder(gpt2.tokenizer, False, 1024, 50257)
+    quiz = Quiz.of(encoder, [Prompt("1, 2, 3, 4,", (" 7",))], [("7",)], begun=True, new_tokens=6)
+    with running(gpt2) as runner:
+        marks = quiz.ask(runner, SILENT)
+    assert (quiz.texts(marks.tokens[0]), marks.right.item()) == ([reply], 0)
+
+
+def test_no_warning_quotes_the_haystack(gpt2):
+    materials = Materials(Encoder(gpt2.tokenizer, False, 1024, 50257), None, 0)
+    text = read_text(["The boat left for Japan. It was a calm day at sea. " * 30])
+    materials.sides(None, text, Request([64], [0.5], [1], (50, 0)), 0, False)
+    assert materials.warnings
+    assert "Japan" not in " ".join(materials.warnings)
 
 
 def test_too_few_right_answers_rank_nothing(tmp_path):
@@ -178,6 +263,7 @@ def test_the_worst_control_that_the_model_can_do_decides_specificity(same, own, 
         ({"needles": [{"needle": "k1", "answer": "w1"}]}, "no 'question' at item 1"),
         ({"needles": None, "haystack": None, "length": 30}, "tokenizer has no token"),
         ({"depths": "0,50"}, "depths are '0,50'"),
+        ({"trials": 10**9}, "100,000 at most"),
         ({"top": [2.5]}, "numbers of heads are"),
         ({"score": "tuned"}, "no score 'tuned'"),
         ({"literal": True}, "built-in needles"),

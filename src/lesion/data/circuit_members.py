@@ -52,7 +52,7 @@ class Circuit:
         """A unit that is named at several places becomes one member, at all of them."""
         found: dict[Target, Member] = {}
         limited(self.members)
-        for member in self.members:
+        for member in (replace(own, role=" ".join(own.role.split())) for own in self.members):
             first = found.setdefault(whole := replace(member.unit, at=None), member)
             if first.role and member.role and first.role != member.role:
                 raise LesionError(

@@ -227,7 +227,7 @@ def _document(content: str, name: str) -> object:
         return _literal(ast.parse(source, mode="eval").body, source.encode().split(b"\n"), name)
     except SyntaxError as error:
         raise LesionError(
-            f"Line {error.lineno} of {name} is not valid JSON or Python: {error.msg}."
+            f"Line {error.lineno} of {name} is not valid JSON, nor a plain Python list."
         ) from None
     except (RecursionError, MemoryError):
         raise LesionError(f"{name} is nested too deeply to be a circuit.") from None
@@ -250,6 +250,8 @@ def _literal(node: ast.expr | None, lines: list[bytes], name: str) -> object:
         case ast.Dict():
             keys, values = ([_literal(own, lines, name) for own in part] for part in (node.keys, node.values))
             return _unique(list(zip(keys, values, strict=True)), name)
+        case ast.Name(id="true" | "false" | "null" as word):  # JSON with a trailing comma.
+            return json.loads(word)
         case ast.Name() | ast.Attribute() if _are_units(word := ast.unparse(node)):
             return word
     raise LesionError(

@@ -6,17 +6,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.examples import Example
 from lesion.engine.attention import Attention
 from lesion.engine.batching import Blocks
 from lesion.engine.edits import Edits
-from lesion.engine.layout import Block
+from lesion.engine.layout import Block, pack, unshared
 from lesion.engine.model import Model
 from lesion.engine.passes import Needs, Passes
-from lesion.engine.runner import Runner
+from lesion.engine.runner import Runner, Taps
 from lesion.progress import SILENT, Progress
 from lesion.targets import Kind, Point, Target
 
@@ -87,6 +89,18 @@ def capture(
 
     list(blocks.each(work, progress))
     return found
+
+
+def seen_keys(runner: Runner, queries: Sequence[int]) -> NDArray[np.bool_]:
+    """[layers, queries, keys] whether a query at each position sees each key, under the model's own masks."""
+    block, seen = pack([Example(0, (0, 0))], runner.model.device, unshared), list[Tensor]()
+    rows, keys = block.tokens.new_tensor(queries), torch.arange(max(queries) + 1, device=block.tokens.device)
+
+    def note(attention: Attention) -> None:
+        seen.append(attention.rule.visibility.sees(rows[None, None, :, None], keys)[0, 0])
+
+    runner.watch(block, Taps(watchers=dict.fromkeys(runner.model.points(Kind.ROUTE), note)))
+    return torch.stack(seen).cpu().numpy()
 
 
 def _part(model: Model, target: Target, values: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from lesion.errors import LesionError, quote
+from lesion.stats.overlap import holds, words
+
 TEMPLATE = "{haystack}\n\nQuestion: {question}"
 
 
@@ -22,3 +25,14 @@ class Needle:
     system: str = ""
     place: str = "a built-in needle"
     """Where it came from, for messages."""
+
+    def check_hidden(self) -> None:
+        if given := [answer for answer in self.answers if holds(f"{self.question} {self.prefix}", answer)]:
+            raise LesionError(
+                f"The answer {quote(given[0])} at {self.place} is in its own question or prefix."
+            )
+
+
+def gist(text: str) -> str:
+    """The same for two spellings that differ only in case, spaces and punctuation."""
+    return " ".join(words(text)) or text

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,22 @@ import numpy as np
 import pandas as pd
 
 from lesion.data import columns, files, text
-from lesion.data.needles.needle import Needle
+from lesion.data.needles.needle import TEMPLATE, Needle
+from lesion.data.needles.trials import linked
 from lesion.errors import LesionError, quote
 from lesion.stats.overlap import words
 
 TableLike = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
+
+_QUESTION = ("question", "retrieval_question", "query")
+_PREFIX = ("prefix", "answer_prefix", "reply_prefix", "prefill")
+_SYSTEM, _TEMPLATE = ("system", "system_prompt"), ("template", "task_template")
+# Whatever any of these holds is a right answer.
+_ANSWER = ("answer", "answers", "gold_answer", "gold_answers", "real_needle", "answer_aliases", "aliases")
+_ASKING = "choices|options|instructions?|distractors?"
+_PLACING = r"haystack|context|filler|(needle_|context_)?(depth(_percent)?|length|position)|needle_?[0-9]+"
+_CHANGING = {"needle": re.compile(f"{_ASKING}|{_PLACING}"), "context": re.compile(_ASKING)}
+_NUMBERING = re.compile(r"(.*_)?(id|idx|index)|column_1|unnamed:_0")
 
 
 @dataclass(frozen=True)
@@ -36,54 +47,121 @@ class NeedleSet:
         rows = [asdict(replace(needle, place="")) for needle in self.needles]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
+    @property
+    def can_be_split(self) -> bool:
+        return len(linked(self.needles)) > 1
+
 
 def read_needles(source: TableLike | NeedleSet, column: str = "needle") -> NeedleSet:
     """Rows of `column`, `question`, `answer` and optionally `prefix`, or the entries of a NoLiMa file."""
     if isinstance(source, NeedleSet):
         return source
-    warnings, path, name = list[str](), None, f"the {column}s"
-    if isinstance(source, str | os.PathLike):
-        path, file = os.fspath(source), Path(source).expanduser()
-        name, content = file.name, text.decode(text.read_bytes(file), file.name, warnings)
-        records: Iterable[columns.Record] = files.parse(content, name, warnings, column)
-    elif isinstance(source, pd.DataFrame):
-        records = files.items(list(source.to_dict("records")), name, column)
-    elif isinstance(source, Mapping):
-        records = files.items(files.from_mapping(source, name, column), name, column)
-    elif isinstance(source, Iterable):
-        records = files.items(list(islice(source, columns.MAX_PROMPTS)), name, column)
-    else:
-        raise LesionError(f"The {column}s must be a path, a DataFrame or an iterable, not {quote(source)}.")
+    warnings = list[str]()
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    name = f"the {column}s" if path is None else Path(path).name
+    records = list(islice(_records(source, name, column, warnings), columns.MAX_PROMPTS + 1))
+    _check_count(len(records), name)
 
-    needles: list[Needle] = []
+    needles, unread = list[Needle](), dict[str, None]()
     for place, fields in records:
         columns.check_distinct(fields, name, column)
         row = {columns.normalise(key): value for key, value in fields.items() if not columns.is_blank(value)}
+        if changing := next(filter(_CHANGING[column].fullmatch, row), None):
+            raise LesionError(
+                f"The {changing!r} at {place} would change the prompt, and lesion cannot follow it. Remove it"
+                + ", and use --haystack, --length and --depths to place the needles." * (column == "needle")
+                + ", or write it into the question." * (column != "needle")
+            )
         if "tests" in row and "questions" in row:
             if column != "needle":
                 raise LesionError(f"The entry at {place} is a NoLiMa needle. Give its file as --needles.")
-            needles += _nolima(row, place)
+            needles += _nolima(row, place, len(needles))
         elif row:
             needles.append(_needle(row, column, place))
+            unread |= dict.fromkeys(row)
     if not needles:
         raise LesionError(f"There are no {column}s in {name}.")
+    if unread := {key: None for key in unread if not _NUMBERING.fullmatch(key)}:
+        warnings.append(f"These columns of {name} play no part: {quote(list(unread), 200)}.")
+    distinct: dict[Needle, Needle] = {}
+    for needle in needles:
+        distinct.setdefault(_content(needle), needle)
+    if repeats := len(needles) - len(distinct):
+        warnings.append(
+            f"{repeats:,} of the {len(needles):,} rows of {name} repeat another, and were left out."
+        )
+    needles = list(distinct.values())
+    for needle in needles if column == "needle" else ():
+        if not needle.names:  # Otherwise each trial is checked, once it has its name.
+            needle.check_hidden()
     return NeedleSet(needles, path, tuple(warnings))
 
 
+def _records(source: object, name: str, column: str, warnings: list[str]) -> Iterable[columns.Record]:
+    if isinstance(source, str | os.PathLike):
+        content = text.decode(text.read_bytes(Path(source).expanduser()), name, warnings)
+        return files.parse(content, name, warnings, column)
+    if isinstance(source, pd.DataFrame):
+        _check_count(len(source), name)
+        return files.items(list(source.to_dict("records")), name, column)
+    if isinstance(source, Mapping):
+        return files.items(files.from_mapping(source, name, column), name, column)
+    if isinstance(source, Iterable):
+        return files.items(list(islice(source, columns.MAX_PROMPTS + 1)), name, column)
+    raise LesionError(f"The {column}s must be a path, a DataFrame or an iterable, not {quote(source)}.")
+
+
+def _check_count(count: int, name: str) -> None:
+    if count > columns.MAX_PROMPTS:
+        raise LesionError(f"There are more than {columns.MAX_PROMPTS:,} questions in {name}. Use a sample.")
+
+
+def _content(needle: Needle) -> Needle:
+    own, question = (" ".join(part.split()) for part in (needle.text, needle.question))
+    return replace(
+        needle, text=own, question=question, answers=tuple(sorted(needle.answers)), relation="", place=""
+    )
+
+
 def _needle(row: dict[str, object], column: str, place: str) -> Needle:
-    if "answers" in row:
-        row = {"answer": row["answers"]} | row
-    for name in (column, "question", "answer"):
-        if name not in row:
+    """Takes what it reads out of the row."""
+    if "{" not in str(row.get("template", "{")):  # The name of a template, as in a file of prompts.
+        del row["template"]
+    own, question, prefix, system, template = (
+        _take(row, names, place) for names in ((column,), _QUESTION, _PREFIX, _SYSTEM, _TEMPLATE)
+    )
+    given = [_texts(_unpacked(row.pop(name)), name, place) for name in _ANSWER if name in row]
+    answers = tuple(dict.fromkeys(chain(*given)))
+    for name, value in ((column, own), ("question", question), ("answer", answers)):
+        if not value:
             raise LesionError(
                 f"There is no {name!r} at {place}. Each row needs a {column}, a question and an answer."
             )
-    own, question, prefix = (
-        columns.as_text(row[name], name, place).strip() if name in row else ""
-        for name in (column, "question", "prefix")
+    template = _template(template.replace("{context}", "{haystack}") or TEMPLATE, place)
+    relation = str(row.pop("relation", ""))
+    return Needle(
+        own,
+        question,
+        _checked(answers, place),
+        prefix,
+        relation,
+        template=template,
+        system=system,
+        place=place,
     )
-    answers = _checked(_texts(_unpacked(row["answer"]), "answer", place), place)
-    return Needle(own, question, answers, prefix, str(row.get("relation", "")), place=place)
+
+
+def _take(row: dict[str, object], names: tuple[str, ...], place: str) -> str:
+    found = {name: columns.as_text(row.pop(name), name, place).strip() for name in names if name in row}
+    if len(set(found.values())) > 1:
+        raise LesionError(f"The row at {place} has both {' and '.join(map(repr, found))}. Remove one.")
+    return next(iter(found.values()), "")
+
+
+def _template(template: str, place: str) -> str:
+    if template.count("{haystack}") != 1 or "{question}" not in template:
+        raise LesionError(f"The template at {place} needs one {{haystack}} and a {{question}}.")
+    return template
 
 
 def _unpacked(cell: object) -> object:
@@ -107,8 +185,9 @@ def _checked(answers: tuple[str, ...], place: str) -> tuple[str, ...]:
     return answers
 
 
-def _nolima(entry: dict[str, Any], place: str) -> list[Needle]:
+def _nolima(entry: dict[str, Any], place: str, earlier: int) -> list[Needle]:
     """A needle for each test and each of its questions. The answer is the character unless given."""
+    prefix = _take(entry, _PREFIX, place)
 
     def filled(value: object, column: str, test: dict[str, Any]) -> str:
         if not isinstance(test["input_args"], list | tuple | np.ndarray):
@@ -124,14 +203,16 @@ def _nolima(entry: dict[str, Any], place: str) -> list[Needle]:
         return _checked(tuple(filled(answer, "gold_answers", test) for answer in given), place)
 
     try:
+        _check_count(earlier + len(entry["tests"]) * len(entry["questions"]), f"the entries up to {place}")
         made = [
             Needle(
                 filled(entry["needle"], "needle", test),
                 filled(question, "questions", test),
                 answers(test),
+                prefix and filled(prefix, "prefix", test),
                 relation=str(kind),
                 names=_checked(_texts(entry.get("character_set", []), "character_set", place), place),
-                template=columns.as_text(entry["task_template"], "task_template", place),
+                template=_template(columns.as_text(entry["task_template"], "task_template", place), place),
                 system="".join(_texts(entry.get("system_prompt", []), "system_prompt", place)),
                 place=f"test {label} of {place}",
             )
@@ -146,8 +227,6 @@ def _nolima(entry: dict[str, Any], place: str) -> list[Needle]:
         )
         raise LesionError(f"The entry at {place} is not in NoLiMa's format: {cause}.") from None
     for needle in made:
-        if needle.template.count("{haystack}") != 1 or "{question}" not in needle.template:
-            raise LesionError(f"The task_template at {place} needs one {{haystack}} and a {{question}}.")
         if not needle.names and "{CHAR}" in "".join((needle.text, *needle.answers)):
             raise LesionError(f"The entry at {place} uses {{CHAR}} but has no character_set.")
     return made

@@ -4,18 +4,18 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import zip_longest
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from lesion.data import chat
 from lesion.data.corpus import Corpus
 from lesion.data.needles import built_in
-from lesion.data.needles.needle import Needle
+from lesion.data.needles.needle import Needle, gist
 from lesion.data.prompts import Prompt
 from lesion.data.tokens import Encoder
 from lesion.errors import LesionError, quote
-from lesion.stats.overlap import gives_away, holds, words
+from lesion.stats.overlap import gives_away
 from lesion.stats.seeds import stream
 
 NEEDLE, HAYSTACK = "needle", "haystack"
@@ -35,6 +35,8 @@ class Trial:
     depth: float
     """The share of the filler's tokens that come before the needle."""
     length: int
+    fact: str = ""
+    """The same for all trials of one needle, whatever the name and the question."""
 
     def prompt(self, as_chat: bool, *, literal: bool = False, hidden: bool = True) -> Prompt:
         """Without `hidden`, the needle is left out."""
@@ -65,22 +67,24 @@ def ask(needle: Needle, haystack: str, as_chat: bool) -> Prompt:
     )
 
 
-def split_needles(needles: Sequence[Needle], holdout: float, seed: int) -> tuple[list[Needle], list[Needle]]:
-    """(to detect with, held out). The two share no needle, and no answer except a character's name."""
-    groups: list[list[Needle]] = []
-    homes: dict[str, int] = {}
+def linked(needles: Sequence[Needle]) -> list[list[Needle]]:
+    """Groups that share no needle, and no answer except a character's name, in order of first use."""
+    sets = DisjointSet()
     for needle in needles:
         # Where the answer is a name drawn for each trial, the question stands for it.
-        texts = (needle.text, *(needle.question if a == "{CHAR}" else a for a in needle.answers))
-        keys = [" ".join(words(text)) or text for text in texts]
-        known = sorted({homes[key] for key in keys if key in homes}) or [len(groups)]
-        groups += [[]] * (known[0] == len(groups))
-        for other in known[1:]:  # This needle joins two groups.
-            groups[known[0]], groups[other] = groups[known[0]] + groups[other], []
-            homes = {key: known[0] if home == other else home for key, home in homes.items()}
-        groups[known[0]].append(needle)
-        homes |= dict.fromkeys(keys, known[0])
-    groups = [groups[i] for i in stream(seed, "needles").permutation(len(groups)) if groups[i]]
+        for text in (needle.text, *(needle.question if a == "{CHAR}" else a for a in needle.answers)):
+            sets.add(key := gist(text))
+            sets.merge(gist(needle.text), key)
+    groups: dict[str, list[Needle]] = {}
+    for needle in needles:
+        groups.setdefault(sets[gist(needle.text)], []).append(needle)
+    return list(groups.values())
+
+
+def split_needles(needles: Sequence[Needle], holdout: float, seed: int) -> tuple[list[Needle], list[Needle]]:
+    """(to detect with, held out). Each group of `linked` stays whole."""
+    groups = linked(needles)
+    groups = [groups[i] for i in stream(seed, "needles").permutation(len(groups))]
     # Taking every nth in order of relation gives each relation its share.
     groups.sort(key=lambda group: group[0].relation)
     sides: tuple[list[Needle], list[Needle]] = ([], [])
@@ -107,9 +111,11 @@ class Builder:
         self, needles: Sequence[Needle], rows: range, lengths: Sequence[int], depths: Sequence[float]
     ) -> list[Trial]:
         """Relations take turns. Each row has its own name and filler."""
-        relations = dict.fromkeys(needle.relation for needle in needles)
-        columns = ([needle for needle in needles if needle.relation == own] for own in relations)
-        turns = [needle for rank in zip_longest(*columns) for needle in rank if needle]
+        relations: dict[str, list[Needle]] = {}
+        for needle in needles:
+            relations.setdefault(needle.relation, []).append(needle)
+        ranked = (pair for own in relations.values() for pair in enumerate(own))
+        turns = [needle for _, needle in sorted(ranked, key=lambda pair: pair[0])]
         cells = [(depth, length) for depth in depths for length in lengths]
         made = []
         for place, row in enumerate(rows):
@@ -117,14 +123,12 @@ class Builder:
             # Each sweep of the cells is shuffled, so that no needle keeps to one depth.
             order = stream(self._seed, "cells", rows.start + place // len(cells)).permutation(len(cells))
             depth, length = cells[order[place % len(cells)]]
-            made.append(self._trial(_named(turns[place % len(turns)], rng), depth, length, rng))
+            needle = turns[place % len(turns)]
+            made.append(replace(self._trial(_named(needle, rng), depth, length, rng), fact=gist(needle.text)))
         return made
 
     def _trial(self, needle: Needle, depth: float, length: int, rng: np.random.Generator) -> Trial:
-        if given := [a for a in needle.answers if holds(f"{needle.question} {needle.prefix}", a)]:
-            raise LesionError(
-                f"The answer {quote(given[0])} at {needle.place} is in its own question or prefix."
-            )
+        needle.check_hidden()
         room = length - self._count(Trial(needle, "", "", depth, length))
         if room < 0:
             raise LesionError(

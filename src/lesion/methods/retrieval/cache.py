@@ -10,14 +10,17 @@ import pandas as pd
 
 from lesion.data.examples import Example
 from lesion.data.needles.trials import HAYSTACK
+from lesion.engine.capture import seen_keys
 from lesion.engine.edits import INTACT, Edits, Zero, ablate
 from lesion.engine.runner import Runner
 from lesion.methods.part import Part
+from lesion.methods.retrieval.evidence import share_over
+from lesion.methods.retrieval.finding import FEWEST_PASSED
 from lesion.methods.retrieval.quiz import Quiz
 from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.progress import Progress
+from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
-from lesion.stats.shares import share
 from lesion.targets import CONTINUATION, Kind, Place, Target
 
 FIRST, RECENT = 4, 8
@@ -51,22 +54,21 @@ def compress(
     right = dict(
         zip(distinct, replace(quiz, examples=examples).ask(runner, progress, distinct).right, strict=True)
     )
-    stored = sum(dict(example.spans)[HAYSTACK][-1] + 1 for example in examples)
+    stored, evicted = _stored(runner, examples, counts)
 
     def kept(name: str, n: int) -> float:
-        span, groups = (f"evicted_{n}", total) if name == "uniform" else ("evicted_0", total - n)
-        return 1 - groups / total * sum(len(dict(example.spans)[span]) for example in examples) / stored
+        lost = evicted[n] if name == "uniform" else evicted[0][orders[name][n:]]
+        return float(1 - lost.sum() / stored)
 
-    rows = [(name, n, kept(name, n), *share(right[edits])) for (name, n), edits in cases.items()]
-    rows.append(("none", total, 1.0, *share(right[INTACT])))
+    rows = [
+        (name, n, kept(name, n), *share_over(right[edits], quiz.needles))
+        for (name, n), edits in cases.items()
+    ]
+    rows.append(("none", total, 1.0, *share_over(right[INTACT], quiz.needles)))
     table = pd.DataFrame(
         rows, columns=["ranking", "n_groups", "kept", "accuracy", "accuracy_low", "accuracy_high"]
     )
-    enough = table[table["accuracy"] >= _ENOUGH * right[INTACT].mean()]
-    needed = {
-        name: float(enough["kept"][enough["ranking"].isin([name, "none"])].min())
-        for name in (*orders, "uniform")
-    }
+    needed = {name: least_needed(table, name) for name in (*orders, "uniform")}
     masks = {
         "first_tokens": FIRST,
         "recent_tokens": RECENT,
@@ -75,13 +77,32 @@ def compress(
             for n in counts[1:]
         },
     }
-    warnings = []
-    if (window := model.window) and window < max(len(example.context) for example in examples):
-        warnings.append(
-            f"Some layers see only the last {window:,} tokens. The share of the cache kept counts them as if "
-            "they stored every token."
-        )
-    return Part({"cache": needed}, {"cache": table}, warnings), masks
+    return Part({"cache": needed if right[INTACT].sum() >= FEWEST_PASSED else None}, {"cache": table}), masks
+
+
+def least_needed(table: pd.DataFrame, ranking: str) -> float:
+    """The least share kept that is enough, and above which none falls short."""
+    enough = table["accuracy"] >= _ENOUGH * table["accuracy"][table["ranking"] == "none"].item()
+    own = table["ranking"].isin([ranking, "none"])
+    short = max(table["n_groups"][own & ~enough], default=-1)
+    return float(table["kept"][own & (table["n_groups"] > short)].min())
+
+
+def _stored(runner: Runner, examples: list[Example], counts: list[int]) -> tuple[int, dict[int, Floats]]:
+    """The entries of the whole cache, and for each budget the [KV groups] entries that it would evict.
+
+    A layer with a sliding window stores only what the question's first token can still see.
+    """
+    spans, n_kv_heads = [dict(example.spans) for example in examples], runner.model.anatomy.n_kv_heads
+    ends = sorted({own[HAYSTACK][-1] + 1 for own in spans})
+    seen = dict(zip(ends, seen_keys(runner, ends).swapaxes(0, 1), strict=True))
+    stored, evicted = 0, {n: np.zeros(runner.model.n_layers * n_kv_heads) for n in counts}
+    for own in spans:
+        keys = seen[end := own[HAYSTACK][-1] + 1]
+        stored += int(keys[:, :end].sum()) * n_kv_heads
+        for n in counts:
+            evicted[n] += keys[:, list(own[f"evicted_{n}"])].sum(1).repeat(n_kv_heads)
+    return stored, evicted
 
 
 def _with_evicted(example: Example, counts: list[int], total: int) -> Example:

@@ -13,6 +13,10 @@ _GONE = 0.2
 _WITHOUT_NEEDLE = 0.75
 # A control that the intact model mostly fails cannot show that anything was spared.
 _USABLE = 0.25
+_NAMED = 5
+# Under this many needles, no two intervals of accuracy can be apart.
+_FEW = 4
+_RIVALS = {"attention": "attention alone", "token_matching": "token matching"}
 
 
 def obstacle(n_passed: int, accuracy: float, no_needle: float) -> str | None:
@@ -29,11 +33,9 @@ def judge(curves: pd.DataFrame, n_trials: int) -> dict[str, Any]:
     k = next((k for k in top if rows[OURS, k]["accuracy"] < _GONE * intact), top[-1])
     ours, random = rows[OURS, k], rows["random", k]
     verdict = "inconclusive"
-    if round(intact * n_trials) >= FEWEST_PASSED:
-        if ours["accuracy"] < _GONE * intact and random["accuracy"] > (1 - _GONE) * intact:
-            verdict = "confirmed"
-        elif ours["accuracy_high"] < random["accuracy_low"]:
-            verdict = "partial"
+    if round(intact * n_trials) >= FEWEST_PASSED and ours["accuracy_high"] < random["accuracy_low"]:
+        gone = ours["accuracy"] < _GONE * intact and random["accuracy"] > (1 - _GONE) * intact
+        verdict = "confirmed" if gone else "partial"
     ablated = {name: row["accuracy"] for (name, own), row in rows.items() if own == k}
     return {"verdict": verdict, "k": k, "accuracy_held_out": intact, "accuracy_ablated": ablated}
 
@@ -52,10 +54,11 @@ def judge_controls(table: pd.DataFrame, k: int) -> dict[str, Any]:
     return {"specific": specific, "kept": kept}
 
 
-def describe(summary: dict[str, Any]) -> str:
+def describe(summary: dict[str, Any], scores: pd.DataFrame) -> str:
     verdict, n = summary["verdict"], summary["n_trials"] - summary["n_held_out"]
     rates = (
-        f"{summary['accuracy']:.0%} of {n} trials, and {summary['accuracy_no_needle']:.0%} without the needle"
+        f"{summary['accuracy']:.0%} of {n} trials with {_needles(summary['n_needles'])}, and "
+        f"{summary['accuracy_no_needle']:.0%} without the needle"
     )
     if verdict == "too_few_passed":
         return (
@@ -64,31 +67,53 @@ def describe(summary: dict[str, Any]) -> str:
         )
     if verdict == "needle_unused":
         return f"No heads were ranked: the model answers {rates}, so it hardly uses the needle."
-    heads = summary["heads"]
-    leaders = f"The head that writes most of the answer from the needle is {heads[0]}."
-    if len(heads) > 1:
-        leaders = f"The heads that write most of the answer from the needle are {join(heads[:5])}."
-    sentences = [f"The model answers {rates}.", leaders]
+    sentences = [f"The model answers {rates}.", *_leaders(scores, min(len(summary["heads"]), _NAMED))]
     if verdict == "not_validated":
         return " ".join([*sentences, "No ablation tested this."])
     after, passed = summary["accuracy_ablated"], round(summary["accuracy_held_out"] * summary["n_held_out"])
     if passed < FEWEST_PASSED:
         few = f"It answers {passed} of {summary['n_held_out']} with other needles, too few to test this on."
         return " ".join([*sentences, few])
+    others = _needles(summary["n_needles_held_out"], "other ")
     outcome = {
         "confirmed": "so retrieval needs these heads",
         "partial": "so these heads matter more than others, though not by the margin that confirms them",
-        "inconclusive": "which is inconclusive",
+        "inconclusive": "which is inconclusive"
+        + " on so few needles" * (summary["n_needles_held_out"] < _FEW),
     }
     sentences.append(
-        f"On {summary['n_held_out']} trials with other needles, ablating the top {summary['k']} takes "
+        f"On {summary['n_held_out']} trials with {others}, ablating the top {summary['k']} takes "
         f"accuracy from {summary['accuracy_held_out']:.0%} to {after[OURS]:.0%}, against "
         f"{after['random']:.0%} for random heads matched by layer, {outcome[verdict]}."
     )
-    rival = ", which is no worse a choice" * (after["attention"] <= after[OURS])
-    sentences.append(f"Choosing by attention alone leaves {after['attention']:.0%}{rival}.")
+    rival = min((name for name in _RIVALS if name in after), key=lambda name: after[name])
+    as_good = ", which is no worse a choice" * (after[rival] <= after[OURS])
+    sentences.append(f"Choosing by {_RIVALS[rival]} leaves {after[rival]:.0%}{as_good}.")
     sentences += _specificity(summary) if verdict != "inconclusive" else []
     return " ".join([*sentences, *_uses(summary)])
+
+
+def _needles(count: int, which: str = "") -> str:
+    return f"{count} {which}needle{'s' * (count != 1)}"
+
+
+def _leaders(scores: pd.DataFrame, count: int) -> list[str]:
+    """`scores` is in order of rank. A head against the answer is named if it outweighs one of the leaders."""
+    positive = scores[scores["score"] > 0]
+    if positive.empty:
+        return ["No head writes the answer from the needle along the direct path."]
+    top, last = positive.head(count), scores.iloc[-1]
+    subject = "head that writes" if len(top) == 1 else "heads that write"
+    sentences = [
+        f"The {subject} the most from the needle {'is' if len(top) == 1 else 'are'} {join(top['unit'])}, "
+        f"with {top['score'].sum() / positive['score'].sum():.0%} of all heads' positive score."
+    ]
+    if -last["score"] > top["score"].min():
+        sentences.append(
+            f"{last['unit']} writes against the answer: it scores {last['score']:.2f}, and the leader "
+            f"{top['score'].max():.2f}."
+        )
+    return sentences
 
 
 def _specificity(summary: dict[str, Any]) -> list[str]:
@@ -108,6 +133,11 @@ def _specificity(summary: dict[str, Any]) -> list[str]:
 
 def _uses(summary: dict[str, Any]) -> list[str]:
     sentences = []
+    if own := summary["questions"]:
+        sentences.append(
+            f"On your questions, the ablation takes accuracy from {own['none']:.0%} to {own[OURS]:.0%}, "
+            f"against {own['random']:.0%} for random heads."
+        )
     if cache := summary["cache"]:
         sentences.append(
             f"Nine tenths of the accuracy needs {cache[OURS]:.0%} of the KV cache by this score, "

@@ -7,15 +7,13 @@ import pandas as pd
 
 from lesion.data.corpus import Corpus
 from lesion.data.needles import built_in
+from lesion.data.needles.needle import gist
 from lesion.data.needles.reading import NeedleSet
 from lesion.data.needles.trials import Builder, Trial, ask, split_needles
 from lesion.data.tokens import Encoder
-from lesion.errors import LesionError, quote
+from lesion.errors import LesionError
 from lesion.methods.retrieval.quiz import Marks, Quiz
 from lesion.methods.retrieval.request import Request
-from lesion.units import join
-
-_FEW = 5
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,7 @@ class Side:
                 "length": [trial.length for trial in self.trials],
                 "n_tokens": [len(example.context) for example in self.quiz.examples],
                 "right": marks.right[0] > 0,
+                "needle_number": self.quiz.needles,
             }
         )
         if not keep_text:
@@ -78,18 +77,13 @@ class Materials:
         if total > first and not held:
             self.warnings.append("All needles share a text or an answer, so none could be held out.")
             first = total
-        elif total > first and len(held) < _FEW:
-            self.warnings.append(
-                f"The held-out trials repeat only {len(held)} needle{'s' * (len(held) > 1)}, so the "
-                "ablations may not hold for others, and their intervals are too narrow."
-            )
         trials = [
             builder.trials(own, rows, request.lengths, request.depths) if own else []
             for own, rows in ((found, range(first)), (held, range(first, total)))
         ]
         if builder.skipped:
             self.warnings.append(
-                f"The haystack holds the answers {join(map(quote, sorted(builder.skipped)[:8]))}. "
+                f"The haystack holds {len(builder.skipped)} of the built-in answers. "
                 "Those sentences were left out of their trials."
             )
         if total < len(pool) and needles:
@@ -107,6 +101,7 @@ class Materials:
                 [trial.prompt(self._encoder.chat, literal=literal, hidden=hidden) for trial in trials],
                 [needle.answers for needle in needles],
                 begun=all(needle.prefix for needle in needles),
+                facts=[trial.fact for trial in trials],
                 new_tokens=self._new_tokens,
                 warnings=(self.warnings if hidden else []) if users else None,
             )
@@ -121,6 +116,7 @@ class Materials:
             [replace(ask(row, row.text, self._encoder.chat), spans={}) for row in rows],
             [row.answers for row in rows],
             begun=all(row.prefix for row in rows),
+            facts=[gist(row.text) for row in rows],
             new_tokens=self._new_tokens,
             warnings=self.warnings,
         )

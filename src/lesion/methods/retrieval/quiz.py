@@ -11,9 +11,11 @@ from lesion.data.tokens import Encoder
 from lesion.engine.contributions import Steps
 from lesion.engine.edits import INTACT, Edits
 from lesion.engine.generation import Decoding
+from lesion.engine.generation_rules import stop_strings
 from lesion.engine.replies import generate_each
 from lesion.engine.runner import Runner
 from lesion.errors import LesionError
+from lesion.methods.retrieval.evidence import Labels, numbered
 from lesion.progress import Progress
 from lesion.stats import overlap
 from lesion.stats.bootstrap import Floats
@@ -37,6 +39,8 @@ class Quiz:
     examples: list[Example]
     answers: list[tuple[str, ...]]
     new_tokens: int
+    needles: Labels
+    """[questions]. Those about one needle, or one context, share a number and are one piece of evidence."""
 
     @staticmethod
     def of(
@@ -45,6 +49,7 @@ class Quiz:
         answers: Sequence[tuple[str, ...]],
         *,
         begun: bool,
+        facts: Sequence[str] | None = None,
         new_tokens: int | None = None,
         warnings: list[str] | None = None,
     ) -> "Quiz":
@@ -59,11 +64,18 @@ class Quiz:
                     f"tokens in the model's context of {encoder.max_tokens:,}. "
                     "Shorten it, or lower --length or --max-new-tokens."
                 )
-        return Quiz(encoder, examples, list(answers), room)
+        return Quiz(encoder, examples, list(answers), room, numbered(facts or range(len(examples))))
 
     def ask(self, runner: Runner, progress: Progress, edit_sets: Sequence[Edits] = (INTACT,)) -> Marks:
-        decoding = Decoding(self.new_tokens, runner.model.stop_tokens)
-        made = generate_each(runner, self.examples, edit_sets, decoding, progress)
+        """Greedy on the bare logits that the scores explain: a penalty on repeats would hide copying."""
+        stop = runner.model.stop_tokens | ({self.encoder.tokenizer.eos_token_id} - {None})
+        strings = stop_strings(runner.model)
+        made = [
+            [self._ended(e, reply, stop, strings) for e, reply in zip(self.examples, own, strict=True)]
+            for own in generate_each(
+                runner, self.examples, edit_sets, Decoding(self.new_tokens, stop), progress
+            )
+        ]
         marks = [
             [
                 (overlap.is_right(text, answers), overlap.rouge_l(text, answers))
@@ -100,6 +112,14 @@ class Quiz:
             # A token that holds only part of a character adds nothing to the text yet.
             if any(ends[n] < end and max(ends[n + 1], ends[n] + 1) > start for start, end in spans)
         ]
+
+    def _ended(self, example: Example, reply: Tokens, stop: set[int], strings: Sequence[str]) -> Tokens:
+        """Without its stop token, and up to the token that completes a stop string."""
+        reply = reply[:-1] if reply[-1] in stop else reply
+        for end in range(1, len(reply)) if strings else ():
+            if any(own in self.encoder.text_after(example.context[-4:], reply[:end]) for own in strings):
+                return reply[:end]
+        return reply
 
     def _text(self, example: Example, reply: Tokens) -> str:
         special = set(self.encoder.tokenizer.all_special_ids)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from lesion.engine.model import Model
 from lesion.methods.retrieval.scoring import Scores
-from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.bootstrap import Floats, Grouped
 from lesion.stats.controls import matched_units
 from lesion.stats.seeds import stream
 from lesion.targets import Kind, Target
@@ -25,7 +25,7 @@ class Rankings:
         self.means = {OURS: scores.locos.mean(1), "attention": scores.attention.mean(1)}
         if matching.any():
             self.means["token_matching"] = matching.mean(1)
-        self.bootstrap = Bootstrap(scores.trials, seed)
+        self.bootstrap = Grouped(scores.needles, seed)
 
     def order(self, values: Floats) -> list[int]:
         """Highest first. Most heads match no token, so ties must not favour the first layers."""

@@ -4,13 +4,17 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lesion.errors import LesionError, quote
 from lesion.methods import options
 from lesion.units import split_list
 
+if TYPE_CHECKING:
+    from lesion.data.needles.reading import NeedleSet
+
 T = TypeVar("T", int, float)
+_MAX_TRIALS = 100_000
 TABLES = (
     *("scores", "layers", "groups", "trials", "tokens"),
     *("ablation", "specificity", "questions", "cache", "rescue"),
@@ -40,6 +44,8 @@ def read_request(
     options.check_choice("score", score, ("direct", "bare"))
     options.check_choice("ablation", ablation, ("query", "output"))
     options.check_count("number of trials", trials)
+    if trials > _MAX_TRIALS:
+        raise LesionError(f"The number of trials is {trials:,}. Give {_MAX_TRIALS:,} at most.")
     options.check_shared(seed=0, holdout=holdout)
     if max_new_tokens is not None:
         options.check_count("number of new tokens", max_new_tokens)
@@ -73,11 +79,24 @@ def _numbers(values: object, kind: type[T], fits: Callable[[T], bool], what: str
 
 
 def check_uses(
-    request: Request, *, literal: bool, needles: object, questions: object, cache: bool, rescue: bool
+    request: Request,
+    *,
+    literal: bool,
+    needles: "NeedleSet | None",
+    questions: object,
+    cache: bool,
+    rescue: bool,
 ) -> None:
     if literal and needles is not None:
         raise LesionError("--literal chooses among the built-in needles. Leave out either it or --needles.")
-    if not request.counts[1] and (questions is not None or cache or rescue):
+    if questions is None and not cache and not rescue:
+        return
+    if not request.counts[1]:
         raise LesionError(
             "--questions, --cache and --rescue need held-out trials. Raise --holdout or --trials."
+        )
+    if needles and not needles.can_be_split:
+        raise LesionError(
+            "--questions, --cache and --rescue need held-out needles, but all of these share a text or an "
+            "answer. Add others."
         )

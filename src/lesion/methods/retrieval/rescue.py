@@ -9,12 +9,12 @@ from lesion.engine.edits import Affine, ablate
 from lesion.engine.runner import Runner
 from lesion.methods.part import Part
 from lesion.methods.retrieval.cache import QUESTION, with_question
+from lesion.methods.retrieval.evidence import share_over
 from lesion.methods.retrieval.quiz import Quiz
 from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.methods.retrieval.scoring import score_answers
 from lesion.progress import Progress
-from lesion.stats.bootstrap import Bootstrap, Floats
-from lesion.stats.shares import share
+from lesion.stats.bootstrap import Bootstrap, Floats, Grouped
 
 _FACTORS = (2.0, 4.0)
 _FEW = 2
@@ -25,20 +25,24 @@ def rescue(
 ) -> Part:
     """`right` is [trials], for the intact model."""
     passed = right > 0
-    if min(passed.sum(), (~passed).sum()) < _FEW:
+    n_passed, n_failed = (len(set(quiz.needles[side])) for side in (passed, ~passed))
+    if min(n_passed, n_failed) < _FEW:
         return Part(
             warnings=[
-                f"Failures were not studied, since {(~passed).sum()} of the {len(right)} held-out trials "
-                f"failed. That needs {_FEW} failed and {_FEW} passed. Change --length or raise --trials."
+                f"Failures were not studied. That needs {_FEW} held-out needles with a failed trial and "
+                f"{_FEW} with a passed one, but there are {n_failed} and {n_passed}. Change --length, or "
+                "add needles."
             ]
         )
     top = rankings.top(OURS, k)
     scores = score_answers(runner, quiz, bare, progress.at("Comparing failed and passed trials")).locos
     written = scores[[rankings.heads.index(head) for head in top]].sum(0)
-    samples = [Bootstrap(np.flatnonzero(side).tolist(), rankings.seed) for side in (passed, ~passed)]
-    gap = samples[0].means(written[passed]) - samples[1].means(written[~passed])
+    sums = Grouped(quiz.needles, rankings.seed).means(
+        np.stack([written * passed, passed, written * ~passed, ~passed])
+    )
+    gap = sums[0] / sums[1] - sums[2] / sums[3]
     # The smaller side decides how far the interval is widened.
-    low, high = samples[int(passed.mean() > 0.5)].interval(gap)
+    low, high = Bootstrap(range(min(n_passed, n_failed)), rankings.seed).interval(gap)
 
     sets = {OURS: [top], "random": rankings.random(k)[0]}
     cases = [(name, factor) for factor in _FACTORS for name, own in sets.items() for _ in own]
@@ -52,7 +56,8 @@ def rescue(
     after, rows = quiz.ask(runner, progress.at("Amplifying the top heads"), edit_sets).right, []
     for case in dict.fromkeys(cases):
         own = after[[other == case for other in cases]].mean(0)
-        rows.append((*case, *share(own[~passed]), *share(own[passed]), float(own.mean())))
+        rescued, kept = (share_over(own[side], quiz.needles[side]) for side in (~passed, passed))
+        rows.append((*case, *rescued, *kept, float(own.mean())))
     columns = [f"{name}{end}" for name in ("rescued", "kept") for end in ("", "_low", "_high")]
     summary = {
         "n_failed": int((~passed).sum()),

@@ -93,10 +93,10 @@ def find_retrieval_heads(
         ablation=ablation,
         max_new_tokens=max_new_tokens,
     )
-    check_uses(request, literal=literal, needles=needles, questions=questions, cache=cache, rescue=rescue)
     kind = Kind.Q_RAW if ablation == "query" else Kind.HEADS
     sizes = _check_model(model, kind, score, request.top)
     given = None if needles is None else read_needles(needles)
+    check_uses(request, literal=literal, needles=given, questions=questions, cache=cache, rescue=rescue)
     filler = None if haystack is None else read_text(haystack)
     asked = None if questions is None else read_needles(questions, "context")
     sources: dict[str, NeedleSet | Corpus | None] = {"needles": given, "haystack": filler, "questions": asked}
@@ -105,11 +105,6 @@ def find_retrieval_heads(
     seed = int(seed)
     materials = Materials(encoder, max_new_tokens, seed)
     detecting, held = materials.sides(given, filler, request, holdout, bool(literal))
-    if not held and (asked or cache or rescue):
-        raise LesionError(
-            "--questions, --cache and --rescue need held-out needles, but all of these share a text or an "
-            "answer. Add others."
-        )
     controls, own = materials.controls() if held else {}, materials.questions(asked) if asked else None
 
     with running(model) as runner:
@@ -134,7 +129,7 @@ def find_retrieval_heads(
         arrays = {"score": scores.locos, "attention": scores.attention, "rows": np.array(scores.trials)}
     return Result(
         kind="retrieval",
-        summary={"finding": finding.describe(part.summary)} | part.summary,
+        summary={"finding": finding.describe(part.summary, part.tables["scores"])} | part.summary,
         settings={role: source and source.path for role, source in sources.items()}
         | {
             "literal": bool(literal),

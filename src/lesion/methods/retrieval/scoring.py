@@ -9,6 +9,7 @@ from lesion.data.examples import Example
 from lesion.data.needles.trials import NEEDLE
 from lesion.engine.contributions import Contributions, Steps, summarise
 from lesion.engine.runner import Runner
+from lesion.methods.retrieval.evidence import Labels, numbered
 from lesion.methods.retrieval.quiz import Marks, Quiz
 from lesion.methods.study import check_finite
 from lesion.progress import Progress
@@ -21,6 +22,7 @@ class Scores:
 
     trials: list[int]
     """Indices into the quiz."""
+    needles: Labels
     locos: Floats
     attention: Floats
     token_matching: Floats
@@ -33,14 +35,14 @@ def score_replies(runner: Runner, quiz: Quiz, marks: Marks, bare: bool, progress
     steps = {int(i): quiz.answer_steps(int(i), marks.tokens[0][i]) for i in np.flatnonzero(marks.right[0])}
     steps = {index: own for index, own in steps.items() if own}
     examples = [_saying(quiz.examples[i], marks.tokens[0][i], own) for i, own in steps.items()]
-    return _score(runner, list(steps), examples, list(steps.values()), bare, progress)
+    return _score(runner, quiz, list(steps), examples, list(steps.values()), bare, progress)
 
 
 def score_answers(runner: Runner, quiz: Quiz, bare: bool, progress: Progress) -> Scores:
     """Over all trials, with the right answer put straight after the prompt."""
     steps = [list(enumerate(e.answers[0], len(e.context) - 1)) for e in quiz.examples]
     examples = [_saying(e, e.answers[0], own) for e, own in zip(quiz.examples, steps, strict=True)]
-    return _score(runner, list(range(len(examples))), examples, steps, bare, progress)
+    return _score(runner, quiz, list(range(len(examples))), examples, steps, bare, progress)
 
 
 def _saying(example: Example, reply: tuple[int, ...], steps: Steps) -> Example:
@@ -49,6 +51,7 @@ def _saying(example: Example, reply: tuple[int, ...], steps: Steps) -> Example:
 
 def _score(
     runner: Runner,
+    quiz: Quiz,
     trials: list[int],
     examples: Sequence[Example],
     steps: Sequence[Steps],
@@ -60,7 +63,7 @@ def _score(
     for index, own in enumerate(summaries):
         values[..., index] = own
     check_finite(values)
-    return Scores(trials, values[0], values[1], values[2], first)
+    return Scores(trials, numbered(quiz.needles[trials]), values[0], values[1], values[2], first)
 
 
 def of_trial(example: Example, steps: Steps, found: Contributions) -> tuple[Floats, Floats, Floats]:

@@ -43,6 +43,7 @@ class RetrievalStudy:
         summary = {"verdict": verdict or "not_validated", "heads": [], "accuracy": accuracy}
         summary |= {"accuracy_no_needle": float(without.mean()), "n_passed": n_passed}
         summary |= {"n_trials": len(without), "n_held_out": 0} | dict.fromkeys(_NOT_RUN)
+        summary |= {"n_needles": len(set(side.quiz.needles)), "n_needles_held_out": 0}
         empty = {"unit": "str", "rank": "int64", "score": "float64", "low": "float64", "high": "float64"}
         tables = {
             "scores": pd.DataFrame(columns=list(empty)).astype(empty),
@@ -85,6 +86,7 @@ class RetrievalStudy:
         summary, n = finding.judge(curves, len(held.trials)), len(held.trials)
         summary |= self._heads(rankings, summary["k"]) | {
             "n_held_out": n,
+            "n_needles_held_out": len(set(held.quiz.needles)),
             "n_trials": self.part.summary["n_trials"] + n,
         }
         patched = validation.patching_effects(
@@ -131,4 +133,6 @@ class RetrievalStudy:
     def _trials(self, side: Side, marks: Marks) -> pd.DataFrame:
         table = side.table(marks, keep_text=self.keep_text)
         table.insert(0, "held_out", side is not self.detecting)
+        if side is not self.detecting:
+            table["needle_number"] += self.part.summary["n_needles"]
         return table

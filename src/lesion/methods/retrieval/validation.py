@@ -13,12 +13,12 @@ from lesion.engine.edits import INTACT, Edits, Mean, Resample, ablate
 from lesion.engine.means import mean_outputs
 from lesion.engine.runner import Runner
 from lesion.engine.work import Trial
+from lesion.methods.retrieval.evidence import share_over
 from lesion.methods.retrieval.quiz import Marks, Quiz
 from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.methods.study import check_finite
 from lesion.progress import Progress
-from lesion.stats.bootstrap import Bootstrap, Floats
-from lesion.stats.shares import share
+from lesion.stats.bootstrap import Floats, Grouped
 from lesion.targets import CONTINUATION, Kind, Target
 
 # A mean is taken over about this many tokens.
@@ -48,10 +48,13 @@ def curves(
         ablator.runner, progress, [ablator.edits(heads) for own in sets.values() for heads in own]
     )
     owners = np.repeat(np.arange(len(sets)), [len(own) for own in sets.values()])
-    bootstrap, rows = Bootstrap(range(len(quiz.examples)), rankings.seed), []
+    bootstrap, rows = Grouped(quiz.needles, rankings.seed), []
     for place, (name, k) in enumerate(sets):
         right, rouge = (values[owners == place].mean(0) for values in (marks.right, marks.rouge))
-        (accuracy, *ends), (mean, *others) = share(right), map(float, bootstrap.summarise(rouge))
+        (accuracy, *ends), (mean, *others) = (
+            share_over(right, quiz.needles),
+            map(float, bootstrap.summarise(rouge)),
+        )
         rows.append((name, k, accuracy, mean, *ends, *others))
     columns = [
         "ranking",
@@ -92,7 +95,13 @@ def specificity(
             with np.errstate(divide="ignore", invalid="ignore"):
                 kept = right.mean() / intact.mean() if intact.any() else np.nan
                 needle_kept = np.divide(accuracy[OURS, k], accuracy["none", 0])
-            row = dict(zip(("accuracy", "accuracy_low", "accuracy_high"), share(right), strict=True))
+            row = dict(
+                zip(
+                    ("accuracy", "accuracy_low", "accuracy_high"),
+                    share_over(right, quiz.needles),
+                    strict=True,
+                )
+            )
             rows.append(
                 {"task": task, "mean": mean, "k": k, "intact": intact.mean()}
                 | row
@@ -114,5 +123,5 @@ def patching_effects(
     trials = [Trial(INTACT), *(Trial(ablate([layer], Resample())) for layer in layers)]
     metric = sweep.measure(runner, examples, trials, progress).metric
     check_finite(metric)
-    found = Bootstrap(range(len(examples)), seed).summarise(metric[0] - metric[1:])
+    found = Grouped(quiz.needles, seed).summarise(metric[0] - metric[1:])
     return dict(zip(("patching", "patching_low", "patching_high"), found, strict=True))
