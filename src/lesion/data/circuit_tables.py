@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lesion.data.circuit_members import Member, as_member, at, kind_of, whole
+from lesion.data.circuit_members import Member, as_member, at, kind_of, limited, whole
 from lesion.data.columns import Record, is_blank, normalise
 from lesion.errors import LesionError, quote
 from lesion.targets import NOUNS, Kind, Place, Target, parse_place
@@ -58,6 +58,7 @@ def check_header(names: Iterable[object], source: str) -> None:
 
 
 def from_records(records: Sequence[Record], source: str) -> list[Member]:
+    limited(records)
     rows = []
     for place, fields in records:
         check_header(fields, source)
