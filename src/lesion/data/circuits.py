@@ -145,7 +145,7 @@ def _listed(value: object, name: str, role: str = "", kind: Kind | None = None) 
     items = limited(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
     if not (isinstance(items, list) and items and all(isinstance(item, Mapping) for item in items)):
         return as_members(items, role, kind)
-    typed = {"type": kind.word} if kind else {}
+    typed: dict[object, object] = {"type": kind.word} if kind else {}
     records: list[Record] = [
         (f"item {number} of {name}", item if "type" in map(field_of, item) else {**item, **typed})
         for number, item in enumerate(items, 1)
@@ -220,7 +220,8 @@ def _document(content: str, name: str) -> object:
             return decoder.decode(content)
         _check_size(len(content), _MAX_LIST, name)
         with suppress(json.JSONDecodeError):
-            return [decoder.decode(str(line)) for line in limited(filter(str.strip, content.split("\n")))]
+            lines = limited(line for line in content.split("\n") if line.strip())
+            return [decoder.decode(str(line)) for line in lines]
         _check_size(len(content), _MAX_LITERAL, f"{name} is not valid JSON, and as a Python literal it")
         start = found.end() if (found := _LITERAL.match(content)) else 0
         source = "\n" * content.count("\n", 0, start) + content[start:]
@@ -250,8 +251,8 @@ def _literal(node: ast.expr | None, lines: list[bytes], name: str) -> object:
         case ast.Dict():
             keys, values = ([_literal(own, lines, name) for own in part] for part in (node.keys, node.values))
             return _unique(list(zip(keys, values, strict=True)), name)
-        case ast.Name(id="true" | "false" | "null" as word):  # JSON with a trailing comma.
-            return json.loads(word)
+        case ast.Name(id="true" | "false" | "null" as constant):  # JSON with a trailing comma.
+            return json.loads(constant)
         case ast.Name() | ast.Attribute() if _are_units(word := ast.unparse(node)):
             return word
     raise LesionError(
