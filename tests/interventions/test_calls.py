@@ -74,6 +74,16 @@ def test_attention_rows_sum_to_one_where_all_scores_are_huge():
     torch.testing.assert_close(found, expected)
 
 
+@torch.no_grad()
+def test_attention_rows_leave_a_sink_its_weight():
+    sizes = {"head_dim": 16, "num_key_value_heads": 2, "intermediate_size": 48, "num_local_experts": 4}
+    network = tiny.network("gpt_oss", **sizes)
+    expected = network(ids(LONG), output_attentions=True).attentions[1][0].transpose(0, 1)
+    (found,) = lesion.capture(lesion.wrap(network, word_tokenizer()), [LONG], units="1.route")["1.route"]
+    assert expected[0].sum(-1).min() < 0.9
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
 def test_a_kv_head_reaches_its_own_query_heads_alone():
     model = tiny.model("llama")
     before = lesion.capture(model, [LONG], units="1.heads")["1.heads"][0]
