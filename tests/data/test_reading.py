@@ -144,7 +144,11 @@ def test_lists_of_answers_and_labels_are_kept():
         ("p.csv", "prompt,Prompt\na,b\n", "two columns named 'prompt'"),
         ("p.csv", "prompt,wrong_answer\na,b\n", "no right ones"),
         ("p.csv", "prompt\n日本の首都は\n".encode("shift_jis"), "Line 2 of p.csv is not valid UTF-8"),
-        ("p.csv", "prompt\nŘeka teče\n".encode("cp1250"), "not valid UTF-8"),  # As Windows-1252 it is Øeka teèe.
+        (
+            "p.csv",
+            "prompt\nŘeka teče\n".encode("cp1250"),
+            "not valid UTF-8",
+        ),  # As Windows-1252 it is Øeka teèe.
         ("p.tsv", 'prompt\tanswer\n"a\tb\nc"\td\n', "quotation mark at line 2"),
         ("p.txt", "It is\thot\nIt was\tcold\n", "looks like a table"),
         ("p.csv", "Clean, dry towels\nHot, soapy water\n", "no column named 'prompt'"),

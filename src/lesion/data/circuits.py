@@ -47,9 +47,9 @@ def read_file(path: Path, warnings: list[str]) -> Circuit:
     name, ending = path.name, path.suffix.lower()
     if ending in (".pt", ".pth", ".pkl"):
         raise LesionError(f"{name} is a pickle, which lesion does not open. Save a graph with its to_json.")
-    data = text.read_bytes(path)
+    data = text.read_bytes(path, _MAX_GRAPH)
     _check_size(len(data), _MAX_GRAPH if b'"in_graph"' in data else _MAX_LIST, name)
-    content = text.decode(data, name, warnings)
+    content = text.decode(data, name)
     if ending in (".json", ".jsonl") or _LITERAL.match(content):
         return from_object(_document(content, name), name)
     _check_size(len(content), _MAX_LIST, name)
@@ -75,7 +75,7 @@ def _table(content: str, name: str, warnings: list[str]) -> list[Record] | None:
     for column in filter(names_units, header):
         circuit_tables.check_header(header, name)
         with suppress(files.MissingColumnError):
-            return list(files.parse(content, name, warnings, normalise(column)))
+            return list(files.parse(content.encode(), name, warnings, normalise(column)))
     return None
 
 

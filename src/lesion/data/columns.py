@@ -100,7 +100,7 @@ def read_roles(given: object) -> Roles:
     return roles
 
 
-def check_distinct(names: Iterable[object], source: str, column: str | None = None) -> None:
+def check_distinct(names: Iterable[object], source: str) -> None:
     """Refuse a header in which two columns would be read as the same one."""
     seen = set()
     for name in map(normalise, names):

@@ -11,10 +11,7 @@ from itertools import islice
 
 from lesion.data import json_files, text
 from lesion.data.columns import MAX_PROMPTS, Record, check_distinct, contrast, normalise, role_of
-from lesion.data.json_files import from_mapping, items
 from lesion.errors import LesionError, quote
-
-__all__ = ["MissingColumnError", "from_mapping", "is_json", "items", "parse"]
 
 _TITLE_LINES = 20
 
@@ -37,7 +34,6 @@ def _ending(name: str) -> str:
 
 def parse(data: bytes, name: str, warnings: list[str], column: str | None = None) -> Iterator[Record]:
     """The records of a file called `name`. Its content decides the format where the ending does not."""
-    data = data.encode() if isinstance(data, str) else data
     if is_json(data, name):
         return json_files.parse(text.decode(data, name), name, column)
     filled = (

@@ -40,6 +40,8 @@ class Prompt:
     """What goes between the text and an answer where neither has a space: one of `JOINS`."""
     whole_sentences: bool = False
     """Whether `text` is only what the two sentences of a minimal pair start with."""
+    source: int | None = None
+    """What it was made from, such as a needle. Prompts that share one are a single piece of evidence."""
 
     @property
     def written_answers(self) -> list[str]:

@@ -16,7 +16,8 @@ def with_copies(examples: Sequence[Example], prompts: Sequence[Prompt]) -> list[
     for example in examples:
         prompt = prompts[example.row]
         text = tuple(content.strip() for _, content in prompt.messages or [("", prompt.text)])
-        first = firsts.setdefault((text, prompt.answers * prompt.whole_sentences), example.row)
+        key = (text, prompt.answers * prompt.whole_sentences) if prompt.source is None else prompt.source
+        first = firsts.setdefault(key, example.row)
         marked.append(example if first == example.row else replace(example, copies=first))
     return marked
 

@@ -20,7 +20,7 @@ def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
     except OSError as error:
         raise LesionError(f"The file {path} cannot be read: {error.strerror}.") from None
     if len(data) > limit:
-        raise LesionError(f"The file {path} is larger than {limit >> 20} MB. Use a sample of it.")
+        raise LesionError(f"The file {path} is larger than {limit >> 20} MB. Use a smaller one.")
     return data
 
 
@@ -50,5 +50,5 @@ def start(data: bytes) -> str:
     return data[:4096].decode(json.detect_encoding(data), "ignore").lstrip("\ufeff")
 
 
-def decode(data: bytes, name: str, warnings: list[str] | None = None) -> str:
+def decode(data: bytes, name: str) -> str:
     return "".join(lines(data, name, len(data)))

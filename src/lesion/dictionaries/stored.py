@@ -28,7 +28,7 @@ class Config:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            values = json.loads(text.decode(text.read_bytes(path), str(path), []))
+            values = json.loads(text.decode(text.read_bytes(path), str(path)))
         except (ValueError, RecursionError) as error:
             raise LesionError(f"{path} is truncated or is not JSON ({first_line(error)}).") from None
         self.values = self.section(values, "its content")

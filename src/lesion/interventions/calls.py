@@ -187,7 +187,9 @@ def _prepared(
     replacements = [edit._replacement for edit in edits]
     ablation = "mean" if any(isinstance(r, PendingMean) and r.over is None for r in replacements) else "zero"
     ablation = "resample" if engine.Resample() in replacements else ablation
-    study = prepare(model, prompts, ablation=ablation, holdout=0, **settings)
+    study = prepare(
+        model, prompts, ablation=ablation, holdout=0, every_row=True, scored="metric" in settings, **settings
+    )
     for target in (*targets, *(target for edit in edits for target in edit._targets)):
         study.check_target(target, generating=generating)
     for message in study.warnings:

@@ -181,7 +181,16 @@ class Koopman:
         )
         ablation = "resample" if patch else "zero"
         study = prepare(
-            model, prompts, task, ablation=ablation, holdout=0, bos=bos, seed=seed, chat=chat, metric=metric
+            model,
+            prompts,
+            task,
+            ablation=ablation,
+            holdout=0,
+            bos=bos,
+            seed=seed,
+            chat=chat,
+            metric=metric,
+            every_row=True,
         )
         study.check_target(Target(self.layer, Kind.RESID_PRE, at=place))
         if not any(any(example.positions(place)) for example in study.search):

@@ -18,15 +18,18 @@ LEVEL = 0.95
 
 
 class Bootstrap:
-    """Reweightings of n rows. Every statistic gets the same ones, so differences are paired."""
+    """Reweightings of n rows. Every statistic gets the same ones, so differences are paired.
+
+    A row that is listed twice has the same weights both times, and counts once.
+    """
 
     def __init__(self, rows: Sequence[int], seed: int) -> None:
-        self._rows, self._seed, self._n = rows, seed, len(rows)
+        self._rows, self._seed, self._n = rows, seed, len(set(rows))
 
     def means(self, values: Floats) -> Floats:
         """[..., n] per-row values → [..., DRAWS] resampled means."""
         sums, totals = np.zeros((*values.shape[:-1], DRAWS)), np.zeros(DRAWS)
-        for start in range(0, self._n, 1024):  # In pieces, so that memory does not grow with n.
+        for start in range(0, len(self._rows), 1024):  # In pieces, so that memory does not grow with n.
             rows = self._rows[start : start + 1024]
             weights = np.stack([stream(self._seed, "bootstrap", row).exponential(size=DRAWS) for row in rows])
             sums += values[..., start : start + 1024] @ weights

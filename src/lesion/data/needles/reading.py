@@ -1,12 +1,10 @@
 """Needles and questions from a user's file or from Python."""
 
-import ast
 import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -15,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data import columns, files, text
+from lesion.data import arrow, columns, files, json_files, text
 from lesion.data.needles.needle import TEMPLATE, Needle
 from lesion.data.needles.trials import linked
 from lesion.errors import LesionError, quote
@@ -64,7 +62,7 @@ def read_needles(source: TableLike | NeedleSet, column: str = "needle") -> Needl
 
     needles, unread = list[Needle](), dict[str, None]()
     for place, fields in records:
-        columns.check_distinct(fields, name, column)
+        columns.check_distinct(fields, name)
         row = {columns.normalise(key): value for key, value in fields.items() if not columns.is_blank(value)}
         if changing := next(filter(_CHANGING[column].fullmatch, row), None):
             raise LesionError(
@@ -99,15 +97,19 @@ def read_needles(source: TableLike | NeedleSet, column: str = "needle") -> Needl
 
 def _records(source: object, name: str, column: str, warnings: list[str]) -> Iterable[columns.Record]:
     if isinstance(source, str | os.PathLike):
-        content = text.decode(text.read_bytes(Path(source).expanduser()), name, warnings)
-        return files.parse(content, name, warnings, column)
+        if arrow.is_columnar(path := Path(source).expanduser()):
+            return arrow.records(path)
+        data = text.read_bytes(path)
+        if files.is_json(data, name) and json_files.holds_more(data, name, columns.MAX_PROMPTS):
+            _check_count(columns.MAX_PROMPTS + 1, name)
+        return files.parse(data, name, warnings, column)
     if isinstance(source, pd.DataFrame):
         _check_count(len(source), name)
-        return files.items(list(source.to_dict("records")), name, column)
+        return json_files.items(list(source.to_dict("records")), name, column)
     if isinstance(source, Mapping):
-        return files.items(files.from_mapping(source, name, column), name, column)
+        return json_files.items(json_files.from_mapping(source, name, column), name, column)
     if isinstance(source, Iterable):
-        return files.items(list(islice(source, columns.MAX_PROMPTS + 1)), name, column)
+        return json_files.items(list(islice(source, columns.MAX_PROMPTS + 1)), name, column)
     raise LesionError(f"The {column}s must be a path, a DataFrame or an iterable, not {quote(source)}.")
 
 
@@ -130,7 +132,7 @@ def _needle(row: dict[str, object], column: str, place: str) -> Needle:
     own, question, prefix, system, template = (
         _take(row, names, place) for names in ((column,), _QUESTION, _PREFIX, _SYSTEM, _TEMPLATE)
     )
-    given = [_texts(_unpacked(row.pop(name)), name, place) for name in _ANSWER if name in row]
+    given = [_texts(columns.as_list(row.pop(name)), name, place) for name in _ANSWER if name in row]
     answers = tuple(dict.fromkeys(chain(*given)))
     for name, value in ((column, own), ("question", question), ("answer", answers)):
         if not value:
@@ -162,16 +164,6 @@ def _template(template: str, place: str) -> str:
     if template.count("{haystack}") != 1 or "{question}" not in template:
         raise LesionError(f"The template at {place} needs one {{haystack}} and a {{question}}.")
     return template
-
-
-def _unpacked(cell: object) -> object:
-    """A list of text that was saved in a table's cell, as JSON or as Python prints it."""
-    if isinstance(cell, str) and re.fullmatch(r"""\[['"].*['"]\]""", cell.strip()):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError):
-                # numpy prints no commas, and Python would join its items.
-                return parse(re.sub(r"""(?<=\S['"]) (?=['"])""", ", ", cell.strip()))
-    return cell
 
 
 def _texts(value: object, column: str, place: str) -> tuple[str, ...]:

@@ -126,7 +126,9 @@ class Materials:
         encoder, quizzes = replace(self._encoder, chat=False), {}
         for task, prompts in built_in.controls().items():
             try:
-                quizzes[task] = Quiz.of(encoder, prompts, [prompt.answers for prompt in prompts], begun=True)
+                quizzes[task] = Quiz.of(
+                    encoder, prompts, [tuple(p.written_answers) for p in prompts], begun=True
+                )
             except LesionError:
                 self.warnings.append(
                     f"The {task} control was skipped, since the model cannot take its prompts."

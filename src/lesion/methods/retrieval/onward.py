@@ -49,7 +49,9 @@ def from_retrieval(primary: object, *, wants_prompts: bool) -> Handed | None:
         prompts = read_prompts(
             [{"prompt": row["prompt"], "answer": json.loads(row["answers"])} for row in rows]
         )
-        prompts = replace(prompts, prompts=[replace(prompt, at_once=True) for prompt in prompts.prompts])
+        pairs = zip(prompts.prompts, rows, strict=True)
+        asked = [replace(prompt, at_once=True, source=row.get("needle_number")) for prompt, row in pairs]
+        prompts = replace(prompts, prompts=asked)
     return Handed(
         primary.summary["heads"],
         prompts,
