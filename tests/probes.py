@@ -43,3 +43,33 @@ def prompts(n, seed=0):
             }
         )
     return rows
+
+
+def following(n, rate, seed=0):
+    """The colour goes with the key, and so with the answer, in this share of the rows. It is never read."""
+    rows = []
+    for index, row in enumerate(prompts(n, seed)):
+        colour = COLOURS[(row["key"] < "k2") == (index < round(rate * n))]
+        text = row["prompt"].replace(f" {row['colour']} ", f" {colour} ")
+        kept = {name: row[name] for name in ("answer", "wrong_answer", "span:key")}
+        rows.append(kept | {"prompt": text, "span:colour": colour, "colour": colour})
+    return rows
+
+
+def votes(n, seed=0):
+    """Three keys vote on the answer. The `first` is a real cause, and agrees with it three times in four."""
+    rng, rows = np.random.default_rng(seed), []
+    for _ in range(n):
+        cast, filler = rng.integers(2, size=3), rng.choice(FILLER[2:], 3)
+        words = [word for own, key in zip(filler, cast, strict=True) for word in (own, KEYS[key])]
+        winner = int(cast.sum() > 1)
+        rows.append(
+            {
+                "prompt": " ".join(["<s>", *words, "?"]),
+                "answer": KEYS[winner],
+                "wrong_answer": KEYS[1 - winner],
+                "span:first": f"{KEYS[cast[0]]}#1",
+                "first": KEYS[cast[0]],
+            }
+        )
+    return rows

@@ -26,18 +26,18 @@ def run(model, target, rows=ROWS, **options):
 
 @pytest.fixture(scope="module")
 def used(model):
-    return run(model, "key", untrained=True, routes=True, factors="key,colour")
+    return run(model, "answer", untrained=True, routes=True, factors="key,colour")
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_used_an_unused_and_an_absent_variable(seed):
     network, rows = probes.network(seed), probes.prompts(200, seed)
-    found = [run(network, name, rows, seed=seed).summary["verdict"] for name in ("key", "colour", "coin")]
+    found = [run(network, name, rows, seed=seed).summary["verdict"] for name in ("answer", "colour", "coin")]
     assert found == ["used", "represented_not_used", "not_represented"]
 
 
 def test_the_key_is_used_at_its_token_before_its_head_and_at_the_last_token_after(model):
-    result = run(model, "key", all_sites=True)
+    result = run(model, "answer", all_sites=True)
     assert set(result.summary["used_at"]) == {
         *(f"{layer}.resid_post@key" for layer in (0, 1)),
         *(f"{layer}.resid_post@-1" for layer in (2, 3)),
@@ -79,7 +79,8 @@ def test_the_routes_are_the_planted_one(used):
     assert patches.loc[[("key", "key"), ("key", "colour")], "donor"].tolist() == [1, 0]
     assert patches.loc[("key", "key"), "kept"] == 0
     routes = used.tables["routes"].iloc[:, 1:5].drop_duplicates().to_numpy().tolist()
-    assert routes == [["key", "the answer", 2, 2]]
+    assert routes == [["key", "the answer", 0, 2]]
+    assert used.summary["routes"]["n_edges"] == 3
     assert used.summary["routes"]["accuracy"] == 1 > used.summary["routes"]["random"]
 
 
@@ -87,18 +88,19 @@ def test_the_routes_are_the_planted_one(used):
     ("drops", "layers"),
     [
         ([0, 0.01, 0.019], []),
-        ([0, 0.1, 0.11, 0.3, 0.3, 0.3, 0.9], [1, 2, 3]),
+        ([0, 0.1, 0.11, 0.3, 0.3, 0.3, 0.9], [0, 1, 2, 3]),
         ([0.5, 0.55, 0.59], [0]),
     ],
 )
-def test_a_route_extends_until_two_layers_add_too_little(drops, layers):
+def test_a_route_is_kept_from_layer_0_until_two_layers_add_too_little(drops, layers):
     assert list(route_search.needed(np.array(drops), 0.02)) == layers
 
 
 def test_a_number_on_a_log_scale_and_prompts_with_no_answers(model):
     rows = [{"prompt": row["prompt"], "Target": row["size"]} for row in ROWS]
     result = run(model, "Target", rows, kind="log")
-    assert (result.summary["verdict"], result.summary["metric"]) == ("used", "kl")
+    assert (result.summary["reason"], result.summary["metric"]) == (verdicts.TIED, "kl")
+    assert result.summary["evidence"]["share_low"] > 0.25
     assert result.summary["n_classes"] is None
     assert not any("kept as a label" in warning for warning in result.warnings)
 
@@ -106,7 +108,7 @@ def test_a_number_on_a_log_scale_and_prompts_with_no_answers(model):
 def test_a_target_that_follows_the_used_one_is_flagged(model):
     rows = [row | {"high": row["key"] > "k1"} for row in ROWS]
     result = run(model, "high", rows, holdout=0)
-    assert any("goes along with 'key' and 'size'" in warning for warning in result.warnings)
+    assert "goes along with the answer, 'key'" in result.summary["finding"]
     assert "key" not in result.summary["held_fixed"]
     assert (result.summary["verdict"], set(result.figures())) == ("inconclusive", {"maps", "controls"})
 
@@ -141,29 +143,17 @@ def test_a_shuffle_moves_groups_whole(constant):
     assert (groups[order] != groups).mean() > 0.5
 
 
-def test_a_rare_class_is_not_drowned_by_the_common_one_or_hidden_by_its_copies(model):
+def test_a_rare_class_is_not_drowned_by_the_common_one(model):
     rows = [row | {"rare": row["key"] == "k0"} for row in ROWS]
     rare, common = ([row for row in rows if row["rare"] == own] for own in (True, False))
     effects = run(model, "rare", rare[:10] + common, at=-1).tables["effects"].set_index("site")
     assert effects.loc["all layers", "share"] > 0.25
-    assert run(model, "rare", rare * 3 + common, at=-1).summary["verdict"] == "used"
 
 
 def test_too_few_groups_cannot_show_that_nothing_is_there(model):
     rows = [row | {"y": row["key"] < "k2", "g": row["key"] + row["colour"]} for row in ROWS]
     summary = run(model, "y", rows, group_by="g", layers=3, at=-1).summary
     assert (summary["verdict"], summary["n_represented"]) == ("inconclusive", 0)
-
-
-def test_a_label_that_goes_with_the_answer_is_not_called_used_without_a_word(model):
-    rows = [
-        {name: row[name] for name in ("prompt", "answer", "colour")}
-        for index, row in enumerate(probes.prompts(500))
-        if (row["colour"] == "w0") == (row["key"] < "k2") or index % 3 == 0
-    ]
-    summary = run(model, "colour", rows).summary
-    assert summary["tied"] == ["answer"]
-    assert summary["verdict"] != "used" or "could explain the effect" in summary["finding"]
 
 
 def test_a_span_inside_another_keeps_its_route(model):
@@ -173,24 +163,13 @@ def test_a_span_inside_another_keeps_its_route(model):
     assert set(tables["routes"]["source"]) == {"key"}
 
 
-@pytest.mark.parametrize(
-    ("values", "warning"),
-    [
-        (["250", "500", "1.500"], "decimal points"),
-        (["$1", "$2"], "read as classes"),
-        ("12?", "a missing one"),
-    ],
-)
-def test_labels_that_a_spreadsheet_formatted_get_a_warning(values, warning):
-    prompts, warnings = read_prompts([{"prompt": "a", "y": value} for value in values] * 2).prompts, []
-    variables.read_target(prompts, "y", "auto", warnings)
-    assert warning in warnings[0]
-
-
 EVIDENCE = {
     "test": "erase",
     "matters": True,
     "exceeds": False,
+    "separate": True,
+    "apart": np.nan,
+    "whole": 1,
     "share": 0.02,
     "share_low": 0,
     "share_high": 0.05,
@@ -216,13 +195,14 @@ EVIDENCE |= {
         ({"exceeds": True, "effect": 0.05}, {}, "inconclusive"),
         ({"exceeds": True, "effect": 0.5}, {}, "used"),
         ({}, {"exceeds": True, "effect": 0.5}, "used"),
+        ({"exceeds": True, "separate": False, "effect_high": 0.5}, {}, "inconclusive"),
     ],
 )
 def test_non_use_needs_an_interval_a_working_erasure_and_a_site_that_matters(site, across, verdict):
     rows = [EVIDENCE | {"site": "a"} | site, EVIDENCE | {"site": verdicts.ACROSS} | across]
     judged = [verdicts.of_site(pd.DataFrame([row]), 0.1) for row in rows]
     effects = pd.DataFrame(rows).join(pd.DataFrame(judged, columns=["verdict", "reason"]))
-    assert verdicts.overall(pd.DataFrame({"represented": [True]}), effects, 0.1, 0)["verdict"] == verdict
+    assert verdicts.overall(pd.DataFrame({"represented": [True]}), effects, 0.1)["verdict"] == verdict
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "gemma2"])
@@ -257,7 +237,7 @@ def changed(name, value, rows=(3,)):
         ("size", changed("size", "NaN"), {}, "'size' at item 4 .* is missing"),
         ("size", changed("size", "1,5"), {}, "'1,5', which is missing or no finite number"),
         ("coin", changed("coin", "edge"), {}, "class 'edge' of 'coin' has only one example, at item 4"),
-        ("coin", ROWS[:12], {}, "too few rows: 12 leave 8"),
+        ("coin", ROWS[:12] * 9, {}, "too few rows: 12 different ones leave 8"),
         ("coin", ROWS, {"group_by": "colour"}, "too few values of 'colour'"),
         ("key", ROWS, {"routes": True, "factors": "key,size"}, "no valid donors for 'key'"),
         ("kind", ROWS, {}, "no values in a column 'kind'. Theirs are"),

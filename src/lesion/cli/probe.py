@@ -63,6 +63,7 @@ def probe(
 ) -> None:
     """Test whether a labelled quantity is decodable, and whether the model uses it."""
     from lesion.data import sources
+    from lesion.methods.probes.repeats import distinct
     from lesion.methods.probes.request import TABLES, read_request
     from lesion.methods.probes.variables import read_target
 
@@ -73,7 +74,7 @@ def probe(
     options.check_shared(seed=seed, metric=metric)
     request = read_request(**asked)
     if source := None if prompts is None else sources.read_prompts(prompts):
-        read_target(source.prompts, request.target, kind, [])
+        read_target(distinct(source.prompts, request.target).prompts, request.target, kind, [])
     common.check_out(out, overwrite, model, TABLES)
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 

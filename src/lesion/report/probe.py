@@ -23,7 +23,15 @@ def leaders(result: Result) -> pd.DataFrame:
         return pd.DataFrame()
     effects = result.tables["effects"]
     swaps = effects[effects["test"] == "swap"].set_index("site")["share"].rename("share_swap")
-    return effects[effects["test"] == "erase"].join(swaps, on="site")
+    rows = effects[effects["test"] == "erase"].join(swaps, on="site")
+    return rows.assign(drawn=rows["site"].isin(_drawn(effects)))
+
+
+def _drawn(effects: pd.DataFrame) -> list[str]:
+    """The sites that matter, up to the 48 with the largest effects, and the erasure across layers."""
+    largest = effects[effects["matters"]].groupby("site")["effect"].max().nlargest(48).index
+    sites = effects["site"].unique().tolist()
+    return [site for site in sites if site in largest or site == sites[-1]]
 
 
 def figures(result: Result) -> dict[str, Figure]:
@@ -62,12 +70,14 @@ def _maps(result: Result) -> Figure:
     step = -(-len(layers) // 16)
     decodable.set_yticks(range(0, len(layers), step), layers[::step])
     decodable.set_ylabel("Layer")
-    own = sites["represented"].to_numpy()
-    decodable.scatter(
-        columns[own], rows[own], 12, "white", edgecolors=INK, linewidths=0.5, label="represented"
-    )
+    if (own := sites["represented"].to_numpy()).any():
+        decodable.scatter(
+            columns[own], rows[own], 12, "white", edgecolors=INK, linewidths=0.5, label="represented"
+        )
     for verdict, (marker, size, colour, label) in _MARKS.items():
         own = ((sites["verdict"] == verdict) & sites["share"].notna()).to_numpy()
+        if not own.any():
+            continue
         causal.scatter(
             columns[own],
             rows[own],
@@ -78,7 +88,8 @@ def _maps(result: Result) -> Figure:
             linewidths=0.7,
             label=label,
         )
-    figure.legend(loc="outside right upper")
+    if sites["represented"].any():
+        figure.legend(loc="outside right upper")
     return figure
 
 
@@ -95,7 +106,7 @@ def _controls(result: Result) -> Figure:
     panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
     for axes, name in zip(panels, names, strict=True):
         rows = sites[sites["position"] == name]
-        axes.fill_between(rows["layer"], rows["low"], rows["high"], color=ACCENT, alpha=0.15, linewidth=0)
+        axes.vlines(rows["layer"], rows["low"], rows["high"], color=ACCENT, alpha=0.3, linewidth=4)
         axes.plot(rows["layer"], rows["score"], "o-", color=ACCENT, markersize=3, label="the model", zorder=3)
         if rows["untrained"].notna().any():
             axes.plot(rows["layer"], rows["untrained"], "s-", color=CONTROL, markersize=3, label="untrained")
@@ -110,10 +121,8 @@ def _controls(result: Result) -> Figure:
 
 def _effects(result: Result) -> Figure:
     effects = result.tables["effects"]
-    kept = effects[effects["matters"] | (effects.index == effects.index[-1])]
-    names = kept["site"].unique()
-    names = names[np.isin(names, [*kept.nlargest(48, "effect")["site"], names[-1]])]
-    figure = Figure(figsize=(WIDTH, 1.1 + 0.24 * len(names)))
+    kept = effects[effects["site"].isin(names := _drawn(effects))]
+    figure = Figure(figsize=(WIDTH, max(1.1 + 0.24 * len(names), 1.7)))
     panels = figure.subplots(1, 2, sharey=True, sharex=True)
     for axes, test, title in zip(
         panels, ("swap", "erase"), ("Swapped with a donor's", "Erased"), strict=True
@@ -135,6 +144,8 @@ def _shares(axes: Axes, rows: pd.DataFrame, margin: float) -> None:
     axes.scatter(rows["share"], places, 26, ACCENT, zorder=3, label="the target")
     axes.scatter(rows["random"], places, 22, CONTROL, marker="x", linewidths=1, zorder=3, label="random")
     axes.scatter(rows["chance"], places, 34, INK, marker="|", linewidths=1, zorder=3, label="chance")
+    if "apart" in rows and rows["apart"].notna().any():
+        axes.scatter(rows["apart"], places, 56, "none", edgecolors=INK, zorder=4, label="ties held fixed")
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.tick_params(axis="y", length=0)

@@ -30,7 +30,7 @@ def cuts(result: Result) -> Figure:
 
 
 def diagram(result: Result) -> Figure:
-    """Positions from left to right and layers upwards. An arrow for each route, at its first layer."""
+    """Positions from left to right and layers upwards. An arrow for each route, at its last layer."""
     found, depth = result.summary["routes"], result.provenance["model"]["n_layers"]
     names, table = found["positions"], result.tables["routes"]
     figure = Figure(figsize=(WIDTH, min(2.4 + 0.25 * depth, 7)))
@@ -41,8 +41,8 @@ def diagram(result: Result) -> Figure:
         first, last = route["first_layer"], route["last_layer"]
         colour = ACCENT if destination == len(names) - 1 else INK
         arrow = FancyArrowPatch(
-            (source, first),
-            (destination, first),
+            (source, last),
+            (destination, last),
             connectionstyle=f"arc3,rad={-0.25 / (destination - source) ** 0.8:.3f}",
             arrowstyle="-|>",
             mutation_scale=11,

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from lesion.data.examples import Example, Metric
 from lesion.engine import sweep
@@ -14,8 +16,7 @@ from lesion.engine.runner import Runner
 from lesion.engine.work import Trial
 from lesion.methods.part import Part
 from lesion.methods.probes import verdicts
-from lesion.methods.probes.changes import Plan
-from lesion.methods.probes.split import Side
+from lesion.methods.probes.changes import Plan, Planner
 from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
@@ -43,8 +44,7 @@ def run_plans(
     examples: Sequence[Example],
     plans: Mapping[str, Plan],
     output: Edits,
-    held: Side,
-    weights: Floats,
+    planner: Planner,
     margin: float,
     progress: Progress,
 ) -> tuple[Part, Floats]:
@@ -61,20 +61,31 @@ def run_plans(
     sizes = np.abs(found.metric - found.metric[0]) ** (0.5 if examples[0].metric is Metric.KL else 1)
     index = np.array([[distinct[edits] for edits in own] for own in cases])
 
-    bootstrap = Grouped(held.groups, held.seed)
+    held, separation = planner.held, planner.separation
+    bootstrap, weights = Grouped(held.groups, held.seed), planner.target.weights(held.rows)
     weighted = sizes * weights
     means, draws = weighted.mean(-1)[index.T], (bootstrap.means(weighted) / bootstrap.means(weights))[index.T]
-    # What the effect must exceed, from (whole, effect, random, chance).
-    contrasts = np.array([[-margin, 1, 0, 0], [0, 1, -1, 0], [0, 1, 0, -_UNLUCKY]])
-    bounds = bootstrap.lower_bound(contrasts @ means, np.tensordot(contrasts, draws, 1), len(tests))
+
+    def exceeds(arms: list[int], unlucky: float) -> NDArray[np.bool_]:
+        """`arms` index the whole swap, the change, the random one and the chance one."""
+        contrasts = np.array([[-margin, 1, 0, 0], [0, 1, -1, 0], [0, 1, 0, -unlucky]])
+        gaps = contrasts @ means[arms], np.tensordot(contrasts, draws[arms], 1)
+        return np.asarray(bootstrap.lower_bound(*gaps, len(tests)).min(0) > 0)
+
     shares = means[1:] / np.maximum(means[0], 1e-12)
-    low, high = bootstrap.interval(draws[1] / np.maximum(draws[0], 1e-12))
+    low, high = bootstrap.interval(draws[1:] / np.maximum(draws[0], 1e-12))
+    apart: dict[str, Any] = dict.fromkeys(("apart", "apart_low", "apart_high", "apart_chance"), np.nan)
+    separate: Any = not planner.ties.tied
+    if separation:
+        apart = dict(zip(apart, (shares[3], low[3], high[3], shares[5]), strict=True))
+        # This direction may rest on few prompts, whose own quirks it then holds: so Student's 99%.
+        separate = exceeds([0, 4, 5, 6], stdtrit(separation.count - 1, 0.995) * np.sqrt(np.pi / 2))
     reference = max(weighted[distinct[output]].mean(), means[0].max())
     floor = _ROUNDING ** (0.5 if examples[0].metric is Metric.KL else 1)
     table = pd.DataFrame(tests, columns=["site", "test"]).assign(
         share=shares[0],
-        share_low=low,
-        share_high=high,
+        share_low=low[0],
+        share_high=high[0],
         random=shares[1],
         chance=shares[2],
         effect=means[1],
@@ -85,7 +96,9 @@ def run_plans(
         score_before=[plans[site].before for site, _ in tests],
         score_after=[plans[site].after for site, _ in tests],
         matters=means[0] >= max(margin * reference, floor),
-        exceeds=bounds.min(0) > 0,
+        exceeds=exceeds([0, 1, 2, 3], _UNLUCKY),
+        **apart,
+        separate=separate,
     )
     judged = {site: verdicts.of_site(rows, margin) for site, rows in table.groupby("site", sort=False)}
     table[["verdict", "reason"]] = [judged[site] for site, _ in tests]

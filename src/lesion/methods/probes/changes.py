@@ -12,6 +12,7 @@ from lesion.engine.stream import Stream, Values
 from lesion.methods.probes.decoding import Probe
 from lesion.methods.probes.places import Position
 from lesion.methods.probes.split import Side
+from lesion.methods.probes.ties import Separation, Ties
 from lesion.methods.probes.variables import Variable
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
@@ -22,7 +23,6 @@ from lesion.targets import Kind, Place, Target
 
 Cell = tuple[int, Position]
 """A layer and a position."""
-ARMS = ("effect", "random", "chance")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Plan:
 
     whole: Edits
     tests: dict[str, list[Edits]]
-    """For `swap` and `erase`, the edits of each of the `ARMS`."""
+    """For `swap` and `erase`: the change, a random one, and the chance one. Where the target can be told from
+    its ties, the same three follow for its direction with those held fixed."""
     before: float
     after: float
     """The best score of a new probe on the held-out prompts, without and with the erasure."""
@@ -40,11 +41,18 @@ class Plan:
 @dataclass(frozen=True)
 class Planner:
     target: Variable
-    others: Floats
-    """[prompts, k] covariates."""
+    ties: Ties
     fitted: Side
     held: Side
     donors: Indices
+    inputs: Indices
+    """[prompts] their rows in the input, by which the engine knows them."""
+
+    @property
+    def separation(self) -> Separation | None:
+        """None if there is nothing to tell the target from, or no way to."""
+        found = self.ties.separation
+        return found if found and found.possible else None
 
     def at_site(self, cell: Cell, values: Values) -> Plan:
         """`values` is [prompts, width]."""
@@ -52,7 +60,7 @@ class Planner:
         read = eraser.read(values.astype(np.float64))
         own = read[self.held.rows]
         tests = {
-            name: [frozenset([edit]) for edit in self._arms(cell, eraser, amounts, name)]
+            name: [frozenset([edit]) for edit in self._arms(cell, eraser, values, amounts, name)]
             for name, amounts in (("swap", own[self.donors] - own), ("erase", -own))
         }
         erased = (values + eraser.change(-read)).astype(np.float32)
@@ -84,10 +92,11 @@ class Planner:
                     eraser = self._eraser(values, probe)
                     read = eraser.read(values.astype(np.float64))
                     flow.add(place, eraser.change(-read).astype(np.float32))
-                    edits.append(self._arms((layer, position), eraser, -read[self.held.rows], "across"))
+                    cell = layer, position
+                    edits.append(self._arms(cell, eraser, sites[cell], -read[self.held.rows], "across"))
                 left.append(self._left(flow.read(place)))
         whole = (self.whole(layer, position.token, values) for (layer, position), values in sites.items())
-        arms = [frozenset(own[arm] for own in edits) for arm in range(len(ARMS))]
+        arms = [frozenset(own[arm] for own in edits) for arm in range(6 if self.separation else 3)]
         return Plan(
             frozenset().union(*whole), {"erase": arms}, max(map(self._left, sites.values())), max(left)
         )
@@ -99,23 +108,29 @@ class Planner:
     def _eraser(self, values: Values, probe: Probe) -> Eraser:
         rows = self.fitted.rows
         return Eraser(
-            values[rows].astype(np.float64), self.target.codes[rows], probe.weights, self.others[rows]
+            values[rows].astype(np.float64), self.target.codes[rows], probe.weights, self.ties.codes[rows]
         )
 
     def _left(self, values: Values) -> float:
         return Probe(values, self.target, self.held).score
 
-    def _arms(self, cell: Cell, eraser: Eraser, amounts: Floats, name: str) -> list[Edit]:
+    def _arms(self, cell: Cell, eraser: Eraser, intact: Values, amounts: Floats, name: str) -> list[Edit]:
+        """The separate direction is fitted on `intact` values, since an erasure mixes the ties' into it."""
         layer, position = cell
-        rng, change = stream(self.held.seed, f"{name} at {position.name}", layer), eraser.change(amounts)
-        # Each prompt gets a random subspace of its own, so that no lucky one decides.
-        random = rng.normal(size=change.shape)
-        random *= (np.linalg.norm(change, axis=1) / np.linalg.norm(random, axis=1))[:, None]
-        chance = eraser.chance(amounts, self.fitted.groups, rng)
-        return [self._edit(layer, position.token, 1, offsets) for offsets in (change, random, chance)]
+        rng = stream(self.held.seed, f"{name} at {position.name}", layer)
+        pairs = [(eraser.change(amounts), eraser.chance(amounts, self.fitted.groups, rng))]
+        if self.separation:
+            pairs.append(self.separation.changes(intact[self.fitted.rows].astype(np.float64), amounts, rng))
+        arms = []
+        for change, chance in pairs:
+            # Each prompt gets a random subspace of its own, so that no lucky one decides.
+            random = rng.normal(size=change.shape)
+            random *= (np.linalg.norm(change, axis=1) / np.linalg.norm(random, axis=1))[:, None]
+            arms += [change, random, chance]
+        return [self._edit(layer, position.token, 1, offsets) for offsets in arms]
 
     def _edit(self, layer: int, place: Place, factor: float, offsets: Floats | Values) -> Edit:
-        slots = {row: slot for slot, row in enumerate(self.held.rows.tolist())}
+        slots = {row: slot for slot, row in enumerate(self.inputs[self.held.rows].tolist())}
         return Edit(
             Target(layer, Kind.RESID_POST, at=place), PerRow(factor, offsets.astype(np.float32), slots)
         )

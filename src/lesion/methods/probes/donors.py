@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,27 +43,46 @@ def differing_in(
     factors: Mapping[str, Indices],
     examples: Sequence[Example],
     held: Side,
+    sources: Sequence[Position],
     usable: NDArray[np.bool_],
 ) -> dict[int, int]:
     """Held-out row → the closest of the [prompts] usable ones that differ in this factor and in no other.
 
-    If any such pairs have different answers, only those are given.
+    Its sources stand at the same positions, since a key carries its position. It may have another answer
+    only if the factor accounts for that. If any pairs do, only those are given.
     """
-    keys = np.array([0 * factors[factor], *(own for name, own in factors.items() if name != factor)]).T
+    own, rest = factors[factor], _rest(factor, factors)
+    layouts = [tuple(tuple(e.positions((source.span,))) for source in sources) for e in examples]
     pools = defaultdict(list)
     for row in stream(held.seed, f"donors {factor}").permutation(np.flatnonzero(usable)).tolist():
-        pools[keys[row].tobytes()].append(row)
+        pools[rest[row], layouts[row]].append(row)
+    # With the other factors fixed, either of the factor and the answer settles the other.
+    triples = set(zip(rest, own.tolist(), (example.answers for example in examples), strict=True))
+    settled = len(triples) in (len({t[:2] for t in triples}), len({t[::2] for t in triples}))
+
+    def fair(row: int, other: int) -> bool:
+        a, b = examples[row], examples[other]
+        if settled or a.answers == b.answers:
+            return True
+        changed = {place for place, (x, y) in enumerate(zip_longest(a.context, b.context)) if x != y}
+        return any(changed <= set(span) for span in layouts[row])
+
     pairs = {}
     for row in held.rows[usable[held.rows]].tolist():
-        pool = np.array(pools[keys[row].tobytes()])
-        if others := pool[factors[factor][pool] != factors[factor][row]][:_CANDIDATES].tolist():
+        pool = np.array(pools[rest[row], layouts[row]])
+        if others := [
+            other for other in pool[own[pool] != own[row]][:_CANDIDATES].tolist() if fair(row, other)
+        ]:
             pairs[row] = min(others, key=lambda other: _distance(examples[row], examples[other]))
-    return {row: own for row, own in pairs.items() if examples[row].answers != examples[own].answers} or pairs
+    return {a: b for a, b in pairs.items() if examples[a].answers != examples[b].answers} or pairs
 
 
-def check_factors(factors: Mapping[str, Indices], examples: Sequence[Example], held: Side) -> None:
-    for name in factors:
-        if not differing_in(name, factors, examples, held, np.ones(len(examples), bool)):
+def check_factors(factors: Mapping[str, Indices], held: Side) -> None:
+    for name, own in factors.items():
+        rest, values = _rest(name, factors), defaultdict(set)
+        for key, level in zip(rest, own.tolist(), strict=True):
+            values[key].add(level)
+        if not any(len(values[rest[row]]) > 1 for row in held.rows):
             same = [quote(other) for other in factors if other != name]
             raise LesionError(
                 f"There are no valid donors for {quote(name)}: no prompt differs from a held-out one in it"
@@ -70,19 +90,18 @@ def check_factors(factors: Mapping[str, Indices], examples: Sequence[Example], h
             )
 
 
-def _distance(example: Example, other: Example) -> tuple[bool, int, int]:
-    pairs = zip(reversed(example.context), reversed(other.context), strict=False)
-    longer = abs(len(example.context) - len(other.context))
-    return example.answers == other.answers, longer, sum(a != b for a, b in pairs)
+def _rest(factor: str, factors: Mapping[str, Indices]) -> list[bytes]:
+    """[prompts] equal where the other factors are."""
+    keys = np.array([0 * factors[factor], *(own for name, own in factors.items() if name != factor)])
+    return [key.tobytes() for key in keys.T]
 
 
-def with_donor(example: Example, donor: Example, positions: Sequence[Position]) -> Example:
-    """Each position's tokens line up with the donor's, last to last. The rest count from the end."""
-    paired = replace(example, donor=donor.context, alignment=None)
-    alignment = paired.donor_positions()[: len(example.context)]
-    # Where spans nest, the inner one has the last word.
-    for position in sorted(positions, key=lambda own: -len(example.positions((own.span,)))):
-        own, theirs = example.positions((position.span,)), donor.positions((position.span,))
-        for back, token in enumerate(reversed(own) if theirs else (), 1):
-            alignment[token] = theirs[max(len(theirs) - back, 0)]
-    return replace(paired, alignment=tuple(alignment))
+def _distance(example: Example, other: Example) -> tuple[bool, int]:
+    changed = sum(a != b for a, b in zip_longest(example.context, other.context))
+    return example.answers == other.answers, changed
+
+
+def with_donor(example: Example, donor: Example) -> Example:
+    """Each token lines up with the donor's at the same position."""
+    alignment = tuple(min(place, len(donor.context) - 1) for place in range(len(example.context)))
+    return replace(example, donor=donor.context, alignment=alignment)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from lesion.errors import quote
-from lesion.methods.probes.verdicts import ABSENT, ACROSS, INCONCLUSIVE, UNUSED, USED
+from lesion.methods.probes.ties import ANSWER, FEWEST
+from lesion.methods.probes.verdicts import ABSENT, ACROSS, INCONCLUSIVE, TIED, UNUSED, USED
 from lesion.units import join
 
 _OPENINGS = {
@@ -17,9 +18,12 @@ _OPENINGS = {
 def describe(summary: dict[str, Any]) -> str:
     verdict, best, evidence = summary["verdict"], summary["best"], summary["evidence"]
     unknown = verdict == INCONCLUSIVE and not summary["n_represented"]
-    sentences = [
-        f"{quote(summary['target'])} {'may or may not be represented' if unknown else _OPENINGS[verdict]}."
-    ]
+    tied = sorted(summary["tied"], key=lambda name: name != ANSWER)[:5]
+    others = join("the answer" if name == ANSWER else quote(name) for name in tied) if tied else ""
+    opening = "may or may not be represented" if unknown else _OPENINGS[verdict]
+    if summary["reason"] == TIED:
+        opening = f"can be read from the model, but these prompts cannot tell its use from that of {others}"
+    sentences = [f"{quote(summary['target'])} {opening}."]
     if not summary["n_represented"]:
         sentences.append(
             f"The best of {summary['n_sites']} probes has an R² of {best['score']:.2f}, and shuffled labels "
@@ -28,11 +32,9 @@ def describe(summary: dict[str, Any]) -> str:
     else:
         sentences += _decoded(best)
         sentences.append(_tested(evidence, summary["margin"]) if evidence else "")
-    if verdict == INCONCLUSIVE:
+        sentences.append(_apart(summary, others) if others else "")
+    if verdict == INCONCLUSIVE and summary["reason"] != TIED:
         sentences.append(f"{summary['reason'].capitalize()}.")
-    if verdict == USED and summary["tied"]:
-        others = join(map(quote, summary["tied"][:5]))
-        sentences.append(f"It goes along with {others} in these prompts, which could explain the effect.")
     if routes := summary["routes"]:
         sentences.append(
             f"With {routes['share_of_edges']:.0%} of the edges between these positions, accuracy is "
@@ -40,6 +42,22 @@ def describe(summary: dict[str, Any]) -> str:
             "with random ones."
         )
     return " ".join(filter(None, sentences)).replace(" -0.", " −0.")
+
+
+def _apart(summary: dict[str, Any], others: str) -> str:
+    evidence = summary["evidence"] or {}
+    if "apart" in evidence:
+        short = ", which does not show a use of its own" * (summary["reason"] == TIED)
+        return (
+            f"With {others} held fixed, that share is {evidence['apart']:.0%} ({evidence['apart_low']:.0%} "
+            f"to {evidence['apart_high']:.0%}), beside {evidence['apart_chance']:.0%} by chance{short}."
+        )
+    if summary["reason"] == TIED:
+        return (
+            f"Telling them apart takes {FEWEST} or more fitting prompts in which they disagree, and there "
+            f"are in effect {int(summary['n_apart'])}."
+        )
+    return f"It goes along with {others}, so a probe may be reading that."
 
 
 def _decoded(best: dict[str, Any]) -> list[str]:

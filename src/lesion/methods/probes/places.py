@@ -34,8 +34,8 @@ class Position:
 
 
 def locate(study: Study, asked: list[Place] | None) -> tuple[list[Position], list[Example]]:
-    """From left to right, and every example with their spans. Places that are always the same count once."""
-    examples = study.examples
+    """From left to right, and `study.search` with their spans. Places that are always the same count once."""
+    examples = study.search
     if asked is None:
         asked = [LAST, *((name,) for name, _ in examples[0].spans)]
     elif not asked:

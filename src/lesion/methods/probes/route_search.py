@@ -35,7 +35,10 @@ class Route:
 
 
 def needed(drops: Floats, threshold: float) -> range:
-    """The layers in which a route is kept. `drops[k]` is the accuracy lost by cutting it in 0 to k."""
+    """The layers in which a route is kept. `drops[k]` is the accuracy lost by cutting it in 0 to k.
+
+    They start at 0: such a cut cannot show that an early layer is idle, since later ones cover for it.
+    """
     if not len(costly := np.flatnonzero(drops >= threshold)):
         return range(0)
     first = last = int(costly[0])
@@ -44,7 +47,7 @@ def needed(drops: Floats, threshold: float) -> range:
             break
         if drops[layer] - drops[last] > drops[first] / 5:
             last = layer
-    return range(first, last + 1)
+    return range(last + 1)
 
 
 class Search:
@@ -114,8 +117,8 @@ def search(
         intact, right, *random = sweep.measure(runner, testing, trials).correct
         rows.append(
             {"threshold": level, "n_edges": len(kept), "share_of_edges": len(kept) / total}
-            | rated("accuracy", right)
-            | rated("random", np.mean(random, axis=0))
+            | rated("accuracy", right, held.groups)
+            | rated("random", np.mean(random, axis=0), held.groups)
             | {"intact": float(intact.mean())}
         )
         listed += [

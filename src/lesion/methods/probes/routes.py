@@ -13,6 +13,7 @@ from lesion.engine import sweep
 from lesion.engine.edits import INTACT, Edits, Replacement, Resample, Zero, ablate
 from lesion.engine.runner import Runner
 from lesion.engine.work import Trial
+from lesion.errors import quote
 from lesion.methods.part import Part
 from lesion.methods.probes import donors
 from lesion.methods.probes.places import ANSWER, Position
@@ -24,7 +25,10 @@ from lesion.stats.shares import share
 from lesion.targets import Kind, Target
 
 
-def rated(name: str, hits: Floats) -> dict[str, float]:
+def rated(name: str, hits: Floats, groups: Indices) -> dict[str, float]:
+    """The mean of [n] hits, and an interval for which each of the [n] groups counts once (Kish's number)."""
+    if len(hits):
+        hits = np.full(round(len(hits) ** 2 / (np.bincount(groups) ** 2).sum()), hits.mean())
     return dict(zip((name, f"{name}_low", f"{name}_high"), share(hits), strict=True))
 
 
@@ -48,7 +52,7 @@ def cuts(
     metric = np.transpose(Grouped(held.groups, held.seed).summarise(found.metric))
     rows = [
         dict(zip(("source", "end", "n_layers"), case, strict=True))
-        | rated("accuracy", found.correct[distinct[edits]])
+        | rated("accuracy", found.correct[distinct[edits]], held.groups)
         | dict(zip(("metric", "metric_low", "metric_high"), metric[distinct[edits]], strict=True))
         for case, edits in cases.items()
     ]
@@ -62,22 +66,29 @@ def patches(
     sources: Sequence[Position],
     factors: Mapping[str, Indices],
     right: NDArray[np.bool_],
+    said: Indices | None,
     progress: Progress,
 ) -> Part:
     """In every layer, the answer's queries alone see the donor's keys and values at the source.
 
-    `right` is [prompts]. Only pairs that the intact model gets right can show whose answer wins.
+    `right` is [prompts]. Only pairs that the intact model gets right can show whose answer wins. Without
+    answers, the [prompts] tokens in `said` choose the donors.
     """
     trials = [Trial(_to_answer(source, range(runner.model.n_layers), Resample())) for source in sources]
     rows, warnings = list[dict[str, Any]](), []
+    answered = list(examples)
+    if said is not None:
+        answered = [replace(e, answers=((token,),)) for e, token in zip(examples, said.tolist(), strict=True)]
     for factor in progress.track(factors, len(factors)):
-        if not (pairs := donors.differing_in(factor, factors, examples, held, right)):
-            warnings.append(f"No pair that differs in {factor!r} is answered right, so none was patched.")
+        if not (pairs := donors.differing_in(factor, factors, answered, held, sources, right)):
+            warnings.append(
+                f"Nothing was patched for {quote(factor)}. That takes two prompts that differ in it alone, "
+                "are answered right, and have their spans at the same positions."
+            )
             continue
+        groups = held.groups[np.searchsorted(held.rows, list(pairs))]
         theirs = [examples[row] for row in pairs.values()]
-        own = [
-            donors.with_donor(examples[row], other, sources) for row, other in zip(pairs, theirs, strict=True)
-        ]
+        own = [donors.with_donor(examples[row], other) for row, other in zip(pairs, theirs, strict=True)]
         taken = np.zeros((len(sources), 0))
         if own[0].answers != theirs[0].answers:
             both = list(zip(own, theirs, strict=True))
@@ -85,11 +96,11 @@ def patches(
             taken = sweep.measure(runner, [_contest(e, other, e) for e, other in both], trials).correct
         kept = sweep.measure(runner, own, trials).correct
         rows += [
-            {"factor": factor, "source": source.name, "n": len(own)} | rated("kept", a) | rated("donor", b)
+            {"factor": factor, "source": source.name, "n": len(own)}
+            | rated("kept", a, groups)
+            | rated("donor", b, groups)
             for source, a, b in zip(sources, kept, taken, strict=True)
         ]
-        if any(example.alignment != tuple(range(len(example.donor or ()))) for example in own):
-            warnings.append("Some donors' tokens stand at other positions, which their keys then carry too.")
     return Part(tables={"patches": pd.DataFrame(rows)} if rows else {}, warnings=warnings)
 
 

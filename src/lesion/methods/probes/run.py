@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -12,13 +13,14 @@ from lesion.data.examples import Scorer
 from lesion.data.sources import PromptSet, PromptsLike
 from lesion.engine import sweep
 from lesion.engine.edits import INTACT
+from lesion.engine.generation import Decoding, generate
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
 from lesion.engine.work import Trial
 from lesion.errors import LesionError
 from lesion.methods import options, rounding
-from lesion.methods.probes import donors, finding, route_search, variables
+from lesion.methods.probes import donors, finding, repeats, route_search, ties, variables
 from lesion.methods.probes.changes import Planner
 from lesion.methods.probes.places import locate
 from lesion.methods.probes.request import read_request
@@ -60,6 +62,8 @@ def probe(
 
     Probes read the residual stream after each block. Where one works, the quantity is erased and swapped
     on held-out prompts. That tests its linear trace alone: the model may hold it in other forms too.
+    It is `used` only if the effect also shows with the answer, and any column that it goes along with, held
+    fixed. Repeated rows count once.
 
     Args:
         model: From `lesion.load` or `lesion.wrap`.
@@ -108,17 +112,17 @@ def probe(
     given = prepare(
         model, prompts, task, ablation="zero", holdout=0, bos=bos, seed=seed, chat=chat, metric=metric
     )
-    rows, warnings = given.source.prompts, list[str]()
+    once, warnings = repeats.distinct(given.source.prompts, request.target), list[str]()
+    rows = once.prompts
     variable = variables.read_target(rows, request.target, kind, warnings)
     fitted, held = sides = split(rows, variable, request.group_by, holdout, seed)
-    positions, examples = locate(given, request.places)
-    others, tied = variables.covariates(rows, variable, fitted.rows, warnings)
-    planner, sources = None, [position for position in positions if not position.is_last]
+    plain = given.examples
+    positions, examples = locate(replace(given, search=[plain[row] for row in once.rows]), request.places)
+    sources = [position for position in positions if not position.is_last]
     differing = {name: variables.levels_of(rows, name) for name in request.factors}
     if held:
-        fixed = np.column_stack([np.zeros((len(rows), 0)), *others.values()])
-        planner = Planner(variable, fixed, fitted, held, donors.any_other(variable, held))
-        donors.check_factors(differing, examples, held)
+        swaps = donors.any_other(variable, held)
+        donors.check_factors(differing, held)
     if routes and not sources:
         raise LesionError(
             "--routes needs positions before the last token. Name spans in span:NAME columns, or pass --at."
@@ -131,43 +135,47 @@ def probe(
         del blank
         intact = sweep.measure(runner, examples, [Trial(INTACT)])
         warnings += rounding.on_prompts(runner, examples)
-        if planner and decoded.table["represented"].any():
+        said = None if rows[0].answers else np.ravel(generate(runner, examples, INTACT, Decoding(1)))
+        linked = ties.find(rows, said, variable, fitted, request.group_by)
+        if held and decoded.table["represented"].any():
+            planner = Planner(variable, linked, fitted, held, swaps, once.rows)
             study.test(runner, values, decoded, planner, float(margin), bool(all_sites))
         if routes and held:
             right = intact.correct[0] > 0
             study.part |= cuts(runner, examples, held, sources, stage("Cutting routes"))
-            study.part |= patches(runner, examples, held, sources, differing, right, stage("Patching routes"))
+            study.part |= patches(
+                runner, examples, held, sources, differing, right, said, stage("Patching routes")
+            )
             study.part |= route_search.search(
                 runner, examples, (fitted, held), sources, float(threshold), stage("Searching for routes")
             )
     study.conclude(decoded, float(margin))
 
-    plain = given.examples
-    given = replace(
-        given,
-        search=[plain[row] for row in fitted.rows],
-        held_out=[plain[row] for row in held.rows] if held else [],
-    )
+    fits = np.isin(once.stands_for, fitted.rows)
+    given = replace(given, search=list(compress(plain, fits)), held_out=list(compress(plain, ~fits)))
+    table = given.table(keep_text=bool(keep_text)).assign(counted_as=once.rows[once.stands_for])
     accuracy = float(intact.correct.mean())
     summary = {"reference": None, "routes": None} | study.part.summary
     summary |= {
         "target": request.target,
         "n_classes": None if variable.corners is None else len(variable.corners),
         "margin": float(margin),
-        "held_fixed": list(others),
-        "tied": tied,
+        "held_fixed": linked.free,
+        "tied": linked.tied,
+        "n_apart": linked.separation.count if linked.separation else None,
         "metric": given.metric.value,
         "metric_clean": float(intact.metric.mean()),
         "accuracy": accuracy,
         "n_prompts": len(rows),
-        "n_held_out": len(given.held_out),
+        "n_repeats": len(plain) - len(rows),
+        "n_held_out": len(held.rows) if held else 0,
     }
     settings = {k: v for k, v in given.settings(task, metric).items() if k not in ("ablation", "reference")}
     settings |= {"target": request.target, "kind": kind, "at": request.at, "layers": request.layers}
     settings |= {"group_by": request.group_by, "holdout": float(holdout), "margin": float(margin)}
     settings |= {"all_sites": bool(all_sites), "untrained": bool(untrained), "routes": bool(routes)}
     settings |= {"factors": request.factors or None, "threshold": float(threshold) if routes else None}
-    labelled = json.dumps([given.source.digest, [prompt.labels for prompt in rows]])
+    labelled = json.dumps([given.source.digest, [prompt.labels for prompt in given.source.prompts]])
     # The reader suspects that a column named target or label was meant as the answer.
     cautions = [
         w
@@ -182,6 +190,6 @@ def probe(
             model.describe(), {"prompts": hashlib.sha256(labelled.encode()).hexdigest()}, seed
         ),
         warnings=list(dict.fromkeys([*cautions, *warnings, *study.part.warnings])),
-        tables=study.part.tables | {"prompts": given.table(keep_text=bool(keep_text))},
+        tables=study.part.tables | {"prompts": table},
         arrays=study.arrays,
     )

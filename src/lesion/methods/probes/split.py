@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from lesion.data.prompts import Prompt
 from lesion.errors import LesionError, quote
+from lesion.methods.probes.repeats import bare
 from lesion.methods.probes.variables import Variable, levels_of
 from lesion.stats.overlap import words
 from lesion.stats.ridge import Indices
@@ -60,8 +61,8 @@ def split(
         names, own = np.unique(groups[inside], return_inverse=True)
         if len(inside) < fewest:
             raise LesionError(
-                f"There are too few rows: {len(prompts)} leave {len(inside)} {use}, and that needs {fewest}. "
-                "Add prompts, a few hundred if you can."
+                f"There are too few rows: {len(prompts)} different ones leave {len(inside)} {use}, and that "
+                f"needs {fewest}. Add prompts, a few hundred if you can."
             )
         if len(names) < fewest_groups:
             source = f"values of {quote(group_by)}" if group_by else "different prompts"
@@ -85,13 +86,13 @@ def _groups(prompts: Sequence[Prompt], group_by: str | None) -> Indices:
 
     Either link is dropped if it would put over a tenth of the prompts in one group.
     """
-    keys: list[list[Hashable]] = [[prompt.text] for prompt in prompts]
+    keys: list[list[Hashable]] = [[bare(prompt.text)] for prompt in prompts]
     if group_by is not None:
         return _linked([[*own, level] for own, level in zip(keys, levels_of(prompts, group_by), strict=True)])
-    known = {prompt.text for prompt in prompts}
+    known = {bare(prompt.text) for prompt in prompts}
     for links in (
         [tuple(sorted(words(prompt.text))) for prompt in prompts],
-        [p.counterfactual if p.counterfactual in known else p.text for p in prompts],
+        [other if (other := bare(p.counterfactual or p.text)) in known else bare(p.text) for p in prompts],
     ):
         wider = [[*own, link] for own, link in zip(keys, links, strict=True)]
         keys = wider if np.bincount(_linked(wider)).max() <= max(len(prompts) / 10, 2) else keys

@@ -87,23 +87,22 @@ class ProbeStudy:
             testing,
             plans,
             output,
-            held,
-            self.target.weights(held.rows),
+            planner,
             margin,
             at(f"Testing {len(plans) - 1} sites"),
         )
-        self.arrays |= {"rows": held.rows, "donors": held.rows[planner.donors]}
+        self.arrays |= {"rows": (rows := planner.inputs[held.rows]), "donors": rows[planner.donors]}
         self.part |= part
 
     def conclude(self, decoded: Decoded, margin: float) -> None:
         effects = self.part.tables.get("effects")
-        sites = verdicts.with_verdicts(decoded.table, effects)
+        sites = verdicts.with_verdicts(decoded.table, effects, decoded.threshold)
         row = sites.iloc[int(sites["score"].argmax())]
         numbers = ("score", "held_out_score", "accuracy", "untrained", "tokens")
         best = {"site": row["site"], "learned": bool(row["learned"])}
         best |= {name: None if math.isnan(row[name]) else float(row[name]) for name in numbers}
         small = margin * self.part.summary.get("reference", 0)
-        summary = verdicts.overall(sites, effects, small, decoded.threshold) | {
+        summary = verdicts.overall(sites, effects, small) | {
             "best": best,
             "shuffled_best": decoded.threshold,
             "n_sites": len(sites),

@@ -8,19 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, stats
+from scipy import linalg
 
 from lesion.data.prompts import Prompt
 from lesion.errors import LesionError, quote
 from lesion.stats.bootstrap import Floats
 from lesion.stats.ridge import Indices
-from lesion.units import join
 
 MOST_CLASSES = 100
 _MISSING = re.compile(r"(?i)#?n/a|<na>|nan|null|#(?:value|div/0|ref|num|null)!|#name\?")
 _FORMATTED = re.compile(r"[-+$€£]*[0-9][0-9.,'\s]*[%€]?")
-# A column is tied to the target if chance would link them so closely less often than this.
-_TIED = 0.001
+_MARKS = ("NA", "na", "?", "-", "--", "–", "—", ".")
+_ANSWERS = ("answer", "wrong_answer")
+# So few values are read as classes, which hold any function of a number too.
+_FEW = 10
 
 
 @dataclass(frozen=True)
@@ -55,84 +56,130 @@ def columns_of(prompts: Sequence[Prompt]) -> list[str]:
     ]
 
 
+def texts_of(prompts: Sequence[Prompt], name: str) -> list[str]:
+    """A column's text, which is empty in a gap."""
+    found = []
+    for prompt in prompts:
+        answers = {"answer": prompt.answers, "wrong_answer": prompt.wrong_answers}.get(name)
+        found.append(unicodedata.normalize("NFC", answers[0] if answers else prompt.labels.get(name, "")))
+    return [text.strip() for text in found]
+
+
 def cells(prompts: Sequence[Prompt], name: str) -> list[str]:
     """A column's text, with no value missing."""
     if name not in (known := columns_of(prompts)):
         theirs = f"Theirs are {quote(known, 200)}." if known else "Add one with a label for each prompt."
         raise LesionError(f"The prompts have no values in a column {quote(name)}. {theirs}")
-    found = []
-    for prompt in prompts:
-        answers = {"answer": prompt.answers, "wrong_answer": prompt.wrong_answers}.get(name)
-        text = unicodedata.normalize("NFC", answers[0] if answers else prompt.labels.get(name, "")).strip()
-        if not answers and (not text or _MISSING.fullmatch(text)):
+    found = texts_of(prompts, name)
+    for prompt, text in zip(prompts, found, strict=True):
+        if name not in _ANSWERS and (not text or _MISSING.fullmatch(text)):
             mark = f" (it is {quote(text)})" * bool(text)
             raise LesionError(
                 f"The {quote(name)} at {prompt.place} is missing{mark}. Fill it in or remove the row."
             )
-        found.append(text)
     return found
 
 
-def levels_of(prompts: Sequence[Prompt], name: str) -> Indices:
-    """[prompts] equal where the values are, so that 1 is 1.0."""
-    texts = cells(prompts, name)
-    numbers = _numbers(texts)
+def ranks(texts: Sequence[str]) -> Indices:
+    """[texts] equal where the values are, so that 1 is 1.0."""
+    numbers = numbers_in(texts)
     return np.unique(numbers if np.isfinite(numbers).all() else texts, return_inverse=True)[1]
 
 
+def levels_of(prompts: Sequence[Prompt], name: str) -> Indices:
+    return ranks(cells(prompts, name))
+
+
 def read_target(prompts: Sequence[Prompt], name: str, kind: str, warnings: list[str]) -> Variable:
-    texts, levels, column = cells(prompts, name), levels_of(prompts, name), quote(name)
-    numbers, count = _numbers(texts), levels.max() + 1
-    if count == 1:
+    """`auto` refuses a column whose readings would give different results."""
+    texts, column, guessed = cells(prompts, name), quote(name), kind == "auto"
+    numbers, levels = numbers_in(texts), ranks(texts)
+    if not levels.any():
         raise LesionError(f"The target {column} is constant: it is {quote(texts[0])} in every row.")
-    if kind == "auto":
-        kind = "numeric" if len(set(numbers[np.isfinite(numbers)])) > max(2, count / 2) else "categorical"
-        if kind == "numeric" and count <= 10 and (numbers == numbers.round()).all():
-            warnings.append(f"{column} was read as a number. If it names classes, pass --kind categorical.")
+    _check_points(prompts, column, texts, kind)
+    if guessed:
+        kind = _guess(column, numbers, levels)
     if kind == "categorical":
-        return _classes(prompts, name, texts, levels, warnings)
+        if guessed and name not in _ANSWERS:
+            _check_spelling(prompts, column, texts)
+        return _classes(prompts, name, texts, levels)
     if len(bad := np.flatnonzero(~np.isfinite(numbers))):
         raise LesionError(
             f"The {column} at {prompts[bad[0]].place} is {quote(texts[bad[0]])}, which is missing or no "
             "finite number. Write it as in 1234.5, or pass --kind categorical."
         )
-    dotted = [text for text in texts if "." in text]
-    if 0 < len(dotted) < len(texts) and all(re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", t) for t in dotted):
-        warnings.append(f"The points in {column} were read as decimal points, not as marks of thousands.")
     if kind == "log":
         numbers = np.sign(numbers) * np.log1p(np.abs(numbers))
-    variable = _numeric(name, numbers, levels)
+    variable = numeric(name, numbers, levels)
     if np.sort(variable.codes[:, 0] ** 2)[-max(len(numbers) // 50, 1) :].sum() > 0.5 * len(numbers):
-        warnings.append(f"A few extreme values hold most of the variance of {column}. Try --kind log.")
+        extreme = f"A few extreme values hold most of the variance of {column}"
+        if guessed:
+            raise LesionError(f"{extreme}. Pass --kind log, or --kind numeric to probe for it as it is.")
+        warnings.append(f"{extreme}, so R² is mostly about those rows.")
     return variable
 
 
-def _classes(
-    prompts: Sequence[Prompt], name: str, texts: list[str], levels: Indices, warnings: list[str]
-) -> Variable:
-    sizes, column = np.bincount(levels), quote(name)
-    if len(sizes) > MOST_CLASSES or len(sizes) > len(levels) / 2:
-        commas = all(map(_FORMATTED.fullmatch, texts))
+def _guess(column: str, numbers: Floats, levels: Indices) -> str:
+    values = np.unique(numbers[np.isfinite(numbers)])
+    if len(values) <= max(2, (levels.max() + 1) / 2):
+        return "categorical"
+    if not np.isfinite(numbers).all() or (values != values.round()).any():
+        return "numeric"
+    if len(values) <= _FEW:
+        return "categorical"
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    if numbered and len(values) <= min(MOST_CLASSES, len(levels) / 2):
         raise LesionError(
-            f"The target {column} has {len(sizes):,} classes in {len(levels):,} rows. "
-            + ("Write numbers as in 1234.5." if commas else f"Merge them into {MOST_CLASSES} or fewer.")
+            f"The target {column} runs from {values[0]:.0f} to {values[-1]:.0f}, as both a quantity and "
+            "numbered classes would. Pass --kind numeric or --kind categorical."
+        )
+    return "numeric"
+
+
+def _check_points(prompts: Sequence[Prompt], column: str, texts: list[str], kind: str) -> None:
+    """Refuse 1.500 beside 250. Where all or none have a point, the two readings differ only in scale."""
+    dotted = [row for row, text in enumerate(texts) if "." in text]
+    thousands = all(re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", texts[row]) for row in dotted)
+    if kind != "categorical" and thousands and 0 < len(dotted) < np.isfinite(numbers_in(texts)).sum():
+        text = texts[dotted[0]]
+        raise LesionError(
+            f"The {column} at {prompts[dotted[0]].place} is {quote(text)}, whose point may mark decimals or "
+            f"thousands. Write such values as {text}0 or as {text.replace('.', '')}."
+        )
+
+
+def _check_spelling(prompts: Sequence[Prompt], column: str, texts: list[str]) -> None:
+    """Refuse values that may not be meant as classes of their own."""
+    keep = "or pass --kind categorical to keep every value as a class."
+    finite, spelled = np.isfinite(numbers_in(texts)), dict[str, str]()
+    worded, stray = any(char.isalnum() for text in set(texts) for char in text), finite.mean() > 0.5
+    for prompt, text, number in zip(prompts, texts, finite, strict=True):
+        where = f"The {column} at {prompt.place} is {quote(text)}"
+        if (worded and text in _MARKS) or (stray and not number):
+            raise LesionError(f"{where}, which may mark a missing value. Remove such rows, {keep}")
+        if (other := spelled.setdefault(text.casefold(), text)) != text and not number:
+            raise LesionError(f"{where}, and elsewhere {quote(other)}. Use the same capitals, {keep}")
+    if len(spelled) > _FEW and not finite.all() and all(map(_FORMATTED.fullmatch, texts)):
+        raise LesionError(f"The target {column} holds formatted numbers. Write them as in 1234.5, {keep}")
+
+
+def _classes(prompts: Sequence[Prompt], name: str, texts: list[str], levels: Indices) -> Variable:
+    sizes, column = np.bincount(levels), quote(name)
+    number = " If it is a quantity, pass --kind numeric." * bool(np.isfinite(numbers_in(texts)).all())
+    if len(sizes) > MOST_CLASSES or len(sizes) > len(levels) / 2:
+        raise LesionError(
+            f"The target {column} has {len(sizes):,} classes in {len(levels):,} rows. Merge them into "
+            f"{min(MOST_CLASSES, max(len(levels) // 2, 2))} or fewer, or add prompts.{number}"
         )
     if len(alone := np.flatnonzero(sizes[levels] == 1)):
         raise LesionError(
             f"The class {quote(texts[alone[0]])} of {column} has only one example, at "
-            f"{prompts[alone[0]].place}. Add more, merge it with another, or remove the row."
+            f"{prompts[alone[0]].place}. Add more, merge it with another, or remove the row.{number}"
         )
-    if len({text.casefold() for text in texts}) < len(set(texts)):
-        warnings.append(f"Some classes of {column} differ only in their capitals, and were kept apart.")
-    numbers = np.isfinite(_numbers(texts))
-    if {"NA", "?", "-"} & set(texts) or 0.5 < numbers.mean() < 1:
-        warnings.append(f"Every value of {column} was read as a class. Remove any that mark a missing one.")
-    elif not numbers.all() and all(map(_FORMATTED.fullmatch, texts)):
-        warnings.append(f"{column} was read as classes. For numbers, write them as in 1234.5.")
-    return _categorical(name, levels)
+    return categorical(name, levels)
 
 
-def _numbers(texts: Sequence[str]) -> Floats:
+def numbers_in(texts: Sequence[str]) -> Floats:
     """NaN where the text is no number."""
     found = np.full(len(texts), np.nan)
     for index, text in enumerate(texts):
@@ -141,59 +188,11 @@ def _numbers(texts: Sequence[str]) -> Floats:
     return found
 
 
-def _numeric(name: str, numbers: Floats, levels: Indices) -> Variable:
+def numeric(name: str, numbers: Floats, levels: Indices) -> Variable:
     scaled = numbers / np.abs(numbers).max()  # The squares of the largest floats would overflow.
     return Variable(name, ((scaled - scaled.mean()) / scaled.std())[:, None], levels)
 
 
-def _categorical(name: str, levels: Indices) -> Variable:
+def categorical(name: str, levels: Indices) -> Variable:
     corners = linalg.helmert(int(levels.max()) + 1).T
     return Variable(name, corners[levels], levels, corners)
-
-
-def covariates(
-    prompts: Sequence[Prompt], target: Variable, rows: Indices, warnings: list[str]
-) -> tuple[dict[str, Floats], list[str]]:
-    """The [prompts, k] codes of the columns that only chance links to the target, and those tied to it.
-
-    Holding them fixed keeps that chance out of the target's direction. A column that is really tied to
-    the target may be its effect, and holding it fixed would hide that.
-    """
-    free, tied, room = {}, [], len(rows) // 4
-    others = [_other(prompts, name) for name in columns_of(prompts) if name != target.name]
-    for other in sorted(filter(None, others), key=lambda other: other.codes.shape[1]):
-        if (size := other.codes.shape[1]) > room:
-            continue
-        chance, overlap = _link(target.codes[rows], other.codes[rows])
-        if chance > _TIED:
-            free[other.name], room = other.codes, room - size
-        # An answer that follows from the target, or the reverse, is the behaviour under study.
-        elif other.name != "wrong_answer" and (other.name != "answer" or overlap < 0.9):
-            tied.append(other.name)
-    if tied:
-        warnings.append(
-            f"The target goes along with {join(map(quote, tied[:5]))} in these prompts, so a probe or an "
-            "erasure may act on that instead. Balance the prompts to tell them apart."
-        )
-    return free, tied
-
-
-def _other(prompts: Sequence[Prompt], name: str) -> Variable | None:
-    """None for a column that has gaps, is constant, or names single rows."""
-    try:
-        numbers, levels = _numbers(cells(prompts, name)), levels_of(prompts, name)
-    except LesionError:
-        return None
-    if np.isfinite(numbers).all() and levels.max() >= 10:
-        steps = np.diff(numbers)
-        return None if (steps == steps[0]).all() else _numeric(name, numbers, levels)
-    return _categorical(name, levels) if 0 < levels.max() < MOST_CLASSES else None
-
-
-def _link(first: Floats, second: Floats) -> tuple[float, float]:
-    """From Pillai's trace: the p-value of no linear link, and how much of the narrower the other explains."""
-    a, b = (linalg.orth(codes - codes.mean(0), 1e-9) for codes in (first, second))
-    if not a.size or not b.size:
-        return 1.0, 0.0
-    trace, ranks = float(((a.T @ b) ** 2).sum()), (a.shape[1], b.shape[1])
-    return float(stats.chi2.sf((len(a) - 1) * trace, math.prod(ranks))), trace / min(ranks)
