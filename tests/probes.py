@@ -73,3 +73,26 @@ def votes(n, seed=0):
             }
         )
     return rows
+
+
+def cases(seed):
+    """For `benchmarks.verdicts`: what each target is, its prompts, and its column."""
+    rows = prompts(200, seed)
+    yield "one of three causes", votes(200, seed), "first"
+    yield "the only cause", rows, "key"
+    for rate in (0.9, 0.99):
+        yield f"unused, and follows the answer in {rate:.0%}", following(200, rate, seed), "colour"
+    flips = np.random.default_rng(seed + 1000).random(200) >= 0.9
+    noisy = [
+        {name: row[name] for name in ("prompt", "answer", "wrong_answer")}
+        | {"y": (row["answer"] == "k0") != flip}
+        for row, flip in zip(votes(200, seed), flips, strict=True)
+    ]
+    yield "the answer, flipped in 10%", noisy, "y"
+    yield "unused", rows, "colour"
+    yield (
+        "unused, with no other column",
+        [{n: row[n] for n in ("prompt", "colour")} for row in rows],
+        "colour",
+    )
+    yield "absent", rows, "coin"

@@ -31,7 +31,7 @@ def used(model):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_used_an_unused_and_an_absent_variable(seed):
-    network, rows = probes.network(seed), probes.prompts(200, seed)
+    network, rows = probes.network(seed), probes.prompts(340, seed)  # A hundred are held out.
     found = [run(network, name, rows, seed=seed).summary["verdict"] for name in ("answer", "colour", "coin")]
     assert found == ["used", "represented_not_used", "not_represented"]
 

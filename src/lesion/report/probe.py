@@ -130,9 +130,8 @@ def _effects(result: Result) -> Figure:
         _shares(axes, kept[kept["test"] == test].set_index("site").reindex(names), result.summary["margin"])
         axes.set(title=title, xlabel="Share of the whole site's effect")
     panels[0].set_yticks(range(len(names)), names)
-    panels[0].set_xlim(
-        0, float(np.clip(1.05 * kept["share_high"].max(), 2.5 * result.summary["margin"], 2.5))
-    )
+    widest = kept.filter(["share_high", "apart"]).max().max()
+    panels[0].set_xlim(0, float(np.clip(1.05 * widest, 2.5 * result.summary["margin"], 2.5)))
     figure.legend(*panels[1].get_legend_handles_labels(), loc="outside right center")
     return figure
 

@@ -120,7 +120,9 @@ class Planner:
         rng = stream(self.held.seed, f"{name} at {position.name}", layer)
         pairs = [(eraser.change(amounts), eraser.chance(amounts, self.fitted.groups, rng))]
         if self.separation:
-            pairs.append(self.separation.changes(intact[self.fitted.rows].astype(np.float64), amounts, rng))
+            # One draw for every site, since the same few prompts bend the direction at all of them.
+            signs, values = stream(self.held.seed, f"{name} apart"), intact[self.fitted.rows]
+            pairs.append(self.separation.changes(values.astype(np.float64), amounts, signs))
         arms = []
         for change, chance in pairs:
             # Each prompt gets a random subspace of its own, so that no lucky one decides.
