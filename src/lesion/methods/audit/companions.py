@@ -47,6 +47,8 @@ def probed(result: Result, band: Band) -> Check:
         effect = Estimate(evidence["share"], evidence["share_low"], evidence["share_high"])
         control = Estimate(evidence["random"])
     advice = "Run `lesion probe` on every layer, for the maps and the controls."
+    if summary["reason"] == verdicts.TIED:
+        advice = "Add prompts in which the target and what it goes along with disagree."
     reading = f"In the circuit's layers, {summary['finding'].split('. ')[0].rstrip('.')}."
     kept = {name: summary[name] for name in ("finding", "verdict", "best", "used_at")}
     part = Part({"probe": kept}, warnings=result.warnings)

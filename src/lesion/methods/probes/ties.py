@@ -51,7 +51,8 @@ class Separation:
         """`free` is [prompts, k] more covariates."""
         rows, self._groups = side.rows, side.groups
         dense = np.column_stack([free, *(own.number for own in tied if own.number is not None)])
-        self._design = sparse.hstack([*(_one_hot(own.levels[rows]) for own in tied), dense[rows]], "csc")
+        blocks = [*(_one_hot(own.levels[rows]) for own in tied), sparse.csc_matrix(dense[rows])]
+        self._design = sparse.hstack(blocks, "csc")
         # The columns overlap, so the normal equations need a ridge too small to matter.
         ridge = 1e-9 * sparse.identity(self._design.shape[1])
         self._solve = splu(sparse.csc_matrix(self._design.T @ self._design + ridge)).solve
@@ -81,7 +82,8 @@ class Separation:
 
     def _unexplained(self, values: Floats) -> Floats:
         left = self._less(values)
-        return left - self._basis @ (self._basis.T @ left)
+        left -= self._basis @ (self._basis.T @ left)
+        return left
 
 
 @dataclass(frozen=True)
@@ -146,11 +148,11 @@ def _one_hot(levels: Indices) -> sparse.csc_matrix:
 def _chance(codes: Floats, column: Column, rows: Indices) -> float:
     """The p-value of no link to the [rows, r] codes: with the column's classes, or along its number."""
     basis, classes = linalg.orth(codes - codes.mean(0), 1e-9), _one_hot(column.levels[rows])
-    sizes = np.asarray(classes.sum(0)).T
-    found = [_pillai(((classes.T @ basis) ** 2 / sizes).sum(), *basis.shape, len(sizes) - 1)]
+    sizes, (n, rank) = np.asarray(classes.sum(0)).T, basis.shape
+    found = [_pillai(((classes.T @ basis) ** 2 / sizes).sum(), n, rank, len(sizes) - 1)]
     if column.number is not None:
         line = linalg.orth(column.number[rows] - column.number[rows].mean(), 1e-9)
-        found.append(_pillai(((line.T @ basis) ** 2).sum(), *basis.shape, line.shape[1]))
+        found.append(_pillai(((line.T @ basis) ** 2).sum(), n, rank, line.shape[1]))
     return min(found)
 
 
