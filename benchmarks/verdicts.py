@@ -4,21 +4,14 @@ import sys
 from collections import Counter
 
 import lesion
-from tests.probes import network, prompts
+from tests.probes import cases, network
 
 
 def main() -> None:
     counts: dict[str, Counter[str]] = {}
-    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 100):
-        model, rows = network(seed), prompts(200, seed)
-        # With no answers and no other columns, nothing can be held fixed.
-        bare = [{"prompt": row["prompt"], "colour": row["colour"]} for row in rows]
-        for case, given, target in (
-            ("used", rows, "key"),
-            ("unused", rows, "colour"),
-            ("unused, with no other column", bare, "colour"),
-            ("absent", rows, "coin"),
-        ):
+    for seed in range(int(sys.argv[1]) if sys.argv[1:] else 25):
+        model = network(seed)
+        for case, given, target in cases(seed):
             result = lesion.probe(model, given, target=target, untrained=False, seed=seed, progress=False)
             counts.setdefault(case, Counter())[result.summary["verdict"]] += 1
     for case, verdicts in counts.items():

@@ -1,6 +1,6 @@
 """Test whether a column of your prompts is represented, and whether the answer uses it.
 
-.venv/bin/python examples/probe.py openai-community/gpt2 examples/agreement.csv subject_number
+.venv/bin/python examples/probe.py openai-community/gpt2 examples/agreement.csv colour
 """
 
 import sys

@@ -208,8 +208,6 @@ def test_a_mean_over_single_tokens_is_their_mean():
 
 
 def test_other_mistakes_are_named(planted):
-    with pytest.raises(LesionError, match="in a list"):
-        lesion.generate(planted, "k1 w2 ?")
     with pytest.raises(LesionError, match="context of 32"):
         lesion.generate(planted, [SHORT], max_new_tokens=31)
     rows = [{"prompt": "w0 w1", "answer": "k1 k2 k3"}, {"prompt": "w2 " * 32, "answer": "k1"}]

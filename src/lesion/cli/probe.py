@@ -49,6 +49,8 @@ def probe(
         float,
         typer.Option(metavar="SHARE", help="The accuracy that a cut must cost for its route to be kept."),
     ] = 0.02,
+    columns: common.Columns = None,
+    join: common.Join = "auto",
     metric: common.MetricName = None,
     chat: common.Chat = False,
     bos: common.Bos = False,
@@ -73,7 +75,7 @@ def probe(
     sources.check_choice(prompts, task)
     options.check_shared(seed=seed, metric=metric)
     request = read_request(**asked)
-    if source := None if prompts is None else sources.read_prompts(prompts):
+    if source := common.read_prompts(prompts, columns, join):
         read_target(distinct(source.prompts, request.target).prompts, request.target, kind, [])
     common.check_out(out, overwrite, model, TABLES)
     loaded = common.load_model(model, device, dtype, trust_remote_code)

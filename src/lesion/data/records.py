@@ -13,9 +13,6 @@ from lesion.data.prompts import Answers, Messages, Prompt
 from lesion.data.shapes import Row
 from lesion.errors import LesionError, quote
 
-_TEXTS = ("prompt", "counterfactual", "sentence_good", "sentence_bad")
-_OWN_NAMES = ("answers", "wrong_answers")
-
 
 def check_count(records: Iterable[Record], source: str) -> None:
     """Refuse too many rows without keeping any."""
@@ -93,8 +90,7 @@ def _to_prompt(place: str, row: Row, roles: Roles, join: str) -> Prompt:
     if shapes.YEAR in roles:
         (right, wrong), join = shapes.later_years(row[roles[shapes.YEAR]]), "none"
     counterfactual, other_messages = one("counterfactual") if "counterfactual" in roles else (None, ())
-    # A column that is read under another tool's name can still be a probe's target, or group the rows.
-    read = {name for role, name in roles.items() if role in _TEXTS or name in (role, *_OWN_NAMES)}
+    read = {name for role, name in roles.items() if role in columns.NAMES or name.startswith("span:")}
     labels = {name: _label(cell) for name, cell in row.items() if name not in read}
     if columns.TEMPLATE in roles:
         labels[columns.TEMPLATE] = _label(row[roles[columns.TEMPLATE]])

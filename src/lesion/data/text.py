@@ -40,8 +40,8 @@ def lines(data: bytes, name: str, longest: int = 2**24) -> Iterator[str]:
     except UnicodeDecodeError as error:
         line_number = data.count(b"\n", 0, stream.buffer.tell() - len(error.object) + error.start) + 1
         raise LesionError(
-            f"Line {line_number} of {name} is not valid UTF-8: the file has an older encoding, or is a workbook "
-            'or an archive. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
+            f"Line {line_number} of {name} is not valid UTF-8: the file has an older encoding, or is a "
+            'workbook or an archive. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
         ) from None
 
 

@@ -33,7 +33,7 @@ def distinct(prompts: Sequence[Prompt], target: str) -> Distinct:
 
     def rank(row: int) -> tuple[object, ...]:
         own = prompts[row]
-        spaces = len(own.text) + sum(map(len, own.answers + own.wrong_answers))
+        spaces = len(own.text) + sum(map(len, own.written_answers))
         return keys[row], spaces, own.text, own.counterfactual or "", sorted(own.labels.items())
 
     firsts: dict[object, int] = {}
@@ -57,6 +57,6 @@ def _key(prompt: Prompt) -> tuple[object, ...]:
     return (
         tuple((role, bare(content)) for role, content in prompt.messages or [("", prompt.text)]),
         tuple(sorted(spans.items())),
-        tuple(sorted(map(bare, prompt.answers))),
-        tuple(sorted(map(bare, prompt.wrong_answers))),
+        tuple(sorted(bare(str(answer)) for answer in prompt.answers)),
+        tuple(sorted(bare(str(answer)) for answer in prompt.wrong_answers)),
     )

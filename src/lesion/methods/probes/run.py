@@ -110,7 +110,17 @@ def probe(
     for layer in chosen:
         model.check_target(Target(layer, Kind.RESID_POST))
     given = prepare(
-        model, prompts, task, ablation="zero", holdout=0, bos=bos, seed=seed, chat=chat, metric=metric
+        model,
+        prompts,
+        task,
+        ablation="zero",
+        holdout=0,
+        bos=bos,
+        seed=seed,
+        chat=chat,
+        metric=metric,
+        every_row=True,
+        labels=[request.target, request.group_by or "", *request.factors],
     )
     once, warnings = repeats.distinct(given.source.prompts, request.target), list[str]()
     rows = once.prompts

@@ -61,7 +61,9 @@ def texts_of(prompts: Sequence[Prompt], name: str) -> list[str]:
     found = []
     for prompt in prompts:
         answers = {"answer": prompt.answers, "wrong_answer": prompt.wrong_answers}.get(name)
-        found.append(unicodedata.normalize("NFC", answers[0] if answers else prompt.labels.get(name, "")))
+        found.append(
+            unicodedata.normalize("NFC", str(answers[0]) if answers else prompt.labels.get(name, ""))
+        )
     return [text.strip() for text in found]
 
 
