@@ -21,7 +21,8 @@ def sweep(
         str | None,
         typer.Option(
             metavar="zero|mean|resample",
-            help="What replaces a unit: zeros (the default), its mean, or its value on the counterfactual.",
+            help="What replaces a unit: zeros, its mean, or its value on the counterfactual. "
+            "The default is resample if the prompts have counterfactuals, else zero.",
         ),
     ] = None,
     denoise: Annotated[
@@ -60,7 +61,7 @@ def sweep(
     ] = False,
     attribution: Annotated[
         bool,
-        typer.Option("--attribution", help="Edit nothing, and split the logit into what each part wrote."),
+        typer.Option("--attribution", help="Edit nothing, and split the metric into what each part wrote."),
     ] = False,
     exact: Annotated[
         bool,

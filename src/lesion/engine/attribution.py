@@ -1,4 +1,4 @@
-"""Direct logit attribution: the logit as a sum of what each part wrote to the residual stream."""
+"""Direct logit attribution: what each part wrote to the residual stream, as the metric weighs the logits."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lesion.data.examples import Example
+from lesion.data.examples import Example, Reading
 from lesion.engine import stages
 from lesion.engine.anatomy import Layer
 from lesion.engine.capture import blocks_under
 from lesion.engine.edits import INTACT, Edits
+from lesion.engine.layout import Block
 from lesion.engine.model import Model
 from lesion.engine.passes import Passes
+from lesion.engine.readout import Readout
 from lesion.engine.records import Arrays
 from lesion.engine.runner import Runner
 from lesion.progress import SILENT, Progress
@@ -42,11 +44,13 @@ def part_names(model: Model) -> list[str]:
 def attribute(
     runner: Runner, examples: Sequence[Example], progress: Progress = SILENT
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """[parts, examples] contributions, and the [examples] logits that they sum to.
+    """[parts, examples] contributions, and the [examples] weighted logits that they sum to.
 
-    The logit is the unembedding's output, before any cap or scale: that of the first answer, less that
-    of the first wrong answer, at the first token where the two differ. With no answer it is the top
-    token's. Norms are held at the scale that they had, which makes them linear.
+    Each logit, at every token of every answer, is weighted by the slope of the answers' score in the intact
+    model. So a contribution is the first-order loss of that score if the part's write alone were taken away,
+    and for one token against another the sum is the logit difference. With no answer, the score is the top
+    token's log-probability. The logits are the unembedding's output, before any cap or scale. Norms are held
+    at the scale that they had, which makes them linear.
     """
     model = runner.model
     units = [*model.units(Kind.HEADS), *model.units(Kind.MLP_OUT), Target(*_EMBEDDING)]
@@ -57,7 +61,10 @@ def attribute(
 def attribute_units(
     runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits
 ) -> NDArray[np.float64]:
-    """[units, examples] what these heads, neurons, MLPs or features write to that logit under the edits."""
+    """[units, examples] what these heads, neurons, MLPs or features write under the edits.
+
+    The logits keep the intact model's weights, so that only a change in a write changes its contribution.
+    """
     return _attribute(runner, examples, units, edits, SILENT)[:-2]
 
 
@@ -66,7 +73,7 @@ def _attribute(
 ) -> NDArray[np.float64]:
     """[units + 2, examples], ending with the biases' share and the logit."""
     found = np.zeros((len(units) + 2, len(examples)))
-    examples = [_at_first_difference(example) for example in examples]
+    examples = [replace(example, scorer=None, reading=Reading()) for example in examples]
     scalars = {unit.point for unit in units if unit.kind in SCALARS}
     blocks, ready = blocks_under(runner, examples, edits)
 
@@ -80,14 +87,13 @@ def _attribute(
     return found
 
 
-def _at_first_difference(example: Example) -> Example:
-    if not example.wrong_answers:
-        return replace(example, answers=tuple(answer[:1] for answer in example.answers[:1]))
-    right, wrong = example.answers[0], example.wrong_answers[0]
-    same = 0
-    while same < min(len(right), len(wrong)) - 1 and right[same] == wrong[same]:
-        same += 1
-    return replace(example, after=right[:same], answers=((right[same],),), wrong_answers=((wrong[same],),))
+def _weights(block: Block, logits: Tensor) -> Tensor:
+    """[R, vocabulary] the slope of the answers' score at the intact logits."""
+    leaf = logits.detach().requires_grad_()
+    readout = Readout(block, leaf)
+    with torch.enable_grad():
+        (slope,) = torch.autograd.grad(readout.answer_score(leaf).sum(), leaf)
+    return slope
 
 
 def _attribute_block(
@@ -95,24 +101,18 @@ def _attribute_block(
 ) -> tuple[dict[Point, Tensor], Tensor, Tensor]:
     """[B, parts] for each point, then [B] the biases outside the MLPs and [B] the logit."""
     model, block, seen = runner.model, passes.block, dict[Point, Tensor]()
-    last, reads = Point(model.n_layers - 1, Kind.RESID_POST), block.reads[: len(block.examples)]
+    last = Point(model.n_layers - 1, Kind.RESID_POST)
 
     def keep(point: Point, values: Tensor) -> None:
-        seen[point] = values[reads][None]
+        seen[point] = values[block.reads][None]
 
     points = [_EMBEDDING, last, *scalars, *(point for kind in _WRITES for point in model.points(kind))]
     features = model.anatomy.features
     points += [features.site] if features else []
     taps = passes.taps(edits)
     taps.watchers |= {point: partial(keep, point) for point in points}
-    capped = runner.forward(block, taps, reads=reads)
-    if edits and not block.examples[0].answers:
-        capped = passes.clean[: len(reads)]
-    choice = torch.zeros_like(capped)
-    for row, example in enumerate(block.examples):
-        choice[row, example.answers[0][0] if example.answers else int(capped[row].argmax())] += 1
-        for wrong in example.wrong_answers:
-            choice[row, wrong[0]] -= 1
+    logits = runner.forward(block, taps)
+    choice = _weights(block, passes.clean if edits else logits)
 
     normed, direction, biases = readout_direction(model, seen[last], choice[None])
     logit = _dot(choice[None], model.hf_model.get_output_embeddings()(normed))
@@ -128,7 +128,15 @@ def _attribute_block(
             parts[point] = (seen[point] * (slope @ features.directions.T))[0]
         else:
             parts[point], _ = _split(layer, point.kind, seen[point], direction)
-    return parts, biases[0], logit[0]
+    owners = block.reads.new_tensor(
+        [owner for owner, _ in sorted(block.read_index, key=block.read_index.__getitem__)]
+    )
+    membership = functional.one_hot(owners, len(block.examples)).T.float()
+    return (
+        {point: membership @ own for point, own in parts.items()},
+        membership @ biases[0],
+        membership @ logit[0],
+    )
 
 
 def readout_direction(model: Model, final: Tensor, choice: Tensor) -> tuple[Tensor, Tensor, Tensor]:

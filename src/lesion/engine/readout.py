@@ -82,8 +82,12 @@ class Readout:
         """[B] the metric, and [B] whether the answer wins: over the wrong one, or else over all tokens."""
         value = self.value(logits)
         if self._wrong is None:
-            return value, self._right.greedy(logits)
+            return value, self.top_choice(logits)
         return value, (value if self._scorer is None else self._log_odds(logits)) > 0
+
+    def top_choice(self, logits: Tensor) -> Tensor:
+        """[B] whether greedy decoding gives an answer, or with none the intact model's next token."""
+        return self._right.greedy(logits)
 
     def _log_odds(self, logits: Tensor) -> Tensor:
         normaliser = torch.cat([rows.logsumexp(-1) for rows in in_cache(logits)])

@@ -1,9 +1,11 @@
 """The exact sweep: trials, in an order that shares as much work as it can."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from lesion.data.examples import Example
 from lesion.engine import stages
@@ -18,9 +20,15 @@ from lesion.progress import SILENT, Progress
 _Run = Callable[[list[int], list[Trial]], Iterator[Arrays]]
 
 
+@dataclass(frozen=True)
+class Swept(Measurements):
+    top_choice: NDArray[np.float64]
+    """1 where greedy decoding gives an answer, else 0. It is `correct` unless there are wrong answers."""
+
+
 def measure(
     runner: Runner, examples: Sequence[Example], trials: Sequence[Trial], progress: Progress = SILENT
-) -> Measurements:
+) -> Swept:
     """Run every trial on every example."""
     needs = Needs(edits for trial in trials for edits in (trial.base, trial.all_edits))
     blocks = Blocks(runner, examples, kept=needs.points(runner.model.n_layers))
@@ -40,7 +48,7 @@ class Rounds:
         self._blocks = Blocks(runner, examples, kept=self._needs.points(runner.model.n_layers))
         self._passes: Passes | None = None
 
-    def measure(self, trials: Sequence[Trial], progress: Progress = SILENT) -> Measurements:
+    def measure(self, trials: Sequence[Trial], progress: Progress = SILENT) -> Swept:
         blocks = self._blocks
         if len(blocks.cut()) != 1:
             self._passes = None
@@ -58,15 +66,15 @@ class Rounds:
         return _measure(blocks, trials, run, progress)
 
 
-def _measure(blocks: Blocks, trials: Sequence[Trial], run: _Run, progress: Progress) -> Measurements:
-    order, found = sharing_order(trials), np.zeros((3, len(trials), len(blocks.examples)))
+def _measure(blocks: Blocks, trials: Sequence[Trial], run: _Run, progress: Progress) -> Swept:
+    order, found = sharing_order(trials), np.zeros((4, len(trials), len(blocks.examples)))
 
     def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
         return run(indices, [trials[order[step]] for step in steps])
 
-    for piece in stages.by_step(blocks, ("sweep", trials), len(trials), work, progress):
+    for piece in stages.by_step(blocks, ("trials", trials), len(trials), work, progress):
         (found[:, order[piece.step], piece.indices],) = piece.values
-    return Measurements(*found)
+    return Swept(*found)
 
 
 def sharing_order(trials: Sequence[Trial]) -> list[int]:
@@ -84,10 +92,11 @@ def sharing_order(trials: Sequence[Trial]) -> list[int]:
 
 
 def _run(passes: Passes, trials: Sequence[Trial], some: list[Trial]) -> Iterator[Arrays]:
-    """[3, examples] for `some` of the trials."""
+    """[4, examples] for `some` of the trials."""
     bases = {base: passes.baseline(base) for base in dict.fromkeys(trial.base for trial in trials)}
     for trial in some:
         logits = bases[trial.all_edits] if trial.all_edits in bases else passes.logits(trial.all_edits)
         energy = passes.readout.fisher.energy(logits, bases[trial.base])
         metric, correct = passes.readout.metric(logits)
-        yield (torch.stack([energy, metric, correct.float()]).cpu().numpy(),)
+        top_choice = passes.readout.top_choice(logits)
+        yield (torch.stack([energy, metric, correct.float(), top_choice.float()]).cpu().numpy(),)

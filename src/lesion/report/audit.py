@@ -88,7 +88,7 @@ def _takeover(table: pd.DataFrame, missing: list[str]) -> Figure:
     left.set_title("Taken over")
     places = np.arange(len(rows))
     right.hlines(places, rows["harm_intact"], rows["harm_after"], colors=colours, linewidth=1)
-    right.scatter(rows["harm_intact"], places, 26, "white", edgecolors=colours, zorder=3)
+    right.scatter(rows["harm_intact"], places, 70, "white", edgecolors=colours, zorder=3)
     right.scatter(rows["harm_after"], places, 30, colours, zorder=3)
     right.set_title("Harm of removing it: intact (hollow), and with the part gone")
     right.grid(axis="y")
@@ -104,7 +104,7 @@ def _members(table: pd.DataFrame, least: float) -> Figure:
     axes = figure.subplots()
     colours = [{"idle": ACCENT, "unclear": "#b7791f"}.get(status, INK) for status in rows["status"]]
     dots(axes, rows, "effect", colours)
-    axes.scatter(rows["harm_intact"], np.arange(len(rows)), 22, "white", edgecolors=MUTED, zorder=2.5)
+    axes.scatter(rows["harm_intact"], np.arange(len(rows)), 70, "white", edgecolors=MUTED, zorder=2.5)
     axes.axvspan(-least, least, color=FAINT, linewidth=0, zorder=0)
     axes.set_xscale("symlog", linthresh=2 * least)
     axes.set_yticks(range(len(rows)), rows["unit"], fontsize=8.5)

@@ -1,5 +1,7 @@
 """The figures of the checks and comparisons that follow a backup search."""
 
+from textwrap import fill
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -7,17 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lesion.data.examples import Metric
+from lesion.report.prompts import share_labels
 from lesion.report.style import ACCENT, CONTROL, INK, MUTED, TIMES, WIDTH, dots
 from lesion.results.result import Result
 
 _SETS = {"backups": ACCENT, "random": CONTROL}
 _OURS = "gain"
-_WINS = {
-    Metric.LOGIT_DIFFERENCE: "Answer beats the wrong one",
-    Metric.LOG_PROBABILITY: "Answer is the top choice",
-    Metric.KL: "Top token is unchanged",
-    Metric.CUSTOM: "Accuracy",
-}
 
 
 def figures(result: Result) -> dict[str, Figure]:
@@ -35,8 +32,8 @@ def _capital(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def _accuracy_axis(axes: Axes, metric: Metric) -> None:
-    axes.set(xlabel=_WINS[metric], xlim=(-0.05, 1.1))
+def _share_axis(axes: Axes, label: str) -> None:
+    axes.set(xlabel=fill(_capital(label), 18), xlim=(-0.12, 1.15), xticks=[0, 0.5, 1])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.0%}"))
 
 
@@ -53,22 +50,23 @@ def _knockout(result: Result) -> Figure:
     }
     rows = {name: look for name, look in rows.items() if name in table.index}
     labels, colours = zip(*rows.values(), strict=True)
-    text = result.tables.get("collateral")
-    figure = Figure(figsize=(WIDTH, 0.7 + 0.42 * len(rows)))
-    ratios = [3, 2] if text is None else [3, 2, 2]
+    text, shares = result.tables.get("collateral"), share_labels(result)
+    figure = Figure(figsize=(WIDTH, 0.85 + 0.42 * len(rows)))
+    ratios = [3] + [2] * (len(shares) + (text is not None))
     panels = figure.subplots(1, len(ratios), sharey=True, width_ratios=ratios)
     jitter = 3.22 + 0.2 * (np.arange(len(controls)) * 0.618 % 1)
-    for axes, name, form in zip(panels, ("metric", "accuracy"), (".2f", ".0%"), strict=False):
+    for axes, name in zip(panels, ("metric", *shares), strict=False):
         axes.scatter(controls[name], jitter, 7, CONTROL, alpha=0.4, linewidths=0)
-        dots(axes, table.loc[list(rows)], name, colours, form)
+        dots(axes, table.loc[list(rows)], name, colours, ".0%" if name in shares else ".2f")
+        if name in shares:
+            _share_axis(axes, shares[name])
     panels[0].set_xlabel(_capital(metric.label))
     panels[0].set_yticks(range(len(rows)), labels)
-    _accuracy_axis(panels[1], metric)
     if text is not None:
-        dots(panels[2], text.set_index("removed").reindex(list(rows)), "rise", colours, "+.3f")
-        panels[2].axvline(0, color=MUTED, linewidth=0.8)
-        panels[2].set_xlabel("Rise in loss on text (nats)")
-        panels[2].margins(x=0.18)
+        dots(panels[-1], text.set_index("removed").reindex(list(rows)), "rise", colours, "+.3f")
+        panels[-1].axvline(0, color=MUTED, linewidth=0.8)
+        panels[-1].set_xlabel("Rise in loss\non text (nats)")
+        panels[-1].margins(x=0.18)
     return figure
 
 
@@ -140,9 +138,10 @@ def _synergy(result: Result) -> Figure:
     right.axline((0, 0), slope=1, color=MUTED, linewidth=0.8)
     for dormant, colour in ((True, ACCENT), (False, MUTED)):
         rows = dormancy[dormancy["dormant"] == dormant]
-        right.scatter(
-            rows["interaction"], rows["growth"], 22, colour, label="dormant" if dormant else "active"
-        )
+        if len(rows):
+            label = "dormant" if dormant else "active"
+            right.scatter(rows["interaction"], rows["growth"], 22, colour, label=label)
+            right.legend(loc="lower right")
     for row in dormancy.nlargest(3, "interaction").to_dict("records"):
         right.annotate(
             row["unit"],
@@ -156,20 +155,21 @@ def _synergy(result: Result) -> Figure:
         title="Growth against synergy with the primaries", xlabel="Energy of the interaction", ylabel="Growth"
     )
     right.margins(0.12)
-    right.legend(loc="lower right")
     return figure
 
 
 def _rounds(result: Result) -> Figure:
     table, metric = result.tables["rounds"], Metric(result.summary["metric"])
     figure = Figure(figsize=(WIDTH, 1.0 + 0.36 * len(table)))
-    left, right = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+    shares = share_labels(result)
+    left, *others = figure.subplots(1, 1 + len(shares), sharey=True, width_ratios=[3] + [2] * len(shares))
     colours = [{"primary": INK, "growth": ACCENT}.get(by, MUTED) for by in table["by"]]
     dots(left, table, "metric", colours, ".2f")
-    dots(right, table, "accuracy", colours, ".0%")
+    for axes, (name, label) in zip(others, shares.items(), strict=True):
+        dots(axes, table, name, colours, ".0%")
+        _share_axis(axes, label)
     sizes = np.cumsum([len(added.split()) for added in table["added"]])
     left.set_yticks(range(len(table)), [f"Round {n}: {size} removed" for n, size in enumerate(sizes)])
     left.axvline(0, color=MUTED, linewidth=0.8)
     left.set_xlabel(_capital(metric.label))
-    _accuracy_axis(right, metric)
     return figure

@@ -128,9 +128,8 @@ def _ranking(result: Result) -> Figure:
         if high / low < 16
         else [10.0**k * m for k in range(-3, 9) for m in (1, 3)]
     )
-    left.axvspan(
-        low, min(result.summary["outlier_gain"], high), color=FAINT, alpha=0.6, linewidth=0, zorder=0
-    )
+    if (ordinary := result.summary["outlier_gain"]) > 1:
+        left.axvspan(low, min(ordinary, high), color=FAINT, alpha=0.6, linewidth=0, zorder=0)
     left.set_xlim(low, high)
     left.set_xticks([tick for tick in ticks if low <= tick <= high])
     left.xaxis.set_major_formatter(TIMES)

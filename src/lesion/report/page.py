@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -15,6 +16,7 @@ from lesion.report import (
     audit,
     backups,
     probe,
+    prompts,
     prune,
     repeat,
     reproduce,
@@ -26,6 +28,7 @@ from lesion.report import (
 )
 from lesion.report.seal import sealed
 from lesion.results.result import Result
+from lesion.targets import Kind, parse_units
 from lesion.units import join
 
 _KINDS = {
@@ -66,11 +69,15 @@ def render(result: Result) -> str:
         "printable": printable,
     }
     environment.filters["flags_whole"] = _flags_whole
+    environment.tests |= {"head": partial(_is_a, Kind.HEADS), "mlp": partial(_is_a, Kind.MLP_OUT)}
     page = environment.get_template(f"{result.kind}.html").render(
         **vars(result),
         images=images,
         metric=Metric(result.summary["metric"]) if "metric" in result.summary else None,
         leaders=_KINDS[result.kind].leaders(result).to_dict("records"),
+        pairs=partial(prompts.pairs, result),
+        share_labels=partial(prompts.share_labels, result),
+        axis_note=partial(sweep.axis_note, result),
         command=repeat.command(result),
     )
     # A file name can hold a lone surrogate, which UTF-8 cannot.
@@ -83,6 +90,10 @@ class _Environment(Environment):
         if isinstance(obj, dict) and attribute in obj:
             return obj[attribute]
         return super().getattr(obj, attribute)
+
+
+def _is_a(kind: Kind, unit: str) -> bool:
+    return parse_units([unit], places=True)[0].kind is kind
 
 
 def _flags_whole(text: str) -> Markup:

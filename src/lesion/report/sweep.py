@@ -1,6 +1,5 @@
 """The figures of a `sweep` result."""
 
-import json
 import math
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from lesion.data.examples import Metric
 from lesion.errors import printable
+from lesion.report.prompts import pairs
 from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, WIDTH
 from lesion.results.result import Result
 
@@ -44,9 +44,16 @@ def figures(result: Result) -> dict[str, Figure]:
 def _quantity(result: Result) -> tuple[str, str]:
     """The column to draw, and its label."""
     if result.settings["attribution"]:
-        both = result.summary["metric"] == Metric.LOGIT_DIFFERENCE
-        return "contribution", f"Contribution to the logit{' difference' * both}"
+        return "contribution", f"Contribution to the {_split(result)}"
     return "effect", f"Change in the {Metric(result.summary['metric']).label}"
+
+
+def _split(result: Result) -> str:
+    """What an attribution splits. A result that does not name its answers' metric split a bare logit."""
+    metric = Metric(result.summary["metric"])
+    if "answer_metric" not in result.summary and metric is not Metric.LOGIT_DIFFERENCE:
+        return "logit"
+    return "top token's log-probability" if metric is Metric.KL else metric.label
 
 
 def _layout(result: Result) -> tuple[pd.DataFrame, _Axis, _Axis, dict[str, pd.DataFrame]]:
@@ -70,7 +77,7 @@ def _layout(result: Result) -> tuple[pd.DataFrame, _Axis, _Axis, dict[str, pd.Da
         panels = {f"Layer {layer}": scores[scores["layer"] == layer] for layer in layers}
         keys = _places(result, "key_position", "keys", "Key")
         if len(places.values) == 1:
-            return scores, by_layer, keys, {f"From the queries at {places.values[0]}": scores}
+            return scores, by_layer, keys, {f"From the queries at {(places.labels or [])[0]}": scores}
         return scores, places, keys, panels
     if units in ("mlps", "residual"):
         if len(places.values) == 1:
@@ -97,20 +104,45 @@ def _layout(result: Result) -> tuple[pd.DataFrame, _Axis, _Axis, dict[str, pd.Da
     )
 
 
-def _places(result: Result, column: str, setting: str, title: str) -> _Axis:
-    """A numbered position is shown with the first prompt's token."""
-    prompts, present = result.tables["prompts"], set(result.tables["scores"][column])
-    tokens = json.loads(prompts["tokens"][0]) if "tokens" in prompts else []
+def _tokens(result: Result) -> dict[str, list[str]]:
+    """The first row's tokens that numbered positions count, by whose they are."""
+    if not (first := pairs(result, 1)):
+        return {}
+    row, ran = result.tables["prompts"].iloc[0], "counterfactual" if result.settings["denoise"] else "prompt"
+    sides = {"prompt": first[0].prompt, "counterfactual": first[0].counterfactual}
+    sizes = {ran: row["n_tokens"]}
+    if "n_counterfactual_tokens" in row:
+        sizes = {"prompt": row["n_tokens"], "counterfactual": row["n_counterfactual_tokens"]}
     # A character of several tokens is one piece, after which the pieces no longer match the positions.
-    tokens = tokens if len(tokens) == prompts["n_tokens"][0] else []
+    return {name: sides[name] for name, size in sizes.items() if len(sides[name]) == size == sizes[ran]}
+
+
+def axis_note(result: Result) -> str:
+    """Says whose tokens the map shows, if it shows any."""
+    axes, sides = result.summary["axes"], _tokens(result)
+    numbered = [int(place) for place in axes["at"] + axes["keys"] if place.removeprefix("-").isdecimal()]
+    if not sides or not numbered:
+        return ""
+    differ = any(len({own[place] for own in sides.values()}) > 1 for place in numbered)
+    other = ", and after a slash its counterfactual's" * differ
+    return f"Numbered positions show the first {next(iter(sides))}'s token{other}."
+
+
+def _places(result: Result, column: str, setting: str, title: str) -> _Axis:
+    """A numbered position is shown with the first row's token, and with the span that holds it."""
+    present, sides = set(result.tables["scores"][column]), _tokens(result).values()
     values = [place for place in result.summary["axes"][setting] if place in present]
 
-    def label(place: str) -> str:
-        if not tokens or not place.removeprefix("-").isdecimal():
-            return place
+    def quoted(token: str) -> str:
         # The figure's font has little beyond Latin, Greek and Cyrillic.
-        token = "".join(c if ord(c) < 0x500 else "·" for c in printable(tokens[int(place)].strip(" ")))
-        return f"{place} “{token[:12]}”"
+        return "“" + "".join(c if ord(c) < 0x500 else "·" for c in printable(token.strip(" ")))[:12] + "”"
+
+    def label(place: str) -> str:
+        if not place.removeprefix("-").isdecimal():
+            return place
+        span = result.summary.get("spans", {}).get(place)
+        tokens = " / ".join(map(quoted, dict.fromkeys(own[int(place)] for own in sides)))
+        return " ".join(filter(None, [place, span and f"({span})", tokens]))
 
     return _Axis(column, title, values, [label(place) for place in values])
 
@@ -194,7 +226,7 @@ def _ranking(result: Result) -> Figure:
     axes.axvline(0, color=MUTED, linewidth=0.8)
     axes.grid(axis="y")
     axes.tick_params(axis="y", length=0)
-    axes.set_yticks(places, rows["unit"])
+    axes.set_yticks(places, rows["label" if "label" in rows else "unit"])
     axes.set(xlabel=label, ylim=(len(rows) - 0.4, -0.6))
     return figure
 

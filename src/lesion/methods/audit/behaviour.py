@@ -7,6 +7,7 @@ import numpy as np
 
 from lesion.data.examples import Metric
 from lesion.engine.edits import INTACT
+from lesion.methods import accuracy
 from lesion.methods.audit.bench import Bench, Sample, Units
 from lesion.methods.audit.request import Band
 from lesion.methods.audit.verdicts import Check, Estimate, against_control, judge, percent, skipped
@@ -25,8 +26,12 @@ def competent(bench: Bench, band: Band | None) -> Check:
     if metric is Metric.KL:
         return skipped("The prompts have no answers, so the model's own predictions are the behaviour.")
     band = band or (COMPETENT[metric], math.inf)
-    effect, control = (Estimate(*share(hits)) for hits in bench.tested.values([INTACT, bench.floor])[1])
-    reading = f"The model gets {effect} of the prompts right, and {control} with everything ablated."
+    _, correct, top_choice = bench.tested.values([INTACT, bench.floor])
+    effect, control = (Estimate(*share(hits)) for hits in correct)
+    intact, floor = ((metric, won.mean(), top.mean()) for won, top in zip(correct, top_choice, strict=True))
+    reading = (
+        f"Intact, {accuracy.in_words(*intact)}; with everything ablated, on {accuracy.in_figures(*floor)}."
+    )
     return Check(judge(effect, band), reading, "", effect, control, band).advised(
         "Look at the prompts' tokens, and try --bos or --chat, easier prompts or a larger model."
     )

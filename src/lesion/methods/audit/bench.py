@@ -36,11 +36,12 @@ class _Side:
         self._rounds = self._begin()
 
     def values(self, edit_sets: Sequence[Edits], progress: Progress) -> Floats:
-        """[2, edit sets, prompts] the metric, and whether the answer wins."""
+        """[3, edit sets, prompts] the metric, whether the answer wins, and whether it is the top choice."""
         if new := [edits for edits in dict.fromkeys(edit_sets) if edits not in self._known]:
             found = self._rounds.measure([Trial(edits) for edits in new], progress)
             check_finite(found.metric)
-            self._known |= dict(zip(new, np.stack([found.metric, found.correct], axis=1), strict=True))
+            rows = np.stack([found.metric, found.correct, found.top_choice], axis=1)
+            self._known |= dict(zip(new, rows, strict=True))
         return np.stack([self._known[edits] for edits in edit_sets], axis=1)
 
 
@@ -58,7 +59,7 @@ class Sample:
         return Sample(self._sides, self._floor, self._seed, rows)
 
     def values(self, edit_sets: Sequence[Edits], progress: Progress = SILENT) -> Floats:
-        """[2, edit sets, prompts] the metric, and whether the answer wins."""
+        """[3, edit sets, prompts] the metric, whether the answer wins, and whether it is the top choice."""
         halves = [f" ({n} of 2)" for n in (1, 2)] if len(self._sides) > 1 else [""]
         stages = (progress.at(progress.stage + half) for half in halves)
         found = [side.values(edit_sets, stage) for side, stage in zip(self._sides, stages, strict=True)]

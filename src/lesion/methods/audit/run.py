@@ -19,7 +19,7 @@ from lesion.engine.edits import INTACT
 from lesion.engine.loading import refreshed
 from lesion.engine.model import Model
 from lesion.engine.runner import running
-from lesion.methods import rounding
+from lesion.methods import accuracy, rounding
 from lesion.methods.audit import companions, finding, materials
 from lesion.methods.audit.bench import Bench
 from lesion.methods.audit.checks import ASKED, NO_SCALE, Hearing, random_sets, run_checks
@@ -240,12 +240,15 @@ def _table(checks: dict[str, Check]) -> pd.DataFrame:
 
 
 def _levels(bench: Bench, study: Study, keep_text: bool) -> Part:
-    metric, correct = bench.tested.values([INTACT, bench.floor]).mean(-1)
+    metric, correct, top_choice = bench.tested.values([INTACT, bench.floor]).mean(-1)
+    answer_metric = study.search[0].answer_metric
     summary = {
         "metric": study.metric.value,
         "metric_clean": float(metric[0]),
         "metric_floor": float(metric[1]),
+        "answer_metric": answer_metric.value,
         "accuracy": float(correct[0]),
+        "top_choice": accuracy.top_share(answer_metric, top_choice[:1]),
         "n_prompts": len(study.source.prompts),
         "n_held_out": len(study.held_out),
         "n_tested": len(bench.tested.examples),

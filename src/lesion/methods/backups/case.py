@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from lesion.data.examples import Example, Metric
 from lesion.engine import activity, gates, sweep
+from lesion.engine.additive import additive_metric
 from lesion.engine.edits import INTACT, Edits, Replacement, ablate
 from lesion.engine.runner import Runner
-from lesion.engine.work import Measurements, Trial
+from lesion.engine.work import Trial
+from lesion.methods import accuracy
 from lesion.methods.controls import Controls
 from lesion.methods.study import check_finite
 from lesion.progress import SILENT, Progress
-from lesion.stats.bootstrap import Bootstrap
+from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.targets import NOUNS, Kind, Target
 
 _RANDOM_SETS = 40
@@ -41,6 +43,10 @@ class Case:
     @property
     def metric(self) -> Metric:
         return self.searched[0].metric
+
+    @property
+    def answer_metric(self) -> Metric:
+        return self.searched[0].answer_metric
 
     @property
     def ablations(self) -> gates.Ablations:
@@ -78,9 +84,22 @@ class Case:
     def without(self, units: Sequence[Target]) -> Edits:
         return ablate(units, self.replacement)
 
-    def measure(self, edit_sets: Sequence[Edits], stage: str) -> Measurements:
+    def measure(self, edit_sets: Sequence[Edits], stage: str) -> sweep.Swept:
         """[edit sets, held-out prompts]."""
         trials = [Trial(edits) for edits in edit_sets]
         values = sweep.measure(self.runner, self.held_out, trials, self.progress.at(stage))
         check_finite(values.metric)
         return values
+
+    def shares(self, values: sweep.Swept) -> dict[str, Floats]:
+        return accuracy.shares(self.answer_metric, values.correct, values.top_choice)
+
+    def interactions(self, sets: Sequence[Sequence[Target]], together: Floats) -> Floats:
+        """[sets, held-out prompts] the damage beyond what each set and the primaries do independently.
+
+        `together` is the metric without both, in the same shape.
+        """
+        base, stage = self.without(self.primary), self.progress.at("Adding up the separate effects")
+        apart = additive_metric(self.runner, self.held_out, base, list(map(self.without, sets)), stage)
+        check_finite(apart)
+        return self.metric.better * (apart - together)

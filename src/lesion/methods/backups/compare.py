@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from lesion.engine import activity, gradients
-from lesion.engine.edits import INTACT
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.scoring import ROUNDING
 from lesion.methods.backups.search import Search
@@ -72,13 +71,11 @@ def compare_methods(search: Search, backups: list[Target], known: list[Target] |
 
 def _knock_outs(case: Case, tops: list[list[Target]]) -> dict[str, Floats]:
     """Each top set's damage without the primaries, and how much of that it does not do with them."""
-    removed = [
-        base | own for base in (INTACT, case.without(case.primary)) for own in map(case.without, [[], *tops])
-    ]
-    metric = case.measure(removed, "Knocking out each method's leaders").metric.reshape(2, 1 + len(tops), -1)
-    alone, after = case.metric.better * (metric[:, :1] - metric[:, 1:])
+    removed = [case.without(case.primary + own) for own in ([], *tops)]
+    metric = case.measure(removed, "Knocking out each method's leaders").metric
+    damage, beyond = case.metric.better * (metric[:1] - metric[1:]), case.interactions(tops, metric[1:])
     columns = {}
-    for name, values in (("damage", after), ("interaction", after - alone)):
+    for name, values in (("damage", damage), ("interaction", beyond)):
         columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = case.bootstrap.summarise(values)
     return columns
 

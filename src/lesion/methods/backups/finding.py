@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from lesion.data.examples import Metric
+from lesion.methods import accuracy
 from lesion.methods.backups.scoring import ROUNDING
-from lesion.methods.backups.search import MOST_NEURONS
 from lesion.units import join
 
 _FEW_PROMPTS = 16
@@ -19,7 +19,9 @@ def describe(summary: dict[str, Any], noun: str) -> str:
     metric = Metric(summary["metric"]).label
     one = len(primary) == 1
     without = f"once {join(primary)} {'is' if one else 'are'} removed"
-    if len(backups) > 1:
+    if summary["n_passing"] > len(backups):
+        sentences = [f"At least {len(backups)} {noun}s matter more {without}: {_listed(backups)}."]
+    elif len(backups) > 1:
         sentences = [f"{len(backups)} {noun}s matter more {without}: {_listed(backups)}."]
     elif backups:
         sentences = [f"One {noun} matters more {without}: {backups[0]}."]
@@ -27,6 +29,11 @@ def describe(summary: dict[str, Any], noun: str) -> str:
         sentences = [f"No {noun} stands out as a backup {without}."]
     if opposing := summary["opposing"]:
         sentences.append(f"{_listed(opposing)} work{'s' * (len(opposing) == 1)} against the answer, though.")
+    if uncertain := summary["uncertain"]:
+        sentences.append(
+            f"{_listed(uncertain)} {'is' if len(uncertain) == 1 else 'are'} uncertain: the energy grew much, "
+            "but did not pass the test for a backup."
+        )
     if summary["primary_proposed"]:
         sentences.append("No primaries were given, so they were proposed by first-order direct effect.")
     scope = f"Over all {summary['n_prompts']} prompts" if summary["n_prompts"] > 1 else "On the one prompt"
@@ -35,6 +42,15 @@ def describe(summary: dict[str, Any], noun: str) -> str:
         f"{scope}, the {metric} is {intact}{summary['metric_without_primary']:.2f} without the "
         f"{'primary' if one else 'primaries'}."
     )
+    if summary["top_choice_clean"] is not None:
+        before, after = (
+            (summary["answer_metric"], summary[f"accuracy_{state}"], summary[f"top_choice_{state}"])
+            for state in ("clean", "without_primary")
+        )
+        sentences.append(
+            f"Intact, {accuracy.in_words(*before)}; without {'it' if one else 'them'}, on "
+            f"{accuracy.in_figures(*after)}."
+        )
     check = summary["knockout"]
     if check["verdict"] != "skipped":
         them = "them" if len(backups) > 1 else "it"
@@ -52,7 +68,7 @@ def describe(summary: dict[str, Any], noun: str) -> str:
     elif backups:
         sentences.append(f"This was not checked by a knock-out, because {check['reason']}.")
     if removal := summary["removal"]:
-        sentences.append(_removal(removal, metric))
+        sentences.append(_removal(removal, metric, summary["answer_metric"]))
     if (comparison := summary["comparison"]) and (aucs := comparison["auc"]):
         best = max((method for method in aucs if method != "gain"), key=aucs.__getitem__)
         sentences.append(
@@ -66,16 +82,17 @@ def _listed(units: list[str]) -> str:
     return join(units if len(units) <= _MOST_LISTED else [*units[:8], f"{len(units) - 8} more"])
 
 
-def _removal(removal: dict[str, Any], metric: str) -> str:
+def _removal(removal: dict[str, Any], metric: str, answer_metric: str) -> str:
     units, n = join(removal["units"]), removal["n_rounds"]
     where = "held-out" if removal["held_out"] else "searched"
-    left = f"the {where} {metric} at {removal['metric']:.2f} and accuracy at {removal['accuracy']:.0%}"
+    left = f"the {where} {metric} at {removal['metric']:.2f}"
     if removal["gone"]:
         text = f"Removing {units} ends the behaviour, leaving {left}."
     else:
         after = f" after {n} round{'s' * (n > 1)}" if n else ""
         text = f"The repeated search stopped{after}, because {removal['stopped']}. "
         text += f"Removing {units} leaves {left}."
+    text += f" Then {accuracy.in_words(answer_metric, removal['accuracy'], removal['top_choice'])}."
     if direct := removal["by_direct_effect"]:
         text += f" Growth alone did not get there: direct effect on the answer added {join(direct)}."
     return text
@@ -98,23 +115,7 @@ def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], noun: str
             f"The median {noun} matters {summary['typical_ratio']:.1f} times more without the primaries. "
             f"A change this broad singles no {noun} out, so a backup must beat it."
         )
-    scores = tables["scores"]
-    large = scores["exact"] & (scores["ratio"] > 3) & (scores["growth"] > summary["energy_floor"])
-    if noun in ("neuron", "feature") and len(summary["backups"]) == MOST_NEURONS:
-        yield f"No more than {MOST_NEURONS} {noun}s are named, and others may take over. Try --units mlps."
-    elif near := scores["unit"][large & ~scores["backup"]].tolist():
-        yield (
-            f"The mean energy of {join(near[:8])} more than tripled, yet did not pass the test for a backup. "
-            "That happens when a unit takes over on only some of the prompts. Try those by themselves."
-        )
     if (proposal := tables.get("proposal")) is not None:
         unclear = proposal["unit"].isin(summary["primary"]) & ~(proposal["effect_high"] < 0)
         if unclear.any():
             yield f"The direct effect of {join(proposal['unit'][unclear])} may be zero. Use --primary."
-    if (agreement := tables.get("screen")) is not None:
-        if missed := [
-            unit for unit in agreement["unit"][agreement["spot_check"]] if unit in summary["backups"]
-        ]:
-            yield f"A random spot check found {join(missed)}, which the screen missed. Use --exact."
-        elif summary["screen"]["ratio_error"] > 1.5:
-            yield "The screen's estimates agree poorly with the exact values. Use --exact."

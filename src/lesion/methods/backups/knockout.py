@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from lesion.methods import accuracy
 from lesion.methods.backups.case import Case
 from lesion.methods.controls import Controls
 from lesion.methods.part import Part
@@ -34,7 +35,8 @@ def knock_out(case: Case, backups: list[Target], first_order: list[Target], cont
     n, draws = len(conditions), {}
     table = pd.DataFrame({"removed": [*conditions, "primary+random", "primary+first_order"]})
     drops = better * (values.metric[0] - values.metric)
-    for name, own in (("metric", values.metric), ("accuracy", values.correct), ("drop", drops)):
+    shares = case.shares(values)
+    for name, own in {"metric": values.metric, **shares, "drop": drops}.items():
         means = bootstrap.means(own)
         draws[name] = np.vstack([means[:n], controls.pooled(means[n:-1]), means[-1]])
         table[name] = [*own[:n].mean(1), own[n:-1].mean(), own[-1].mean()]
@@ -43,8 +45,8 @@ def knock_out(case: Case, backups: list[Target], first_order: list[Target], cont
     with_backups, with_random = values.metric[n - 1].mean(), values.metric[n:-1].mean(1)
     low, high = bootstrap.interval(better * (draws["metric"][n] - draws["metric"][n - 1]))
     # A unit that always helps is no backup: the damage must be larger once the primaries are gone.
-    contrast = better * np.array([-1.0, 1.0, 1.0, -1.0])
-    interaction, interaction_low, interaction_high = bootstrap.summarise(contrast @ values.metric[:n])
+    (beyond,) = case.interactions([backups], values.metric[n - 1 : n])
+    interaction, interaction_low, interaction_high = bootstrap.summarise(beyond)
     as_damaging = int((better * with_random <= better * with_backups).sum())
     needed = _INTERACTION * abs(with_backups - values.metric[n - 2].mean())
     if low > 0 and interaction_low > needed and as_damaging <= _AS_DAMAGING:
@@ -64,6 +66,7 @@ def knock_out(case: Case, backups: list[Target], first_order: list[Target], cont
         "interaction_low": float(interaction_low),
         "interaction_high": float(interaction_high),
         "accuracy_without_backups_too": float(values.correct[n - 1].mean()),
+        "top_choice_without_backups_too": accuracy.top_share(case.answer_metric, values.top_choice[n - 1]),
         "n_controls": len(controls.sets),
         "n_distinct_controls": distinct,
         "n_controls_as_damaging": as_damaging,
@@ -71,12 +74,13 @@ def knock_out(case: Case, backups: list[Target], first_order: list[Target], cont
         "first_order": [str(unit) for unit in first_order],
         "metric_without_first_order_too": float(values.metric[-1].mean()),
         "accuracy_without_first_order_too": float(values.correct[-1].mean()),
+        "top_choice_without_first_order_too": accuracy.top_share(case.answer_metric, values.top_choice[-1]),
     }
     random_sets = pd.DataFrame(
         {
             "units": [" ".join(map(str, units)) for units in controls.sets],
             "metric": with_random,
-            "accuracy": values.correct[n:-1].mean(1),
+            **{name: own[n:-1].mean(1) for name, own in shares.items()},
         }
     )
     warnings = []

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from lesion.engine import sweep
 from lesion.engine.edits import INTACT
 from lesion.engine.work import Trial
+from lesion.methods import accuracy
 from lesion.methods.backups.scoring import Gains, score_columns
 from lesion.methods.backups.search import Search, summarise_agreement
 from lesion.methods.part import Part
@@ -24,18 +25,24 @@ def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Pa
     states = sweep.measure(case.runner, case.held_out, [Trial(INTACT), Trial(case.without(case.primary))])
     by_row = np.argsort([example.row for example in study.search + study.held_out])
     values = np.hstack([search.states.metric, states.metric])[:, by_row]
-    accuracy = np.hstack([search.states.correct, states.correct]).mean(1)
+    correct = np.hstack([search.states.correct, states.correct]).mean(1)
+    top_choice = np.hstack([search.states.top_choice, states.top_choice])
     check_finite(values)
     agreement = search.agreement()
     summary = {
         "backups": [str(search.candidates[index]) for index in named],
         "opposing": [str(search.candidates[index]) for index in search.opposing(named)],
+        "uncertain": [str(search.candidates[index]) for index in search.uncertain(gains)],
+        "n_passing": int(gains.clears.sum()),
         "primary": [str(unit) for unit in case.primary],
         "metric": study.metric.value,
         "metric_clean": float(values[0].mean()),
         "metric_without_primary": float(values[1].mean()),
-        "accuracy_clean": float(accuracy[0]),
-        "accuracy_without_primary": float(accuracy[1]),
+        "answer_metric": case.answer_metric.value,
+        "accuracy_clean": float(correct[0]),
+        "accuracy_without_primary": float(correct[1]),
+        "top_choice_clean": accuracy.top_share(case.answer_metric, top_choice[0]),
+        "top_choice_without_primary": accuracy.top_share(case.answer_metric, top_choice[1]),
         "n_prompts": len(study.source.prompts),
         "n_held_out": len(study.held_out),
         "primary_energy": search.primary_energy,

@@ -8,7 +8,8 @@ import pandas as pd
 
 from lesion.data.examples import Metric
 from lesion.engine import sweep
-from lesion.engine.work import Measurements, Trial
+from lesion.engine.work import Trial
+from lesion.methods import accuracy
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.collateral import damage
 from lesion.methods.backups.primaries import writers
@@ -70,7 +71,7 @@ def _helpers(search: Search) -> list[Target]:
     return [search.candidates[index] for index in search.named(search.gains()) if harm[index] > 0]
 
 
-def _level(case: Case, values: Measurements, trial: int) -> float:
+def _level(case: Case, values: sweep.Swept, trial: int) -> float:
     """How much of the behaviour there is. Only a logit difference has a zero that means none of it."""
     if case.metric is Metric.LOGIT_DIFFERENCE:
         return float(values.metric[trial].mean())
@@ -85,9 +86,9 @@ class _States:
         self._case = case
         everything = case.without([*case.primary, *(Target(*point) for point in case.ablations)])
         self._rounds = sweep.Rounds(case.runner, case.searched, [everything])
-        self._known: dict[frozenset[Target], Measurements] = {}
+        self._known: dict[frozenset[Target], sweep.Swept] = {}
 
-    def _values(self, removed: list[Target]) -> Measurements:
+    def _values(self, removed: list[Target]) -> sweep.Swept:
         if (key := frozenset(removed)) not in self._known:
             self._known[key] = self._rounds.measure([Trial(self._case.without(removed))])
         return self._known[key]
@@ -104,8 +105,10 @@ class _States:
 
     def row(self, number: int, by: str, new: list[Target], added: list[Target]) -> dict[str, Any]:
         values = self._values(self._case.primary + added)
-        found = {"metric": float(values.metric.mean()), "accuracy": float(values.correct.mean())}
-        return {"round": number, "by": by, "added": " ".join(map(str, new))} | found
+        found = {"metric": values.metric, **self._case.shares(values)}
+        return {"round": number, "by": by, "added": " ".join(map(str, new))} | {
+            name: float(own.mean()) for name, own in found.items()
+        }
 
 
 def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral: Collateral) -> Part:
@@ -117,7 +120,7 @@ def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral:
     removed = [[], case.primary + added, *random]
     values = case.measure([case.without(units) for units in removed], "Checking the final set")
     table = pd.DataFrame({"removed": ["nothing", "set", "primary+random"][: 2 + bool(controls)]})
-    for name, own in (("metric", values.metric), ("accuracy", values.correct)):
+    for name, own in {"metric": values.metric, **case.shares(values)}.items():
         draws = case.bootstrap.means(own)
         table[name] = [*own[:2].mean(1), *([own[2:].mean()] if controls else [])]
         pooled = np.vstack([draws[:2], controls.pooled(draws[2:])]) if controls else draws
@@ -126,10 +129,10 @@ def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral:
     table = table.merge(text.drop(columns="loss"), on="removed")
     summary |= {"held_out": fresh, "text": collateral.source}
     summary |= {name: float(table[name][1]) for name in ("metric", "accuracy", "rise")}
-    warnings = []
+    summary["top_choice"] = accuracy.top_share(case.answer_metric, values.top_choice[1])
     if summary["gone"] and _level(case, values, 1) > 2 * _LEFT * _level(case, values, 0):
-        warnings.append(
-            "The final set ends the behaviour on the searched prompts, but over a fifth of it is left on "
-            "the held-out ones. Use more prompts."
+        stopped = (
+            "the behaviour was gone on the searched prompts, though over a fifth is left on the held-out"
         )
-    return Part({"removal": summary}, {"removal": table}, warnings)
+        summary |= {"gone": False, "stopped": f"{stopped} ones"}
+    return Part({"removal": summary}, {"removal": table})

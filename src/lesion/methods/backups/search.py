@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import astuple
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pandas as pd
 from lesion.data.examples import Metric
 from lesion.engine import gradients, sweep
 from lesion.engine.edits import INTACT
-from lesion.engine.work import Measurements, Trial
+from lesion.engine.work import Trial
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.scoring import FLOOR_SHARE, ROUNDING, Gains, score_gains
 from lesion.methods.study import check_finite
@@ -22,6 +23,10 @@ _LEADERS = 16
 _SPARE = 2
 _BY_GROWTH = 4
 _SPOT_CHECKS = 4
+# Past this factor in the ratio, the estimates' error puts their order in doubt.
+_TRUSTED_ERROR = 1.5
+# A mean energy that grows by this factor may come from a takeover on some of the prompts.
+_TRIPLED = 3
 # Hundreds of neurons or features can pass the test together. No more than this many are named.
 MOST_NEURONS = 32
 # Prompts × draws of the screen. Few prompts get more draws each, up to 8, to keep the noise down.
@@ -40,7 +45,7 @@ class Search:
         self.energies = np.zeros((2, len(self.candidates), len(case.searched)))
         self.effects = np.full_like(self.energies, np.nan)
         """The metric after ablating the candidate, minus before. NaN where it was not measured."""
-        self.states = Measurements(*np.zeros((3, 2, len(case.searched))))
+        self.states = sweep.Swept(*np.zeros((4, 2, len(case.searched))))
         """[2, prompts] with no candidate ablated."""
         self.exact = np.zeros(len(self.candidates), dtype=bool)
 
@@ -59,6 +64,15 @@ class Search:
     def named(self, gains: Gains) -> list[int]:
         """The candidates that are backups, best first."""
         return [index for index in self._passing(gains) if self.exact[index]]
+
+    def uncertain(self, gains: Gains) -> list[int]:
+        """Measured candidates that grew as a backup does, yet did not pass the test. Largest growth first."""
+        single, conditional = self.energies.mean(-1)
+        growth, gain = conditional - single, np.exp(gains.logs.mean(1))
+        large = (gain > max(gains.threshold, gains.ordinary)) & (growth > 0)
+        large |= (conditional > _TRIPLED * single) & (growth > gains.floor)
+        order = np.argsort(-growth, kind="stable")
+        return [int(index) for index in order[(large & self.exact & ~gains.clears)[order]]]
 
     def run(self, *, exact: bool) -> "Search":
         """Afterwards the leaders, and every unit that is named, are exact."""
@@ -93,9 +107,28 @@ class Search:
         shuffled = stream(case.seed, "spot checks").permutation(len(self.candidates)).tolist()
         self._spot_checks = [index for index in shuffled if index not in leaders][:_SPOT_CHECKS]
         wanted, rounds = sorted(leaders) + self._spot_checks, self._rounds()
+        scale = 1
         while wanted:
             self._measure(rounds, wanted)
-            wanted = self._unverified(_LEADERS)
+            if not self._in_doubt(wanted):
+                wanted = self._unverified(_LEADERS)
+            elif case.kind in SCALARS:  # Too many to measure all, so go on until a round finds no backup.
+                scale *= 2
+                best = [i for i in self.gains().order.tolist() if not self.exact[i]][: scale * _LEADERS]
+                random = [i for i in shuffled if not self.exact[i] and i not in best][: scale * _SPOT_CHECKS]
+                self._spot_checks += random
+                wanted = best + random
+            else:
+                wanted = np.flatnonzero(~self.exact).tolist()
+
+    def _in_doubt(self, measured: list[int]) -> bool:
+        """Whether these units show that the screen may have missed a backup."""
+        found, agreement = set(measured) & set(self.named(self.gains())), self.agreement()
+        assert agreement is not None
+        poor = summarise_agreement(agreement)["ratio_error"] > _TRUSTED_ERROR
+        return bool(found & set(self._spot_checks)) or (
+            poor and (bool(found) or self.case.kind not in SCALARS)
+        )
 
     def _passing(self, gains: Gains) -> list[int]:
         indices: list[int] = gains.order[gains.clears[gains.order]].tolist()
@@ -124,7 +157,7 @@ class Search:
         self.energies[:, indices] = values.energy[:-2].reshape(shape)
         self.effects[:, indices] = values.metric[:-2].reshape(shape) - values.metric[-2:, None]
         self.exact[indices] = True
-        self.states = Measurements(values.energy[-2:], values.metric[-2:], values.correct[-2:])
+        self.states = sweep.Swept(*(own[-2:] for own in astuple(values)))
 
     def opposing(self, indices: list[int]) -> list[int]:
         """Of these measured candidates, those whose removal clearly helps once the primaries are gone."""

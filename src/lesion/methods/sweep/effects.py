@@ -16,8 +16,10 @@ from lesion.stats.seeds import stream
 LEADERS = 20
 _SPARE = 4
 _SPOT_CHECKS = 8
-# Where estimates keep failing, verifying more of them will not help.
-_MOST_VERIFIED = 200
+# Past this share of the leaders' effects, the estimates' error puts their order in doubt.
+_TRUSTED_ERROR = 0.5
+NEGLIGIBLE = 0.01
+"""A share of the largest effect. Below it, a unit is no leader, whatever its rank."""
 
 Measure = Callable[[list[int]], Floats]
 """Units, by their number → their [units, prompts] exact effects."""
@@ -32,23 +34,50 @@ class Effects:
     """[prompts] for each unit that was measured."""
     estimates: Moments | None = None
     spot_checks: list[int] = field(default_factory=list)
+    unscreened: set[int] = field(default_factory=set)
+    """Units that were measured whatever their estimates."""
 
     def measure(self, units: list[int], measure: Measure) -> None:
         values = measure(units)
         check_finite(values)
         self.exact |= zip(units, values, strict=True)
 
-    def verify(self, estimates: Moments, measure: Measure, seed: int) -> None:
-        """Measure the screen's leaders, those that take their places, and a random few of the rest."""
+    def verify(
+        self, estimates: Moments, unscreened: list[int], measure: Measure, noise: float, seed: int
+    ) -> None:
+        """Measure the screen's leaders, those that take their places, and a random few of the rest.
+
+        If a random one is a leader, or the estimates are poor, twice as many of both are measured, and so on
+        until a round finds no leader.
+        """
         check_finite(estimates.mean)
-        self.estimates = estimates
-        leaders = self.order()[: LEADERS + _SPARE].tolist()
+        self.estimates, self.unscreened = estimates, set(unscreened)
         shuffled = stream(seed, "spot checks").permutation(self.size)
-        self.spot_checks = shuffled[~np.isin(shuffled, leaders)][:_SPOT_CHECKS].tolist()
-        wanted = leaders + self.spot_checks
-        while wanted and len(self.exact) < _MOST_VERIFIED:
+
+        def draw(scale: int) -> list[int]:
+            taken = [*self.exact, *unscreened]
+            best = (order := self.order())[~np.isin(order, taken)][: scale * (LEADERS + _SPARE)].tolist()
+            random = shuffled[~np.isin(shuffled, taken + best)][: scale * _SPOT_CHECKS].tolist()
+            self.spot_checks += random
+            return [*best, *random]
+
+        wanted, scale = unscreened + draw(1), 1
+        while wanted:
             self.measure(wanted, measure)
-            wanted = [unit for unit in self.order()[:LEADERS].tolist() if unit not in self.exact]
+            sizes, leaders = np.abs(self.means()), self.order()[:LEADERS].tolist()
+            least = max(noise, NEGLIGIBLE * sizes.max())
+            found = {unit for unit in leaders if sizes[unit] > least} & set(wanted) - self.unscreened
+            if found & set(self.spot_checks) or (found and self.error() > _TRUSTED_ERROR):
+                wanted = draw(scale := 2 * scale)
+            else:
+                wanted = [unit for unit in leaders if unit not in self.exact]
+
+    def error(self) -> float:
+        """The share of their exact effects by which the estimates of the screen's picks were off."""
+        assert self.estimates is not None
+        picks = sorted(set(self.exact) - self.unscreened - set(self.spot_checks))
+        exact = self.means()[picks]
+        return float(np.abs(self.estimates.mean[picks] - exact).sum() / max(np.abs(exact).sum(), 1e-12))
 
     def means(self) -> Floats:
         means = np.zeros(self.size) if self.estimates is None else self.estimates.mean.copy()
@@ -82,7 +111,7 @@ class Effects:
         """The screen's estimate beside the exact effect, for each verified unit. None without a screen."""
         if self.estimates is None:
             return None
-        units = [unit for unit in self.order().tolist() if unit in self.exact]
+        units = [u for u in self.order().tolist() if u in self.exact and u not in self.unscreened]
         return pd.DataFrame(
             {
                 "unit": [names[unit] for unit in units],
@@ -92,9 +121,12 @@ class Effects:
             }
         )
 
-
-def summarise_agreement(table: pd.DataFrame) -> dict[str, float | int]:
-    """`error` is the share of their exact effects by which the leaders' estimates were off."""
-    leaders = table[~table["spot_check"]]
-    error = (leaders["estimate"] - leaders["effect"]).abs().sum() / max(leaders["effect"].abs().sum(), 1e-12)
-    return {"n_verified": len(table), "n_spot_checks": int(table["spot_check"].sum()), "error": float(error)}
+    def summarise_screen(self) -> dict[str, float | int] | None:
+        if self.estimates is None:
+            return None
+        return {
+            "n_verified": len(self.exact) - len(self.unscreened),
+            "n_spot_checks": len(self.spot_checks),
+            "n_unscreened": len(self.unscreened),
+            "error": self.error(),
+        }

@@ -6,7 +6,9 @@ from typing import Any
 import pandas as pd
 
 from lesion.data.examples import Metric
-from lesion.methods.sweep.effects import LEADERS
+from lesion.methods import accuracy
+from lesion.methods.study import Study
+from lesion.methods.sweep.effects import NEGLIGIBLE
 from lesion.methods.sweep.request import Request
 from lesion.units import join
 
@@ -20,65 +22,101 @@ _NOUNS = {
 }
 
 
-def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request) -> str:
+def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request, study: Study) -> str:
     shown = scores[scores["exact"] & (scores["effect"].abs() > summary["noise_floor"])]
-    shown = shown[shown["clear"]] if summary["n_clear"] else shown
-    # A unit with a hundredth of the largest effect is not worth a place in the sentence.
-    shown = shown[shown["effect"].abs() > 0.01 * shown["effect"].abs().max()]
+    shown = shown[shown["effect"].abs() > NEGLIGIBLE * shown["effect"].abs().max()]
+    label, before = Metric(summary["metric"]).label, summary["metric_before"]
     if request.attribution:
-        what = "logit difference" if summary["metric"] == Metric.LOGIT_DIFFERENCE else "logit"
-        moves = _extremes(shown, "contribution", "raised most by", "lowered most by") or "zero in every part"
-        sentences = [f"The {what} of {summary['logit']:.2f} is {moves}."]
+        named = _largest(shown)
+        what = f"{label} of {before:.2f}"
+        what = "top token's log-probability" if summary["metric"] == Metric.KL else what
+        moves = _moves(named, "contribution", "raised most by", "lowered most by") or "moved by no part"
+        sentences = [f"The {what} is {moves}."]
     else:
-        moves = _extremes(shown, "effect", "rises most with", "falls most with") or "moves only by rounding"
-        label = Metric(summary["metric"]).label
-        sentences = [_action(summary, request), f"From {summary['metric_before']:.2f}, the {label} {moves}."]
-    if summary["n_prompts"] > 1 and len(shown):
-        count, total = summary["n_clear"], summary["n_units"]
-        among = f"the {summary['n_exact']:,} measured exactly" if summary["screen"] else f"the {total:,}"
-        sentences.append(
-            f"{f'{count:,}' if count else 'None'} of {among} {'is' if count < 2 else 'are'} clear of zero, "
-            "allowing for the number tried."
-        )
+        swapped = shown["position"].isin(summary["swapped"])
+        named, sentences = _largest(shown[~swapped]), [_action(summary, request, study)]
+        moves = _moves(named, "effect", "rises most with", "falls most with")
+        if not swapped.any():
+            sentences.append(f"From {before:.2f}, the {label} {moves or 'moves only by rounding'}.")
+        else:
+            text, peak = _at_the_swap(shown[swapped], summary)
+            sentences.append(f"From {before:.2f}, the {label} {text}.")
+            if len(summary["swapped"]) < len(summary["axes"]["at"]):
+                sentences.append(f"Elsewhere it {moves or 'hardly moves'}.")
+            named = pd.concat([peak, named])
+    if summary["n_prompts"] > 1 and len(named):
+        sentences.append(_certainty(summary, named))
+    if summary["top_choice_clean"] is not None:
+        shares = summary["answer_metric"], summary["accuracy_clean"], summary["top_choice_clean"]
+        sentences.append(f"In the intact model, {accuracy.in_words(*shares)}.")
     return " ".join(sentences)
 
 
-def _action(summary: dict[str, Any], request: Request) -> str:
+def _action(summary: dict[str, Any], request: Request, study: Study) -> str:
     count, noun = summary["n_units"], _NOUNS[request.units]
     if request.units in ("heads", "mlps", "neurons", "features") and len(summary["axes"]["at"]) > 1:
         noun += "–position pair"
-    done = {"zero": "cut" if request.units == "routes" else "zeroed", "mean": "replaced by its mean"}
-    text = (
-        "restored in the counterfactual run" if request.denoise else done.get(request.ablation, "resampled")
-    )
+    donor = "the counterfactual" if study.reference == "counterfactuals" else "another prompt"
+    done = {
+        "zero": "cut" if request.units == "routes" else "zeroed",
+        "mean": f"replaced by its mean over the {study.reference}",
+        "resample": "restored in the counterfactual run" if request.denoise else f"patched from {donor}",
+    }
+    text = done[study.ablation]
     if request.receivers is not None:
         text += f", on its path to {join(request.receivers) if request.receivers else 'the logits'} alone"
     return f"Each of {count:,} {noun}s in turn was {text}." if count > 1 else f"One {noun} was {text}."
 
 
-def _extremes(scores: pd.DataFrame, column: str, up: str, down: str) -> str:
-    """The three largest of each sign, starting with the sign of the very largest."""
+def _largest(scores: pd.DataFrame) -> pd.DataFrame:
+    """The three largest of each sign, clear or not."""
+    return scores.groupby(scores["effect"] > 0).head(3)
+
+
+def _moves(named: pd.DataFrame, column: str, up: str, down: str) -> str:
+    """It starts with the sign of the very largest."""
     clauses = []
-    for rising, rows in scores.groupby(scores[column] > 0, sort=False):
-        named = (f"{unit} ({value:+.3g})" for unit, value in rows[["unit", column]].head(3).to_numpy())
-        clauses.append(f"{up if rising else down} {join(named)}")
+    for rising, rows in named.groupby(named[column] > 0, sort=False):
+        units = (f"{unit} ({value:+.3g})" for unit, value in rows[["label", column]].to_numpy())
+        clauses.append(f"{up if rising else down} {join(units)}")
     return ", and ".join(clauses)
 
 
-def cautions(summary: dict[str, Any], tables: dict[str, pd.DataFrame], dtype: str) -> Iterator[str]:
+def _at_the_swap(cells: pd.DataFrame, summary: dict[str, Any]) -> tuple[str, pd.DataFrame]:
+    """Patching the stream there swaps the text itself. What it shows is how deep the effect lasts."""
+    peak = cells.head(1)
+    effect = peak["effect"].item()
+    deepest = cells["layer"][cells["effect"] / effect >= 0.5].max()
+    where = join(dict.fromkeys(f"@{summary['spans'].get(place, place)}" for place in summary["swapped"]))
+    text = (
+        f"{'rises' if effect > 0 else 'falls'} by up to {abs(effect):.3g} at {where}, where the patch swaps "
+        f"the text itself, and by half of that as deep as layer {deepest}"
+    )
+    return text, peak
+
+
+def _certainty(summary: dict[str, Any], named: pd.DataFrame) -> str:
+    count, total = summary["n_clear"], summary["n_units"]
+    among = f"the {summary['n_exact']:,} measured exactly" if summary["screen"] else f"the {total:,}"
+    text = (
+        f"{f'{count:,}' if count else 'None'} of {among} {'is' if count < 2 else 'are'} clear of zero, "
+        "allowing for the number tried"
+    )
+    unclear = named["label"][~named["clear"]].tolist()
+    if not count:
+        return f"{text}, so every effect is uncertain."
+    if unclear:
+        return f"{text}, but {join(unclear)} {'is' if len(unclear) == 1 else 'are'} uncertain."
+    return f"{text}."
+
+
+def cautions(summary: dict[str, Any], scores: pd.DataFrame, dtype: str) -> Iterator[str]:
     if summary["n_prompts"] == 1:
         yield "One prompt gives no intervals, and no sign of whether the effects hold for others."
-    if not tables["scores"]["effect"].any():
+    if not scores["effect"].any():
         yield "No edit could change anything. A path stays at one position, and equal text patches to itself."
-    if summary["metric_counterfactual"] is not None and "share" not in tables["scores"]:
+    if summary["metric_counterfactual"] is not None and "share" not in scores:
         yield "The counterfactuals do not clearly change the metric, so patching from them shows little."
-    if (agreement := tables.get("screen")) is not None:
-        leaders = tables["scores"].head(LEADERS)
-        missed = agreement["unit"][agreement["spot_check"] & agreement["unit"].isin(leaders["unit"])]
-        if len(missed):
-            yield f"A random spot check found {join(missed)}, which the screen missed. Use --exact."
-        elif summary["screen"]["error"] > 0.5 or not leaders["exact"].all():
-            yield "The screen agrees poorly with the exact effects. Use --exact, perhaps with --layers."
     if dtype not in ("float32", "float64"):
         yield (
             f"In {dtype}, rounding alone moves the metric by about {summary['noise_floor']:.2g}. "

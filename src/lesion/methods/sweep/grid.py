@@ -91,6 +91,22 @@ def _each(examples: Sequence[Example]) -> list[Place]:
     return [(position,) for position in range(-min(lengths), 0)]
 
 
+def beyond_gradients(grid: Grid, examples: Sequence[Example], ablation: str) -> list[int]:
+    """The routes, by their number, whose edits the screen cannot estimate.
+
+    Most attention rests on the first token, and its keys and values are outliers. Editing a route to it moves
+    the heads' outputs too far for a slope to tell even the sign. So does a cut that leaves only that route.
+    """
+    if grid.points[0].kind is not Kind.ROUTE:
+        return []
+    cut = ablation == "zero"
+    if not cut and len({text[0] for e in examples for text in (e.context, e.donor) if text}) == 1:
+        return []  # The first token is replaced by itself.
+    keys = {place for place in grid.keys if any(0 in e.positions(place) for e in examples)}
+    second = {place for place in grid.places if cut and any(e.positions(place) == [1] for e in examples)}
+    return [number for number, unit in enumerate(grid.units) if unit.keys in keys or unit.at in second]
+
+
 def edits_for(unit: Target, replacement: Replacement, request: Request, n_layers: int) -> Edits:
     """The unit's edit, acting by every path, or only by those that the request asks for.
 

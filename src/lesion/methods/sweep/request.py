@@ -23,7 +23,8 @@ PlacesLike = int | str | Iterable[int | str]
 class Request:
     units: str
     kind: Kind
-    ablation: str
+    ablation: str | None
+    """None leaves it to the prompts: `resample` if they have counterfactuals, else `zero`."""
     denoise: bool
     at: list[Place] | None
     """None is each position in turn."""
@@ -72,8 +73,10 @@ def read_request(
 ) -> Request:
     """Raises `LesionError` for a bad value, and for an option that would be ignored."""
     options.check_choice("kind of unit", units, list(UNITS))
-    ablation = ("resample" if denoise else "zero") if ablation is None else ablation
-    options.check_choice("ablation", ablation, options.ABLATIONS)
+    if ablation is not None:
+        options.check_choice("ablation", ablation, options.ABLATIONS)
+    elif denoise or attribution:
+        ablation = "resample" if denoise else "zero"
     features = units == "features"
     if site is not None and not features:
         options.check_choice("site", site, [kind.word for kind in SITES])

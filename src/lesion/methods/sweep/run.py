@@ -1,12 +1,14 @@
 """The entry point: prepare, lay out, measure, and gather the result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
-from lesion.data import spans
+from lesion.data import sources, spans
 from lesion.data.examples import Example, Metric, Scorer
 from lesion.data.sources import PromptSet, PromptsLike
 from lesion.dictionaries.files import DictionaryLike, Opened
@@ -19,12 +21,12 @@ from lesion.engine.model import Model
 from lesion.engine.runner import Runner, running
 from lesion.engine.work import Trial
 from lesion.errors import LesionError
-from lesion.methods import options
+from lesion.methods import accuracy, options
 from lesion.methods.features import attach
 from lesion.methods.study import Study, check_finite, prepare
-from lesion.methods.sweep import finding
-from lesion.methods.sweep.effects import Effects, summarise_agreement
-from lesion.methods.sweep.grid import Grid, edits_for, lay_out
+from lesion.methods.sweep import finding, places
+from lesion.methods.sweep.effects import Effects
+from lesion.methods.sweep.grid import Grid, beyond_gradients, edits_for, lay_out
 from lesion.methods.sweep.request import PlacesLike, Request, read_request
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
@@ -35,6 +37,8 @@ from lesion.targets import SCALARS, Kind, Target, parse_target, spell_place
 
 # Measuring this many units costs about as much as a sweep of heads, so they need no screen.
 _FEW_UNITS = 256
+# The share of their total size by which float32 parts may miss their sum.
+_ROUNDING = 1e-4
 
 
 def sweep(
@@ -71,7 +75,8 @@ def sweep(
             and, optionally, `answer`, `wrong_answer`, `counterfactual` and `span:NAME`.
         task: A built-in task, in place of `prompts`, such as `ioi`.
         units: What to edit.
-        ablation: What replaces a unit: zeros (the default), its mean, or its value on the counterfactual.
+        ablation: What replaces a unit: zeros, its mean, or its value on the counterfactual. The default is
+            `resample` if the prompts have counterfactuals, else `zero`.
         denoise: Patch the other way: run the counterfactual, and restore each unit from the prompt.
         at: Positions or spans, each tried by itself; `all` for every token at once; `each` for every
             position in turn. The default is `each` for the residual and for routes' queries, else `all`.
@@ -83,7 +88,7 @@ def sweep(
         layers: Only these, such as `[3, 4]` or `"0-5"`.
         to: Patch only the path to `logits`, or to receivers such as `["L9H9.q", "L9H6.q"]`.
         freeze_mlps: Keep that path out of the MLPs too.
-        attribution: Edit nothing, and split the logit into what each head and MLP wrote to it.
+        attribution: Edit nothing, and split the metric into what each head and MLP wrote to the logits.
         exact: Measure every neuron, feature or route, instead of screening and verifying the leaders.
         metric: `logit_difference`, `log_probability`, `kl`, or a function from [B, vocabulary] next-token
             logits and their [B] rows of the input to [B] values, all torch tensors. By default the
@@ -114,29 +119,21 @@ def sweep(
         dictionary=dictionary,
     )
     seed, shown = int(seed), Progress(shown=progress)
-    study = prepare(
-        model,
-        prompts,
-        task,
-        ablation=request.ablation,
-        holdout=0,
-        bos=bos,
-        seed=seed,
-        chat=chat,
-        metric=metric,
-    )
-    paired = request.ablation == "resample" and study.reference == "counterfactuals"
+    sources.check_choice(prompts, task)
+    source = None if prompts is None else sources.read_prompts(prompts)
+    prepared = partial(prepare, model, source, task, holdout=0, bos=bos, seed=seed, chat=chat, metric=metric)
+    study = prepared(ablation=request.ablation) if request.ablation else _by_default(prepared)
+    paired = study.ablation == "resample" and study.reference == "counterfactuals"
     if denoise and not paired:
         raise LesionError("--denoise needs a column named 'counterfactual'.")
     pairs = [study.search, [spans.swapped(example) for example in study.search]] if paired else [study.search]
     examples = pairs[request.denoise]
-    running_study = replace(study, search=examples)
     if attribution:
         _check_attribution(model, study)
     attached = attach(model, dictionary, site, study.search)
 
     with running(attached.model) as runner:
-        grid = None if attribution else lay_out(runner, request, running_study)
+        grid = None if attribution else lay_out(runner, request, replace(study, search=examples))
         # Nudging the last bit of the embeddings shows how far rounding alone moves the metric.
         intact = [
             engine.measure(runner, own, [Trial(INTACT), Trial(nudge(model.dtype))][: 1 + (own is examples)])
@@ -144,20 +141,20 @@ def sweep(
         ]
         before, nudged = intact[request.denoise].metric
         check_finite(before)
+        noise = float(np.abs(nudged - before).mean())
         if grid is None:
             effects, logits = _attribute(runner, examples, shown)
             names = direct.part_names(model)
         else:
-            effects, logits = _measure(runner, request, study, examples, grid, seed, shown), None
+            effects, logits = _measure(runner, request, study, examples, grid, noise, seed, shown), None
             names = [str(unit) for unit in grid.units]
 
-    bootstrap, noise = (
-        Bootstrap([example.row for example in examples], seed),
-        float(np.abs(nudged - before).mean()),
-    )
+    bootstrap = Bootstrap([example.row for example in examples], seed)
     scores = effects.scores(names, bootstrap, noise).assign(**_axes(grid.units if grid else _parts(names)))
-    prompt_table = running_study.table(keep_text=keep_text).assign(metric_clean=intact[0].metric[0])
+    scores["label"] = places.labels(grid, examples) if grid else names
+    prompt_table = study.table(keep_text=keep_text).assign(metric_clean=intact[0].metric[0])
     if paired:
+        prompt_table["n_counterfactual_tokens"] = [len(example.context) for example in pairs[1]]
         prompt_table["metric_counterfactual"] = intact[1].metric[0]
         gap, low, high = bootstrap.summarise(intact[not request.denoise].metric[0] - before)
         if abs(gap) > noise and not low <= 0 <= high:
@@ -176,7 +173,9 @@ def sweep(
         "metric_before": float(before.mean()),
         "metric_clean": float(intact[0].metric[0].mean()),
         "metric_counterfactual": float(intact[1].metric[0].mean()) if paired else None,
+        "answer_metric": examples[0].answer_metric.value,
         "accuracy_clean": float(intact[0].correct[0].mean()),
+        "top_choice_clean": accuracy.top_share(examples[0].answer_metric, intact[0].top_choice[0]),
         "logit": None if logits is None else float(logits.mean()),
         "noise_floor": noise,
         "n_prompts": len(examples),
@@ -187,12 +186,14 @@ def sweep(
             "at": list(map(spell_place, grid.places if grid else [None])),
             "keys": list(map(spell_place, grid.keys if grid else [None])),
         },
-        "screen": None if agreement is None else summarise_agreement(agreement),
+        "spans": places.spans_at(grid, examples) if grid else {},
+        "swapped": places.swapped(grid, examples) if grid and paired else [],
+        "screen": effects.summarise_screen(),
     }
     about_model = model.describe()
     return Result(
         kind="sweep",
-        summary={"finding": finding.describe(summary, scores, request)} | summary | attached.summary,
+        summary={"finding": finding.describe(summary, scores, request, study)} | summary | attached.summary,
         settings=study.settings(task, metric)
         | request.settings()
         | attached.settings
@@ -202,8 +203,7 @@ def sweep(
         warnings=[
             *study.cautions(summary["accuracy_clean"]),
             *attached.warnings,
-            *finding.cautions(summary, tables, about_model["dtype"]),
-            *(_attribution_cautions(examples, effects, logits) if logits is not None else ()),
+            *finding.cautions(summary, scores, about_model["dtype"]),
         ],
         tables=tables,
         arrays={
@@ -212,12 +212,27 @@ def sweep(
     )
 
 
+def _by_default(prepared: Callable[..., Study]) -> Study:
+    """A counterfactual that cannot be used is refused, so that one odd row never changes what is measured."""
+    study = prepared(ablation="zero")
+    if study.search[0].donor is None:
+        return study
+    try:
+        return prepared(ablation="resample")
+    except LesionError as error:
+        raise LesionError(
+            f"{error} Units are patched from the counterfactuals unless you pass --ablation mean or "
+            "--ablation zero."
+        ) from None
+
+
 def _measure(
     runner: Runner,
     request: Request,
     study: Study,
     examples: Sequence[Example],
     grid: Grid,
+    noise: float,
     seed: int,
     progress: Progress,
 ) -> Effects:
@@ -231,7 +246,9 @@ def _measure(
         return np.subtract(values[:-1], values[-1:])
 
     effects = Effects(len(grid.units))
-    if request.exact or request.kind not in (*SCALARS, Kind.ROUTE) or effects.size <= _FEW_UNITS:
+    unscreened = beyond_gradients(grid, examples, study.ablation)
+    few = effects.size - len(unscreened) <= _FEW_UNITS
+    if request.exact or request.kind not in (*SCALARS, Kind.ROUTE) or few:
         effects.measure(list(range(effects.size)), measure)
         return effects
     estimates, stage = Moments(effects.size), progress.at(f"Screening {effects.size:,} units with gradients")
@@ -239,13 +256,13 @@ def _measure(
         runner, examples, grid.points, grid.places, grid.keys, replacement, seed=seed, progress=stage
     ):
         estimates.add(block.reshape(-1, block.shape[-1])[grid.cells].astype(np.float64))
-    effects.verify(estimates, measure, seed)
+    effects.verify(estimates, unscreened, measure, noise, seed)
     return effects
 
 
 def _check_attribution(model: Model, study: Study) -> None:
     if study.metric is Metric.CUSTOM:
-        raise LesionError("Attribution splits a logit, so it cannot take a metric of your own.")
+        raise LesionError("Attribution splits the answers' score, so it cannot take a metric of your own.")
     if obstacle := direct.obstacle(model):
         raise LesionError(
             f"The logits of {model.name} (architecture {model.hf_model.config.model_type}) cannot be split "
@@ -257,18 +274,13 @@ def _attribute(runner: Runner, examples: Sequence[Example], progress: Progress) 
     """Taking a part's contribution away is its effect, so the sign means what it does in any other sweep."""
     parts, logits = direct.attribute(runner, examples, progress.at("Splitting the logits"))
     check_finite(parts)
-    return Effects(len(parts), dict(enumerate(-parts))), logits
-
-
-def _attribution_cautions(examples: Sequence[Example], effects: Effects, logits: Floats) -> Iterable[str]:
-    parts = -np.stack(list(effects.exact.values()))
-    if (gap := np.abs(parts.sum(0) - logits).mean()) > 1e-4 * np.abs(parts).sum(0).mean():
-        yield f"The parts miss the logit by {gap:.2g} on average, through rounding or a hook on the model."
-    if any(len(own) > 1 or len(own[0]) > 1 for e in examples for own in (e.answers, e.wrong_answers) if own):
-        yield (
-            "Some prompts have several answers, or answers of several tokens. Only one logit of the first "
-            "answer and of the first wrong answer was split, at the first token where they differ."
+    rounding = max(_ROUNDING, 8 * torch.finfo(runner.model.dtype).eps)
+    if (gap := np.abs(parts.sum(0) - logits).mean()) > rounding * max(np.abs(parts).sum(0).mean(), 1):
+        raise LesionError(
+            f"The parts miss the logits by {gap:.2g} on average, so something else writes to the residual "
+            "stream. Remove any hook of your own from the model, or sweep without --attribution."
         )
+    return Effects(len(parts), dict(enumerate(-parts))), logits
 
 
 def _parts(names: list[str]) -> list[Target | None]:
