@@ -174,7 +174,10 @@ def test_attribution_sums_to_the_logit_before_the_cap(family):
 
 
 def test_a_heads_attribution_under_post_norms_has_its_closed_form():
-    model, example = tiny.model("gemma2"), replace(tiny.examples(1)[0], answers=((3,),), wrong_answers=())
+    model, example = (
+        tiny.model("gemma2"),
+        replace(tiny.examples(1)[0], answers=((3,),), wrong_answers=((4,),)),
+    )
     body, values = model.hf_model.model, plain.Run(model, example, INTACT).values
     layer, heads = body.layers[1], values[1, Kind.HEADS][-1]
 
@@ -183,7 +186,8 @@ def test_a_heads_attribution_under_post_norms_has_its_closed_form():
 
     weight = layer.self_attn.o_proj.weight
     write = frozen(layer.post_attention_layernorm, weight[:, 32:48] @ heads[2], weight @ heads.flatten())
-    expected = model.hf_model.lm_head.weight[3] @ frozen(body.norm, write, values[3, Kind.RESID_POST][-1])
+    direction = model.hf_model.lm_head.weight[3] - model.hf_model.lm_head.weight[4]
+    expected = direction @ frozen(body.norm, write, values[3, Kind.RESID_POST][-1])
     with running(model) as runner:
         parts, _ = attribution.attribute(runner, [example])
     assert parts[attribution.part_names(model).index("L1H2"), 0] == pytest.approx(expected.item(), abs=1e-5)

@@ -31,17 +31,18 @@ def test_writes_sum_to_each_heads_direct_effect_and_all_parts_to_the_logit(famil
     model = tiny.model(family)
     with running(model) as runner:
         found = dict(contributions(runner, EXAMPLES, STEPS))
+        rivals = dict(contributions(runner, EXAMPLES, [[(p, 1) for p, _ in own] for own in STEPS]))
         cut = [
-            Example(0, (e.context + e.after)[: p + 1], ((t,),))
+            Example(0, (e.context + e.after)[: p + 1], ((t,),), ((1,),))
             for e, own in zip(EXAMPLES, STEPS, strict=True)
             for p, t in own
         ]
         parts, _ = attribution.attribute(runner, cut)
-    summed = np.vstack([found[index].writes.sum(-1) for index in range(2)]).T
+    summed = np.vstack([(found[index].writes - rivals[index].writes).sum(-1) for index in range(2)]).T
     np.testing.assert_allclose(summed, parts[:16], atol=1e-4)
-    logits = np.array([plain.logits(model, example)[-1, example.answers[0][0]] for example in cut])
+    logits = np.array([plain.logits(model, e)[-1, [e.answers[0][0], 1]].tolist() for e in cut])
     logits = 3 * np.arctanh(logits / 3) if family == "gemma2" else logits
-    np.testing.assert_allclose(summed.sum(0) + parts[16:].sum(0), logits, atol=1e-3)
+    np.testing.assert_allclose(summed.sum(0) + parts[16:].sum(0), logits[:, 0] - logits[:, 1], atol=1e-3)
     values = plain.Run(model, EXAMPLES[0], INTACT).values
     weights = torch.cat([values[point][[10, 12]] for point in model.points(Kind.ROUTE)], dim=1)
     np.testing.assert_allclose(found[0].reads, weights, atol=1e-5)

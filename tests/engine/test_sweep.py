@@ -13,7 +13,7 @@ from lesion.engine.edits import INTACT, Resample, Zero, ablate
 from lesion.engine.layout import pack
 from lesion.engine.means import mean_outputs
 from lesion.engine.runner import running
-from lesion.engine.work import Measurements, Trial
+from lesion.engine.work import Trial
 from lesion.papers.planted import word_tokenizer
 from lesion.targets import Kind
 from lesion.units import Head
@@ -117,7 +117,7 @@ def test_batching_and_order_change_no_number():
         assert 2 < len(split_blocks(runner, examples)) < 12
         parts = [sweep.measure(runner, examples[::-1], trials[half::2]) for half in range(2)]
     for half, part in enumerate(parts):
-        assert_same(part, Measurements(*(x[half::2, ::-1] for x in astuple(whole))), tolerance=2e-5)
+        assert_same(part, sweep.Swept(*(x[half::2, ::-1] for x in astuple(whole))), tolerance=2e-5)
 
 
 @pytest.mark.parametrize("memory", [None, 150_000])

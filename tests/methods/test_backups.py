@@ -2,15 +2,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 import lesion
+from lesion.engine import gradients
 from lesion.engine.edits import Zero
 from lesion.engine.runner import running
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.knockout import knock_out
 from lesion.methods.backups.scoring import score_gains
 from lesion.methods.study import prepare
-from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
+from lesion.papers.planted import WORDS, key_prompts, planted_model, word_tokenizer
 from lesion.stats.bootstrap import Bootstrap
 from lesion.targets import Kind, parse_units
 from lesion.units import parse_head
@@ -77,7 +79,47 @@ def test_a_backup_for_a_few_prompts_is_pointed_out():
     network.transformer.h[3].attn.c_proj.weight.data[1:8] = 0
     result = find(lesion.wrap(network, word_tokenizer()), key_prompts(48), primary="L1H0")
     assert result.summary["backups"] == []
-    assert any("L3H0 more than tripled" in warning for warning in result.warnings)
+    assert result.summary["uncertain"] == ["L3H0"]
+    assert "L3H0 is uncertain" in result.summary["finding"]
+
+
+@pytest.mark.parametrize("metric", ["log_probability", "kl"])
+def test_a_curved_metric_does_not_turn_independent_damage_into_a_takeover(metric):
+    """The primary and the helper each add to the answer's logit, and neither reads the other."""
+    model = lesion.wrap(planted_model("L2H0", helpers=["L5H2"]), word_tokenizer())
+    options = {"ablation": "zero", "holdout": 0, "bos": False, "seed": 0, "metric": metric}
+    examples, helper = prepare(model, key_prompts(24), None, **options).examples, parse_units("L5H2")
+    with running(model) as runner:
+        case = Case(runner, examples, examples, parse_units("L2H0"), Kind.HEADS, Zero(), 0)
+        check = knock_out(case, helper, helper, case.controls(helper, 5)).summary["knockout"]
+
+    @torch.no_grad()
+    def logits(*heads):
+        network = planted_model("L2H0", helpers=["L5H2"])
+        for layer, index in heads:
+            network.transformer.h[layer].attn.c_proj.weight[16 * index : 16 * index + 16] = 0
+        return torch.stack([network(torch.tensor([e.context])).logits[0, -1] for e in examples])
+
+    intact, answers = logits(), torch.tensor([WORDS.index(row["answer"]) for row in key_prompts(24)])
+    target = intact.softmax(-1) if metric == "kl" else answers
+    apart, together = logits((2, 0)) + logits((5, 2)) - intact, logits((2, 0), (5, 2))
+    expected = cross_entropy(together, target) - cross_entropy(apart, target)
+    assert check["interaction"] == pytest.approx(expected.item(), abs=1e-4)
+    assert check["extra_damage_low"] > 0.3
+    assert check["verdict"] != "confirmed"
+
+
+def test_a_screen_that_is_off_is_replaced_by_measuring_every_head(planted, monkeypatch):
+    estimate = gradients.estimate_energies
+
+    def blind(*arguments, **options):
+        """It has every head, backups most of all, matter less without the primary."""
+        single, conditional = estimate(*arguments, **options)
+        return np.stack([conditional, single / 4])
+
+    monkeypatch.setattr(gradients, "estimate_energies", blind)
+    result = find(planted, key_prompts(16), primary="L2H0", holdout=0)
+    assert set(result.summary["backups"]) == {"L0H3", "L4H1"}
 
 
 def test_among_very_few_candidates_most_may_be_backups():

@@ -32,9 +32,9 @@ def with_spans(n):
         ({"units": "heads", "ablation": "mean"}, 16),
         ({"units": "heads", "at": [-1, "key"], "layers": "1-2"}, 16),
         ({"units": "mlps", "at": "each", "ablation": "resample"}, 8),
-        ({"units": "neurons", "layers": 2}, 48),
+        ({"units": "neurons", "layers": 2, "ablation": "zero"}, 48),
         ({"units": "residual", "site": "resid_mid", "ablation": "resample"}, 8),
-        ({"units": "routes"}, 12),
+        ({"units": "routes", "ablation": "zero"}, 12),
         ({"units": "routes", "at": -1, "keys": "0,key+end", "ablation": "resample"}, 8),
     ],
 )
@@ -46,7 +46,7 @@ def test_each_row_is_the_metric_under_its_units_edit_minus_before(options, size)
     assert len(scores) == size
     assert scores["effect"].abs().is_monotonic_decreasing
     for row in (0, 1, size - 1):
-        edit = getattr(Edit, options.get("ablation", "zero"))(scores["unit"][row])
+        edit = getattr(Edit, options.get("ablation", "resample"))(scores["unit"][row])
         expected = lesion.run(model, prompts, edits=edit).metric - before
         np.testing.assert_allclose(result.arrays["effects"][row], expected, atol=1e-4)
         assert scores["effect"][row] == pytest.approx(expected.mean().item(), abs=1e-4)
@@ -92,17 +92,46 @@ def test_a_pair_of_unequal_length_is_lined_up_by_its_spans_or_refused(planted):
         assert "lined up by their spans" in result.warnings[0]
 
 
+def test_the_default_is_the_counterfactual_where_there_is_one_and_else_zero():
+    model = tiny.model("gpt2")
+    bare = [{name: row[name] for name in ("prompt", "answer", "wrong_answer")} for row in PAIRS]
+    k1, k2 = WORDS.index("k1"), WORDS.index("k2")
+
+    @torch.no_grad()
+    def difference(column, hook=lambda *_: None):
+        ids = torch.tensor([model.tokenizer.encode(row[column]) for row in PAIRS])
+        with model.hf_model.transformer.h[1].mlp.register_forward_hook(hook):
+            logits = model.hf_model(ids).logits[:, -1]
+        return (logits[:, k1] - logits[:, k2]).mean().item()
+
+    donated = []
+    difference("counterfactual", lambda *call: donated.append(call[2]))
+    for rows, ablation, value in ((iter(PAIRS), "resample", donated[0]), (bare, "zero", 0 * donated[0])):
+        result = sweep(model, rows, units="mlps")
+        expected = difference("prompt", lambda *_, value=value: value) - difference("prompt")
+        assert effects(result)["L1MLP"] == pytest.approx(expected, abs=1e-4)
+        assert result.settings["ablation"] == ablation
+
+
+def test_by_default_a_pair_that_cannot_be_lined_up_is_refused_unless_nothing_is_patched(planted):
+    rows = [*PAIRS, PAIRS[0] | {"prompt": "w5 k1 ?", "counterfactual": "w6 w7 k2 w8 ?"}]
+    with pytest.raises(LesionError, match=r"item 5 of the input.*--ablation mean or --ablation zero"):
+        sweep(planted, rows, units="mlps")
+    assert sweep(planted, rows, attribution=True).summary["top"][0] == "L2H0"
+
+
 def test_the_planted_routes_heads_and_paths_come_first(planted):
     prompts = with_spans(12)
     assert sweep(planted, prompts, units="routes", ablation="resample").summary["top"][0] == "2.route@end:key"
     # The primary raises a flag at the query of the waking backup, and nothing else reaches it.
-    path = sweep(planted, prompts, to="L4H1.q")
+    path = sweep(planted, prompts, to="L4H1.q", ablation="zero")
     assert path.summary["top"][0] == "L2H0"
     assert effects(path)["L2H0"] == pytest.approx(1, abs=0.1)  # What the backup writes, once awake.
     assert set(path.tables["scores"]["layer"]) == {0, 1, 2, 3}
     # The relay reaches the logits through the last MLP, which opens once the flag is down.
     direct, through = (
-        effects(sweep(planted, prompts, to="logits", freeze_mlps=f))["L2H0"] for f in (True, False)
+        effects(sweep(planted, prompts, to="logits", freeze_mlps=f, ablation="zero"))["L2H0"]
+        for f in (True, False)
     )
     assert through - direct == pytest.approx(direct / -3, rel=0.2)
 
@@ -116,14 +145,11 @@ def test_attribution_sums_to_the_logit_difference_and_credits_the_writers(plante
     assert "raised most by L2H0" in result.summary["finding"]
 
 
-def test_attribution_warns_when_a_hook_writes_what_no_part_did():
+def test_attribution_is_refused_when_a_hook_writes_what_no_part_did():
     network = tiny.network("llama")
     network.model.layers[1].self_attn.register_forward_hook(lambda _, args, out: (out[0] + 1, out[1]))
-    hooked, usual = (
-        sweep(model, PAIRS, attribution=True).warnings
-        for model in (lesion.wrap(network, word_tokenizer()), tiny.model("llama"))
-    )
-    assert ["miss the logit" in " ".join(warnings) for warnings in (hooked, usual)] == [True, False]
+    with pytest.raises(LesionError, match="parts miss the logits"):
+        sweep(lesion.wrap(network, word_tokenizer()), PAIRS, attribution=True)
 
 
 def test_with_unequal_lengths_each_position_means_the_spans_and_the_last_token(planted):
@@ -135,7 +161,9 @@ def test_with_unequal_lengths_each_position_means_the_spans_and_the_last_token(p
 def test_the_screen_finds_the_exact_leaders(units, at):
     model = tiny.model("llama")
     rows = [row | {"prompt": "w7 w8 w9 w1 w3 w5 w4 w6 " + row["prompt"]} for row in PAIRS]
-    screened, exact = (sweep(model, rows, units=units, at=at, exact=exact) for exact in (False, True))
+    screened, exact = (
+        sweep(model, rows, units=units, at=at, ablation="zero", exact=exact) for exact in (False, True)
+    )
     assert screened.summary["top"][:5] == exact.summary["top"][:5]
     scores = screened.tables["scores"]
     assert scores["exact"][:20].all()
@@ -157,7 +185,7 @@ def test_a_metric_of_the_users_own(planted):
     texts = [row["prompt"] for row in prompts]
     own, usual = (
         sweep(planted, texts, units="neurons", at="all,-1", metric=doubled),
-        sweep(planted, prompts, units="neurons", at="all,-1"),
+        sweep(planted, prompts, units="neurons", at="all,-1", ablation="zero"),
     )
     np.testing.assert_allclose(effects(own)[effects(usual).index], 2 * effects(usual), atol=1e-4)
     assert "metric=metric" in own.to_html()
@@ -188,7 +216,7 @@ def test_effects_of_pure_noise_are_rarely_called_clear():
         prompts = [
             row | {"prompt": row["prompt"].replace(row["answer"], "w0")} for row in key_prompts(24, seed)
         ]
-        result = sweep(model, prompts)
+        result = sweep(model, prompts, ablation="zero")
         clear += result.summary["n_clear"] > 0
     assert clear <= 2
     assert any("no behaviour to explain" in warning for warning in result.warnings)

@@ -45,8 +45,9 @@ def contributions(
 ) -> Iterator[tuple[int, Contributions]]:
     """One pass for each example, in any order, with its index. The examples have no answers.
 
-    Over positions, a head's writes sum to its part of the logit in `attribution`. With `bare`, every norm
-    is left out, and values go through the output projection straight to the token's unembedding.
+    Over positions, a head's writes sum to its part of the token's logit, with norms held as in `attribution`.
+    With `bare`, every norm is left out, and values go through the output projection straight to the token's
+    unembedding.
     """
     blocks = Blocks(runner, examples, kept=runner.model.points(Kind.V))
     for found in blocks.each(partial(_indexed, blocks, steps, bare), progress):
