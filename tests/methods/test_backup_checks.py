@@ -224,3 +224,22 @@ def test_bad_options_are_named(planted, options, message):
 def test_a_mixture_of_experts_has_no_neurons_to_search():
     with pytest.raises(lesion.LesionError, match="has no neurons"):
         find(tiny.model("qwen3_moe"), units="neurons")
+
+
+def test_a_behaviour_that_is_left_on_the_held_out_prompts_is_not_called_gone():
+    network, rows = planted_model("L1H0", helpers=["L3H1"]), key_prompts(24)
+    model, options = (
+        lesion.wrap(network, word_tokenizer()),
+        {"primary": "L1H0", "text": [" ".join(FILLER)] * 9},
+    )
+    held_out = find(model, rows, **options).tables["prompts"]["held_out"]
+    # The helper copies the first key alone, and strongly. Only the held-out prompts ask for that key.
+    writes = network.transformer.h[3].attn.c_proj.weight.data
+    writes[16], writes[17:24] = 4 * writes[16], 0
+    for row, held in zip(rows, held_out, strict=True):
+        key = "k0" if held else "k1"
+        row |= {"prompt": row["prompt"].replace(row["answer"], key), "answer": key, "wrong_answer": "k2"}
+    summary = find(model, rows, until_gone=True, **options).summary
+    assert summary["removal"]["metric"] == pytest.approx(4 * 0.8, abs=0.3)
+    assert not summary["removal"]["gone"]
+    assert "ends the behaviour" not in summary["finding"]

@@ -9,6 +9,7 @@ from lesion.engine import gradients
 from lesion.engine.edits import Zero
 from lesion.engine.runner import running
 from lesion.methods.backups.case import Case
+from lesion.methods.backups.finding import describe
 from lesion.methods.backups.knockout import knock_out
 from lesion.methods.backups.scoring import score_gains
 from lesion.methods.study import prepare
@@ -272,3 +273,8 @@ def test_resampling_names_a_pair_of_unequal_length(planted):
         find(planted, prompts, ablation="resample")
     with pytest.raises(lesion.LesionError, match="two different prompts"):
         find(planted, ["<s> k1 ?"] * 3, ablation="mean")
+
+
+def test_a_list_that_was_cut_short_is_not_given_as_the_count(result):
+    assert result.summary["n_passing"] == 2
+    assert describe(result.summary | {"n_passing": 3}, "neuron").startswith("At least 2 neurons")

@@ -35,6 +35,11 @@ def obstacle(model: Model) -> str | None:
     return next(filter(None, map(model.anatomy.obstacle, model.points(Kind.MLP_OUT))), None)
 
 
+def rounding(model: Model) -> float:
+    """The share of their total size by which rounding alone can make the parts miss their sum."""
+    return max(1e-4, 8 * torch.finfo(model.dtype).eps)
+
+
 def part_names(model: Model) -> list[str]:
     """The rows of `attribute`, in order."""
     mlps = [str(Target(*point)) for point in model.points(Kind.MLP_OUT)]

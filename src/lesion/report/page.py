@@ -28,7 +28,7 @@ from lesion.report import (
 )
 from lesion.report.seal import sealed
 from lesion.results.result import Result
-from lesion.targets import Kind, parse_units
+from lesion.targets import parse_units
 from lesion.units import join
 
 _KINDS = {
@@ -69,7 +69,7 @@ def render(result: Result) -> str:
         "printable": printable,
     }
     environment.filters["flags_whole"] = _flags_whole
-    environment.tests |= {"head": partial(_is_a, Kind.HEADS), "mlp": partial(_is_a, Kind.MLP_OUT)}
+    environment.filters["of_kind"] = _of_kind
     page = environment.get_template(f"{result.kind}.html").render(
         **vars(result),
         images=images,
@@ -92,8 +92,8 @@ class _Environment(Environment):
         return super().getattr(obj, attribute)
 
 
-def _is_a(kind: Kind, unit: str) -> bool:
-    return parse_units([unit], places=True)[0].kind is kind
+def _of_kind(units: list[str], *kinds: str) -> list[str]:
+    return [unit for unit in units if parse_units([unit], places=True)[0].kind.word in kinds]
 
 
 def _flags_whole(text: str) -> Markup:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import torch
 
 from lesion.data import sources, spans
 from lesion.data.examples import Example, Metric, Scorer
@@ -37,8 +36,6 @@ from lesion.targets import SCALARS, Kind, Target, parse_target, spell_place
 
 # Measuring this many units costs about as much as a sweep of heads, so they need no screen.
 _FEW_UNITS = 256
-# The share of their total size by which float32 parts may miss their sum.
-_ROUNDING = 1e-4
 
 
 def sweep(
@@ -274,7 +271,7 @@ def _attribute(runner: Runner, examples: Sequence[Example], progress: Progress) 
     """Taking a part's contribution away is its effect, so the sign means what it does in any other sweep."""
     parts, logits = direct.attribute(runner, examples, progress.at("Splitting the logits"))
     check_finite(parts)
-    rounding = max(_ROUNDING, 8 * torch.finfo(runner.model.dtype).eps)
+    rounding = direct.rounding(runner.model)
     if (gap := np.abs(parts.sum(0) - logits).mean()) > rounding * max(np.abs(parts).sum(0).mean(), 1):
         raise LesionError(
             f"The parts miss the logits by {gap:.2g} on average, so something else writes to the residual "
