@@ -8,7 +8,7 @@ import lesion
 from lesion import LesionError
 from lesion.methods.audit.claim import read_claim
 from lesion.papers.planted import word_tokenizer
-from tests import tiny
+from tests import circuits, tiny
 
 PLAIN = {"L9H9": "", "L9H10": "", "L8MLP@end": ""}
 ROLES = {"L9H9": "movers", "L9H10": "movers", "L7H3": "inhibitors"}
@@ -129,6 +129,15 @@ def test_a_graph_of_another_model_is_refused(change):
     assert "3 edges, but whole nodes were audited" in claim.scope
     with pytest.raises(LesionError, match=f"another model: its {next(iter(change))} is"):
         read_claim(graph(**change)).check(tiny.model("gpt2"))
+
+
+def test_an_audit_of_a_graph_checks_its_model_and_says_that_it_took_whole_nodes():
+    model, skip = circuits.network(), "complete,minimal,specific,robust"
+    with pytest.raises(LesionError, match="circuit of another model"):
+        circuits.audit(model, graph(n_layers=40), skip=skip)
+    summary = circuits.audit(model, graph() | {"cfg": {"n_layers": model.n_layers}}, skip=skip).summary
+    assert summary["circuit"] == ["L2H1", "L1MLP"]
+    assert "whole nodes were audited" in summary["finding"]
 
 
 def test_code_in_a_file_is_not_run(tmp_path):

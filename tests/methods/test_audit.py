@@ -298,7 +298,7 @@ def test_a_probe_and_a_needle_are_tested_when_given(model):
     rows = [
         own | {"needle": own["answer"], "coin": "ab"[i % 2]} for i, own in enumerate(circuits.prompts(160))
     ]
-    used = audit(model, CIRCUIT, rows, target="key", skip=CHECKS)
+    used = audit(model, CIRCUIT, rows, target="answer", skip=CHECKS)
     assert (used.summary["checks"]["probe"], used.summary["checks"]["retrieval"]) == ("pass", "pass")
     assert row(used, "retrieval")["control"] < 0.1
     wrong = audit(model, "L0H2,L4H3", rows, target="coin", skip=CHECKS)

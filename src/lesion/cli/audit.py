@@ -77,6 +77,8 @@ def audit(
     site: common.DictionarySite = None,
     text: common.Text = None,
     text_column: common.TextColumn = None,
+    columns: common.Columns = None,
+    join: common.Join = "auto",
     metric: common.MetricName = None,
     chat: common.Chat = False,
     bos: common.Bos = False,
@@ -101,7 +103,7 @@ def audit(
     asked |= {"max_units": max_units, "ablation": ablation, "holdout": holdout, "metric": metric}
     asked |= {"seed": seed, "site": site}
     read_request(None if claim is None else list(claim.roles), **asked, dictionary=dictionary)
-    source = None if prompts is None else sources.read_prompts(prompts)
+    source = common.read_prompts(prompts, columns, join)
     ordinary = corpus.read_texts(text, None, text_column, None).get("text")
     common.check_out(out, overwrite, model, TABLES)
     opened = None if dictionary is None else common.open_dictionary(dictionary, site, out)

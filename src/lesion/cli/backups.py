@@ -63,6 +63,8 @@ def backups(
     ] = False,
     text: common.Text = None,
     text_column: common.TextColumn = None,
+    columns: common.Columns = None,
+    join: common.Join = "auto",
     metric: common.MetricName = None,
     chat: common.Chat = False,
     bos: common.Bos = False,
@@ -91,7 +93,7 @@ def backups(
     asked |= {"units": units, "positions": positions, "top_logits": top_logits, "site": site}
     read_request(**asked, dictionary=dictionary)
     asked |= {"primary": folder} if handed else {}
-    source = None if prompts is None else sources.read_prompts(prompts)
+    source = common.read_prompts(prompts, columns, join)
     ordinary = corpus.read_texts(text, None, text_column, None).get("text")
     common.check_out(out, overwrite, model, table_names(bool(compare or known), bool(synergy), until_gone))
     asked["dictionary"] = None if dictionary is None else common.open_dictionary(dictionary, site, out)

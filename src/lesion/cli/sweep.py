@@ -70,6 +70,8 @@ def sweep(
             help="Measure every neuron, feature or route, instead of screening and verifying the leaders.",
         ),
     ] = False,
+    columns: common.Columns = None,
+    join: common.Join = "auto",
     metric: common.MetricName = None,
     chat: common.Chat = False,
     bos: common.Bos = False,
@@ -93,7 +95,7 @@ def sweep(
     sources.check_choice(prompts, task)
     options.check_shared(seed=seed, metric=metric)
     read_request(**asked, dictionary=dictionary)
-    source = None if prompts is None else sources.read_prompts(prompts)
+    source = common.read_prompts(prompts, columns, join)
     common.check_out(out, overwrite, model, ["scores", "screen", "prompts"])
     asked["dictionary"] = None if dictionary is None else common.open_dictionary(dictionary, site, out)
     loaded = common.load_model(model, device, dtype, trust_remote_code)

@@ -48,6 +48,3 @@ def occurrences(text: str, wanted: str) -> list[int]:
     escaped = re.escape(wanted)
     whole = [found.start() for found in re.finditer(rf"(?<!\w)(?={escaped}(?!\w))", text)]
     return whole or [found.start() for found in re.finditer(f"(?={escaped})", text)]
-
-
-from lesion.data.alignment import swapped  # TEMP

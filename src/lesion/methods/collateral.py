@@ -7,7 +7,7 @@ from functools import cached_property
 from lesion.data.corpus import Corpus
 from lesion.data.examples import Example, Tokens
 from lesion.data.tokens import Encoder
-from lesion.data.windows import windows
+from lesion.data.windows import resampling, windows
 from lesion.engine.edits import INTACT, Replacement, Zero, ablate
 from lesion.engine.likelihood import losses
 from lesion.engine.means import mean_outputs
@@ -41,7 +41,7 @@ class Collateral:
 
     @property
     def bootstrap(self) -> Bootstrap:
-        return Bootstrap(range(len(self._windows)), self._seed)
+        return resampling(self._windows, self._seed)[0]
 
     def rises(self, sets: Sequence[Sequence[Target]], replacement: Replacement) -> tuple[float, Floats]:
         """The intact model's loss, and [sets, windows] its rise without each set, in nats a token."""

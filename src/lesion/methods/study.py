@@ -19,6 +19,7 @@ from lesion.engine.model import Model
 from lesion.engine.runner import Runner
 from lesion.errors import LesionError, quote
 from lesion.methods import reading
+from lesion.methods.accuracy import LABELS
 from lesion.stats.bootstrap import Floats
 from lesion.targets import CONTINUATION, Place, Point, Target
 
@@ -104,12 +105,12 @@ class Study:
                     "Shorten it."
                 )
 
-    def cautions(self, accuracy: float, *, grouped: bool = False) -> Iterator[str]:
+    def cautions(self, accuracy: float) -> Iterator[str]:
         """`accuracy` is the intact model's."""
         yield from self.warnings
-        if accuracy < COMPETENT[self.search[0].answer_metric]:
+        if accuracy < COMPETENT[metric := self.search[0].answer_metric]:
             yield (
-                f"The intact model gets only {accuracy:.0%} of these prompts right, "
+                f"In the intact model, the {LABELS[metric]} on only {accuracy:.0%} of these prompts, "
                 "so there may be no behaviour to explain."
             )
 

@@ -53,7 +53,7 @@ class Sample:
         examples = [example for side in sides for example in side.examples]
         self._chosen = [rows is None or example.row in rows for example in examples]
         self.examples = list(compress(examples, self._chosen))
-        self.bootstrap = Bootstrap([example.row for example in self.examples], seed)
+        self.bootstrap = Bootstrap([example.original for example in self.examples], seed)
 
     def only(self, rows: Collection[int]) -> "Sample":
         return Sample(self._sides, self._floor, self._seed, rows)

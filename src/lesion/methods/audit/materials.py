@@ -11,7 +11,6 @@ from lesion.methods.audit.bench import is_split
 from lesion.methods.probes.variables import cells
 from lesion.methods.study import Study
 
-_TEMPLATE = "template"
 _SECOND = {"resample": ("mean",), "mean": ("resample", "zero"), "zero": ("mean",)}
 
 
@@ -36,19 +35,22 @@ def gather(
 ) -> Materials:
     """`plain` holds all the prompts, with no split."""
     prompts = plain.source.prompts
-    if len({example.context for example in plain.examples}) < 2:
+    if len({example.original for example in plain.examples}) < 2:
         raise LesionError("An audit needs at least two different prompts, and a few dozen to decide much.")
     column = None if group_by is None else columns.normalise(group_by)
     values = None if column is None else cells(prompts, column)
-    if column is None and any(_TEMPLATE in prompt.labels for prompt in prompts):
+    if column is None and any(columns.TEMPLATE in prompt.labels for prompt in prompts):
         # Nobody asked for this column, so a gap in it is a group and not an error.
-        column, values = _TEMPLATE, [own.labels.get(_TEMPLATE, "").strip() or "(blank)" for own in prompts]
+        column, values = (
+            columns.TEMPLATE,
+            [own.labels.get(columns.TEMPLATE, "").strip() or "(blank)" for own in prompts],
+        )
     if values and not keep_text:  # A template's name is often its text.
         numbers = {value: f"#{number}" for number, value in enumerate(dict.fromkeys(values), 1)}
         values = [numbers[value] for value in values]
     # A proposed circuit is audited on groups that it has never met.
     apart = values if proposed and values and len(set(values)) > 1 else None
-    notes, prepare = [], partial(prepare, groups=apart or _mirrors(plain.examples))
+    notes, prepare = [], partial(prepare, groups=apart or _mirrors(plain.examples, len(prompts)))
     if not is_split(split := prepare(ablation="zero", holdout=holdout)):
         cause = (
             "No prompts were held out"
@@ -79,11 +81,11 @@ def gather(
     return Materials(study, second, (column, values) if column and values else None, held)
 
 
-def _mirrors(examples: Sequence[Example]) -> list[str]:
+def _mirrors(examples: Sequence[Example], n_rows: int) -> list[str]:
     """A label for each row, shared by a pair and its reverse, since the one gives the other away."""
     pairs = {(example.context, example.donor): example.row for example in reversed(examples)}
     labels = {
         own.row: min(pairs[own.context, own.donor], pairs.get((own.donor or (), own.context), own.row))
         for own in examples
     }
-    return [str(labels[row]) for row in sorted(labels)]
+    return [str(labels.get(row)) for row in range(n_rows)]

@@ -122,7 +122,8 @@ def audit(
     source = None if prompts is None else sources.read_prompts(prompts)
     corpus = read_texts(text, None, text_column, None).get("text")
     shared: dict[str, Any] = {"bos": bos, "seed": seed, "chat": chat, "metric": metric}
-    prepared = partial(prepare, model, source, task, **shared)
+    read = [columns.normalise(name) for name in (target, group_by, needle) if name is not None]
+    prepared = partial(prepare, model, source, task, **shared, labels=read)
     plain = prepared(ablation="zero", holdout=0)
     made = materials.gather(
         prepared, plain, ablation, float(holdout), group_by, claim is None, bool(keep_text)
@@ -130,12 +131,23 @@ def audit(
     study, ordinary = made.study, ordinary_windows(corpus, plain.encoder)
     needles = None if "retrieval" in request.skipped else companions.with_needles(plain.source, needle)
     needled = needles and prepare(
-        model, needles, None, ablation="zero", holdout=0, bos=bos, seed=seed, chat=chat
+        model,
+        needles,
+        None,
+        ablation="zero",
+        holdout=0,
+        bos=bos,
+        seed=seed,
+        chat=chat,
+        every_row=True,
+        labels=list(needles.prompts[0].labels),
     )
     if target is not None:  # A column that cannot be probed is refused now, and not after the checks.
         read_target(plain.source.prompts, columns.normalise(target), "auto", [])
     attached = attach(model, dictionary, site, study.search)
     edited = attached.model
+    if claim:
+        claim.check(edited)
     roles = {edited.placed(unit): role for unit, role in claim.roles.items()} if claim else {}
     for unit in (*roles, *(Target(*point) for kind in request.kinds for point in edited.points(kind))):
         edited.check_target(unit)
@@ -181,7 +193,7 @@ def audit(
         members = members.assign(found_as=list(found_as.values()))
     about_model = edited.describe()
     summary = {
-        "finding": finding.describe(checks, roles, claim is None),
+        "finding": f"{finding.describe(checks, roles, claim is None)} {claim.scope if claim else ''}".strip(),
         "verdict": finding.overall(checks),
         "checks": {name: check.verdict for name, check in checks.items()},
         "advice": {name: check.advice for name, check in checks.items() if check.advice},
@@ -249,7 +261,7 @@ def _levels(bench: Bench, study: Study, keep_text: bool) -> Part:
         "answer_metric": answer_metric.value,
         "accuracy": float(correct[0]),
         "top_choice": accuracy.top_share(answer_metric, top_choice[:1]),
-        "n_prompts": len(study.source.prompts),
+        "n_prompts": len(study.examples),
         "n_held_out": len(study.held_out),
         "n_tested": len(bench.tested.examples),
     }

@@ -76,7 +76,7 @@ class Case:
     @property
     def bootstrap(self) -> Bootstrap:
         """Over the held-out prompts."""
-        return Bootstrap([example.row for example in self.held_out], self.seed)
+        return Bootstrap([example.original for example in self.held_out], self.seed)
 
     def controls(self, units: Sequence[Target], count: int = _RANDOM_SETS) -> Controls:
         return Controls(units, {self.kind: self.candidates}, count, self.seed)

@@ -43,7 +43,7 @@ def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Pa
         "accuracy_without_primary": float(correct[1]),
         "top_choice_clean": accuracy.top_share(case.answer_metric, top_choice[0]),
         "top_choice_without_primary": accuracy.top_share(case.answer_metric, top_choice[1]),
-        "n_prompts": len(study.source.prompts),
+        "n_prompts": len(study.examples),
         "n_held_out": len(study.held_out),
         "primary_energy": search.primary_energy,
         "energy_floor": gains.floor,

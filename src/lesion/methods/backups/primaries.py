@@ -36,7 +36,7 @@ def writers(case: Case, stage: str) -> tuple[list[Target], pd.DataFrame]:
     )[case.is_candidate]
     check_finite(effects)
     order = np.argsort(effects.mean(1), kind="stable")[:_LISTED]
-    mean, low, high = Bootstrap([e.row for e in case.searched], case.seed).summarise(effects[order])
+    mean, low, high = Bootstrap([e.original for e in case.searched], case.seed).summarise(effects[order])
     units = [case.candidates[index] for index in order]
     leaders = zip(units[:_MOST], mean, strict=False)
     chosen = [unit for unit, effect in leaders if effect < 0 and effect <= _SHARE_OF_FIRST * mean[0]]

@@ -40,7 +40,7 @@ class Search:
         self.case, self._min_gain = case, min_gain
         self._estimates: Floats | None = None
         self._spot_checks: list[int] = []
-        self.bootstrap = Bootstrap([example.row for example in case.searched], case.seed)
+        self.bootstrap = Bootstrap([example.original for example in case.searched], case.seed)
         self.candidates = case.candidates
         self.energies = np.zeros((2, len(self.candidates), len(case.searched)))
         self.effects = np.full_like(self.energies, np.nan)

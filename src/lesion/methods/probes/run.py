@@ -187,11 +187,7 @@ def probe(
     settings |= {"factors": request.factors or None, "threshold": float(threshold) if routes else None}
     labelled = json.dumps([given.source.digest, [prompt.labels for prompt in given.source.prompts]])
     # The reader suspects that a column named target or label was meant as the answer.
-    cautions = [
-        w
-        for w in given.cautions(accuracy, grouped=True)
-        if not w.startswith(f"The column {request.target!r} was")
-    ]
+    cautions = [w for w in given.cautions(accuracy) if not w.startswith(f"The column {request.target!r} was")]
     return Result(
         kind="probe",
         summary={"finding": finding.describe(summary)} | summary,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lesion.data import sources, spans
+from lesion.data import alignment, sources
 from lesion.data.examples import Example, Metric, Scorer
 from lesion.data.sources import PromptSet, PromptsLike
 from lesion.dictionaries.files import DictionaryLike, Opened
@@ -123,7 +123,9 @@ def sweep(
     paired = study.ablation == "resample" and study.reference == "counterfactuals"
     if denoise and not paired:
         raise LesionError("--denoise needs a column named 'counterfactual'.")
-    pairs = [study.search, [spans.swapped(example) for example in study.search]] if paired else [study.search]
+    pairs = (
+        [study.search, [alignment.swapped(example) for example in study.search]] if paired else [study.search]
+    )
     examples = pairs[request.denoise]
     if attribution:
         _check_attribution(model, study)
@@ -146,7 +148,7 @@ def sweep(
             effects, logits = _measure(runner, request, study, examples, grid, noise, seed, shown), None
             names = [str(unit) for unit in grid.units]
 
-    bootstrap = Bootstrap([example.row for example in examples], seed)
+    bootstrap = Bootstrap([example.original for example in examples], seed)
     scores = effects.scores(names, bootstrap, noise).assign(**_axes(grid.units if grid else _parts(names)))
     scores["label"] = places.labels(grid, examples) if grid else names
     prompt_table = study.table(keep_text=keep_text).assign(metric_clean=intact[0].metric[0])
@@ -213,6 +215,7 @@ def _by_default(prepared: Callable[..., Study]) -> Study:
     """A counterfactual that cannot be used is refused, so that one odd row never changes what is measured."""
     study = prepared(ablation="zero")
     if study.search[0].donor is None:
+        study.source.check_read(["counterfactual"])
         return study
     try:
         return prepared(ablation="resample")
