@@ -1,4 +1,4 @@
-"""Released names, arguments, flags and columns. Add to these lists; never rename or remove."""
+"""Released names, arguments, flags and columns. Renaming or removing one needs a changelog entry."""
 
 import inspect
 
@@ -36,6 +36,7 @@ def test_exported_names():
         "load_result",
         "probe",
         "prune",
+        "read_prompts",
         "run",
         "sweep",
         "train_dictionary",
@@ -152,7 +153,7 @@ def test_a_released_spectrum_gives_its_modes(request):
 def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     running = "--out --overwrite --seed --device --dtype --trust-remote-code --json --device-map --max-memory"
-    shared = f"--metric --chat --bos --no-text {running}"
+    shared = f"--columns --join --metric --chat --bos --no-text {running}"
     assert {name: " ".join(p.opts[0] for p in command.params) for name, command in commands.items()} == {
         "adapt": "model --dictionary --text --reference --site --diagnose-only --method --rank --penalty "
         f"--geometry-penalty --tokens --text-column --group-by --length --eval-windows --no-text {running}",

@@ -1,5 +1,6 @@
 """Which rows count as evidence, and which tokens stand in for one another."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ from lesion.data import split
 from lesion.data.examples import Example
 from lesion.methods.study import prepare
 from lesion.papers.planted import key_prompts
+from lesion.stats.bootstrap import Bootstrap
 from tests import tiny
 
 
@@ -93,3 +95,31 @@ def test_prompts_that_share_a_variable_are_not_taken_for_a_template():
     mean = torch.stack(stream(model, texts)).mean(0)
     for own in stream(model, texts, edits=lesion.Edit.mean("1.resid_post")):
         torch.testing.assert_close(own, mean, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("edit", [lesion.Edit.mean, lesion.Edit.resample])
+@pytest.mark.parametrize("column", ["label", "span:key"])
+def test_a_start_that_all_prompts_share_is_replaced_by_itself(edit, column):
+    model = tiny.model("gpt2")
+    rows = [{"prompt": f"<s> w0 w1 w2 w3 {'w9 ' * n}{key} ?", column: key} for n, key in enumerate(KEYS)]
+    rows = lesion.read_prompts(rows, columns="answer=")
+    for before, after in zip(
+        stream(model, rows), stream(model, rows, edits=edit("1.resid_post")), strict=True
+    ):
+        torch.testing.assert_close(after[:5], before[:5], atol=1e-4, rtol=0)
+
+
+def test_no_later_token_is_resampled_from_a_first_one():
+    first, second = (
+        Example(0, (1, 2, 3), spans=(("s", (0,)),)),
+        Example(1, (4, 5, 6, 7), spans=(("s", (1, 2)),)),
+    )
+    for example in split.with_donors([first, second], [first, second], seed=0):
+        assert [there == 0 for there in example.donor_positions()] == [p == 0 for p in range(example.length)]
+
+
+def test_rows_that_share_a_prompt_give_the_interval_of_the_prompts():
+    values = np.random.default_rng(0).normal(size=(2, 6))
+    once, again = Bootstrap(range(6), 0), Bootstrap([*range(6)] * 3, 0)
+    np.testing.assert_allclose(again.summarise(np.tile(values, 3)), once.summarise(values))
+    np.testing.assert_allclose(again.pooled(np.tile(values, 3)), values)

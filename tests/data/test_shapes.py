@@ -5,12 +5,13 @@ import json
 import pandas as pd
 import pyarrow as pa
 import pytest
-from transformers import AutoTokenizer
 
 import lesion
 from lesion import LesionError
 from lesion.data.sources import read_prompts
-from tests.plain import TOKENIZERS, plain
+from lesion.papers.planted import key_prompts
+from lesion.report.repeat import command
+from tests.plain import plain
 
 OWN = pd.DataFrame(
     {
@@ -108,6 +109,12 @@ SHAPES = {
         ALONE,
     ),
     "counterfact.json": (counterfact(), ALONE),
+    "printed.csv": (
+        pd.DataFrame([row["requested_rewrite"] for row in json.loads(counterfact())]).to_csv(),
+        ALONE,
+    ),
+    "sliced.json": (json.dumps(pd.DataFrame(json.loads(counterfact())).to_dict("list")), ALONE),
+    "with records.json": (json.dumps(ALONE.to_dict("list") | {"source": [{"text": "a b"}] * 3}), ALONE),
     "tracing.jsonl": (
         lines(named(ALONE, "prompt", "target_true", "target_false").assign(subject=SUBJECTS)),
         ALONE,
@@ -148,6 +155,7 @@ def test_a_minimal_pair_scores_the_log_odds_of_its_whole_sentences(gpt2):
         ("The cats annoy Tim.", "The cats annoys Tim."),
         ("These dogs bark.", "This dogs bark."),
         ("She left", "She left the"),
+        ("It is so.", "It is so."),
     ]
     found = lesion.run(gpt2, [{"sentence_good": a, "sentence_bad": b} for a, b in pairs], bos=True).metric
     expected = [plain(gpt2, "<|endoftext|>", a) - plain(gpt2, "<|endoftext|>", b) for a, b in pairs]
@@ -207,7 +215,7 @@ def test_wrong_columns_are_refused(columns, message):
         ("answer", "target"),
         ("answer", "place"),
         ("wrong_answer", "wrong_anwser"),
-        ("wrong_answer", "foil"),
+        ("wrong_answer", "false_answer"),
         ("counterfactual", "variant"),
     ],
 )
@@ -226,8 +234,42 @@ def test_ordinary_labels_stay_labels(gpt2):
     assert scores(gpt2, labelled, False) == scores(gpt2, OWN[["prompt"]], False)
 
 
-def test_another_tokenizers_ids_are_refused(gpt2):
-    pythia = AutoTokenizer.from_pretrained(TOKENIZERS[1])
-    ids = [pythia.encode(answer)[0] for answer in OWN.answer]
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Rome is the capital of", "right": " Italy", "other": " Spain"},
+        {"prompt": "The nurse said that", "right": " she", "other": " he"},
+    ],
+)
+def test_another_tokenizers_ids_are_refused(gpt2, row):
+    pythia = lesion.load("EleutherAI/pythia-160m")
+    right, wrong = (gpt2.tokenizer.encode(row[name]) for name in ("right", "other"))
+    rows = [{"prompt": row["prompt"], "correct_idx": right, "incorrect_idx": wrong}]
+    assert lesion.run(gpt2, rows).correct.all()
     with pytest.raises(LesionError, match="another tokenizer's"):
-        lesion.run(gpt2, OWN[["prompt"]].assign(correct_idx=ids))
+        lesion.run(pythia, rows)
+
+
+@pytest.mark.parametrize("name", ["eap pair.csv", "eap years as idx.csv"])
+def test_naming_one_column_leaves_the_others_as_they_were_read(tmp_path, name):
+    (path := tmp_path / name).write_text(SHAPES[name][0])
+    whole = read_prompts(path)
+    assert read_prompts(path, columns="prompt=clean,counterfactual=corrupted").digest == whole.digest
+    first = read_prompts(path, columns="wrong_answer=,counterfactual=").prompts[0]
+    assert (first.answers, first.wrong_answers) == (whole.prompts[0].answers, ())
+
+
+@pytest.mark.parametrize("name", ["correct", "correct_idx"])
+def test_marks_and_numbers_of_choices_are_not_taken_for_answers(gpt2, name):
+    with pytest.raises(LesionError, match=f"--columns answer={name}"):
+        lesion.run(gpt2, OWN[["prompt"]].assign(**{name: [1, 0, 1]}))
+
+
+def test_the_command_line_takes_columns_and_repeats_them(cli, planted_folder):
+    named(pd.DataFrame(key_prompts(6)), "q", "a", "b", "other").to_parquet("p.parquet")
+    columns = "prompt=q,answer=a,wrong_answer=b,counterfactual=other"
+    arguments = ["--units", "mlps", "--columns", columns, "--join", "space", "--out", "r"]
+    assert cli("sweep", planted_folder, "--prompts", "p.parquet", *arguments)[0] == 0
+    result = lesion.load_result("r")
+    assert result.provenance["inputs"]["prompts"] == read_prompts(key_prompts(6)).digest
+    assert f"--columns {columns} --join space" in command(result)

@@ -72,7 +72,7 @@ def test_a_span_holds_the_tokens_of_its_characters(options):
 def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
     rng, context, donor, named, ends = random.Random(seed), [], [], [], []
     for number in range(rng.randint(1, 3)):
-        gap = list(range(10 * number, 10 * number + rng.randint(number > 0, 3)))
+        gap = list(range(10 * number, 10 * number + rng.randint(1, 3)))
         own, other = ([base + i for i in range(rng.randint(1, 3))] for base in (100, 200))
         named.append((f"s{number}", tuple(range(len(context + gap), len(context + gap + own)))))
         context, donor = context + gap + own, donor + gap + other
@@ -102,6 +102,8 @@ def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
         ((1, 7, 8, 9, 4, 5, 6), {"name": (1, 2), "first": (1,)}, (0, 1, 3, 4, 5, 6)),
         ((1, 7, 4, 5, 6), {"name": (1, 2), "last": (2,)}, (0, 1, 1, 2, 3, 4)),
         ((7, 8, 9, 3, 4, 5, 6), {"name": (0, 1)}, (0, 2, 3, 4, 5, 6)),  # The first token is an outlier.
+        ((7, 8, 2, 3, 4, 5, 6), {"name": (0,)}, "refused"),
+        ((7, 3, 4, 5, 6), {"name": (0, 1)}, "refused"),
         ((1, 7, 8, 3, 4, 5, 6), {}, (0, 2, 3, 4, 5, 6)),
         ((1, 7, 8, 3, 4, 9, 9, 6), {}, (0, 2, 3, 4, 6, 7)),
         ((1, 2, 3, 9, 4, 5, 6), {}, (0, 1, 2, 4, 5, 6)),
@@ -126,7 +128,7 @@ def test_a_chat_template_is_applied_once(answer):
     written = own.tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
     )
-    rows = [{"prompt": question, "answer": answer}, {"prompt": written, "answer": "Rome"}]
+    rows = [{"prompt": question, "answer": answer}, {"prompt": written, "answer": answer}]
     for example in own.examples(read_prompts([row | {"span:land": "Italy"} for row in rows]).prompts, []):
         assert list(example.context + example.answers[0]) == own.tokenizer.encode(written + "Rome")
         assert span_texts(own, example) == {"land": " Italy"}
@@ -151,6 +153,7 @@ CHATS = {
         ]
     ),
     "parts.json": json.dumps([m | {"content": [{"type": "text", "text": m["content"]}]} for m in TALK]),
+    "pandas.csv": f'prompt\n"{str(TALK).replace(chr(34), 2 * chr(34))}"\n',
     "cells.csv": 'Messages\n"' + json.dumps(TALK).replace('"', '""') + '"\n',
 }
 

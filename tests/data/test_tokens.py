@@ -71,6 +71,7 @@ JOINED = [
     ("He works with Arnold Sch", "warzenegger", "warzenegger"),
     ("The siege went on from 1742 until 17", "50", "50"),
     ("2 4 6 8", "10", " 10"),
+    ("id,name,age\n1,Ann,30\nid,name,", "age", "age"),
     ("A B C D", "E", " E"),
     ("The keys to the cabinet", "are", " are"),
     ("The cars", "go", " go"),
@@ -88,7 +89,7 @@ def test_a_space_comes_before_an_answer_only_where_it_starts_a_word(gpt2):
 
 @pytest.mark.parametrize(("join", "space"), [("none", ""), ("space", " ")])
 def test_the_user_can_settle_the_join(gpt2, join, space):
-    rows = [{"prompt": text, "answer": answer} for text, answer, _ in JOINED[3::4]]
+    rows = [{"prompt": text, "answer": answer} for text, answer, _ in JOINED[3::5]]
     found = lesion.run(gpt2, read_prompts(rows, join=join))
     expected = [plain(gpt2, row["prompt"], space + row["answer"]) for row in rows]
     assert found.metric.tolist() == pytest.approx(expected, abs=2e-3)

@@ -15,6 +15,11 @@ def find(model, prompts=None, **options):
     return lesion.find_backups(model, prompts or key_prompts(48), progress=False, **options)
 
 
+def filler(words, n):
+    rng = np.random.default_rng(0)
+    return [" ".join(rng.permutation(words)) for _ in range(n)]
+
+
 def wrapped(*arguments, **parts):
     return lesion.wrap(planted_model(*arguments, **parts), word_tokenizer())
 
@@ -22,7 +27,7 @@ def wrapped(*arguments, **parts):
 @pytest.fixture(scope="module")
 def waking():
     model = wrapped("L1H0", waking=["L3H1", "L4H2"], helpers=["L5H2"])
-    text = [" ".join([*FILLER, "k1", "k2"])] * 30
+    text = filler([*FILLER, "k1", "k2"], 30)
     options = {"known": "L3H1 L4H2", "synergy": "L1H0 L3H1 L4H2 L5H2", "until_gone": True, "text": text}
     result = find(model, primary="L1H0", **options)
     held_out = [
@@ -230,7 +235,7 @@ def test_a_behaviour_that_is_left_on_the_held_out_prompts_is_not_called_gone():
     network, rows = planted_model("L1H0", helpers=["L3H1"]), key_prompts(24)
     model, options = (
         lesion.wrap(network, word_tokenizer()),
-        {"primary": "L1H0", "text": [" ".join(FILLER)] * 9},
+        {"primary": "L1H0", "text": filler(FILLER, 9)},
     )
     held_out = find(model, rows, **options).tables["prompts"]["held_out"]
     # The helper copies the first key alone, and strongly. Only the held-out prompts ask for that key.

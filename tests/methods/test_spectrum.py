@@ -188,6 +188,6 @@ def test_text_that_never_varies_is_refused():
 
 def test_activations_that_overflow_are_refused():
     model = copy()
-    model.hf_model.transformer.h[1].mlp.c_proj.bias.data[0] = torch.inf
+    model.hf_model.transformer.h[1].mlp.c_proj.weight.data[:] = 3e38
     with pytest.raises(lesion.LesionError, match="at layer 1 are not finite"):
         fit(model)

@@ -72,7 +72,7 @@ def test_patching_the_differing_embedding_moves_the_metric_all_the_way(denoise, 
     assert len(result.tables["scores"]) == 16
 
 
-def test_a_pair_of_unequal_length_is_lined_up_by_its_spans_or_refused(planted):
+def test_a_pair_of_unequal_length_is_lined_up_or_refused(planted):
     rows = [
         {
             "prompt": f"<s> w{i} k1 w2 ?",
@@ -83,13 +83,15 @@ def test_a_pair_of_unequal_length_is_lined_up_by_its_spans_or_refused(planted):
         for i in range(6)
     ]
     with pytest.raises(LesionError, match="item 1 of the input has 5 tokens and its counterfactual has 6"):
-        sweep(planted, rows, ablation="resample")
+        sweep(planted, [rows[0] | {"counterfactual": "<s> w7 w9 k2 w8 w5"}], ablation="resample")
+    plain = sweep(planted, rows, units="residual", at="-3")
+    assert effects(plain, "share")["0.resid_pre@-3"] == pytest.approx(1, abs=0.05)
     for denoise in (False, True):
         spanned = [row | {"span:key": "k1"} for row in rows]
         result = sweep(planted, spanned, units="residual", ablation="resample", denoise=denoise, at="key,-2")
         assert effects(result, "share")["0.resid_pre@key"] == pytest.approx(1, abs=0.05)
         assert effects(result, "share")["0.resid_pre@-2"] == pytest.approx(0, abs=0.05)
-        assert "lined up by their spans" in result.warnings[0]
+        assert "lined up around it" in result.warnings[0]
 
 
 def test_the_default_is_the_counterfactual_where_there_is_one_and_else_zero():

@@ -4,7 +4,7 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import groupby
 
-from lesion.data.examples import Example, Tokens
+from lesion.data.examples import Example, Tokens, shared_start
 
 Pieces = list[tuple[range, range]]
 """Stretches of a prompt, each with the donor's stretch that stands for it."""
@@ -24,7 +24,7 @@ def stretches(example: Example) -> list[Stretch]:
 
 
 def aligned(example: Example) -> Example | None:
-    """The example with its alignment. None if the lengths differ, and nothing shows where."""
+    """The example with its alignment. None if they do not line up, or nothing shows how."""
     donor = example.donor
     if donor is None:
         return example
@@ -36,7 +36,11 @@ def aligned(example: Example) -> Example | None:
         return example
     # Even at equal lengths one span may have grown and another shrunk, as when two names swap.
     if pieces := _pieces(example, donor):
-        return replace(example, alignment=_positions(pieces))
+        own, other = pieces[0]
+        # Only a first token can stand for a first token, whose activations are outliers.
+        if (len(own) == 1) == (len(other) == 1):
+            return replace(example, alignment=_positions(pieces))
+        return None
     return example if level else None
 
 
@@ -63,10 +67,13 @@ def borrowing(example: Example, other: Example) -> Example:
     positions = list(
         _positions([(a, b) for (_, a), (_, b) in zip(own, theirs, strict=True)]) if alike else by_ends
     )
+    kept = shared_start(example.context[:-1], other.context[:-1])
+    positions[:kept] = range(kept)
     for name, here in sorted(example.spans, key=lambda span: -len(span[1])):
         there = dict(other.spans)[name]
         piece = range(here[0], here[-1] + 1), range(there[0], there[-1] + 1)
         positions[here[0] : here[-1] + 1] = _positions([piece])
+    positions = [0, *(max(position, min(len(other.context) - 1, 1)) for position in positions[1:])]
     return paired if positions == by_ends else replace(paired, alignment=tuple(positions))
 
 
@@ -108,7 +115,7 @@ def _by_text(context: Tokens, donor: Tokens, outer: list[Stretch]) -> Pieces | N
     """Cut both at the text that they share, if that is half of the shorter and leaves no doubt."""
     shortest = min(len(context), len(donor))
     tail = next((i for i in range(shortest) if context[-1 - i] != donor[-1 - i]), shortest)
-    head = next((i for i in range(shortest - tail) if context[i] != donor[i]), shortest - tail)
+    head = min(shared_start(context, donor), shortest - tail)
     a, b = context[head : len(context) - tail], donor[head : len(donor) - tail]
     if not a or not b:  # Added words go with the token after them, or at the end with the one before.
         head, tail = (head, tail - 1) if tail else (head - 1, tail)

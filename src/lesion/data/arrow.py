@@ -35,7 +35,7 @@ def dataset_files(folder: Path) -> list[Path]:
     splits: dict[str, list[Path]] = {}
     for suffixes in (SUFFIXES, _TEXT_SUFFIXES):
         for path in () if splits else (path for path in found if path.suffix.lower() in suffixes):
-            stem = re.sub(r"(^|-)[0-9]{4,5}(-of-[0-9]{5}.*)?$", "", path.stem)
+            stem = re.sub(r"-[0-9]{5}-of-[0-9]{5}.*|^0[0-9]{3}$", "", path.stem)
             parts = (*path.relative_to(root).parent.parts, stem)
             splits.setdefault("/".join(part for part in parts if part not in ("", "data")), []).append(path)
     if wanted in splits or (wanted is None and len(splits) == 1):
@@ -64,14 +64,15 @@ def _batches(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
     try:
         if path.suffix.lower() == ".arrow":
             with pa.memory_map(str(path)) as mapped:
-                table = pa.ipc.open_stream(mapped).read_all()
+                is_feather = mapped.read_at(6, 0) == b"ARROW1"
+                table = (pa.ipc.open_file if is_feather else pa.ipc.open_stream)(mapped).read_all()
                 yield table.num_rows, iter(table.to_batches(256))
         else:
             with pq.ParquetFile(path) as file:
                 yield file.metadata.num_rows, file.iter_batches(256)
     except FileNotFoundError:
         raise LesionError(f"The file {path} does not exist.") from None
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, OverflowError) as error:
         raise LesionError(f"{path.name} cannot be read as Parquet or Arrow: {first_line(error)}") from None
 
 

@@ -1,14 +1,13 @@
 """Conversations: reading them, and writing them out in a model's chat template."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lesion.data.prompts import LAST_TOKEN, Answers, Messages, Prompt
+from lesion.data.columns import unpacked
+from lesion.data.prompts import LAST_TOKEN, Messages, Prompt
 from lesion.errors import LesionError, first_line, quote
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
@@ -28,11 +27,8 @@ def is_conversation(value: object) -> bool:
 
 
 def read_messages(value: Any, where: str) -> Messages:
-    """The messages of a list, or of a cell that holds one as JSON. Empty if it is no conversation."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not is_conversation(value):
+    """The messages of a list, or of a cell that holds one. Empty if it is no conversation."""
+    if not is_conversation(value := unpacked(value)):
         return ()
     messages = []
     for message in value:
@@ -81,11 +77,16 @@ def all_templated(prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
                 f"Of the prompt and the counterfactual at {prompt.place}, only one is in the chat template. "
                 "Write both in it, or neither."
             )
+        if plain and not is_written(prompt.text) and {"system", "system_prompt"} & set(prompt.labels):
+            raise LesionError(
+                f"The system message at {prompt.place} is in a column of its own, and would be left out. "
+                "Write each prompt as a list of messages, or rename that column."
+            )
         if not plain or not is_written(prompt.text):
             return templated(prompt, tokenizer)
         shift = len(lead := bos * (not prompt.text.startswith(bos)))
         return replace(
-            prompt,
+            _replying(prompt) if after and prompt.text.endswith(after) else prompt,
             text=lead + prompt.text,
             counterfactual=other and bos + other.removeprefix(bos),
             spans={
@@ -125,19 +126,23 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
             )
         return offset + start, offset + end
 
-    def replied(answers: Answers) -> Answers:
-        """The space that would part an answer from plain text has no place at the start of a reply."""
-        starts = messages[-1][0] != "assistant" and prompt.join == "auto"
-        return tuple(a.removeprefix(" ") if starts and isinstance(a, str) else a for a in answers)
-
+    if messages[-1][0] != "assistant" or not messages[-1][1]:
+        prompt = _replying(prompt)
     return replace(
         prompt,
         text=text,
-        answers=replied(prompt.answers),
-        wrong_answers=replied(prompt.wrong_answers),
         counterfactual=_render(tokenizer, other, prompt) if other else None,
         spans={name: moved(name, *characters) for name, characters in prompt.spans.items()},
     )
+
+
+def _replying(prompt: Prompt) -> Prompt:
+    """The space that would part an answer from plain text has no place at the start of a reply."""
+    right, wrong = (
+        tuple(answer.removeprefix(" ") if isinstance(answer, str) else answer for answer in own)
+        for own in (prompt.answers, prompt.wrong_answers)
+    )
+    return replace(prompt, answers=right, wrong_answers=wrong) if prompt.join == "auto" else prompt
 
 
 def _with_content(messages: Messages, index: int, content: str) -> Messages:

@@ -127,15 +127,21 @@ def as_text(value: object, column: str, place: str) -> str:
     return str(value)
 
 
-def as_list(value: object) -> list[object]:
-    """A list's items, also where a table's cell holds a list of text as JSON or as Python prints it."""
-    if isinstance(value, str) and re.fullmatch(r"""(?s)\[['"].*['"]\]""", value.strip()):
+def unpacked(value: object) -> object:
+    """The list or record of text that a table's cell holds, as JSON or as Python prints it."""
+    if isinstance(value, str) and len(value) < 2**17 and re.match(r"""\s*[\[({][\s{]*['"]""", value):
         # numpy prints no commas, and Python would join its items.
-        with_commas = re.sub(r"""(?<=[^\s,\[]['"])\s+(?=['"])""", ", ", value.strip())
+        with_commas = re.sub(r"""(?<=[^\s,:\[]['"])\s+(?=['"])""", ", ", value.strip())
         for parse, cell in ((json.loads, value), (ast.literal_eval, with_commas)):
-            with suppress(ValueError, SyntaxError, RecursionError):
-                return list(parse(cell))
-    return list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                if isinstance(found := parse(cell), list | tuple | dict):
+                    return found
+    return value
+
+
+def as_list(value: object) -> list[object]:
+    items = unpacked(value)
+    return list(items) if isinstance(items, list | tuple | np.ndarray) else [value]
 
 
 def as_ids(value: object) -> tuple[int, ...] | None:

@@ -131,10 +131,19 @@ class Example:
     def donor_positions(self) -> list[int]:
         """The donor's position for each of `length` tokens.
 
-        Without an alignment, first goes to first and the rest are counted from the prompts' ends.
+        Without an alignment, a start that the two share stays, and the rest is counted from their ends.
         """
         if self.donor is None:
             raise ValueError(f"row {self.row} has no donor")
         shift, earliest = len(self.donor) - len(self.context), min(len(self.donor) - 1, 1)
-        positions = [0] + [max(position + shift, earliest) for position in range(1, self.length)]
+        kept = max(shared_start(self.context[:-1], self.donor[:-1]), 1) if shift else 1
+        positions = [
+            *range(kept),
+            *(max(position + shift, earliest) for position in range(kept, self.length)),
+        ]
         return [*self.alignment, *positions[len(self.context) :]] if self.alignment else positions
+
+
+def shared_start(a: Tokens, b: Tokens) -> int:
+    """How many tokens both start with."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

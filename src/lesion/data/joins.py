@@ -24,18 +24,22 @@ def spellings(prompt: str, answer: str, join: str = "auto") -> tuple[str, ...]:
         return (answer,)
     spaced = f" {answer}"
     last, first, end = prompt[-1], answer[0], prompt[-40:]
-    if join == "space" or (re.search(r"[^\W\d_][,;:?!]\Z", end) and first.isalpha() and first.isascii()):
+    if join == "space" or (re.search(r"[^\W\d_][:?!]\Z", end) and first.isalpha() and first.isascii()):
         return (spaced,)
+    unspaced = [unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS) for char in (last, first)]
     if (
-        unicodedata.category(last) in ("Ps", "Pi", "Sc")  # After an opening bracket or a currency sign.
+        unicodedata.category(last) in ("Ps", "Pi")  # After an opening bracket.
         or (first == '"' and prompt.count('"') % 2 == 1)
         or unicodedata.category(first) in ("Pe", "Pf")
-        or (first in ".,;:!?%'" and not answer[1:2].isdigit())
-        or any(unicodedata.name(char, "").startswith(_UNSPACED_SCRIPTS) for char in (last, first))
+        or (first in ".,;:!?%" and not answer[1:2].isalnum())
+        or all(unspaced)
     ):
         return (answer,)
     joined = (
         last in "-/_@#"
+        or unicodedata.category(last) == "Sc"
+        or any(unspaced)
+        or (first in ".,;:!?%'" and not answer[1:2].isdigit())
         or re.search(r"""(\A|[\s(\[{=:])(["']|\*+|`+)\Z""", end)  # An opening quotation mark or emphasis.
         or (first.isdigit() and re.search(r"\d\.?\Z", end))
     )

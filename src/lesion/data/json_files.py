@@ -85,9 +85,12 @@ def from_mapping(mapping: Mapping[str, object], name: str, column: str | None = 
     )
     prompts = next((mapping[key] for key in keys), None)
     wrapped = [v for v in mapping.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if is_conversation(prompts) or "requested_rewrite" in mapping:
+    if "requested_rewrite" in mapping:
+        sizes = {len(cells) if isinstance(cells, list) else 0 for cells in mapping.values()}
+        prompts, wrapped = mapping["requested_rewrite"] if len(sizes) == 1 and 0 not in sizes else None, []
+    if is_conversation(prompts):
         return [mapping]
-    if len(wrapped) == 1 and not isinstance(prompts, str):
+    if len(wrapped) == 1 and (prompts is None or prompts is wrapped[0]):
         return wrapped[0]
     if isinstance(prompts, dict):  # What pandas writes by default: column → row label → value.
         columns = {key: value for key, value in mapping.items() if isinstance(value, dict)}
@@ -112,12 +115,12 @@ def items(values: list[object], name: str, column: str | None = None) -> Iterato
 
 
 def _are_two_lists(values: list[object]) -> bool:
-    """Two lists of two might be two pairs, and a second list of much shorter texts might be answers."""
+    """Two lists of two might be two pairs, and single words or much shorter texts might be answers."""
     lists = [own for own in values[:3] if isinstance(own, list | tuple) and len(own) > 2]
     if len(values) != 2 or len(lists) != 2 or not all(isinstance(x, str) for own in lists for x in own):
         return False
     first, second = (sum(map(len, own)) / len(own) for own in lists)
-    return second > first / 2
+    return second > first / 2 and all(len(x.split()) > 1 or not x.isascii() for own in lists for x in own)
 
 
 def _record(value: object, place: str, column: str | None) -> Record:

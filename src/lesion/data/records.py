@@ -27,27 +27,27 @@ def too_many(source: str) -> LesionError:
     return LesionError(f"{source} holds more than {columns.MAX_PROMPTS:,} prompts. Use a sample of it.")
 
 
-def _filled(records: Iterable[Record], source: str) -> Iterator[tuple[str, Row]]:
+def _filled(records: Iterable[Record], source: str, given: Roles) -> Iterator[tuple[str, Row]]:
     for place, fields in records:
         columns.check_distinct(fields, source)
         row = {columns.normalise(name): cell for name, cell in fields.items() if not columns.is_blank(cell)}
         if any(str(cell).strip() for cell in row.values()):
-            yield place, shapes.flattened(row)
+            yield place, shapes.flattened(row, given)
 
 
 def to_prompts(records: Iterable[Record], source: str, given: Roles, join: str) -> tuple[list[Prompt], Roles]:
     """The prompts, and the column that was read in each role."""
-    rows = list(_filled(records, source))
+    rows = list(_filled(records, source, given))
     if not rows:
         raise LesionError(f"{source} is empty: it holds no prompts.")
     roles = shapes.assign([row for _, row in rows], given, source)
-    prompts = [_to_prompt(place, row, roles, join) for place, row in rows]
+    prompts = [_to_prompt(place, row, roles, given, join) for place, row in rows]
     if all(answer in ("TRUE", "FALSE") for prompt in prompts for answer in prompt.written_answers):
         prompts = list(map(_truths_restored, prompts))
     return prompts, roles
 
 
-def _to_prompt(place: str, row: Row, roles: Roles, join: str) -> Prompt:
+def _to_prompt(place: str, row: Row, roles: Roles, given: Roles, join: str) -> Prompt:
     for name in roles.values():
         if name not in row:
             raise LesionError(
@@ -70,8 +70,6 @@ def _to_prompt(place: str, row: Row, roles: Roles, join: str) -> Prompt:
         if name := roles.get(f"{role}_id"):
             if (ids := columns.as_ids(row[name])) is None:
                 raise LesionError(f"The {name!r} at {place} is {quote(row[name])}, which is no token id.")
-            if roles.get("answer_id") == roles.get("wrong_answer_id"):  # It holds [right, wrong].
-                return ids[:1] if role == "answer" else ids[1:]
             return ids
         return tuple(
             _truth(item, text) if isinstance(item, bool | np.bool_) else as_text(item, roles[role], place)
@@ -87,12 +85,22 @@ def _to_prompt(place: str, row: Row, roles: Roles, join: str) -> Prompt:
     else:
         text, messages = one("prompt")
         right, wrong = several("answer"), several("wrong_answer")
-    if shapes.YEAR in roles:
-        (right, wrong), join = shapes.later_years(row[roles[shapes.YEAR]]), "none"
+    if name := roles.get(shapes.YEAR, roles.get(shapes.ID_PAIR, "")):
+        pair = columns.as_ids(row[name]) or ()
+        right, implied = shapes.later_years(pair[0]) if shapes.YEAR in roles else (pair[:1], pair[1:])
+        if not right:
+            raise LesionError(f"No year of its century comes after the one at {place}. Remove the row.")
+        wrong, join = wrong if {"wrong_answer", "wrong_answer_id"} & set(given) else implied, "none"
     counterfactual, other_messages = one("counterfactual") if "counterfactual" in roles else (None, ())
-    read = {name for role, name in roles.items() if role in columns.NAMES or name.startswith("span:")}
+    read = {
+        name
+        for role, name in roles.items()
+        if role in (*columns.NAMES, shapes.ID_PAIR) or name.startswith("span:")
+    }
     labels = {name: _label(cell) for name, cell in row.items() if name not in read}
-    if columns.TEMPLATE in roles:
+    if given.get(columns.TEMPLATE) == "":
+        labels.pop(columns.TEMPLATE, None)
+    elif columns.TEMPLATE in roles:
         labels[columns.TEMPLATE] = _label(row[roles[columns.TEMPLATE]])
     return Prompt(
         text=text,
@@ -110,8 +118,8 @@ def _to_prompt(place: str, row: Row, roles: Roles, join: str) -> Prompt:
 
 
 def _truth(value: object, text: str) -> str:
-    """True or False, spelled as the prompt last spells either."""
-    word, seen = str(value).capitalize(), re.findall(r"(?i)\b(?:true|false)\b", text)
+    """True or False, spelled as in the prompt's "true or false" if it has those words."""
+    word, seen = str(value).capitalize(), re.findall(r"(?i)\b(true|false)\W+(?:or\W+)?(?:true|false)\b", text)
     return word if not seen or seen[-1].istitle() else word.upper() if seen[-1].isupper() else word.lower()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lesion.data.alignment import aligned, stretches
-from lesion.data.examples import Example, Tokens
+from lesion.data.examples import Example, Tokens, shared_start
 
 FEWEST = 4
 """Prompts in a slot. A mean over fewer would keep much of what it is meant to remove."""
@@ -30,6 +30,8 @@ class Slots:
     finer: Mapping[Hashable, int] = field(default_factory=dict)
     frames: Mapping[Frame, int] = field(default_factory=dict)
     """Templates that were told from the text, for prompts that name none."""
+    starts: Mapping[Hashable, Tokens] = field(default_factory=dict)
+    """What all prompts of a template start with, such as a system message. None stands for all prompts."""
 
     def __len__(self) -> int:
         return self.distances + len(self.finer)
@@ -41,7 +43,7 @@ class Slots:
         """The slot of each of `length` tokens. Those after the prompt take its last token's."""
         slots = self.by_distance(len(example.context))
         if self.finer:
-            for position, keys in _keys(example, self.frames):
+            for position, keys in _keys(example, self.frames, self.starts):
                 slots[position] = next((self.finer[k] for k in keys if k in self.finer), slots[position])
         return slots + [slots[-1] or 1] * (example.length - len(slots))
 
@@ -50,7 +52,7 @@ class Slots:
         pairs = list(enumerate(self.by_distance(len(reference(example, paired)))))
         if self.finer:
             there = (aligned(example) or example).donor_positions() if paired else range(example.length)
-            for position, keys in _keys(example, self.frames):
+            for position, keys in _keys(example, self.frames, self.starts):
                 pairs += [
                     (there[position], self.finer[k]) for k in keys if k in self.finer and there[position]
                 ]
@@ -68,15 +70,21 @@ def fit(examples: Sequence[Example], paired: bool) -> Slots:
     frames = _frames([example for example in examples if example.template is None])
     members: dict[Hashable, set[Tokens]] = defaultdict(set)
     common = dict(Counter(_template(example, frames) for example in examples).most_common(MOST_TEMPLATES))
+    enough = max(2, min(FEWEST, len({example.context for example in examples})))
+    starts: dict[Hashable, Tokens] = {}
+    for example in examples:
+        template = _template(example, frames)
+        for name in (None, template if common.get(template, 0) >= enough else None):
+            start = starts.get(name, example.context)
+            starts[name] = start[: shared_start(start, example.context[:-1])]
     for example in examples:
         there = (aligned(example) or example).donor_positions() if paired else range(example.length)
-        for position, keys in _keys(example, frames):
+        for position, keys in _keys(example, frames, starts):
             for key in keys if there[position] else ():
                 if (key[0] != "template" or key[1] in common) and len(members[key]) < FEWEST:
                     members[key].add(example.context)
-    enough = max(2, min(FEWEST, len({example.context for example in examples})))
     keys_kept = [key for key, own in members.items() if len(own) >= enough]
-    return Slots(distances, {key: distances + i for i, key in enumerate(keys_kept)}, frames)
+    return Slots(distances, {key: distances + i for i, key in enumerate(keys_kept)}, frames, starts)
 
 
 def _frame(example: Example) -> Frame:
@@ -109,11 +117,22 @@ def _template(example: Example, frames: Mapping[Frame, int]) -> Hashable:
     return next(_like(frame, frames), None) if example.template is None else (example.template, frame[0])
 
 
-def _keys(example: Example, frames: Mapping[Frame, int]) -> Iterator[tuple[int, list[tuple[Hashable, ...]]]]:
+def _keys(
+    example: Example, frames: Mapping[Frame, int], starts: Mapping[Hashable, Tokens]
+) -> Iterator[tuple[int, list[tuple[Hashable, ...]]]]:
     """Each position but the first, with its keys from fine to coarse."""
     template, parts = _template(example, frames), stretches(example)
+    by_all, by_template = (
+        shared_start(starts.get(name, ()), example.context[:-1]) for name in (None, template)
+    )
     for number, (name, own) in enumerate(parts):
         for position in filter(None, own):
+            if position < max(by_all, by_template):
+                yield (
+                    position,
+                    [("start", position) if position < by_all else ("template", template, position)],
+                )
+                continue
             distance = min(own[-1] - position, 1) if name else own[-1] - position
             keys: list[tuple[Hashable, ...]] = [("template", template, number, distance)] * (
                 template is not None

@@ -157,10 +157,8 @@ class Encoder:
         text, answers = prompt.text, [answer.rstrip(" ") for answer in prompt.written_answers]
         if not prompt.answers:
             return text, []
-        if text.endswith("  ") and answers:
-            own = self.raw(text)
-            if all(self.raw(text + answer)[: len(own)] == own for answer in answers):
-                return text, [(answer,) for answer in answers]
+        if text.endswith("  ") and self.raw(f"{text}a")[:-1] == self.raw(text):
+            return text, [(answer,) for answer in answers]
         if text.endswith(" "):
             return text[:-1], [(f" {answer.removeprefix(' ')}",) for answer in answers]
         # A reply starts right after a template's last marker.
@@ -202,7 +200,7 @@ class Encoder:
                 f"The prompt at {prompt.place}, {quote(prompt.text)}, or a text beside it leaves no token "
                 "of its own. Lengthen it, or start the answer with a space."
             )
-        if set(right) & set(wrong):
+        if set(right) & set(wrong) and not prompt.whole_sentences:  # BLiMP has a few such ties.
             raise LesionError(f"The answer and the wrong answer at {prompt.place} are the same tokens.")
         spans, template = self._spans(prompt, text, len(context)), prompt.labels.get(TEMPLATE)
         example = Example(row, context, _disjoint(right), _disjoint(wrong), donor, spans, template=template)

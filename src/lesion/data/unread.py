@@ -10,12 +10,13 @@ from lesion.errors import LesionError, quote
 
 SAMPLE = 16
 _WORDS = {
-    "wrong_answer": "wrong|incorrect|distractors?|foils?|rejected",
+    "wrong_answer": "wrong|incorrect|distractors?|foils?|rejected|negative$|"
+    "(false|bad|alt|other|new)_(answer|target)s?|(answer|target)s?_(false|bad|alt|other|new)",
     "counterfactual": "counterfactuals?|corrupt(ed|ion)?|cf",
     "answer": "answers?|correct|targets?|labels?|outputs?|completions?|continuations?|expected|responses?|"
     "gold|truth|solutions?|attribute|chosen|next",
 }
-_PARTS = ("context", "passage", "choices", "options")
+_PARTS = {"question": ("context", "passage", "choices", "options"), "text": ("question",)}
 
 
 def candidates(prompts: Sequence[Prompt], roles: Roles, used: Collection[str]) -> list[str]:
@@ -58,10 +59,10 @@ def refusal(role: str, name: str) -> LesionError:
 
 
 def check_whole(first: Prompt, roles: Roles, given: Roles, source: str) -> None:
-    """Refuse a question that needs another column to make sense."""
-    parts = [name for name in _PARTS if name in first.labels]
-    if parts and roles.get("prompt") == "question" and "prompt" not in given:
+    """Refuse a prompt that needs another column to make sense."""
+    parts = [name for name in _PARTS.get(roles.get("prompt", ""), ()) if name in first.labels]
+    if parts and "prompt" not in given:
         raise LesionError(
-            f"{source} has a 'question' and its {parts[0]!r} apart. Join them in a column named 'prompt', or "
-            "pass --columns prompt=question to ask the question alone."
+            f"{source} has {roles['prompt']!r} and {parts[0]!r} apart. Join them in a column named "
+            f"'prompt', or pass --columns prompt={roles['prompt']} to use that alone."
         )

@@ -3,21 +3,25 @@
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
-from lesion.data import joins, unread
-from lesion.data.examples import Example
+from lesion.data import unread
+from lesion.data.examples import Example, Tokens
+from lesion.data.prompts import Prompt
 from lesion.data.sources import PromptSet
 from lesion.data.tokens import Encoder, Judge
 from lesion.engine import capture
 from lesion.engine.edits import INTACT
 from lesion.engine.model import Model
 from lesion.engine.runner import running
-from lesion.errors import LesionError
+from lesion.errors import LesionError, quote
 
 _LIKELY = 0.005
 """A typical probability of a label's first token, above which the label may be the answer."""
+_MARGIN = 2
+"""In nats, around the log-probability of a blind guess."""
 _ROW_NUMBER = re.compile(r"(.*_)?(id|idx|index|row)|column_[0-9]+|unnamed.*")
 
 
@@ -29,45 +33,55 @@ def judge(model: Model) -> Judge:
     return scores
 
 
-def check_labels(encoder: Encoder, source: PromptSet, examples: Sequence[Example]) -> None:
+def check_labels(
+    encoder: Encoder, source: PromptSet, examples: Sequence[Example], used: Collection[str]
+) -> None:
     """Refuse to fall back on the KL while a label, whatever its name, is what the model says next."""
-    if examples[0].answers or not encoder.judge or not source.is_open("answer"):
+    # A small vocabulary makes every token likely.
+    floor = math.log(max(_LIKELY, 100 / encoder.vocabulary))
+    if examples[0].answers or not encoder.judge or not source.is_open("answer") or floor >= 0:
         return
-    for name in unread.candidates(source.prompts, source.roles, ()):
-        trials = []
-        for example in examples[: unread.SAMPLE]:
-            prompt = source.prompts[example.row]
-            if (cell := prompt.labels.get(name, "").strip()[:40]) and not prompt.text.strip().startswith(
-                cell
-            ):
-                spelled = {cell, *joins.spellings(prompt.text, cell)}
-                firsts = sorted(
-                    {
-                        own[:1]
-                        for own in map(encoder.raw, spelled)
-                        if own and encoder.pieces(own[:1])[0].strip()
-                    }
-                )
-                trials += [Example(example.row, example.context, tuple(firsts))] * bool(firsts)
-        # A small vocabulary makes every token likely.
-        floor = math.log(max(_LIKELY, 100 / encoder.vocabulary))
-        if (
-            trials
-            and floor < 0
-            and not _ROW_NUMBER.fullmatch(name)
-            and statistics.median(encoder.judge(trials)) > floor
-        ):
+    for name in filterfalse(_ROW_NUMBER.fullmatch, unread.candidates(source.prompts, source.roles, used)):
+        trials = [
+            Example(example.row, example.context, firsts)
+            for example in examples[: unread.SAMPLE]
+            if (firsts := _first_tokens(encoder, source.prompts[example.row], name))
+        ]
+        if trials and statistics.median(encoder.judge(trials)) > floor:
             raise unread.refusal("answer", name)
 
 
+def _first_tokens(encoder: Encoder, prompt: Prompt, name: str) -> tuple[Tokens, ...]:
+    """Those that the label would start with as an answer, with a space and without."""
+    cell = prompt.labels.get(name, "").strip()[:40]
+    if prompt.text.strip().startswith(cell):
+        return ()
+    firsts = {encoder.raw(spelled)[:1] for spelled in (cell, f" {cell}")}
+    return tuple(sorted(own for own in firsts if "".join(encoder.pieces(own)).strip()))
+
+
 def check_ids(encoder: Encoder, source: PromptSet, examples: Sequence[Example]) -> None:
-    """Refuse token ids that the model finds far less likely than a blind guess: another tokenizer's."""
-    if not encoder.judge or "answer_id" not in source.roles:
+    """Refuse another tokenizer's ids: answers far less likely than a blind guess, or stray parts of words."""
+    if not encoder.judge or not any(isinstance(answer, int) for answer in source.prompts[0].answers):
         return
-    trials = [replace(example, wrong_answers=()) for example in examples[: unread.SAMPLE]]
-    if statistics.median(encoder.judge(trials)) < -math.log(encoder.vocabulary) - 2:
+    sample, guess = examples[: unread.SAMPLE], -math.log(encoder.vocabulary)
+    right = encoder.judge([replace(example, wrong_answers=()) for example in sample])
+    glued = [
+        Example(example.row, example.context, (answer,))
+        for example in sample
+        for answer in example.answers[:1] + example.wrong_answers[:1]
+        if re.fullmatch(
+            r"[a-z][a-z]",
+            encoder.pieces(example.context)[-1][-1:] + encoder.text_after(example.context, answer)[:1],
+        )
+    ]
+    stray = sum(score < guess + _MARGIN for score in encoder.judge(glued)) if glued else 0
+    if statistics.median(right) < guess - _MARGIN or stray > len(sample) / 2:
+        first = [
+            "".join(encoder.pieces(answer)) for answer in sample[0].answers[:1] + sample[0].wrong_answers[:1]
+        ]
         raise LesionError(
-            f"The token ids in {source.roles['answer_id']!r} seem to be another tokenizer's: the model "
-            f"hardly predicts them, and reads the first as {encoder.pieces(examples[0].answers[0])[0]!r}. "
-            "Use the model that the file was made for, or give the answers as text."
+            "The answers' token ids seem to be another tokenizer's: the model hardly predicts them, and "
+            f"reads those at {source.prompts[0].place} as {quote(first)}. Use the model that the file was "
+            "made for, or give the answers as text."
         )

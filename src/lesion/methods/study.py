@@ -195,8 +195,8 @@ def prepare(
     )
     if scored:
         reading.check_ids(encoder, source, examples)
-    if chosen and not labels:
-        reading.check_labels(encoder, source, examples)
+    if chosen:
+        reading.check_labels(encoder, source, examples, labels)
     if (
         prompts is not None
         and not every_row
@@ -219,6 +219,8 @@ def prepare(
             raise LesionError(
                 f"The {ablation} ablation needs a 'counterfactual' column, or at least two different "
                 "prompts to search on. With one, it would change nothing."
+                + " A minimal pair's prompt is what its sentences start with."
+                * source.prompts[0].whole_sentences
             )
         if ablation == "resample":
             search, held_out = (split.with_donors(part, search, seed) for part in (search, held_out))
@@ -248,7 +250,7 @@ def _aligned(example: Example, prompt: Prompt) -> Example:
             f"The prompt at {prompt.place} has {len(example.context)} tokens and its counterfactual has "
             f"{len(example.donor or ())}. It is not clear which tokens stand for which. Use the mean "
             "ablation, or reword one, or put each part that differs in a span:NAME column of its own, with "
-            "unchanged text between any two."
+            "unchanged text between any two. If the first word differs, pass --bos."
         )
     return found
 

@@ -36,6 +36,21 @@ class Bootstrap:
             totals += weights.sum(0)
         return sums / totals
 
+    def pooled(self, values: Floats) -> Floats:
+        """[..., n] → one value for each distinct row, with the same mean and the spread that they support."""
+        if self._n == len(self._rows):
+            return values
+        mean, groups = values.mean(-1, keepdims=True), np.unique(self._rows, return_inverse=True)[1]
+        sums = np.zeros((self._n, *values.shape[:-1]))
+        np.add.at(sums, groups, np.moveaxis(values - mean, -1, 0))
+        pooled: Floats = mean + np.moveaxis(sums, 0, -1) * self._n / len(self._rows)
+        return pooled
+
+    @property
+    def rows_each(self) -> float:
+        """How often a row is listed, on average."""
+        return len(self._rows) / self._n
+
     def interval(self, draws: Floats) -> tuple[Floats, Floats]:
         """[..., DRAWS] → the 95% percentile interval, widened for few rows. NaN for a single row."""
         if self._n < 2:

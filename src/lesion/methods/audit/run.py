@@ -240,7 +240,7 @@ def audit(
         settings=settings | attached.settings,
         provenance=provenance(about_model, inputs | ({"circuit": claim.digest} if claim else {}), seed)
         | attached.provenance,
-        warnings=[w for w in dict.fromkeys(cautions) if not w.startswith(f"The column {target!r} was")],
+        warnings=list(dict.fromkeys(cautions)),
         tables={"checks": _table(checks)} | part.tables | {"members": members},
         arrays={"rows": np.array([example.row for example in bench.tested.examples], dtype=np.int64)}
         | _arrays(hearing, checks),

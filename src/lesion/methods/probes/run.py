@@ -186,8 +186,6 @@ def probe(
     settings |= {"all_sites": bool(all_sites), "untrained": bool(untrained), "routes": bool(routes)}
     settings |= {"factors": request.factors or None, "threshold": float(threshold) if routes else None}
     labelled = json.dumps([given.source.digest, [prompt.labels for prompt in given.source.prompts]])
-    # The reader suspects that a column named target or label was meant as the answer.
-    cautions = [w for w in given.cautions(accuracy) if not w.startswith(f"The column {request.target!r} was")]
     return Result(
         kind="probe",
         summary={"finding": finding.describe(summary)} | summary,
@@ -195,7 +193,7 @@ def probe(
         provenance=provenance(
             model.describe(), {"prompts": hashlib.sha256(labelled.encode()).hexdigest()}, seed
         ),
-        warnings=list(dict.fromkeys([*cautions, *warnings, *study.part.warnings])),
+        warnings=list(dict.fromkeys([*given.cautions(accuracy), *warnings, *study.part.warnings])),
         tables=study.part.tables | {"prompts": table},
         arrays=study.arrays,
     )

@@ -92,12 +92,14 @@ class Effects:
         """One row a unit, in their own order."""
         effect, measured = self.means(), list(self.exact)
         margin = np.zeros(self.size) if self.estimates is None else self.estimates.margin()
+        margin *= np.sqrt(bootstrap.rows_each)  # At worst, the rows that share a prompt are all alike.
         low, high, clear = effect - margin, effect + margin, np.zeros(self.size, dtype=bool)
         for start in range(0, len(measured), 2048):  # In pieces, since each unit has thousands of draws.
             units = measured[start : start + 2048]
             values = np.stack([self.exact[unit] for unit in units])
             _, low[units], high[units] = bootstrap.summarise(values)
-            clear[units] = np.abs(effect[units]) - Moments(len(units)).add(values).margin(self.size) > noise
+            spread = Moments(len(units)).add(bootstrap.pooled(values))
+            clear[units] = np.abs(effect[units]) - spread.margin(self.size) > noise
         columns = {
             "unit": names,
             "effect": effect,

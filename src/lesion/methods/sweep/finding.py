@@ -44,7 +44,7 @@ def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request, st
             if len(summary["swapped"]) < len(summary["axes"]["at"]):
                 sentences.append(f"Elsewhere it {moves or 'hardly moves'}.")
             named = pd.concat([peak, named])
-    if summary["n_prompts"] > 1 and len(named):
+    if summary["n_distinct_prompts"] > 1 and len(named):
         sentences.append(_certainty(summary, named))
     if summary["top_choice_clean"] is not None:
         shares = summary["answer_metric"], summary["accuracy_clean"], summary["top_choice_clean"]
@@ -111,7 +111,7 @@ def _certainty(summary: dict[str, Any], named: pd.DataFrame) -> str:
 
 
 def cautions(summary: dict[str, Any], scores: pd.DataFrame, dtype: str) -> Iterator[str]:
-    if summary["n_prompts"] == 1:
+    if summary["n_distinct_prompts"] == 1:
         yield "One prompt gives no intervals, and no sign of whether the effects hold for others."
     if not scores["effect"].any():
         yield "No edit could change anything. A path stays at one position, and equal text patches to itself."

@@ -178,6 +178,7 @@ def sweep(
         "logit": None if logits is None else float(logits.mean()),
         "noise_floor": noise,
         "n_prompts": len(examples),
+        "n_distinct_prompts": len({example.original for example in examples}),
         "n_units": len(scores),
         "n_exact": len(effects.exact),
         "n_clear": int(scores["clear"].sum()),
