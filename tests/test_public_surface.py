@@ -55,7 +55,8 @@ def test_signatures():
     assert signature(lesion.Result.save) == "(self, path, *, overwrite=False)"
     assert signature(lesion.audit) == (
         "(model, prompts=None, *, task=None, circuit=None, units=None, max_units=None, ablation=None, "
-        "thresholds=None, skip=None, holdout=0.5, group_by=None, exact=False, target=None, needle=None, "
+        "thresholds=None, skip=None, holdout=0.5, group_by=None, exact=False, target=None, kind='auto', "
+        "needle=None, "
         "dictionary=None, site=None, text=None, text_column=None, metric=None, chat=False, bos=False, "
         "keep_text=True, seed=0, progress=True)"
     )
@@ -158,7 +159,8 @@ def test_commands_and_flags():
         "adapt": "model --dictionary --text --reference --site --diagnose-only --method --rank --penalty "
         f"--geometry-penalty --tokens --text-column --group-by --length --eval-windows --no-text {running}",
         "audit": "model --task --prompts --circuit --units --max-units --ablation --thresholds --skip "
-        "--strict --holdout --group-by --exact --target --needle --dictionary --site --text --text-column "
+        "--strict --holdout --group-by --exact --target --kind --needle --dictionary --site --text "
+        "--text-column "
         f"{shared}",
         "train-dictionary": "model --site --text --activation --features --k --tokens --epochs "
         "--learning-rate --tilt --invariance --init --boost --text-column --group-by --length "

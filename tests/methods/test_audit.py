@@ -296,12 +296,13 @@ def test_a_proposal_keeps_to_its_size_and_kinds(model):
 
 def test_a_probe_and_a_needle_are_tested_when_given(model):
     rows = [
-        own | {"needle": own["answer"], "coin": "ab"[i % 2]} for i, own in enumerate(circuits.prompts(160))
+        own | {"needle": own["answer"], "coin": ["NA", "EU"][i % 2]}
+        for i, own in enumerate(circuits.prompts(160))
     ]
     used = audit(model, CIRCUIT, rows, target="answer", skip=CHECKS)
     assert (used.summary["checks"]["probe"], used.summary["checks"]["retrieval"]) == ("pass", "pass")
     assert row(used, "retrieval")["control"] < 0.1
-    wrong = audit(model, "L0H2,L4H3", rows, target="coin", skip=CHECKS)
+    wrong = audit(model, "L0H2,L4H3", rows, target="coin", kind="categorical", skip=CHECKS)
     assert failures(wrong) == ["retrieval", "probe"]
     assert "L1H0" in wrong.summary["retrieval"]["outside"]
     assert "The probe" in wrong.to_html()

@@ -67,6 +67,9 @@ def audit(
     target: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Also test that this is represented and used.")
     ] = None,
+    kind: Annotated[
+        str, typer.Option(metavar="auto|numeric|log|categorical", help="How to read the target.")
+    ] = "auto",
     needle: Annotated[
         str | None,
         typer.Option(
@@ -120,6 +123,7 @@ def audit(
         group_by=group_by,
         exact=exact,
         target=target,
+        kind=kind,
         needle=needle,
         dictionary=opened,
         text=ordinary,

@@ -30,7 +30,9 @@ from lesion.methods.audit.request import ThresholdsLike, read_request
 from lesion.methods.audit.verdicts import Check, skipped
 from lesion.methods.collateral import Collateral, ordinary_windows
 from lesion.methods.features import attach
+from lesion.methods.options import check_choice
 from lesion.methods.part import Part
+from lesion.methods.probes.request import KINDS
 from lesion.methods.probes.run import probe
 from lesion.methods.probes.variables import read_target
 from lesion.methods.study import Study, prepare
@@ -55,6 +57,7 @@ def audit(
     group_by: str | None = None,
     exact: bool = False,
     target: str | None = None,
+    kind: str = "auto",
     needle: str | None = None,
     dictionary: DictionaryLike | Opened | None = None,
     site: str | None = None,
@@ -88,6 +91,7 @@ def audit(
         group_by: The column whose groups `robust` compares. By default `template`, if there is one.
         exact: Measure every unit, instead of screening with gradients and verifying the leaders.
         target: A column of labels. Adds the check `probe`.
+        kind: How to read the target, as in `lesion.probe`.
         needle: The column that holds each prompt's needle, if it is not named so. Adds `retrieval`.
         dictionary: An SAE or a transcoder, whose features may be members. Adds `dictionary`.
         site: The dictionary's, if its file does not say.
@@ -143,13 +147,14 @@ def audit(
         labels=list(needles.prompts[0].labels),
     )
     if target is not None:  # A column that cannot be probed is refused now, and not after the checks.
-        read_target(plain.source.prompts, columns.normalise(target), "auto", [])
+        check_choice("kind of target", kind, KINDS)
+        read_target(plain.source.prompts, columns.normalise(target), kind, [])
     attached = attach(model, dictionary, site, study.search)
     edited = attached.model
     if claim:
         claim.check(edited)
     roles = {edited.placed(unit): role for unit, role in claim.roles.items()} if claim else {}
-    for unit in (*roles, *(Target(*point) for kind in request.kinds for point in edited.points(kind))):
+    for unit in (*roles, *(Target(*point) for own in request.kinds for point in edited.points(own))):
         edited.check_target(unit)
         study.check_target(unit)
 
@@ -183,7 +188,9 @@ def audit(
             "untrained": False,
             "keep_text": keep_text,
         }
-        found = probe(model, source, task=task, target=target, layers=layers, progress=progress, **options)
+        found = probe(
+            model, source, task=task, target=target, kind=kind, layers=layers, progress=progress, **options
+        )
         checks["probe"] = companions.probed(found, bands["probe"])
     checks |= {name: skipped(ASKED) for name in request.skipped}
 
@@ -221,6 +228,7 @@ def audit(
         "group_by": group_by,
         "exact": bool(exact),
         "target": target,
+        "kind": None if target is None else kind,
         "needle": needle,
         "text": corpus and corpus.path,
         "text_column": text_column,
