@@ -3,7 +3,7 @@
 import shutil
 import sys
 import textwrap
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -123,7 +123,7 @@ def audit(
         group_by=group_by,
         exact=exact,
         target=target,
-        kind=kind,
+        kind=cast(Any, kind),
         needle=needle,
         dictionary=opened,
         text=ordinary,

@@ -57,7 +57,7 @@ def audit(
     group_by: str | None = None,
     exact: bool = False,
     target: str | None = None,
-    kind: str = "auto",
+    kind: Literal["auto", "numeric", "log", "categorical"] = "auto",
     needle: str | None = None,
     dictionary: DictionaryLike | Opened | None = None,
     site: str | None = None,
