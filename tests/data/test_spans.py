@@ -202,3 +202,9 @@ def test_a_tokenizer_that_cannot_write_a_task_says_so(task):
     own = Encoder(word_tokenizer(), False, None, 100)
     with pytest.raises(LesionError, match="tokenizer has no token"):
         own.examples(task_prompts(task, 0, own.raw).prompts, [], built_in=True)
+
+
+def test_a_long_conversation_in_a_cell_is_still_a_conversation():
+    content = "word " * 30_000
+    (prompt,) = read_prompts([{"prompt": json.dumps([{"role": "user", "content": content}])}]).prompts
+    assert prompt.messages == (("user", content),)

@@ -129,10 +129,12 @@ def as_text(value: object, column: str, place: str) -> str:
 
 def unpacked(value: object) -> object:
     """The list or record of text that a table's cell holds, as JSON or as Python prints it."""
-    if isinstance(value, str) and len(value) < 2**17 and re.match(r"""\s*[\[({][\s{]*['"]""", value):
+    if isinstance(value, str) and re.match(r"""\s*[\[({][\s{]*['"]""", value):
         # numpy prints no commas, and Python would join its items.
         with_commas = re.sub(r"""(?<=[^\s,:\[]['"])\s+(?=['"])""", ", ", value.strip())
-        for parse, cell in ((json.loads, value), (ast.literal_eval, with_commas)):
+        # Python's own parser takes hundreds of times a text's size in memory.
+        literals = [(ast.literal_eval, with_commas)] if len(value) < 2**17 else []
+        for parse, cell in ((json.loads, value), *literals):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 if isinstance(found := parse(cell), list | tuple | dict):
                     return found
