@@ -67,9 +67,7 @@ def audit(
     target: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Also test that this is represented and used.")
     ] = None,
-    kind: Annotated[
-        str, typer.Option(metavar="auto|numeric|log|categorical", help="How to read the target.")
-    ] = "auto",
+    kind: common.TargetKind = "auto",
     needle: Annotated[
         str | None,
         typer.Option(

@@ -91,6 +91,9 @@ Holdout = Annotated[
     float,
     typer.Option(metavar="FRACTION", help="Share of the prompts kept for the causal checks. 0 skips them."),
 ]
+TargetKind = Annotated[
+    str, typer.Option(metavar="auto|numeric|log|categorical", help="How to read the target.")
+]
 MetricName = Annotated[
     str | None,
     typer.Option(

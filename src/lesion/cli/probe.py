@@ -14,9 +14,7 @@ def probe(
     target: Annotated[str, typer.Option(metavar="COLUMN", help="The column of labels to probe for.")],
     task: common.Task = None,
     prompts: common.Prompts = None,
-    kind: Annotated[
-        str, typer.Option(metavar="auto|numeric|log|categorical", help="How to read the target.")
-    ] = "auto",
+    kind: common.TargetKind = "auto",
     at: Annotated[
         list[str] | None,
         typer.Option(

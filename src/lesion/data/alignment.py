@@ -114,7 +114,7 @@ def _cut(context: Tokens, donor: Tokens, parts: list[tuple[bool, range]]) -> Pie
 def _by_text(context: Tokens, donor: Tokens, outer: list[Stretch]) -> Pieces | None:
     """Cut both at the text that they share, if that is half of the shorter and leaves no doubt."""
     shortest = min(len(context), len(donor))
-    tail = next((i for i in range(shortest) if context[-1 - i] != donor[-1 - i]), shortest)
+    tail = shared_start(context[::-1], donor[::-1])
     head = min(shared_start(context, donor), shortest - tail)
     a, b = context[head : len(context) - tail], donor[head : len(donor) - tail]
     if not a or not b:  # Added words go with the token after them, or at the end with the one before.

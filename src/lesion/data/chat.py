@@ -138,11 +138,7 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
 
 def _replying(prompt: Prompt) -> Prompt:
     """The space that would part an answer from plain text has no place at the start of a reply."""
-    right, wrong = (
-        tuple(answer.removeprefix(" ") if isinstance(answer, str) else answer for answer in own)
-        for own in (prompt.answers, prompt.wrong_answers)
-    )
-    return replace(prompt, answers=right, wrong_answers=wrong) if prompt.join == "auto" else prompt
+    return prompt.respelled(lambda answer: answer.removeprefix(" ")) if prompt.join == "auto" else prompt
 
 
 def _with_content(messages: Messages, index: int, content: str) -> Messages:

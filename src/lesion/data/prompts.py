@@ -1,8 +1,8 @@
 """Prompts as text, before tokenising."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 Messages = tuple[tuple[str, str], ...]
 """Each message's role and content."""
@@ -47,6 +47,14 @@ class Prompt:
     def written_answers(self) -> list[str]:
         """Those, right or wrong, that are text."""
         return [answer for answer in self.answers + self.wrong_answers if isinstance(answer, str)]
+
+    def respelled(self, spell: Callable[[str], str]) -> "Prompt":
+        """With each written answer changed. Token ids stay."""
+        right, wrong = (
+            tuple(spell(answer) if isinstance(answer, str) else answer for answer in own)
+            for own in (self.answers, self.wrong_answers)
+        )
+        return replace(self, answers=right, wrong_answers=wrong)
 
 
 def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:

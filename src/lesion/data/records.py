@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -43,7 +43,8 @@ def to_prompts(records: Iterable[Record], source: str, given: Roles, join: str) 
     roles = shapes.assign([row for _, row in rows], given, source)
     prompts = [_to_prompt(place, row, roles, given, join) for place, row in rows]
     if all(answer in ("TRUE", "FALSE") for prompt in prompts for answer in prompt.written_answers):
-        prompts = list(map(_truths_restored, prompts))
+        # A spreadsheet saves True as TRUE.
+        prompts = [prompt.respelled(partial(_truth, text=prompt.text)) for prompt in prompts]
     return prompts, roles
 
 
@@ -121,15 +122,6 @@ def _truth(value: object, text: str) -> str:
     """True or False, spelled as in the prompt's "true or false" if it has those words."""
     word, seen = str(value).capitalize(), re.findall(r"(?i)\b(true|false)\W+(?:or\W+)?(?:true|false)\b", text)
     return word if not seen or seen[-1].istitle() else word.upper() if seen[-1].isupper() else word.lower()
-
-
-def _truths_restored(prompt: Prompt) -> Prompt:
-    """A spreadsheet saves True as TRUE."""
-    right, wrong = (
-        tuple(_truth(answer, prompt.text) if isinstance(answer, str) else answer for answer in own)
-        for own in (prompt.answers, prompt.wrong_answers)
-    )
-    return replace(prompt, answers=right, wrong_answers=wrong)
 
 
 def _label(value: object) -> str:

@@ -51,7 +51,7 @@ class Slots:
         """(position, slot) for the tokens of a reference: the prompt, or if `paired` its counterfactual."""
         pairs = list(enumerate(self.by_distance(len(reference(example, paired)))))
         if self.finer:
-            there = (aligned(example) or example).donor_positions() if paired else range(example.length)
+            there = _in_reference(example, paired)
             for position, keys in _keys(example, self.frames, self.starts):
                 pairs += [
                     (there[position], self.finer[k]) for k in keys if k in self.finer and there[position]
@@ -63,22 +63,27 @@ def reference(example: Example, paired: bool) -> Tokens:
     return example.donor if paired and example.donor else example.context
 
 
+def _in_reference(example: Example, paired: bool) -> Sequence[int]:
+    """The reference's position for each of the prompt's."""
+    return (aligned(example) or example).donor_positions() if paired else range(example.length)
+
+
 def fit(examples: Sequence[Example], paired: bool) -> Slots:
     """The slots that these references fill well enough."""
     # Up to the median length, each slot by distance averages at least half of the prompts.
     distances = max(2, statistics.median_low(len(reference(example, paired)) for example in examples))
     frames = _frames([example for example in examples if example.template is None])
     members: dict[Hashable, set[Tokens]] = defaultdict(set)
-    common = dict(Counter(_template(example, frames) for example in examples).most_common(MOST_TEMPLATES))
+    templates = [_template(example, frames) for example in examples]
+    common = dict(Counter(templates).most_common(MOST_TEMPLATES))
     enough = max(2, min(FEWEST, len({example.context for example in examples})))
     starts: dict[Hashable, Tokens] = {}
-    for example in examples:
-        template = _template(example, frames)
+    for example, template in zip(examples, templates, strict=True):
         for name in (None, template if common.get(template, 0) >= enough else None):
             start = starts.get(name, example.context)
             starts[name] = start[: shared_start(start, example.context[:-1])]
     for example in examples:
-        there = (aligned(example) or example).donor_positions() if paired else range(example.length)
+        there = _in_reference(example, paired)
         for position, keys in _keys(example, frames, starts):
             for key in keys if there[position] else ():
                 if (key[0] != "template" or key[1] in common) and len(members[key]) < FEWEST:

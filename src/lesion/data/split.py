@@ -48,14 +48,19 @@ def hold_out(
     return [example for out, example in sides if not out], [example for out, example in sides if out]
 
 
+def donor_pool(examples: Sequence[Example]) -> list[Example]:
+    """The first example with each context. Empty unless they hold two different prompts."""
+    firsts: dict[Hashable, Example] = {}
+    for example in examples:
+        firsts.setdefault(example.context, example)
+    return list(firsts.values()) if len({example.original for example in firsts.values()}) > 1 else []
+
+
 def with_donors(examples: Sequence[Example], pool: Sequence[Example], seed: int) -> list[Example]:
     """Give each example a different prompt of the pool as its donor."""
-    firsts: dict[Hashable, Example] = {}
-    for example in pool:
-        firsts.setdefault(example.context, example)
-    if len({example.original for example in firsts.values()}) < 2:
+    if not (donors := donor_pool(pool)):
         raise ValueError("the pool needs two different prompts")
-    donors, paired = list(firsts.values()), []
+    paired = []
     for example in examples:
         rng, donor = stream(seed, "donor", example.row), example
         while donor.context == example.context or donor.original == example.original:

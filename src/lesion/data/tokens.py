@@ -200,7 +200,7 @@ class Encoder:
                 f"The prompt at {prompt.place}, {quote(prompt.text)}, or a text beside it leaves no token "
                 "of its own. Lengthen it, or start the answer with a space."
             )
-        if set(right) & set(wrong) and not prompt.whole_sentences:  # BLiMP has a few such ties.
+        if set(right) & set(wrong) and not prompt.whole_sentences:  # Two equal sentences score 0.
             raise LesionError(f"The answer and the wrong answer at {prompt.place} are the same tokens.")
         spans, template = self._spans(prompt, text, len(context)), prompt.labels.get(TEMPLATE)
         example = Example(row, context, _disjoint(right), _disjoint(wrong), donor, spans, template=template)

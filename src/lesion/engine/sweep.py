@@ -98,5 +98,5 @@ def _run(passes: Passes, trials: Sequence[Trial], some: list[Trial]) -> Iterator
         logits = bases[trial.all_edits] if trial.all_edits in bases else passes.logits(trial.all_edits)
         energy = passes.readout.fisher.energy(logits, bases[trial.base])
         metric, correct = passes.readout.metric(logits)
-        top_choice = passes.readout.top_choice(logits)
+        top_choice = passes.readout.top_choice(logits) if passes.block.examples[0].wrong_answers else correct
         yield (torch.stack([energy, metric, correct.float(), top_choice.float()]).cpu().numpy(),)

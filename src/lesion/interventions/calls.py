@@ -153,7 +153,7 @@ def generate(
 
 def _why_empty(study: Study, silent: list[int], stop: int) -> str:
     encoder, prompt = study.encoder, study.source.prompts[study.search[silent[0]].row]
-    bare = getattr(encoder.tokenizer, "chat_template", None) and not (encoder.chat or prompt.messages)
+    bare = getattr(encoder.tokenizer, "chat_template", None) and not encoder.chat
     return (
         f"The model gave its stop token, {quote(encoder.tokenizer.decode([stop]))}, before any text after "
         f"{len(silent)} of the {len(study.search)} prompts (first at {prompt.place})."

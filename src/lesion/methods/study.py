@@ -215,7 +215,7 @@ def prepare(
             )
     search, held_out = split.hold_out(examples, holdout, seed, groups)
     if ablation != "zero" and examples[0].donor is None:
-        if len({example.original for example in {own.context: own for own in search[::-1]}.values()}) < 2:
+        if not split.donor_pool(search):
             raise LesionError(
                 f"The {ablation} ablation needs a 'counterfactual' column, or at least two different "
                 "prompts to search on. With one, it would change nothing."

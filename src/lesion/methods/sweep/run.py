@@ -119,7 +119,7 @@ def sweep(
     sources.check_choice(prompts, task)
     source = None if prompts is None else sources.read_prompts(prompts)
     prepared = partial(prepare, model, source, task, holdout=0, bos=bos, seed=seed, chat=chat, metric=metric)
-    study = prepared(ablation=request.ablation) if request.ablation else _by_default(prepared)
+    study = prepared(ablation=request.ablation) if request.ablation else _by_default(prepared, source)
     paired = study.ablation == "resample" and study.reference == "counterfactuals"
     if denoise and not paired:
         raise LesionError("--denoise needs a column named 'counterfactual'.")
@@ -212,15 +212,17 @@ def sweep(
     )
 
 
-def _by_default(prepared: Callable[..., Study]) -> Study:
+def _by_default(prepared: Callable[..., Study], source: PromptSet | None) -> Study:
     """A counterfactual that cannot be used is refused, so that one odd row never changes what is measured."""
-    study = prepared(ablation="zero")
-    if study.search[0].donor is None:
-        study.source.check_read(["counterfactual"])
-        return study
+    if source is None or source.prompts[0].counterfactual is None:
+        study = prepared(ablation="zero")  # A task's prompts are not known until then.
+        if study.search[0].donor is None:
+            study.source.check_read(["counterfactual"])
+            return study
     try:
         return prepared(ablation="resample")
     except LesionError as error:
+        prepared(ablation="zero")  # It raises any fault that is not the counterfactuals'.
         raise LesionError(
             f"{error} Units are patched from the counterfactuals unless you pass --ablation mean or "
             "--ablation zero."
