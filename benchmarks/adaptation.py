@@ -9,14 +9,14 @@ from dataclasses import replace
 from timing import Row, timed
 
 import lesion
-from lesion.data.corpus import read_text
-from lesion.data.tokens import Encoder
-from lesion.data.windows import split_windows
+from lesion.data.corpus.corpus import read_text
+from lesion.data.corpus.windows import split_windows
+from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.files import open_dictionary
+from lesion.dictionaries.site_values import read_site
 from lesion.dictionaries.training import Recipe, Trainer
-from lesion.engine.runner import running
-from lesion.engine.site_values import read_site
+from lesion.engine.forward.runner import running
 from lesion.methods.adaptation.refit import Refitter, Setting
 from lesion.methods.adaptation.sample import summarise
 from lesion.stats.seeds import stream

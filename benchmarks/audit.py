@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import lesion
-from lesion.data.sources import PromptSet, task_prompts
+from lesion.data.prompts.sources import PromptSet, task_prompts
 
 GPT2 = "openai-community/gpt2"
 DOCUMENTED = Path(__file__).parents[1] / "examples" / "ioi_circuit.txt"

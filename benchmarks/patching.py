@@ -12,9 +12,9 @@ from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 
 import lesion
-from lesion.data.prompts import Prompt
-from lesion.data.sources import PromptSet
-from lesion.data.tasks.ioi import TEMPLATES, ioi
+from lesion.data.prompts.prompt import Prompt
+from lesion.data.prompts.sources import PromptSet
+from lesion.data.prompts.tasks.ioi import TEMPLATES, ioi
 
 PROMPTS = 32
 

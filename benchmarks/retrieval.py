@@ -16,10 +16,10 @@ from timing import Row, timed
 import lesion
 from lesion.data.needles import built_in
 from lesion.data.needles.trials import Builder
-from lesion.data.tokens import Encoder
-from lesion.engine.contributions import contributions
-from lesion.engine.kernels import fast_kernels
-from lesion.engine.runner import running
+from lesion.data.tokens.encoder import Encoder
+from lesion.engine.forward.kernels import fast_kernels
+from lesion.engine.forward.runner import running
+from lesion.methods.retrieval.contributions import contributions
 from lesion.methods.retrieval.scoring import of_trial
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import lesion
-from lesion.data.sources import PromptSet
-from lesion.data.tasks.ioi import ioi
+from lesion.data.prompts.sources import PromptSet
+from lesion.data.prompts.tasks.ioi import ioi
 
 SWEEPS = {"MLPs, exact": {"units": "mlps"}, "Neurons, screened": {"units": "neurons", "at": -1}}
 

@@ -15,8 +15,8 @@ from scipy.linalg import hadamard
 from scipy.special import stdtrit
 
 import lesion
-from lesion.data.corpus import read_text
-from lesion.engine.kernels import fast_kernels
+from lesion.data.corpus.corpus import read_text
+from lesion.engine.forward.kernels import fast_kernels
 from lesion.methods.spectrum import lifting
 from lesion.methods.spectrum.comparison import judge
 from lesion.methods.spectrum.measuring import measure

@@ -11,7 +11,7 @@ import time
 from timing import Row
 
 import lesion
-from lesion.engine.runner import Runner
+from lesion.engine.forward.runner import Runner
 
 
 def rows(text: str, windows: int = 512) -> list[Row]:

@@ -16,14 +16,14 @@ import torch
 from timing import Row, timed
 
 import lesion
-from lesion.data.examples import Example
-from lesion.data.sources import task_prompts
-from lesion.engine import kernels, sweep
-from lesion.engine.batching import split_blocks
-from lesion.engine.edits import Zero, ablate
-from lesion.engine.layout import pack
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
+from lesion.data.prompts.sources import task_prompts
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward import kernels
+from lesion.engine.forward.batching import split_batches
+from lesion.engine.forward.edits import Intervention, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import sweep
+from lesion.engine.packing.prefix_tree import pack
 from lesion.units import Head
 
 NAME = "openai-community/gpt2"
@@ -48,7 +48,7 @@ def multiply_rate() -> float:
 
 def exact_sweep(model: lesion.Model, examples: list[Example], heads: list[Head]) -> np.ndarray:
     with running(model) as runner:
-        return sweep.measure(runner, examples, [Trial(ablate([h], Zero())) for h in heads]).energy
+        return sweep.measure(runner, examples, [Intervention(ablate([h], Zero())) for h in heads]).energy
 
 
 def without_onednn(model: lesion.Model, examples: list[Example]) -> float:
@@ -62,10 +62,10 @@ def without_onednn(model: lesion.Model, examples: list[Example]) -> float:
 def sweep_gflop(model: lesion.Model, examples: list[Example]) -> float:
     """The weight products that the sweep really computes. Attention's own are left out."""
     with running(model) as runner:
-        blocks = [
-            pack([examples[i] for i in block], model.device) for block in split_blocks(runner, examples)
+        batches = [
+            pack([examples[i] for i in batch], model.device) for batch in split_batches(runner, examples)
         ]
-    tokens, reads, square = sum(len(block.tokens) for block in blocks), len(examples), model.anatomy.width**2
+    tokens, reads, square = sum(len(batch.tokens) for batch in batches), len(examples), model.anatomy.width**2
     last, total = model.n_layers - 1, 0
     for start in [-1] + [head.layer for head in model.heads]:
         total += 3 * square * tokens * (last - start)  # Queries, keys and values.

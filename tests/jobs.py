@@ -10,10 +10,10 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 
-from lesion.engine import job
-from lesion.engine.journal import Journal
-from lesion.engine.runner import Runner
-from lesion.engine.team import Team
+from lesion.engine.forward.runner import Runner
+from lesion.engine.jobs import job
+from lesion.engine.jobs.journal import Journal
+from lesion.engine.jobs.team import Team
 
 
 def journalled(folder, work, **options):
@@ -51,14 +51,14 @@ def _unlocked(self, instance, owner=None):
 
 
 @contextmanager
-def passes(before=lambda count, block: None):
+def passes(before=lambda count, batch: None):
     """Gives a list that gets each pass's thread. `before` may raise."""
     made, forward = [], Runner.forward
 
-    def counted(runner, block, *args, **kwargs):
-        before(len(made), block)
+    def counted(runner, batch, *args, **kwargs):
+        before(len(made), batch)
         made.append(threading.get_ident())
-        return forward(runner, block, *args, **kwargs)
+        return forward(runner, batch, *args, **kwargs)
 
     with mock.patch.object(Runner, "forward", counted):
         yield made

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import lesion
-from lesion.data.corpus import read_text
+from lesion.data.corpus.corpus import read_text
 from lesion.methods.spectrum.request import Request
 from lesion.methods.spectrum.text import deal
 from lesion.papers.planted import WORDS

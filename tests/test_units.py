@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from lesion import LesionError
-from lesion.targets import parse_units
-from lesion.units import parse_head
+from lesion.units import parse_head, parse_units
 
 
 @pytest.mark.parametrize(

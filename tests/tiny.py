@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import lesion
-from lesion.data.examples import Example
+from lesion.data.tokens.examples import Example
 from lesion.papers.planted import word_tokenizer
 
 VOCABULARY = 50

@@ -10,18 +10,18 @@ from lesion._version import __version__
 from lesion.errors import LesionError
 
 if TYPE_CHECKING:
-    from lesion.data.sources import read_prompts
-    from lesion.engine.loading import load, wrap
-    from lesion.engine.model import Model
-    from lesion.interventions.calls import capture, generate, run
-    from lesion.interventions.edit import Edit
-    from lesion.interventions.koopman import Koopman
+    from lesion.data.prompts.sources import read_prompts
+    from lesion.engine.loading.loading import load, wrap
+    from lesion.engine.model.model import Model
     from lesion.methods.adaptation.run import adapt_dictionary
     from lesion.methods.audit.run import audit
-    from lesion.methods.backups.find import find_backups
+    from lesion.methods.backups.run import find_backups
+    from lesion.methods.interventions.calls import capture, generate, run
+    from lesion.methods.interventions.edit import Edit
     from lesion.methods.probes.run import probe
     from lesion.methods.pruning.run import prune
     from lesion.methods.retrieval.run import find_retrieval_heads
+    from lesion.methods.spectrum.koopman import Koopman
     from lesion.methods.spectrum.run import fit_spectrum
     from lesion.methods.sweep.run import sweep
     from lesion.methods.training.run import train_dictionary
@@ -54,26 +54,26 @@ __all__ = [
 
 # Imported on first use, so that `lesion --help` and opening a result do not wait for torch.
 _HOMES = {
-    "Edit": "interventions.edit",
-    "Koopman": "interventions.koopman",
-    "Model": "engine.model",
+    "Edit": "methods.interventions.edit",
+    "Koopman": "methods.spectrum.koopman",
+    "Model": "engine.model.model",
     "Result": "results.result",
     "adapt_dictionary": "methods.adaptation.run",
     "audit": "methods.audit.run",
-    "capture": "interventions.calls",
-    "find_backups": "methods.backups.find",
+    "capture": "methods.interventions.calls",
+    "find_backups": "methods.backups.run",
     "find_retrieval_heads": "methods.retrieval.run",
     "fit_spectrum": "methods.spectrum.run",
-    "generate": "interventions.calls",
-    "load": "engine.loading",
+    "generate": "methods.interventions.calls",
+    "load": "engine.loading.loading",
     "load_result": "results.result",
     "probe": "methods.probes.run",
     "prune": "methods.pruning.run",
-    "read_prompts": "data.sources",
-    "run": "interventions.calls",
+    "read_prompts": "data.prompts.sources",
+    "run": "methods.interventions.calls",
     "sweep": "methods.sweep.run",
     "train_dictionary": "methods.training.run",
-    "wrap": "engine.loading",
+    "wrap": "engine.loading.loading",
 }
 
 if not TYPE_CHECKING:

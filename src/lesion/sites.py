@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from lesion.errors import LesionError, quote
-from lesion.targets import SITES, Kind, Point
+from lesion.units import SITES, HookPoint, Kind
 
 
 class Input(StrEnum):
@@ -19,7 +19,7 @@ class Input(StrEnum):
 
 @dataclass(frozen=True)
 class Site:
-    point: Point
+    point: HookPoint
     """The activation that is reconstructed."""
     input: Input | None = None
     """None for an SAE, which reads that same activation."""
@@ -45,7 +45,7 @@ class Site:
                 f"A transcoder stands in for an MLP, so it cannot sit at {self}. "
                 f"Name its input, as in {self.point.layer}.mlp_in."
             )
-        return Site(Point(self.point.layer, Kind.MLP_OUT), inputs[self.point.kind])
+        return Site(HookPoint(self.point.layer, Kind.MLP_OUT), inputs[self.point.kind])
 
     @property
     def hook(self) -> str:
@@ -87,9 +87,9 @@ def find_site(name: str) -> Site | None:
         if (found := re.fullmatch(pattern, name.strip().lower())) and (what := names.get(found[2])):
             layer = int(found[1])
             return (
-                Site(Point(layer, Kind.MLP_OUT), what)
+                Site(HookPoint(layer, Kind.MLP_OUT), what)
                 if isinstance(what, Input)
-                else Site(Point(layer, what))
+                else Site(HookPoint(layer, what))
             )
     return None
 

@@ -39,7 +39,9 @@ def whole(command):
 def start(tmp_path):
     """Starts a command in a process, forked from one that has done the imports."""
     context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["lesion.cli", "lesion.methods.backups.find", "lesion.engine.loading"])
+    context.set_forkserver_preload(
+        ["lesion.cli", "lesion.methods.backups.run", "lesion.engine.loading.loading"]
+    )
 
     def run(arguments, **options):
         log = tmp_path / f"{len(started)}.log"

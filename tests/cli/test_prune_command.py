@@ -35,7 +35,7 @@ def test_it_writes_a_model_and_a_report_whose_command_repeats_it(prune, cli):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--sparsity", "50"], "sparsity is 50"),
+        (["--sparsity", "50"], "--sparsity cannot be 50"),
         (["--text", "absent.txt"], "absent.txt does not exist"),
         (["--text-column", "body"], "no column named 'body'"),
         (["--out", ".", "--overwrite"], "model/mine.txt is not part of an earlier result"),

@@ -53,7 +53,7 @@ def test_the_reports_command_repeats_the_result(sweep, cli, options):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [("--units tokens", "no kind of unit"), ("--at verb", "Theirs are: key, end")]
+    ("options", "message"), [("--units tokens", "--units cannot be"), ("--at verb", "Theirs are: key, end")]
 )
 def test_bad_input_exits_2_and_writes_nothing(sweep, options, message):
     assert_refused(*sweep(*options.split()), message)

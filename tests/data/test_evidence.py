@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import lesion
-from lesion.data import split
-from lesion.data.examples import Example
-from lesion.methods.study import prepare
+from lesion.data.tokens import split
+from lesion.data.tokens.examples import Example
+from lesion.methods.common.dataset import prepare
 from lesion.papers.planted import key_prompts
 from lesion.stats.bootstrap import Bootstrap
 from tests import tiny

@@ -5,13 +5,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from lesion import LesionError
-from lesion.data import chat
-from lesion.data.corpus import read_text
+from lesion.data.corpus.corpus import read_text
 from lesion.data.needles import built_in
 from lesion.data.needles.needle import Needle
 from lesion.data.needles.reading import read_needles
 from lesion.data.needles.trials import Builder, ask, split_needles
-from lesion.data.tokens import Encoder
+from lesion.data.prompts import chat
+from lesion.data.tokens.encoder import Encoder
 from lesion.stats import overlap
 
 ENTRY = {

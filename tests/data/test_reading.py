@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 from lesion import LesionError
-from lesion.data import json_files, records
-from lesion.data.columns import MAX_PROMPTS
-from lesion.data.sources import read_prompts
+from lesion.data.files import json_files
+from lesion.data.files.columns import MAX_PROMPTS
+from lesion.data.prompts import records
+from lesion.data.prompts.sources import read_prompts
 
 ROWS = [('Zoë said, "hi"  to', " None", "NA"), ("Agent", "007", "1.50"), (" two\nlines ", "é", "null")]
 HEADER = ("prompt", "answer", "wrong_answer")

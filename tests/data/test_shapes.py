@@ -8,7 +8,7 @@ import pytest
 
 import lesion
 from lesion import LesionError
-from lesion.data.sources import read_prompts
+from lesion.data.prompts.sources import read_prompts
 from lesion.papers.planted import key_prompts
 from lesion.report.repeat import command
 from tests.plain import plain

@@ -5,11 +5,11 @@ import pytest
 from transformers import AutoTokenizer
 
 from lesion import LesionError
-from lesion.data import alignment
-from lesion.data.examples import Example
-from lesion.data.sources import read_prompts, task_prompts
-from lesion.data.tasks import TASKS
-from lesion.data.tokens import Encoder
+from lesion.data.prompts.sources import read_prompts, task_prompts
+from lesion.data.prompts.tasks import TASKS
+from lesion.data.tokens import alignment
+from lesion.data.tokens.encoder import Encoder
+from lesion.data.tokens.examples import Example
 from lesion.papers.planted import word_tokenizer
 from tests.plain import TOKENIZERS
 

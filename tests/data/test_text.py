@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from lesion import LesionError
-from lesion.data.corpus import read_text
-from lesion.data.tokens import Encoder
-from lesion.data.windows import split_windows, windows
+from lesion.data.corpus.corpus import read_text
+from lesion.data.corpus.windows import split_windows, windows
+from lesion.data.tokens.encoder import Encoder
 from lesion.papers.planted import FILLER, word_tokenizer
 
 TEXTS = ['One, "two".', "Très\nbien"]
@@ -158,7 +158,7 @@ def test_files_past_a_limit_are_refused_before_any_is_parsed(tmp_path, monkeypat
     for number in range(times):
         with (tmp_path / f"{number}.csv").open("wb") as file:
             file.write(content) if content else file.truncate(100 * 2**20)
-    monkeypatch.setattr("lesion.data.text.read_bytes", lambda path: pytest.fail(f"{path} was read"))
+    monkeypatch.setattr("lesion.data.files.decoding.read_bytes", lambda path: pytest.fail(f"{path} was read"))
     with pytest.raises(LesionError, match=message):
         read_text(tmp_path)
 
@@ -167,7 +167,7 @@ def test_files_past_a_limit_are_refused_before_any_is_parsed(tmp_path, monkeypat
     ("row", "message"), [("", "more than 500 rows"), ("a" * 2**20, "larger than")], ids="ab"
 )
 def test_an_endless_iterable_is_refused(monkeypatch, row, message):
-    monkeypatch.setattr("lesion.data.text_files.MAX_ROWS", 500)
+    monkeypatch.setattr("lesion.data.corpus.text_files.MAX_ROWS", 500)
     with pytest.raises(LesionError, match=message):
         read_text(itertools.repeat(row))
 

@@ -10,10 +10,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import lesion
 from lesion import LesionError
-from lesion.data.prompts import JOINS, Prompt
-from lesion.data.sources import read_prompts
-from lesion.data.tasks.ioi import ioi
-from lesion.data.tokens import Encoder
+from lesion.data.prompts.prompt import JOINS, Prompt
+from lesion.data.prompts.sources import read_prompts
+from lesion.data.prompts.tasks.ioi import ioi
+from lesion.data.tokens.encoder import Encoder
 from lesion.papers.planted import word_tokenizer
 from tests.plain import TOKENIZERS, plain
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from lesion.engine import attribution
-from lesion.engine.edits import INTACT, Zero, ablate
-from lesion.engine.runner import running
-from lesion.targets import parse_units
+from lesion.engine.forward.edits import INTACT, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import attribution
+from lesion.units import parse_units
 from tests import tiny
 
 UNITS = parse_units("L1H2,L2MLP")

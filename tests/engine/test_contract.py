@@ -7,24 +7,25 @@ import numpy as np
 import pytest
 import torch
 
-from lesion.engine import attribution, capture, generation, plain, sweep
-from lesion.engine.edits import (
+from lesion.engine.forward.edits import (
     CLEAN,
     INTACT,
     Affine,
-    Edit,
     From,
     Function,
+    Intervention,
     Resample,
+    UnitEdit,
     Zero,
     ablate,
     value_points,
 )
-from lesion.engine.means import mean_outputs
-from lesion.engine.passes import frozen_heads
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
-from lesion.targets import Kind, Target, parse_target
+from lesion.engine.forward.passes import frozen_heads
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import attribution, capture, generation, sweep
+from lesion.engine.measure.means import mean_outputs
+from lesion.engine.reference import plain
+from lesion.units import Kind, Target, parse_target
 from tests import tiny
 
 UNITS = [
@@ -51,7 +52,7 @@ def mean_of(runner, examples):
 def assert_twins(model, examples, edit_sets, memory=None):
     """Returns how far each set of edits moved the logits."""
     with running(model, memory) as runner:
-        trials = [Trial(edits) for edits in edit_sets(mean_of(runner, examples))]
+        trials = [Intervention(edits) for edits in edit_sets(mean_of(runner, examples))]
         found = sweep.measure(runner, examples, trials)
     expected = plain.measure(model, examples, trials)
     for index, trial in enumerate(trials):
@@ -112,7 +113,7 @@ def test_random_mixtures_of_edits(seed):
             chosen = targets(model, [name + rng.choice(PLACES) for name in rng.sample(UNITS, 3)])
             chosen = [*{t.point: t for t in chosen}.values(), *targets(model, rng.sample(ROUTES * 2, 2))]
             choices = [Zero(), mean, Resample(), CLEAN]
-            yield frozenset(Edit(t, rng.choice(choices), order) for order, t in enumerate(chosen))
+            yield frozenset(UnitEdit(t, rng.choice(choices), order) for order, t in enumerate(chosen))
 
     assert assert_twins(model, examples, edit_sets, memory=rng.choice([None, 200_000])).max() > 1e-4
 
@@ -201,7 +202,7 @@ def test_a_late_edit_computes_only_the_tokens_from_there_on():
     with running(model) as runner:
         layers = [block.attn.c_attn for block in model.hf_model.transformer.h]
         hooks = [m.register_forward_pre_hook(lambda _, args: calls.append(args[0].shape[1])) for m in layers]
-        sweep.measure(runner, [example], [Trial(late), Trial(unchanged)])
+        sweep.measure(runner, [example], [Intervention(late), Intervention(unchanged)])
         for hook in hooks:
             hook.remove()
     # The donor as far as it is needed, the intact pass, and three tokens through three layers.
@@ -223,5 +224,5 @@ def test_edits_that_spare_some_units_at_some_places(family):
 
     assert assert_twins(model, examples, edit_sets).min() > 1e-8
     whole = Target(1, Kind.HEADS, spared=frozenset({(0, None), (2, None)}))
-    trials = [Trial(ablate(own, Zero())) for own in ([whole], targets(model, ["L1H1", "L1H3"]))]
+    trials = [Intervention(ablate(own, Zero())) for own in ([whole], targets(model, ["L1H1", "L1H3"]))]
     np.testing.assert_allclose(*plain.measure(model, examples, trials).metric)

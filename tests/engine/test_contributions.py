@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from lesion.data.examples import Example
-from lesion.engine import attention, attribution, generation, plain, sweep
-from lesion.engine.contributions import contributions
-from lesion.engine.edits import INTACT, Affine, Zero, ablate
-from lesion.engine.replies import generate_each
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
-from lesion.targets import Kind, parse_target
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import INTACT, Affine, Intervention, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import attribution, generation, sweep
+from lesion.engine.packing import attention
+from lesion.engine.reference import plain
+from lesion.methods.retrieval.contributions import contributions
+from lesion.methods.retrieval.replies import generate_each
+from lesion.units import Kind, parse_target
 from tests import tiny
 
 every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -78,7 +79,7 @@ def test_a_raw_query_edit_equals_changing_the_projections_own_rows(family, modul
         parameter.data[rows] *= -2
     with running(model) as runner:
         found = sweep.measure(
-            runner, [replace(example, answers=((4,),))], [Trial(edits("L1H2.q_raw", Affine(-2)))]
+            runner, [replace(example, answers=((4,),))], [Intervention(edits("L1H2.q_raw", Affine(-2)))]
         )
     expected = network(torch.tensor([example.context])).logits[0, -1].log_softmax(-1)[4]
     assert found.metric[0, 0] == pytest.approx(expected.item(), abs=1e-4)
@@ -113,8 +114,8 @@ def test_a_long_windowed_prompt_is_attended_in_pieces(monkeypatch):
         attention.Attention, "_seen", lambda self: seen.append(len(self.query)) or whole(self)
     )
     with running(model) as runner:
-        found = sweep.measure(runner, [example], [Trial(INTACT)])
+        found = sweep.measure(runner, [example], [Intervention(INTACT)])
     np.testing.assert_allclose(
-        found.metric, plain.measure(model, [example], [Trial(INTACT)]).metric, atol=1e-4
+        found.metric, plain.measure(model, [example], [Intervention(INTACT)]).metric, atol=1e-4
     )
     assert max(seen) == 7

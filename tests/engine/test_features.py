@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from lesion.data.examples import Example
+from lesion.data.tokens.examples import Example
 from lesion.dictionaries.placing import Placed, with_features
-from lesion.engine import attribution, gradients, plain, screen, sweep
-from lesion.engine.edits import CLEAN, INTACT, Affine, Resample, Zero, ablate
-from lesion.engine.gates import every
-from lesion.engine.means import mean_outputs
-from lesion.engine.runner import running
-from lesion.engine.site_values import obstacle, read_site, width_of
-from lesion.engine.work import Trial
+from lesion.dictionaries.site_values import obstacle, read_site, width_of
+from lesion.engine.forward.edits import CLEAN, INTACT, Affine, Intervention, Resample, Zero, ablate
+from lesion.engine.forward.mask import every
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import attribution, gradients, screen, sweep
+from lesion.engine.measure.means import mean_outputs
+from lesion.engine.reference import plain
 from lesion.sites import parse_site
-from lesion.targets import Kind, Target, parse_target
+from lesion.units import Kind, Target, parse_target
 from tests import tiny
 from tests.dictionaries import samples
 
@@ -56,7 +56,7 @@ def test_removing_features_equals_a_hook_that_keeps_the_error(site, centred):
         expected = model.hf_model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[5]
     with running(model) as runner:
         found = sweep.measure(
-            runner, [Example(0, tokens, ((5,),))], [Trial(ablate(features(model, range(6)), Zero()))]
+            runner, [Example(0, tokens, ((5,),))], [Intervention(ablate(features(model, range(6)), Zero()))]
         )
     assert found.metric[0, 0] == pytest.approx(float(expected), abs=1e-5)
     assert abs(expected - intact) > 1e-3
@@ -72,7 +72,9 @@ def test_the_fast_path_equals_the_plain_one(turn):
         mean = mean_outputs(runner, examples, model.points(Kind.FEATURES))
         edit_sets = [ablate(features(model, range(8)), own) for own in (Zero(), mean, Resample())]
         edit_sets += [ablate(features(model, range(8), ("part", -1)), Affine(3)), heads, heads | edit_sets[0]]
-        trials = [Trial(edits) for edits in (*edit_sets, heads | ablate(features(model, range(8)), CLEAN))]
+        trials = [
+            Intervention(edits) for edits in (*edit_sets, heads | ablate(features(model, range(8)), CLEAN))
+        ]
         found = sweep.measure(runner, examples, trials)
     np.testing.assert_allclose(found.metric, plain.measure(model, examples, trials).metric, 1e-4, 1e-4)
     assert found.energy[0].max() > 1e-8
@@ -83,7 +85,9 @@ def test_gradients_equal_finite_differences(site):
     (model, _), examples, step = attached("llama", site), tiny.examples(3, 1, answers=1), 0.02
     with running(model) as runner:
         nudged = [
-            Trial(ablate(features(model, [i]), Affine(1 + own))) for i in range(16) for own in (-step, step)
+            Intervention(ablate(features(model, [i]), Affine(1 + own)))
+            for i in range(16)
+            for own in (-step, step)
         ]
         values = sweep.measure(runner, examples, nudged).metric
         gated = gradients.estimate_slopes(runner, examples, every(model, Kind.FEATURES, Zero()))

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import lesion
-from lesion.data.examples import Reading
-from lesion.engine import gates, gradients, plain
-from lesion.engine.edits import INTACT, Affine, Resample, Zero, ablate
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
+from lesion.data.tokens.examples import Reading
+from lesion.engine.forward import mask
+from lesion.engine.forward.edits import INTACT, Affine, Intervention, Resample, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import gradients
+from lesion.engine.reference import plain
 from lesion.papers.planted import word_tokenizer
-from lesion.targets import Kind
-from lesion.units import Head
+from lesion.units import Head, Kind
 from tests import tiny
 
 BASE = Head(1, 1)
@@ -39,7 +39,7 @@ def test_the_screen_converges_to_the_fisher_energy_of_the_jacobian(family, width
     model = lesion.wrap(tiny.network(family, hidden_size=width), word_tokenizer())
     examples = tiny.examples(2, seed=1)
     with running(model) as runner:
-        bases, ablations = [INTACT, ablate([BASE], Zero())], gates.every(model, Kind.HEADS, Zero())
+        bases, ablations = [INTACT, ablate([BASE], Zero())], mask.every(model, Kind.HEADS, Zero())
         found = gradients.estimate_energies(runner, examples, bases, ablations, draws=500, seed=0)
     for column, example in enumerate(examples):
         scales = torch.ones(4, 4)
@@ -61,7 +61,7 @@ def test_estimates_depend_on_the_seed_and_the_row_but_not_on_the_batch():
     def estimate(chosen, seed=0, memory=None):
         with running(model, memory) as runner:
             bases = [INTACT, ablate([BASE], Resample())]
-            ablations = gates.every(model, Kind.HEADS, Resample())
+            ablations = mask.every(model, Kind.HEADS, Resample())
             return gradients.estimate_energies(runner, chosen, bases, ablations, draws=2, seed=seed)
 
     whole = estimate(examples)
@@ -90,7 +90,7 @@ def test_direct_effects_equal_the_slope_of_the_logit_difference_along_each_heads
     ]
     with running(model) as runner:
         found = gradients.estimate_slopes(
-            runner, [example], gates.every(model, Kind.HEADS, Zero()), direct=True
+            runner, [example], mask.every(model, Kind.HEADS, Zero()), direct=True
         )
     np.testing.assert_allclose(found[..., 0], torch.cat(expected), atol=1e-5)
 
@@ -121,7 +121,7 @@ def test_the_gradient_baselines_match_their_definitions_by_plain_hooks(kind):
     units = model.units(kind)
     removed = units[len(units) // 4]
     with running(model) as runner:
-        ablations, base = gates.every(model, kind, Zero()), ablate([removed], Zero())
+        ablations, base = mask.every(model, kind, Zero()), ablate([removed], Zero())
         found = gradients.attribution_scores(runner, examples, base, ablations)
         np.testing.assert_allclose(
             gradients.estimate_slopes(runner, examples, ablations, base=base), found[0]
@@ -149,7 +149,7 @@ def test_the_screen_of_neurons_matches_a_small_exact_edit_at_any_reading(reading
     examples = [replace(example, reading=reading) for example in tiny.examples(2, seed=1, answers=0)]
     small, units = Affine(0.98), model.units(Kind.NEURONS)
     with running(model) as runner:
-        ablations = gates.every(model, Kind.NEURONS, small)
+        ablations = mask.every(model, Kind.NEURONS, small)
         found = gradients.estimate_energies(runner, examples, [INTACT], ablations, draws=400, seed=0)
-    exact = plain.measure(model, examples, [Trial(ablate([unit], small)) for unit in units[::23]])
+    exact = plain.measure(model, examples, [Intervention(ablate([unit], small)) for unit in units[::23]])
     np.testing.assert_allclose(found[0, ::23], exact.energy, rtol=0.3, atol=1e-10)

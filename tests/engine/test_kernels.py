@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lesion.engine import kernels
+from lesion.engine.forward import kernels
 from tests import tiny
 
 

@@ -15,14 +15,16 @@ import pytest
 import torch
 
 import lesion
-from lesion.engine import gradients, placement, scratch, weights
-from lesion.engine import untrained as blanks
-from lesion.engine.edits import INTACT, Zero
-from lesion.engine.gates import Gated, every
-from lesion.engine.layout import pack, unshared
-from lesion.engine.runner import running
+from lesion.engine.forward.edits import INTACT, Zero
+from lesion.engine.forward.mask import Gated, every
+from lesion.engine.forward.runner import running
+from lesion.engine.loading import placement, scratch
+from lesion.engine.measure import gradients
+from lesion.engine.model import weights
+from lesion.engine.packing.prefix_tree import pack, unshared
+from lesion.methods.probes import untrained as blanks
 from lesion.papers.planted import key_prompts, word_tokenizer
-from lesion.targets import Kind
+from lesion.units import Kind
 from tests import needles, probes, released, tiny
 from tests.jobs import assert_same_result, journalled, passes
 
@@ -104,7 +106,7 @@ def test_a_memory_limit_makes_smaller_blocks_and_the_same_result(cli, planted_fo
     size = sum(own.nbytes for own in lesion.load(planted_folder).hf_model.parameters())
     command = ["sweep", planted_folder, "--prompts", "prompts.csv", "--layers", "2", "--out", "out"]
     tokens = []
-    with passes(lambda _, block: tokens.append(len(block.tokens))):
+    with passes(lambda _, batch: tokens.append(len(batch.tokens))):
         assert cli(*command, "--max-memory", f"{size // 1000 + 1000}KB")[0] == 0
         limited = max(tokens)
         expected = lesion.sweep(lesion.load(planted_folder), "prompts.csv", layers=2, progress=False)

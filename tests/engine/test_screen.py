@@ -3,13 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lesion.engine import plain, screen
-from lesion.engine.edits import INTACT, Function, Resample, Zero, ablate, value_points
-from lesion.engine.means import mean_outputs
-from lesion.engine.replacements import as_donor
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
-from lesion.targets import Kind, Point, Target
+from lesion.engine.forward.edits import INTACT, Function, Intervention, Resample, Zero, ablate, value_points
+from lesion.engine.forward.replacements import as_donor
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import screen
+from lesion.engine.measure.means import mean_outputs
+from lesion.engine.reference import plain
+from lesion.units import HookPoint, Kind, Target
 from tests import tiny
 
 STEP = 0.01
@@ -19,14 +19,14 @@ def estimate(model, examples, point, places, keys, ablation):
     with running(model) as runner:
         mean = mean_outputs(runner, examples, value_points([point]))
         replacement = {"zero": Zero(), "mean": mean, "resample": Resample()}[ablation]
-        blocks = screen.estimate_effects(runner, examples, [point], places, keys, replacement, seed=0)
-        return replacement, sum(block.sum(-1) for block in blocks)[0]
+        batches = screen.estimate_effects(runner, examples, [point], places, keys, replacement, seed=0)
+        return replacement, sum(batch.sum(-1) for batch in batches)[0]
 
 
 def slope(model, example, point, step):
     """Of the metric along a [time, ...] step at a point, by central differences on the twin."""
     edits = [ablate([Target(*point)], Function(lambda x, s=sign: x + s * STEP * step)) for sign in (1, -1)]
-    up, down = plain.measure(model, [example], [Trial(own) for own in edits]).metric[:, 0]
+    up, down = plain.measure(model, [example], [Intervention(own) for own in edits]).metric[:, 0]
     return (up - down) / (2 * STEP)
 
 
@@ -40,10 +40,10 @@ def one_token_answers(seed):
     [("gpt2", Kind.NEURONS), ("olmo2", Kind.NEURONS), ("gemma2", Kind.ROUTE), ("gpt_neo", Kind.ROUTE)],
 )
 def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kind, ablation):
-    model, examples, point = tiny.model(family), one_token_answers(4), Point(1, kind)
+    model, examples, point = tiny.model(family), one_token_answers(4), HookPoint(1, kind)
     places, keys = [None, (-1,)], [("part",), (0, -1)] if kind is Kind.ROUTE else [None]
     replacement, found = estimate(model, examples, point, places, keys, ablation)
-    site = Point(1, Kind.HEADS) if kind is Kind.ROUTE else point
+    site = HookPoint(1, Kind.HEADS) if kind is Kind.ROUTE else point
     for row, at in enumerate(places):
         for column in np.argsort(-np.abs(found[row]))[:2].tolist():
             target = (
@@ -60,14 +60,14 @@ def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kin
 
 
 def test_with_no_answers_the_estimates_follow_the_kl():
-    model, examples, point = tiny.model("llama"), tiny.examples(24, answers=0), Point(3, Kind.NEURONS)
+    model, examples, point = tiny.model("llama"), tiny.examples(24, answers=0), HookPoint(3, Kind.NEURONS)
     _, found = estimate(model, examples, point, [None], [None], "zero")
-    trials = [Trial(ablate([Target(*point, neuron)], Zero())) for neuron in range(4)]
+    trials = [Intervention(ablate([Target(*point, neuron)], Zero())) for neuron in range(4)]
     np.testing.assert_allclose(found[0, :4], plain.measure(model, examples, trials).metric.sum(1), rtol=0.6)
 
 
 def test_when_denoising_the_kl_is_from_the_donor():
-    model, point = tiny.model("llama"), Point(2, Kind.NEURONS)
+    model, point = tiny.model("llama"), HookPoint(2, Kind.NEURONS)
     (example,) = [replace(e, denoising=True) for e in tiny.examples(2, answers=0)[1:]]
     _, found = estimate(model, [example], point, [None], [None], "resample")
     own, donor = (plain.Run(model, e, INTACT).values[point] for e in (example, as_donor(example)))

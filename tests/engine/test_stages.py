@@ -11,25 +11,25 @@ import torch
 
 import lesion
 from lesion.dictionaries.files import Opened
-from lesion.engine import activity, gradients, sampling, stages, sweep, team
-from lesion.engine.edits import INTACT, Affine, Function, Zero, ablate
-from lesion.engine.gates import every
-from lesion.engine.generation import Decoding, generate
-from lesion.engine.journal import CutShortError
-from lesion.engine.means import mean_outputs
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
+from lesion.engine.forward import loop
+from lesion.engine.forward.edits import INTACT, Affine, Function, Intervention, Zero, ablate
+from lesion.engine.forward.mask import every
+from lesion.engine.forward.runner import running
+from lesion.engine.jobs import team
+from lesion.engine.jobs.journal import CutShortError
+from lesion.engine.measure import activity, gradients, sampling, sweep
+from lesion.engine.measure.generation import Decoding, generate
+from lesion.engine.measure.means import mean_outputs
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.progress import SILENT
 from lesion.sites import parse_site
-from lesion.targets import Kind
-from lesion.units import Head
+from lesion.units import Head, Kind
 from tests import circuits, needles, probes, released, tiny
 from tests.dictionaries import samples
 from tests.jobs import assert_same_result, journalled, passes, stop_at, together
 
 EXAMPLES = tiny.examples(8)
-TRIALS = [Trial(INTACT), *(Trial(ablate([Head(n % 4, n // 4)], Zero())) for n in range(7))]
+TRIALS = [Intervention(INTACT), *(Intervention(ablate([Head(n % 4, n // 4)], Zero())) for n in range(7))]
 SMALL = 150_000
 
 
@@ -90,7 +90,7 @@ METHODS = {
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_team_that_takes_over_an_interrupted_method_gives_its_result(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "OpaqueError", ())  # No stage of a command may go unjournalled.
+    monkeypatch.setattr(loop, "OpaqueError", ())  # No stage of a command may go unjournalled.
     make, method = METHODS[name]
     model = make()
     budget = {8: 30_000, 32: 200_000}.get(model.anatomy.width, 2**20)
@@ -128,7 +128,7 @@ def test_a_resumed_run_gets_the_same_means_although_sums_round_differently(tmp_p
     def work():
         with running(model) as runner:
             mean = mean_outputs(runner, EXAMPLES, model.points(Kind.HEADS))
-        return swept(model, trials=[Trial(ablate([Head(1, 1)], mean))])
+        return swept(model, trials=[Intervention(ablate([Head(1, 1)], mean))])
 
     expected, add = journalled(tmp_path, work), torch.Tensor.index_add_
     monkeypatch.setattr(torch.Tensor, "index_add_", lambda *given: add(*given).mul_(1 + 1e-6))
@@ -159,7 +159,7 @@ def test_no_change_meets_stale_work(change, tmp_path):
         if change == "function":
             replacement = Function(lambda values: values * (2 + bool(changed)))
         return partial(
-            swept, model, examples, [Trial(ablate([Head(1, int(changed == "edit"))], replacement))]
+            swept, model, examples, [Intervention(ablate([Head(1, int(changed == "edit"))], replacement))]
         )
 
     old, new = journalled(tmp_path, work(None)), work(change)
@@ -183,7 +183,7 @@ def test_a_torn_or_damaged_journal_is_mended(damage, tmp_path):
 
 
 def test_a_sum_keeps_one_running_total_and_resumes_from_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(stages._Timer, "due", True)
+    monkeypatch.setattr(loop._Timer, "due", True)
     model = fresh(budget=1)
 
     def work():
@@ -223,7 +223,9 @@ def test_without_text_no_generated_token_is_written(tmp_path):
 @pytest.mark.parametrize("budget", [2**30, 1])
 def test_three_processes_take_like_shares_of_one_block_or_many(budget, monkeypatch):
     monkeypatch.setattr(team, "_ROUND_BYTES", 100)  # Messages then go in slices.
-    trials = [Trial(ablate([head], Zero())) for head in tiny.model("llama").heads[: 12 if budget > 1 else 3]]
+    trials = [
+        Intervention(ablate([head], Zero())) for head in tiny.model("llama").heads[: 12 if budget > 1 else 3]
+    ]
     works = [partial(swept, fresh(budget=budget), trials=trials) for _ in range(3)]
     with passes() as made:
         futures = together(works)
@@ -250,10 +252,10 @@ def test_a_process_that_strays_or_fails_ends_the_run(other, message):
 
 
 def short_of_memory(most, after=0):
-    """The CPU allocator's own error, on any block of more tokens."""
+    """The CPU allocator's own error, on any batch of more tokens."""
 
-    def before(count, block):
-        if count >= after and len(block.tokens) > most:
+    def before(count, batch):
+        if count >= after and len(batch.tokens) > most:
             torch.empty(2**60, dtype=torch.uint8)
 
     return before

@@ -7,15 +7,16 @@ import pytest
 import torch
 
 import lesion
-from lesion.data.examples import Example, Reading
-from lesion.engine import activity, attribution, plain, projections, sampling, sweep
-from lesion.engine.edits import INTACT, Zero, ablate
-from lesion.engine.interactions import interaction_energies
-from lesion.engine.likelihood import losses
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
+from lesion.data.tokens.examples import Example, Reading
+from lesion.engine.forward.edits import INTACT, Intervention, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import activity, attribution, sampling, sweep
+from lesion.engine.measure.likelihood import losses
+from lesion.engine.reference import plain
+from lesion.methods.backups.interactions import interaction_energies
+from lesion.methods.pruning import projections
 from lesion.progress import SILENT
-from lesion.targets import Kind, Target, parse_target, parse_units
+from lesion.units import Kind, Target, parse_target, parse_units
 from tests import tiny
 
 
@@ -30,7 +31,11 @@ def zero(*names):
 def test_energies_at_other_readings(reading, answers):
     model = tiny.model("qwen2")
     examples = [replace(example, reading=reading) for example in tiny.examples(6, answers=answers)]
-    trials = [Trial(zero("L1H2"), zero("L0H1")), Trial(zero("L3N4")), Trial(zero("L1MLP@part"))]
+    trials = [
+        Intervention(zero("L1H2"), zero("L0H1")),
+        Intervention(zero("L3N4")),
+        Intervention(zero("L1MLP@part")),
+    ]
     with running(model) as runner:
         found = sweep.measure(runner, examples, trials)
     expected = plain.measure(model, examples, trials)

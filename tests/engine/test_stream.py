@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from lesion.engine import plain, sweep
-from lesion.engine.edits import INTACT, Edit, PerRow
-from lesion.engine.runner import running
-from lesion.engine.stream import Stream, residuals
-from lesion.engine.untrained import untrained
-from lesion.engine.work import Trial
-from lesion.targets import Kind, Point, Target
+from lesion.engine.forward.edits import INTACT, Intervention, PerRow, UnitEdit
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import sweep
+from lesion.engine.reference import plain
+from lesion.methods.probes.stream import Stream, residuals
+from lesion.methods.probes.untrained import untrained
+from lesion.units import HookPoint, Kind, Target
 from tests import tiny
 
 PLACES = [(0,), (-1,)]
@@ -23,12 +23,14 @@ def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
     offsets = np.random.default_rng(0).normal(size=(2, 4, 32)).astype(np.float32)
     slots = {row: row for row in range(4)}
     edits = frozenset(
-        Edit(Target(layer, Kind.RESID_POST, at=PLACES[layer]), PerRow(1, offsets[layer], slots))
+        UnitEdit(Target(layer, Kind.RESID_POST, at=PLACES[layer]), PerRow(1, offsets[layer], slots))
         for layer in (0, 1)
     )
     trials = [
-        Trial(edits),
-        Trial(frozenset([Edit(Target(3, Kind.RESID_POST, at=(-1,)), PerRow(0, offsets[0], slots))])),
+        Intervention(edits),
+        Intervention(
+            frozenset([UnitEdit(Target(3, Kind.RESID_POST, at=(-1,)), PerRow(0, offsets[0], slots))])
+        ),
     ]
     with running(model) as runner:
         clean, flow = residuals(runner, examples, [3], PLACES)[0], Stream(runner, examples, PLACES)
@@ -39,7 +41,7 @@ def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
         edited, found = np.array([flow.read(0), flow.read(1)]), sweep.measure(runner, examples, trials)
     for values, own in ((clean, INTACT), (edited, edits)):
         runs = [plain.Run(model, replace(e, answers=()), own, inside=False) for e in examples]
-        expected = [run.values[Point(3, Kind.RESID_POST)][[0, -1]] for run in runs]
+        expected = [run.values[HookPoint(3, Kind.RESID_POST)][[0, -1]] for run in runs]
         np.testing.assert_allclose(values, torch.stack(expected, 1), atol=2e-4, rtol=1e-4)
     np.testing.assert_allclose(found.metric, plain.measure(model, examples, trials).metric, atol=2e-4)
 

@@ -6,24 +6,28 @@ import pytest
 import torch
 
 import lesion
-from lesion.data.examples import Example
-from lesion.engine import kernels, plain, sweep
-from lesion.engine.batching import split_blocks
-from lesion.engine.edits import INTACT, Resample, Zero, ablate
-from lesion.engine.layout import pack
-from lesion.engine.means import mean_outputs
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward import kernels
+from lesion.engine.forward.batching import split_batches
+from lesion.engine.forward.edits import INTACT, Intervention, Resample, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import sweep
+from lesion.engine.measure.means import mean_outputs
+from lesion.engine.packing.prefix_tree import pack
+from lesion.engine.reference import plain
 from lesion.papers.planted import word_tokenizer
-from lesion.targets import Kind
-from lesion.units import Head
+from lesion.units import Head, Kind
 from tests import tiny
 
 
 def trials_for(replacement):
     base = ablate([Head(1, 2), Head(2, 0)], replacement)
     singles = [ablate([head], replacement) for head in (Head(0, 1), Head(1, 3), Head(3, 3))]
-    return [Trial(INTACT), Trial(base), *(Trial(edit, b) for b in (INTACT, base) for edit in singles)]
+    return [
+        Intervention(INTACT),
+        Intervention(base),
+        *(Intervention(edit, b) for b in (INTACT, base) for edit in singles),
+    ]
 
 
 def assert_same(found, expected, tolerance=1e-4):
@@ -55,7 +59,7 @@ def test_every_metric_equals_the_twin_under_mixed_edits(answers, seed):
         mixed = ablate([Head(0, 0)], mean_outputs(runner, examples, model.points(Kind.HEADS))) | ablate(
             [Head(0, 1)], Resample()
         )
-        trials = [Trial(mixed), Trial(ablate([Head(2, 2)], Zero()), mixed)]
+        trials = [Intervention(mixed), Intervention(ablate([Head(2, 2)], Zero()), mixed)]
         found = sweep.measure(runner, examples, trials)
     assert_same(found, plain.measure(model, examples, trials))
 
@@ -77,7 +81,7 @@ def test_ablation_equals_zeroing_the_projections_columns():
     expected = cut(torch.tensor([[5, 0, 7, 8]])).logits[0, -1].log_softmax(-1)[9].item()
     with running(model) as runner:
         found = sweep.measure(
-            runner, [Example(0, (5, 0, 7, 8), ((9,),))], [Trial(ablate([Head(1, 2)], Zero()))]
+            runner, [Example(0, (5, 0, 7, 8), ((9,),))], [Intervention(ablate([Head(1, 2)], Zero()))]
         )
     assert found.metric[0, 0] == pytest.approx(expected, abs=1e-5)
 
@@ -86,8 +90,8 @@ def test_resampling_every_head_gives_the_donors_metric():
     model = tiny.model("gpt2")
     example = Example(0, (3, 4, 5, 9), ((7,),), donor=(6, 1, 2, 9))
     with running(model) as runner:
-        patched = sweep.measure(runner, [example], [Trial(ablate(model.heads, Resample()))])
-        donor = sweep.measure(runner, [replace(example, context=example.donor)], [Trial(INTACT)])
+        patched = sweep.measure(runner, [example], [Intervention(ablate(model.heads, Resample()))])
+        donor = sweep.measure(runner, [replace(example, context=example.donor)], [Intervention(INTACT)])
     assert patched.metric == pytest.approx(donor.metric, abs=1e-5)
 
 
@@ -111,10 +115,10 @@ def test_the_mean_is_by_distance_from_the_end_and_keeps_the_first_token_apart():
 def test_batching_and_order_change_no_number():
     model, examples, trials = tiny.model("mistral"), tiny.examples(12), trials_for(Resample())
     with running(model) as runner:
-        assert len(split_blocks(runner, examples)) == 1
+        assert len(split_batches(runner, examples)) == 1
         whole = sweep.measure(runner, examples, trials)
     with running(model, memory=150_000) as runner:
-        assert 2 < len(split_blocks(runner, examples)) < 12
+        assert 2 < len(split_batches(runner, examples)) < 12
         parts = [sweep.measure(runner, examples[::-1], trials[half::2]) for half in range(2)]
     for half, part in enumerate(parts):
         assert_same(part, sweep.Swept(*(x[half::2, ::-1] for x in astuple(whole))), tolerance=2e-5)
@@ -133,10 +137,10 @@ def test_rounds_give_the_twins_numbers_however_they_follow_each_other(memory):
 
 def test_a_block_holds_each_prefix_once_and_no_padding():
     examples = [Example(0, (1, 2, 3)), Example(1, (1, 2, 4, 5, 6)), Example(2, (1, 2, 3)), Example(3, (2,))]
-    block = pack(examples, torch.device("cpu"))
-    assert block.tokens.tolist() == [1, 2, 3, 4, 5, 6, 2]
-    assert block.positions.tolist() == [0, 1, 2, 2, 3, 4, 0]
-    assert block.reads.tolist() == [2, 5, 2, 6]
+    batch = pack(examples, torch.device("cpu"))
+    assert batch.tokens.tolist() == [1, 2, 3, 4, 5, 6, 2]
+    assert batch.positions.tolist() == [0, 1, 2, 2, 3, 4, 0]
+    assert batch.reads.tolist() == [2, 5, 2, 6]
 
 
 def test_no_layer_is_computed_twice_for_the_same_edits():
@@ -146,7 +150,9 @@ def test_no_layer_is_computed_twice_for_the_same_edits():
     base, edit = ablate([Head(3, 0)], Zero()), ablate([Head(1, 0)], Zero())
     with running(model) as runner:
         sweep.measure(
-            runner, [Example(0, (1, 2, 3)), Example(1, (1, 2, 4))], [Trial(edit, base), Trial(edit)]
+            runner,
+            [Example(0, (1, 2, 3)), Example(1, (1, 2, 4))],
+            [Intervention(edit, base), Intervention(edit)],
         )
     intact, last = [(0, 4), (1, 4), (2, 4), (3, 2)], [(3, 2)]
     assert calls == intact + last + intact[1:] + last

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import lesion
-from lesion.data.corpus import read_text
-from lesion.data.tokens import Encoder
-from lesion.data.windows import split_windows
+from lesion.data.corpus.corpus import read_text
+from lesion.data.corpus.windows import split_windows
+from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.files import open_dictionary
 from lesion.methods.adaptation import diagnosis, run
 from lesion.papers.planted import word_tokenizer

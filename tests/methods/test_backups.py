@@ -5,18 +5,17 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import lesion
-from lesion.engine import gradients
-from lesion.engine.edits import Zero
-from lesion.engine.runner import running
+from lesion.engine.forward.edits import Zero
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import gradients
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.finding import describe
 from lesion.methods.backups.knockout import knock_out
 from lesion.methods.backups.scoring import score_gains
-from lesion.methods.study import prepare
+from lesion.methods.common.dataset import prepare
 from lesion.papers.planted import WORDS, key_prompts, planted_model, word_tokenizer
 from lesion.stats.bootstrap import Bootstrap
-from lesion.targets import Kind, parse_units
-from lesion.units import parse_head
+from lesion.units import Kind, parse_head, parse_units
 from tests import tiny
 
 LAYOUTS = {

@@ -5,12 +5,12 @@ import pytest
 from sklearn.metrics import average_precision_score
 
 import lesion
-from lesion.engine import plain, sweep
-from lesion.engine.edits import Zero, ablate
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
-from lesion.methods.study import prepare
-from lesion.targets import parse_units
+from lesion.engine.forward.edits import Intervention, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import sweep
+from lesion.engine.reference import plain
+from lesion.methods.common.dataset import prepare
+from lesion.units import parse_units
 
 NAME_MOVERS = ["L9H9", "L9H6", "L10H0"]
 DOCUMENTED = {"L9H0", "L9H7", "L10H1", "L10H2", "L10H6", "L10H10", "L11H2", "L11H9"}
@@ -39,7 +39,7 @@ def test_with_no_hints_it_finds_the_name_movers_and_their_backups(gpt2):
 def test_the_sweep_equals_its_plain_twin(gpt2):
     examples = prepare(gpt2, None, "ioi", ablation="zero", holdout=0, bos=False, seed=0).examples[:3]
     base = ablate(parse_units(NAME_MOVERS), Zero())
-    trials = [Trial(ablate([head], Zero()), base) for head in parse_units("0.1 9.0 11.2")]
+    trials = [Intervention(ablate([head], Zero()), base) for head in parse_units("0.1 9.0 11.2")]
     with running(gpt2) as runner:
         found = sweep.measure(runner, examples, trials)
     expected = plain.measure(gpt2, examples, trials)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import lesion
-from lesion.data.corpus import read_text, read_texts
-from lesion.data.tokens import Encoder
-from lesion.data.windows import resampling, split_windows, windows
+from lesion.data.corpus.corpus import read_text, read_texts
+from lesion.data.corpus.windows import resampling, split_windows, windows
+from lesion.data.tokens.encoder import Encoder
 from lesion.papers.planted import WORDS, word_tokenizer
 from tests import spectra, tiny
 from tests.dictionaries import samples

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import lesion
-from lesion.data.sources import read_prompts
+from lesion.data.prompts.sources import read_prompts
 from lesion.methods.probes import ties, variables
 from lesion.methods.probes.split import Side
 from lesion.papers.planted import FILLER

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lesion
-from lesion.data.sources import read_prompts
+from lesion.data.prompts.sources import read_prompts
 from lesion.methods.probes import route_search, variables, verdicts
 from lesion.methods.probes.split import Side, split
 from lesion.report.repeat import command

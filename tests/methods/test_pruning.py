@@ -8,11 +8,11 @@ from sklearn.linear_model import LinearRegression
 from transformers import AutoModelForCausalLM
 
 import lesion
-from lesion.engine.activity import Spread
+from lesion.engine.measure.activity import Spread
 from lesion.methods.pruning import compensation
 from lesion.papers.planted import WORDS, key_prompts, planted_model, word_tokenizer
 from lesion.report.repeat import command
-from lesion.targets import parse_units
+from lesion.units import parse_units
 from tests import tiny
 
 
@@ -176,12 +176,12 @@ def test_weights_that_changed_since_are_not_saved(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sparsity": 50}, "sparsity is 50"),
+        ({"sparsity": 50}, "--sparsity cannot be 50"),
         ({"sparsity": 0.01}, "remove none of the 16"),
         ({"sparsity": 0.99}, "remove all of the 16"),
-        ({"compensation": "lora"}, "no compensation 'lora'"),
+        ({"compensation": "lora"}, "--compensation cannot be 'lora'"),
         ({"compensation": "mean"}, "no bias that could hold a mean"),
-        ({"length": 0}, "window length is 0"),
+        ({"length": 0}, "--length cannot be 0"),
         ({"text": documents(1)}, "too short"),
         ({"eval_text": documents(48)}, "two texts are the same"),
         ({"eval_text": documents(1, seed=1)}, "only one window"),

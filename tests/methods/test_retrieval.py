@@ -7,13 +7,13 @@ import torch
 from scipy import stats
 
 import lesion
-from lesion.data.corpus import read_text
-from lesion.data.examples import Example
-from lesion.data.prompts import Prompt
-from lesion.data.tokens import Encoder
-from lesion.engine.contributions import Contributions
-from lesion.engine.runner import running
+from lesion.data.corpus.corpus import read_text
+from lesion.data.prompts.prompt import Prompt
+from lesion.data.tokens.encoder import Encoder
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.runner import running
 from lesion.methods.retrieval import cache, finding
+from lesion.methods.retrieval.contributions import Contributions
 from lesion.methods.retrieval.materials import Materials
 from lesion.methods.retrieval.quiz import Quiz
 from lesion.methods.retrieval.ranking import Rankings

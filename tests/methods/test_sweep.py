@@ -4,7 +4,7 @@ import torch
 
 import lesion
 from lesion import Edit, LesionError
-from lesion.engine.layout import pack
+from lesion.engine.packing.prefix_tree import pack
 from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
 from tests import tiny
 
@@ -228,11 +228,11 @@ def test_more_prompts_make_more_blocks_and_no_larger_ones(planted, monkeypatch):
     cells = []
 
     def counted(*arguments):
-        cells.append((block := pack(*arguments)).grid.numel())
-        return block
+        cells.append((batch := pack(*arguments)).grid.numel())
+        return batch
 
-    monkeypatch.setattr("lesion.engine.passes.pack", counted)
-    monkeypatch.setattr("lesion.engine.runner.default_budget", lambda device: 2**20)
+    monkeypatch.setattr("lesion.engine.forward.passes.pack", counted)
+    monkeypatch.setattr("lesion.engine.forward.runner.default_budget", lambda device: 2**20)
     sweep(planted, key_prompts(200), units="mlps", layers=5)
     assert max(cells) < 200 < sum(cells) / 5
 
@@ -240,7 +240,7 @@ def test_more_prompts_make_more_blocks_and_no_larger_ones(planted, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"units": "layers"}, "no kind of unit 'layers'"),
+        ({"units": "layers"}, "--units cannot be 'layers'"),
         ({"denoise": True, "ablation": "mean"}, "--denoise patches"),
         ({"site": "resid_mid"}, "--site needs"),
         ({"keys": 0}, "--keys needs"),
@@ -255,7 +255,7 @@ def test_more_prompts_make_more_blocks_and_no_larger_ones(planted, monkeypatch):
         ({"at": 1.5}, "not a position"),
         ({"at": "continuation"}, "No token follows"),
         ({"units": "routes", "at": 0, "keys": 1}, "come after"),
-        ({"metric": "accuracy"}, "no metric 'accuracy'"),
+        ({"metric": "accuracy"}, "--metric cannot be 'accuracy'"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(planted, options, message):

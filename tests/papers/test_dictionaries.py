@@ -4,7 +4,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import lesion
-from lesion.data.corpus import read_text
+from lesion.data.corpus.corpus import read_text
 from lesion.papers.dictionaries import protocol, theory
 from lesion.papers.protocol import Run
 from lesion.papers.run import reproduce

@@ -7,7 +7,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import lesion
-from lesion.data import tasks
+from lesion.data.prompts import tasks
 from lesion.papers import backups, pruning, retrieval, spectrum
 from lesion.papers.backups import ioi, synthetic
 from lesion.papers.protocol import GPT2, Run

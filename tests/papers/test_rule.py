@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import lesion
-from lesion.data.corpus import read_text
+from lesion.data.corpus.corpus import read_text
 from lesion.papers import PAPERS, pruning, rule
 from lesion.papers.claims import Log, above, below, figure, measured_on
 from lesion.papers.protocol import GPT2, Run

@@ -3,8 +3,8 @@ import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import lesion
-from lesion.data import tasks
-from lesion.data.corpus import read_text
+from lesion.data.corpus.corpus import read_text
+from lesion.data.prompts import tasks
 from lesion.papers import spectrum
 from lesion.papers.protocol import GPT2, Run
 from lesion.papers.run import reproduce

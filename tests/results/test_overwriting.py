@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 @pytest.fixture(autouse=True)
 def _no_figures(monkeypatch):
-    monkeypatch.setattr("lesion.report.render", lambda _: sealed("<p>"))
+    monkeypatch.setattr("lesion.report.page.render", lambda _: sealed("<p>"))
 
 
 def opened(kind):

@@ -7,7 +7,7 @@ from lesion.stats import ranking
 from lesion.stats.bootstrap import Bootstrap
 from lesion.stats.controls import matched_units
 from lesion.stats.outliers import outlier_level
-from lesion.targets import parse_units
+from lesion.units import parse_units
 
 
 @pytest.mark.parametrize("n", [8, 30, 1500])

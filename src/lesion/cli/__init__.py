@@ -9,18 +9,19 @@ from lesion.cli import (
     adapt,
     audit,
     backups,
-    common,
     inspect,
     probe,
-    prune,
     report,
     reproduce,
     retrieval,
     spectrum,
-    sweep,
     train_dictionary,
 )
+from lesion.cli.flags import command
+from lesion.cli.running import LoadFlags, RunFlags, run_method, say
 from lesion.errors import LesionError
+from lesion.methods.pruning.options import PruneOptions
+from lesion.methods.sweep.options import SweepOptions
 
 app = typer.Typer(
     add_completion=False,
@@ -31,16 +32,19 @@ app = typer.Typer(
 )
 app.command("audit")(audit.audit)
 app.command("backups")(backups.backups)
-app.command("sweep")(sweep.sweep)
+for options in (
+    SweepOptions,
+    PruneOptions,
+):
+    app.command(options.command)(command(options.command, run_method, options, RunFlags))
 app.command("retrieval")(retrieval.retrieval)
 app.command("probe")(probe.probe)
 app.command("spectrum")(spectrum.spectrum)
-app.command("prune")(prune.prune)
 app.command("adapt")(adapt.adapt)
 app.command("train-dictionary")(train_dictionary.train_dictionary)
 app.command("reproduce")(reproduce.reproduce)
 app.command("report")(report.report)
-app.command("inspect")(inspect.inspect)
+app.command("inspect")(command("inspect", inspect.inspect, LoadFlags))
 
 
 def _show_version(asked: bool) -> None:
@@ -62,5 +66,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="lesion")
     except LesionError as error:
-        common.say(f"Error: {error}", sys.stderr)
+        say(f"Error: {error}", sys.stderr)
         sys.exit(2)

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from lesion.cli import common
-from lesion.methods import privacy
 from lesion.methods.adaptation.request import TABLES, read_request
+from lesion.methods.common import privacy
 
 
 @common.runs_model
@@ -63,7 +63,7 @@ def adapt(
     json: common.Json = False,
 ) -> None:
     """Test whether an SAE or a transcoder holds on new text, and refit its decoder there."""
-    from lesion.data.corpus import read_pair
+    from lesion.data.corpus.corpus import read_pair
 
     asked: dict[str, Any] = {
         "method": method,

@@ -93,7 +93,8 @@ def audit(
     json: common.Json = False,
 ) -> None:
     """Test the claim that a circuit does a task: is it necessary, sufficient, complete and minimal?"""
-    from lesion.data import corpus, sources
+    from lesion.data.corpus import corpus
+    from lesion.data.prompts import sources
     from lesion.methods.audit.claim import read_claim
 
     # Whatever can be checked without the model is checked before it is downloaded.

@@ -5,8 +5,8 @@ from typing import Annotated, Any, cast
 import typer
 
 from lesion.cli import common
-from lesion.methods import options
 from lesion.methods.backups.request import read_request, table_names
+from lesion.methods.common import old as options
 
 
 @common.runs_model
@@ -78,7 +78,8 @@ def backups(
     json: common.Json = False,
 ) -> None:
     """Find the heads, MLPs, neurons or features that take over when the primaries are removed."""
-    from lesion.data import corpus, sources
+    from lesion.data.corpus import corpus
+    from lesion.data.prompts import sources
     from lesion.methods.retrieval.onward import from_retrieval
 
     # Whatever can be checked without the model is checked before it is downloaded.
@@ -99,7 +100,7 @@ def backups(
     asked["dictionary"] = None if dictionary is None else common.open_dictionary(dictionary, site, out)
     loaded = common.load_model(model, device, dtype, trust_remote_code)
 
-    from lesion.methods.backups.find import find_backups
+    from lesion.methods.backups.run import find_backups
 
     result = find_backups(
         loaded,

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO, cast
 import typer
 
 from lesion.cli import launch
-from lesion.engine import job
+from lesion.engine.jobs import job
 from lesion.errors import LesionError, printable
 
 if TYPE_CHECKING:
-    from lesion.data.sources import PromptSet
+    from lesion.data.prompts.sources import PromptSet
     from lesion.dictionaries.files import Opened
-    from lesion.engine.model import Model
+    from lesion.engine.model.model import Model
     from lesion.results.result import Result
 
 ModelName = Annotated[
@@ -175,7 +175,7 @@ def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:
 
 
 def read_prompts(path: str | None, columns: list[str] | None, join: str) -> "PromptSet | None":
-    from lesion.data import sources
+    from lesion.data.prompts import sources
 
     if path is not None:
         return sources.read_prompts(Path(path), columns=",".join(columns) if columns else None, join=join)
@@ -223,7 +223,7 @@ def load_model(name: str, device: str, dtype: str, trust_remote_code: bool) -> "
     (own := launch.current()).keep_work()
     say(f"Loading {name}...", sys.stderr)
     _quieten()
-    from lesion.engine.loading import load
+    from lesion.engine.loading.loading import load
 
     return load(
         name,

@@ -3,24 +3,15 @@
 import sys
 from json import dumps
 
-from lesion.cli import common
+from lesion.cli.running import LoadFlags, say
 
 
-@common.runs_model
-def inspect(
-    model: common.ModelName,
-    device: common.Device = "cpu",
-    dtype: common.Dtype = "float32",
-    trust_remote_code: common.TrustRemoteCode = False,
-    json: common.Json = False,
-) -> None:
+def inspect(name: str, flags: LoadFlags) -> None:
     """Load a model, run the self-check, and print its shape and what lesion supports on it."""
-    loaded = common.load_model(model, device, dtype, trust_remote_code)
+    from lesion.engine.loading.survey import survey
 
-    from lesion.engine.survey import survey
-
-    facts = survey(loaded)
-    if json:
+    facts = survey(flags.load(name))
+    if flags.json:
         print(dumps(facts, indent=2))
         return
     context = f"{facts['max_tokens']:,} tokens" if facts["max_tokens"] else "no stated limit"
@@ -39,4 +30,4 @@ def inspect(
         *(("Unsupported", f"{name}: {why}") for name, why in facts["unsupported"].items()),
     ]
     for label, text in lines:
-        common.say(f"{label:<13}{text}", sys.stdout)
+        say(f"{label:<13}{text}", sys.stdout)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import typer
 
-from lesion.engine import job
+from lesion.engine.jobs import job
 from lesion.errors import LesionError, first_line, printable
 
 _TORCHRUN = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"}
@@ -43,7 +43,7 @@ class Launch:
 
         self._work = self._stack.enter_context(claimed(self.target)) / "lesion-work"
 
-        from lesion.engine.journal import Journal
+        from lesion.engine.jobs.journal import Journal
 
         job.current().journal = Journal(self._work)
 
@@ -81,7 +81,7 @@ class Launch:
     def _join(self) -> None:
         if not _shared():
             return
-        from lesion.engine.team import join
+        from lesion.engine.jobs.team import join
 
         job.current().team = join()
         if not leads():

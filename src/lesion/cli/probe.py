@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from lesion.cli import common
-from lesion.methods import options
+from lesion.methods.common import old as options
 
 
 @common.runs_model
@@ -62,7 +62,7 @@ def probe(
     json: common.Json = False,
 ) -> None:
     """Test whether a labelled quantity is decodable, and whether the model uses it."""
-    from lesion.data import sources
+    from lesion.data.prompts import sources
     from lesion.methods.probes.repeats import distinct
     from lesion.methods.probes.request import TABLES, read_request
     from lesion.methods.probes.variables import read_target

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lesion.cli import common
+from lesion.cli.running import say
 
 
 def report(
@@ -17,11 +17,11 @@ def report(
     ] = None,
 ) -> None:
     """Draw a saved result's report again. It needs no model."""
-    from lesion.report.redraw import redraw
+    from lesion.results.redraw import redraw
 
     drawn = redraw(folder.expanduser(), out and out.expanduser())
     for warning in drawn.warnings:
-        common.say(f"Warning: {warning}", sys.stderr, wrap=True)
+        say(f"Warning: {warning}", sys.stderr, wrap=True)
     if drawn.kept:
-        common.say(f"The earlier report may have been edited, so it is kept as {drawn.kept}.", sys.stderr)
-    common.say(f"Report: {drawn.path}", sys.stdout)
+        say(f"The earlier report may have been edited, so it is kept as {drawn.kept}.", sys.stderr)
+    say(f"Report: {drawn.path}", sys.stdout)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lesion.cli import common
-from lesion.engine import job
+from lesion.engine.jobs import job
 from lesion.errors import LesionError
-from lesion.methods import options
+from lesion.methods.common import old as options
 from lesion.papers import PAPERS
 
 if TYPE_CHECKING:
-    from lesion.engine.model import Model
+    from lesion.engine.model.model import Model
 
 
 @common.runs_model
@@ -45,7 +45,7 @@ def reproduce(
     json: common.Json = False,
 ) -> None:
     """Run a paper's protocol, and judge each of its claims by one rule."""
-    from lesion.data.corpus import read_texts
+    from lesion.data.corpus.corpus import read_texts
 
     options.check_choice("reproduction", name, PAPERS)
     options.check_shared(seed=seed)
@@ -67,7 +67,7 @@ def reproduce(
     if train or name in ("dictionaries", "spectrum"):  # These mostly train, which is not shared.
         job.go_alone()
 
-    from lesion.engine.placement import check_device
+    from lesion.engine.loading.placement import check_device
     from lesion.papers.protocol import Run
     from lesion.papers.run import reproduce
 

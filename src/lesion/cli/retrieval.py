@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from lesion.cli import common
-from lesion.methods import options
+from lesion.methods.common import old as options
 from lesion.methods.retrieval.request import TABLES, check_uses, read_request
 
 
@@ -61,7 +61,7 @@ def retrieval(
     json: common.Json = False,
 ) -> None:
     """Find the heads that write an answer from a fact hidden in the context."""
-    from lesion.data.corpus import read_text
+    from lesion.data.corpus.corpus import read_text
     from lesion.data.needles.reading import read_needles
 
     options.check_shared(seed=seed)

@@ -62,7 +62,7 @@ def spectrum(
     json: common.Json = False,
 ) -> None:
     """Fit the Koopman spectrum of some layers, with error bars, or compare two models' spectra."""
-    from lesion.data.corpus import read_texts
+    from lesion.data.corpus.corpus import read_texts
 
     asked: dict[str, Any] = {"layers": layers and ",".join(layers), "size": size, "control": control}
     asked |= {"estimator": estimator, "length": length, "windows": windows, "seed": seed}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from lesion.cli import common
-from lesion.methods import privacy
+from lesion.methods.common import privacy
 from lesion.methods.training.request import TABLES, check_request
 from lesion.sites import parse_site
 
@@ -63,7 +63,7 @@ def train_dictionary(
     json: common.Json = False,
 ) -> None:
     """Train an SAE or a transcoder. If it is cut short, the same command goes on."""
-    from lesion.data.corpus import read_texts
+    from lesion.data.corpus.corpus import read_texts
 
     asked: dict[str, Any] = {"site": site, "activation": activation, "features": features, "k": k}
     asked |= {"tokens": tokens, "epochs": epochs, "learning_rate": learning_rate, "tilt": tilt}

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lesion.data.examples import Example, Tokens
+from lesion.data.tokens.examples import Example, Tokens
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.dictionary import Dictionary
+from lesion.dictionaries.site_values import Pair, read_sites, width_of
 from lesion.dictionaries.workspace import Workspace
-from lesion.engine.batching import split_blocks
-from lesion.engine.runner import Runner
-from lesion.engine.site_values import Pair, read_sites, width_of
-from lesion.engine.transitions import KINDS
+from lesion.engine.forward.batching import split_batches
+from lesion.engine.forward.runner import Runner
 from lesion.progress import Progress
 from lesion.sites import Site
-from lesion.targets import Point
+from lesion.units import TRANSITION, HookPoint
 
 # Tokens that are collected between two writes to disk.
 _PIECE = 8192
@@ -61,12 +60,14 @@ def collect(
     width, each = width_of(runner.model, lesson.site), len(windows[0]) - 1
     # A piece is what a kill can lose, so it is at most one pass of the model.
     piece = [Example(row, window) for row, window in enumerate(windows[: max(1, _PIECE // each)])]
-    step, own = len(split_blocks(runner, piece)[0]), 1 if lesson.copies else 2
-    further = [] if lesson.through is None else [Site(Point(lesson.through, kind)) for kind in KINDS[1:]]
+    step, own = len(split_batches(runner, piece)[0]), 1 if lesson.copies else 2
+    further = (
+        [] if lesson.through is None else [Site(HookPoint(lesson.through, kind)) for kind in TRANSITION[1:]]
+    )
 
     def make(number: int) -> Values:
-        blocks = read_sites(runner, [lesson.site, *further], windows[number * step : (number + 1) * step])
-        return torch.cat(list(map(side_by_side, blocks)))[: tokens - number * step * each].numpy()
+        batches = read_sites(runner, [lesson.site, *further], windows[number * step : (number + 1) * step])
+        return torch.cat(list(map(side_by_side, batches)))[: tokens - number * step * each].numpy()
 
     def side_by_side(pairs: list[Pair]) -> Tensor:
         parts = [*lesson.pose(*pairs[0])[:own]]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lesion.engine.kernels import linear
+from lesion.engine.forward.kernels import linear
 from lesion.sites import Input, Site
 
 Activation = Literal["relu", "topk", "groupmax", "jumprelu", "gated"]

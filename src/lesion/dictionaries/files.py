@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 from lesion.dictionaries import other_formats, sae_lens, sparsify
 from lesion.dictionaries.dictionary import Dictionary
-from lesion.engine import hub
+from lesion.engine.loading import hub
 from lesion.errors import LesionError, quote
 from lesion.results.result import Result
 from lesion.results.storage import SavedFolder

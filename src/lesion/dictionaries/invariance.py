@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.dictionary import Dictionary
-from lesion.engine.kernels import linear
+from lesion.engine.forward.kernels import linear
 from lesion.stats.seeds import stream
 
 # A is features × features.

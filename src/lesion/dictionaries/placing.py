@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from lesion import sites
-from lesion.data.examples import Tokens
+from lesion.data.tokens.examples import Tokens
+from lesion.dictionaries import site_values
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.files import Opened
-from lesion.engine import site_values
-from lesion.engine.features import Features
-from lesion.engine.model import Model
-from lesion.engine.runner import Runner
-from lesion.engine.site_values import Pair, width_of
+from lesion.dictionaries.site_values import Pair, width_of
+from lesion.engine.forward.runner import Runner
+from lesion.engine.model.features import Features
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.sites import Input, Site
-from lesion.targets import Kind, Point
+from lesion.units import HookPoint, Kind
 
 POOR = 0.5
 """With more unexplained variance than this, other sites are tried."""
@@ -110,11 +110,11 @@ def _fvu(dictionary: Dictionary, pair: Pair) -> float:
 def _scan(runner: Runner, dictionary: Dictionary, site: Site, windows: Sequence[Tokens]) -> dict[Site, float]:
     """The unexplained variance at the site's kind in every layer, and at every kind in its layer."""
     model = runner.model
-    others = [replace(site, point=Point(layer, site.point.kind)) for layer in range(model.n_layers)]
+    others = [replace(site, point=HookPoint(layer, site.point.kind)) for layer in range(model.n_layers)]
     if site.input or dictionary.may_transcode:
-        others += [Site(Point(site.point.layer, Kind.MLP_OUT), own) for own in Input]
+        others += [Site(HookPoint(site.point.layer, Kind.MLP_OUT), own) for own in Input]
     if not site.input:
-        others += [Site(Point(site.point.layer, kind)) for kind in sites.KINDS]
+        others += [Site(HookPoint(site.point.layer, kind)) for kind in sites.KINDS]
     usable = [own for own in dict.fromkeys(others) if not site_values.obstacle(model, own)]
     usable = [own for own in usable if width_of(model, own) == width_of(model, site)]
     pairs = next(site_values.read_sites(runner, usable, windows))

@@ -8,7 +8,7 @@ from lesion.dictionaries import stored
 from lesion.dictionaries.dictionary import Activation, Dictionary, Normalisation
 from lesion.dictionaries.stored import OURS, Config, Weights
 from lesion.sites import Site, find_site, names_module
-from lesion.targets import Kind
+from lesion.units import Kind
 
 WEIGHTS = "sae_weights.safetensors"
 _ARCHITECTURES: dict[str, Activation] = {

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lesion.data import text
+from lesion.data.files import decoding
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.errors import LesionError, first_line, quote
 from lesion.sites import parse_site
@@ -28,7 +28,7 @@ class Config:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            values = json.loads(text.decode(text.read_bytes(path), str(path)))
+            values = json.loads(decoding.decode(decoding.read_bytes(path), str(path)))
         except (ValueError, RecursionError) as error:
             raise LesionError(f"{path} is truncated or is not JSON ({first_line(error)}).") from None
         self.values = self.section(values, "its content")

@@ -12,7 +12,7 @@ from torch.nn import functional
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.dictionary import Activation, Dictionary
 from lesion.dictionaries.invariance import REFIT_STEPS, Invariance
-from lesion.engine.kernels import linear
+from lesion.engine.forward.kernels import linear
 from lesion.errors import LesionError
 from lesion.stats.seeds import stream
 

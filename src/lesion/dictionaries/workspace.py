@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.training import Trainer
-from lesion.engine import job
-from lesion.engine.journal import CutShortError, sync
+from lesion.engine.jobs import job
+from lesion.engine.jobs.journal import CutShortError, sync
 from lesion.errors import LesionError, first_line
 from lesion.progress import Progress
 

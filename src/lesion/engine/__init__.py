@@ -1,1 +1,1 @@
-"""The only code that knows a model's insides."""
+"""Runs a model under edits. It knows a model's insides, and no method."""

@@ -7,12 +7,12 @@ _CPU_BUDGET = 640 * 2**20
 
 
 def default_budget(device: torch.device) -> int:
-    """Bytes for one block's activations."""
+    """Bytes for one batch's activations."""
     if device.type != "cuda":
         return _CPU_BUDGET
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     third = (torch.cuda.mem_get_info(device)[0] + cached) // 3
-    # Rounded down to three binary digits, so that a resumed run cuts the same blocks.
+    # Rounded down to three binary digits, so that a resumed run cuts the same batches.
     spare = max(third.bit_length() - 3, 0)
     return third >> spare << spare
 

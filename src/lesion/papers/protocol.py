@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lesion.data.corpus import Corpus
-from lesion.engine.model import Model
+from lesion.data.corpus.corpus import Corpus
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.papers.claims import Log
 from lesion.progress import Progress

@@ -1,7 +1,7 @@
 """Head pruning by conditional co-ablation."""
 
 from lesion import prune
-from lesion.engine.model import Model
+from lesion.engine.model.model import Model
 from lesion.papers.claims import Claim, above, below, figure, measured_on
 from lesion.papers.protocol import GPT2, Run
 

@@ -9,27 +9,24 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from lesion.data.examples import Metric
+from lesion.data.tokens.examples import Metric
 from lesion.errors import LesionError, printable, quote
-from lesion.report import (
+from lesion.report import prompts, repeat, style
+from lesion.report.kinds import (
     adapt,
     audit,
     backups,
     probe,
-    prompts,
     prune,
-    repeat,
     reproduce,
     retrieval,
     spectrum,
-    style,
     sweep,
     train_dictionary,
 )
+from lesion.report.record import Record
 from lesion.report.seal import sealed
-from lesion.results.result import Result
-from lesion.targets import parse_units
-from lesion.units import join
+from lesion.units import join, parse_units
 
 _KINDS = {
     "adapt": adapt,
@@ -45,7 +42,7 @@ _KINDS = {
 }
 
 
-def figures(result: Result) -> dict[str, Figure]:
+def figures(result: Record) -> dict[str, Figure]:
     if result.kind not in _KINDS:
         raise LesionError(f"This release cannot draw a result of kind {quote(result.kind)}. Upgrade lesion.")
     with style.styled():
@@ -53,7 +50,7 @@ def figures(result: Result) -> dict[str, Figure]:
     return drawn
 
 
-def render(result: Result) -> str:
+def render(result: Record) -> str:
     images = {name: style.data_url(figure) for name, figure in figures(result).items()}
     environment = _Environment(
         loader=PackageLoader("lesion.report"),

@@ -4,9 +4,8 @@ import json
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from lesion.data.examples import Metric
-from lesion.methods.accuracy import LABELS
-from lesion.results.result import Result
+from lesion.data.tokens.examples import ACCURACY_LABELS, Metric
+from lesion.report.record import Record
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Pair:
         return sum(map(len, self.shared)) < len(self.prompt) + len(self.counterfactual)
 
 
-def pairs(result: Result, count: int) -> list[Pair]:
+def pairs(result: Record, count: int) -> list[Pair]:
     """The first rows, or none if the text was left out."""
     table = result.tables["prompts"]
     # A denoising sweep that saved one side's tokens saved those that it ran.
@@ -53,11 +52,11 @@ def pairs(result: Result, count: int) -> list[Pair]:
     return found
 
 
-def share_labels(result: Result) -> dict[str, str]:
+def share_labels(result: Record) -> dict[str, str]:
     """What the columns `accuracy` and `top_choice` count. The second is left out where it is the first."""
     summary = result.summary
     metric = Metric(summary.get("answer_metric", summary["metric"]))
-    labels = {"accuracy": LABELS.get(metric, "accuracy")}
+    labels = {"accuracy": ACCURACY_LABELS.get(metric, "accuracy")}
     if metric is Metric.LOGIT_DIFFERENCE and "answer_metric" in summary:
-        labels["top_choice"] = LABELS[Metric.LOG_PROBABILITY]
+        labels["top_choice"] = ACCURACY_LABELS[Metric.LOG_PROBABILITY]
     return labels

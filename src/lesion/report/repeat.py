@@ -2,7 +2,7 @@
 
 import shlex
 
-from lesion.results.result import Result
+from lesion.report.record import Record
 
 _FUNCTIONS = {
     "adapt": "adapt_dictionary",
@@ -15,7 +15,7 @@ _FUNCTIONS = {
 _NEGATED = {"keep_text": "no_text", "baselines": "no_baselines", "untrained": "no_untrained"}
 
 
-def command(result: Result) -> str:
+def command(result: Record) -> str:
     """A shell command, or a Python call if the model, an input or the metric came from memory."""
     settings, model = result.settings, result.provenance["model"]
     given = {

@@ -1,6 +1,5 @@
 """What a folder holds before a result is saved in it: files of lesion's, and files that may be the user's."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,20 +7,8 @@ from itertools import count
 from pathlib import Path
 
 from lesion.errors import LesionError
+from lesion.report.seal import is_sealed
 from lesion.results import storage
-
-
-def seal_line(page: str) -> str:
-    """A report's last line, which tells a page as it was drawn from one that someone has edited."""
-    # Line ends do not count, since Windows and git change them.
-    digest = hashlib.sha256(page.replace("\r", "").encode()).hexdigest()
-    return f"<!-- Drawn by lesion. SHA-256 of the above: {digest} -->\n"
-
-
-def is_sealed(content: bytes) -> bool:
-    text = content.decode(errors="replace").replace("\r", "")
-    page = text.removesuffix("\n").rpartition("\n")[0]
-    return text == f"{page}\n{seal_line(page)}"
 
 
 class Earlier:

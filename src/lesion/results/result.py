@@ -5,11 +5,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import pandas as pd
-from numpy.typing import NDArray
-
+from lesion.report.record import Record
 from lesion.results import folder, storage
 
 if TYPE_CHECKING:
@@ -17,20 +15,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Result:
+class Result(Record):
     """The outcome of one analysis. It needs no model to be read, drawn or saved."""
 
-    kind: str
-    """The analysis, named as its command."""
-    summary: dict[str, Any]
-    """The headline values. `finding` gives them in plain words."""
-    settings: dict[str, Any]
-    provenance: dict[str, Any]
-    """The model, the input's hash, library versions and the seed."""
-    warnings: list[str] = field(default_factory=list)
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
-    arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """Per-prompt values."""
     _attachments: dict[str, Callable[[Path], None]] = field(default_factory=dict)
     """By its name, what writes each of the result's subfolders."""
 
@@ -60,15 +47,15 @@ class Result:
 
     def to_html(self) -> str:
         """The report, as one page that needs no network."""
-        from lesion import report
+        from lesion.report import page  # matplotlib takes a while to import.
 
-        return report.render(self)
+        return page.render(self)
 
     def figures(self) -> "dict[str, Figure]":
         """The report's figures, by name."""
-        from lesion import report
+        from lesion.report import page
 
-        return report.figures(self)
+        return page.figures(self)
 
     def _repr_html_(self) -> str:
         # A frame keeps the report's styles out of the notebook's.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lesion.targets import Target
+from lesion.units import Target
 
 
 def matched_units(

@@ -3,7 +3,7 @@
 from itertools import product
 
 from lesion.data.needles.needle import Needle
-from lesion.data.prompts import Prompt
+from lesion.data.prompts.prompt import Prompt
 
 _NAMES = tuple("Kate Tom Anna Paul Lucy Mark Emma David Sarah Peter Laura Jack Helen Sam Alice Ben".split())  # noqa: SIM905
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data import arrow, columns, files, json_files, text
+from lesion.data.files import arrow, columns, decoding, json_files, tables
 from lesion.data.needles.needle import TEMPLATE, Needle
 from lesion.data.needles.trials import linked
 from lesion.errors import LesionError, quote
@@ -99,10 +99,10 @@ def _records(source: object, name: str, column: str, warnings: list[str]) -> Ite
     if isinstance(source, str | os.PathLike):
         if arrow.is_columnar(path := Path(source).expanduser()):
             return arrow.records(path)
-        data = text.read_bytes(path)
-        if files.is_json(data, name) and json_files.holds_more(data, name, columns.MAX_PROMPTS):
+        data = decoding.read_bytes(path)
+        if tables.is_json(data, name) and json_files.holds_more(data, name, columns.MAX_PROMPTS):
             _check_count(columns.MAX_PROMPTS + 1, name)
-        return files.parse(data, name, warnings, column)
+        return tables.parse(data, name, warnings, column)
     if isinstance(source, pd.DataFrame):
         _check_count(len(source), name)
         return json_files.items(list(source.to_dict("records")), name, column)

@@ -8,12 +8,12 @@ from functools import cache
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from lesion.data import chat
-from lesion.data.corpus import Corpus
+from lesion.data.corpus.corpus import Corpus
 from lesion.data.needles import built_in
 from lesion.data.needles.needle import Needle, gist
-from lesion.data.prompts import Prompt
-from lesion.data.tokens import Encoder
+from lesion.data.prompts import chat
+from lesion.data.prompts.prompt import Prompt
+from lesion.data.tokens.encoder import Encoder
 from lesion.errors import LesionError, quote
 from lesion.stats.overlap import gives_away
 from lesion.stats.seeds import stream

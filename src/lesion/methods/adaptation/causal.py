@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lesion.dictionaries.codes import Decoder, Encoded, Values
-from lesion.engine.splicing import Scores, last_token_scores
-from lesion.methods.fidelity import Estimate, HeldOut
+from lesion.dictionaries.splicing import Scores, last_token_scores
+from lesion.methods.common.fidelity import Estimate, HeldOut
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 

@@ -11,7 +11,7 @@ from lesion.dictionaries.codes import Encoded, Values, squares
 from lesion.methods.adaptation.drift import Drift
 from lesion.methods.adaptation.refit import BIAS, FIXED, Refitter, Setting
 from lesion.methods.adaptation.request import Request
-from lesion.methods.fidelity import HeldOut
+from lesion.methods.common.fidelity import HeldOut
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data.tokens import Encoder
+from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.codes import Decoder, Encoded
 from lesion.methods.adaptation import causal, geometry
 from lesion.methods.adaptation.drift import Drift
 from lesion.methods.adaptation.mending import Fits
-from lesion.methods.fidelity import Estimate, HeldOut
-from lesion.methods.part import Part
+from lesion.methods.common.fidelity import Estimate, HeldOut
+from lesion.methods.common.part import PartialResult
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 
 
 @dataclass(frozen=True)
 class Comparison:
-    part: Part
+    part: PartialResult
     estimates: dict[str, Estimate]
     """In the order of the table's rows."""
     chosen: Decoder
@@ -54,7 +54,7 @@ def compare(
     table = pd.concat([pd.DataFrame({"method": list(fits.settings)}), columns, about], axis=1)
     moved = drift.most_moved(chosen, test.runner.model, test.site.point, encoder)
     fired = np.isin(np.arange(len(chosen.directions)), fits.refitter.sample.live)
-    part = Part(
+    part = PartialResult(
         _summarise(fits, table, found, test) | {"silent_in_fit": float(1 - fired.mean())},
         {"comparison": table, "candidates": fits.candidates, "moved": moved},
         [] if fits.refitter.solver.converged else ["The solver did not converge. Raise --penalty."],

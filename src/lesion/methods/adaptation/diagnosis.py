@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from lesion.data.tokens import Encoder
+from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.codes import Decoder, Encoded, Values
 from lesion.methods.adaptation import geometry
-from lesion.methods.fidelity import Estimate, HeldOut
-from lesion.methods.part import Part
+from lesion.methods.common.fidelity import Estimate, HeldOut
+from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import LEVEL, Floats
 
 MARGIN = 1.25
@@ -34,7 +34,7 @@ class Domain:
     """The unchanged dictionary's comes first."""
 
 
-def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int, *, proxy: bool) -> Part:
+def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int, *, proxy: bool) -> PartialResult:
     domains, axes = {"text": text, "reference": reference}, geometry.decoder_axes(decoder.directions)
     # Sampling noise widens a gap, so both are measured on equally many tokens.
     count, width = min(len(own.held_out.windows) for own in domains.values()), len(decoder.bias)
@@ -69,7 +69,7 @@ def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int, *, pr
     features = pd.DataFrame({"feature": [f"F{index}" for index in range(len(decoder.directions))]}).assign(
         **{f"rate_{name}": own.encoded.firing_rates() for name, own in domains.items()}
     )
-    return Part(
+    return PartialResult(
         {"verdict": verdict, "diagnosis": summary}, {"diagnosis": pd.DataFrame(rows), "features": features}
     )
 

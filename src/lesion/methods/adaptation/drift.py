@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pandas as pd
 
-from lesion.data.tokens import Encoder
+from lesion.data.tokens.encoder import Encoder
+from lesion.dictionaries import site_values
 from lesion.dictionaries.codes import Decoder, Encoded
-from lesion.engine import site_values
-from lesion.engine.model import Model
+from lesion.engine.model.model import Model
 from lesion.stats.bootstrap import Floats
-from lesion.targets import Point
+from lesion.units import HookPoint
 
 _MOVED = 20
 _PROMOTED = 6
@@ -46,7 +46,7 @@ class Drift:
         sums: Floats = self._codes @ (cosines * self._lengths)
         return sums
 
-    def most_moved(self, decoder: Decoder, model: Model, point: Point, encoder: Encoder) -> pd.DataFrame:
+    def most_moved(self, decoder: Decoder, model: Model, point: HookPoint, encoder: Encoder) -> pd.DataFrame:
         """Among those that fire."""
         cosines = self.cosines(decoder)
         moved = np.flatnonzero((self.weights > 0) & (cosines < 1))

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from lesion.data.examples import Tokens
+from lesion.data.tokens.examples import Tokens
 from lesion.dictionaries.codes import Decoder, Encoded, encode
 from lesion.dictionaries.placing import Placed
-from lesion.engine.runner import Runner
-from lesion.engine.site_values import read_sites
+from lesion.dictionaries.site_values import read_sites
+from lesion.engine.forward.runner import Runner
 from lesion.methods.adaptation.choice import Chooser
 from lesion.methods.adaptation.refit import BIAS, FIXED, Refitter, Setting
 from lesion.methods.adaptation.request import Request
 from lesion.methods.adaptation.sample import Sample, summarise
-from lesion.methods.fidelity import HeldOut
+from lesion.methods.common.fidelity import HeldOut
 from lesion.progress import Progress
 from lesion.stats.seeds import stream
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lesion.errors import LesionError
-from lesion.methods import options
+from lesion.methods.common import old as options
 
 METHODS = ("auto", "gae", "ridge", "bias")
 TABLES = ("diagnosis", "features", "worst_tokens", "comparison", "candidates", "moved", "text")

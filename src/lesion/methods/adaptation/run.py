@@ -5,23 +5,23 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Literal
 
-from lesion.data import windows as cutting
-from lesion.data.corpus import Corpus, TextLike, read_pair
-from lesion.data.tokens import Encoder
+from lesion.data.corpus import windows as cutting
+from lesion.data.corpus.corpus import Corpus, TextLike, read_pair
+from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries import files, placing
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.files import DictionaryLike, Opened
-from lesion.engine.loading import refreshed
-from lesion.engine.model import Model
-from lesion.engine.runner import running
-from lesion.engine.sampling import own_text
+from lesion.engine.forward.runner import running
+from lesion.engine.loading.loading import refreshed
+from lesion.engine.measure.sampling import own_text
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
-from lesion.methods import privacy, rounding
 from lesion.methods.adaptation import comparison, finding, mending
 from lesion.methods.adaptation.diagnosis import Domain, diagnose, worst_tokens
 from lesion.methods.adaptation.request import read_request
-from lesion.methods.fidelity import HeldOut
-from lesion.methods.part import Part
+from lesion.methods.common import privacy, rounding
+from lesion.methods.common.fidelity import HeldOut
+from lesion.methods.common.part import PartialResult
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
@@ -130,14 +130,14 @@ def adapt_dictionary(
             fidelity = {name: mended.estimates[name] for name in at_home}
     domain, attachments = Domain(test, new, fidelity), {}
     part = diagnose(domain, Domain(home, known, at_home), original, gap_rank, proxy=not ordinary)
-    part |= Part(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
+    part |= PartialResult(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
     if mended:
         features = part.tables["features"].assign(**mended.by_feature)
-        part |= mended.part | Part(tables={"features": features})
+        part |= mended.part | PartialResult(tables={"features": features})
         adapted = mended.chosen.put_in(replace(opened.dictionary, centred=placed.dictionary.centred))
         attachments[files.FOLDER] = partial(files.write_dictionary, adapted)
     if keep_text:
-        part |= Part(
+        part |= PartialResult(
             tables={
                 "worst_tokens": worst_tokens(domain, original, encoder),
                 "text": cutting.shown(tested, encoder),
@@ -146,7 +146,9 @@ def adapt_dictionary(
     else:  # What a feature stands for can be looked up.
         tables = {name: table for name, table in part.tables.items() if name not in ("features", "moved")}
         refitted = mended and part.summary["chosen"]["method"] != "fixed"
-        part = replace(part, tables=tables) | Part(warnings=[privacy.caution(files.FOLDER)] * bool(refitted))
+        part = replace(part, tables=tables) | PartialResult(
+            warnings=[privacy.caution(files.FOLDER)] * bool(refitted)
+        )
 
     summary = part.summary | {
         "dictionary": placed.describe(),

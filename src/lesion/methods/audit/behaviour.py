@@ -5,18 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lesion.data.examples import Metric
-from lesion.engine.edits import INTACT
-from lesion.methods import accuracy
+from lesion.data.tokens.examples import Metric
+from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit.bench import Bench, Sample, Units
 from lesion.methods.audit.request import Band
 from lesion.methods.audit.verdicts import Check, Estimate, against_control, judge, percent, skipped
-from lesion.methods.controls import Controls
-from lesion.methods.study import COMPETENT
+from lesion.methods.common import accuracy
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.dataset import COMPETENT
 from lesion.stats.bootstrap import Floats
 from lesion.stats.shares import share
-from lesion.targets import NOUNS
-from lesion.units import join
+from lesion.units import NOUNS, join
 
 _SUGGESTED, _WORTH_ADDING = 5, 0.01
 

@@ -8,18 +8,18 @@ from itertools import compress
 
 import numpy as np
 
-from lesion.data.examples import Example
-from lesion.engine import activity, gates, gradients, sweep
-from lesion.engine.edits import INTACT, Edits, ablate
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward import mask
+from lesion.engine.forward.edits import INTACT, Edits, Intervention, ablate
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure import activity, gradients, sweep
 from lesion.errors import LesionError
 from lesion.methods.audit.verdicts import Estimate
-from lesion.methods.controls import Controls
-from lesion.methods.study import Study, check_finite
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.dataset import Dataset, check_finite
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Bootstrap, Floats
-from lesion.targets import Kind, Place, Point, Target
+from lesion.units import HookPoint, Kind, Place, Target
 
 Units = Sequence[Target]
 
@@ -38,7 +38,7 @@ class _Side:
     def values(self, edit_sets: Sequence[Edits], progress: Progress) -> Floats:
         """[3, edit sets, prompts] the metric, whether the answer wins, and whether it is the top choice."""
         if new := [edits for edits in dict.fromkeys(edit_sets) if edits not in self._known]:
-            found = self._rounds.measure([Trial(edits) for edits in new], progress)
+            found = self._rounds.measure([Intervention(edits) for edits in new], progress)
             check_finite(found.metric)
             rows = np.stack([found.metric, found.correct, found.top_choice], axis=1)
             self._known |= dict(zip(new, rows, strict=True))
@@ -115,7 +115,7 @@ class Bench:
     def __init__(
         self,
         runner: Runner,
-        study: Study,
+        dataset: Dataset,
         kinds: Sequence[Kind],
         given: Units | None,
         *,
@@ -124,22 +124,22 @@ class Bench:
         progress: Progress,
     ) -> None:
         model = runner.model
-        self.runner, self.ablation, self.kinds = runner, study.ablation, kinds
+        self.runner, self.ablation, self.kinds = runner, dataset.ablation, kinds
         self.seed, self.progress, self.exact, self.proposed = seed, progress, exact, given is None
-        output = Point(model.n_layers - 1, Kind.RESID_POST)
+        output = HookPoint(model.n_layers - 1, Kind.RESID_POST)
         points = [output, *(point for kind in kinds for point in model.points(kind))]
-        self.replacement = study.replacement(runner, points)
+        self.replacement = dataset.replacement(runner, points)
         self.floor = self.without([Target(*output)])
         """Nothing of the prompt reaches the logits."""
         everything = self.without([*(Target(*point) for point in points), *(given or ())])
-        splits = [study.search, study.held_out] if is_split(study) else [study.examples]
+        splits = [dataset.search, dataset.held_out] if is_split(dataset) else [dataset.examples]
         self._sides = sides = [_Side(runner, examples, everything) for examples in splits]
         self.searched, self.fresh = (Sample([side], self.floor, seed) for side in (sides[0], sides[-1]))
         self.tested = self.fresh if given is None else Sample(sides, self.floor, seed)
         self._slopes: dict[tuple[Kind, Edits, bool], Floats] = {}
 
     def release(self) -> None:
-        """Free the intact passes, before other work that needs a whole block's memory."""
+        """Free the intact passes, before other work that needs a whole batch's memory."""
         for side in self._sides:
             side.release()
 
@@ -148,13 +148,13 @@ class Bench:
 
     def alone(self, units: Units) -> Edits:
         """Ablate every other unit of the kinds, and these at every other position."""
-        model, spared = self.runner.model, defaultdict[Point, set[tuple[int | None, Place]]](set)
+        model, spared = self.runner.model, defaultdict[HookPoint, set[tuple[int | None, Place]]](set)
         points = {point for kind in self.kinds for point in model.points(kind)}
         # Where a circuit has both, an MLP is ablated through its neurons, so that some can be spared.
         by_neurons = {Kind.NEURONS, Kind.MLP_OUT} <= set(self.kinds)
         for unit in units:
             through = by_neurons and unit.kind is Kind.MLP_OUT
-            spared[Point(unit.layer, Kind.NEURONS) if through else unit.point].add((unit.index, unit.at))
+            spared[HookPoint(unit.layer, Kind.NEURONS) if through else unit.point].add((unit.index, unit.at))
         points = {point for point in points if not (by_neurons and point.kind is Kind.MLP_OUT)}
         return self.without([Target(*point, spared=frozenset(spared[point])) for point in points])
 
@@ -175,7 +175,7 @@ class Bench:
         """Units that are in the circuit at no position, and neither hold a member nor lie inside one."""
         taken, twins = {replace(unit, at=None) for unit in circuit}, {Kind.MLP_OUT: Kind.NEURONS}
         twins |= {Kind.NEURONS: Kind.MLP_OUT}
-        barred = {Point(unit.layer, twins[unit.kind]) for unit in circuit if unit.kind in twins}
+        barred = {HookPoint(unit.layer, twins[unit.kind]) for unit in circuit if unit.kind in twins}
         pool = self.units if among is None else among
         return [unit for unit in pool if unit not in taken and unit.point not in barred]
 
@@ -218,7 +218,7 @@ class Bench:
                 continue
             if (key := (kind, base, direct)) not in self._slopes:
                 self.release()
-                ablations = gates.every(model, kind, self.replacement)
+                ablations = mask.every(model, kind, self.replacement)
                 slopes = gradients.estimate_slopes(
                     self.runner, sample.examples, ablations, base=base, direct=direct
                 )
@@ -228,6 +228,6 @@ class Bench:
         return np.concatenate(found)
 
 
-def is_split(study: Study) -> bool:
+def is_split(dataset: Dataset) -> bool:
     """Whether both sides have enough prompts for an interval."""
-    return min(len(study.search), len(study.held_out)) >= 4
+    return min(len(dataset.search), len(dataset.held_out)) >= 4

@@ -13,10 +13,10 @@ from lesion.methods.audit.request import CHECKS, Request
 from lesion.methods.audit.robustness import Measure
 from lesion.methods.audit.specificity import specific
 from lesion.methods.audit.verdicts import FAIL, PASS, Check, skipped
-from lesion.methods.collateral import Collateral
-from lesion.methods.controls import Controls
-from lesion.methods.part import Part
-from lesion.targets import Target
+from lesion.methods.common.collateral import Collateral
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.part import PartialResult
+from lesion.units import Target
 
 _RANDOM_SETS, _RANDOM_SETS_AGAIN = 12, 3
 _RANDOM_BACKUPS = 6
@@ -126,7 +126,7 @@ def run_checks(
     return {name: checks[name] for name in CHECKS}
 
 
-def random_sets(hearing: Hearing, checks: Mapping[str, Check]) -> Part:
+def random_sets(hearing: Hearing, checks: Mapping[str, Check]) -> PartialResult:
     """Each random set's own shares, and how well the sets match the circuit."""
     knockouts, sample = hearing.knockouts, hearing.bench.tested
     controls, size = knockouts.controls, len(knockouts.circuit)
@@ -150,4 +150,4 @@ def random_sets(hearing: Hearing, checks: Mapping[str, Check]) -> Part:
             f"The circuit's layers have too few other units, so {controls.mismatched} of the {size} in each "
             "random set came from the nearest layers instead."
         )
-    return Part(tables={"controls": table} if len(table.columns) > 1 else {}, warnings=warnings)
+    return PartialResult(tables={"controls": table} if len(table.columns) > 1 else {}, warnings=warnings)

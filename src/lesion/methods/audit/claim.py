@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lesion.data import circuits
-from lesion.data.circuit_members import Circuit, Roles
+from lesion.data.circuits.members import Circuit, Roles
+from lesion.data.circuits.reading import from_object, read_file
 from lesion.errors import LesionError, quote
 from lesion.results.result import Result, load_result
 from lesion.results.storage import INDEX
-from lesion.targets import Kind
-from lesion.units import HeadLike
+from lesion.units import HeadLike, Kind
 
 if TYPE_CHECKING:
-    from lesion.engine.model import Model
+    from lesion.engine.model.model import Model
 
 CircuitLike = (
     str
@@ -119,16 +118,16 @@ def read_claim(circuit: "CircuitLike | Claim") -> Claim:
         path, warnings = Path(circuit).expanduser(), list[str]()
         if path.is_dir() or path.name == INDEX:
             return _from_result(load_result(path if path.is_dir() else path.parent), os.fspath(circuit))
-        found = circuits.read_file(path, warnings)
+        found = read_file(path, warnings)
         return Claim(found.roles, found, os.fspath(circuit), warnings=warnings)
-    found = circuits.from_object(circuit)
+    found = from_object(circuit)
     return Claim(found.roles, found)
 
 
 def _is_path(text: str) -> bool:
     """A file that happens to be named like a unit does not count."""
     try:
-        circuits.from_object(text)
+        from_object(text)
     except LesionError:
         return os.path.exists(text) or bool(re.search(r"[/\\]|\.(txt|[ct]sv|jsonl?|py|pt)$", text, re.I))  # noqa: PTH110
     return False
@@ -144,5 +143,5 @@ def _from_result(result: Result, path: str | None) -> Claim:
         named = result.tables["members"][["unit", "role"]]
     elif result.kind != "backups":
         named = result.summary[_NAMED[result.kind][0]]
-    found = circuits.from_object(named, f"that {result.kind} result")
+    found = from_object(named, f"that {result.kind} result")
     return Claim(found.roles, found, path, result.provenance, picked=result.summary.get("proposed", True))

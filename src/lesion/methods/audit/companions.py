@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from lesion.data import columns, spans
-from lesion.data.examples import Example
+from lesion.data.files import columns, spans
 from lesion.data.needles.trials import NEEDLE
-from lesion.data.sources import PromptSet
+from lesion.data.prompts.sources import PromptSet
+from lesion.data.tokens.examples import Example
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.placing import Placed
-from lesion.engine.contributions import summarise
-from lesion.engine.site_values import read_site
-from lesion.engine.splicing import spliced_metric
+from lesion.dictionaries.site_values import read_site
+from lesion.dictionaries.splicing import spliced_metric
 from lesion.errors import LesionError, quote
 from lesion.methods.audit.behaviour import Knockouts
 from lesion.methods.audit.bench import Bench
@@ -28,14 +27,14 @@ from lesion.methods.audit.verdicts import (
     judge,
     skipped,
 )
-from lesion.methods.part import Part
+from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import verdicts
+from lesion.methods.retrieval.contributions import summarise
 from lesion.methods.retrieval.scoring import of_trial
-from lesion.methods.study import check_finite
 from lesion.results.result import Result
 from lesion.stats.seeds import stream
-from lesion.targets import Kind
-from lesion.units import join
+from lesion.units import Kind, join
 
 
 def probed(result: Result, band: Band) -> Check:
@@ -51,7 +50,7 @@ def probed(result: Result, band: Band) -> Check:
         advice = "Add prompts in which the target and what it goes along with disagree."
     reading = f"In the circuit's layers, {summary['finding'].split('. ')[0].rstrip('.')}."
     kept = {name: summary[name] for name in ("finding", "verdict", "best", "used_at")}
-    part = Part({"probe": kept}, warnings=result.warnings)
+    part = PartialResult({"probe": kept}, warnings=result.warnings)
     return Check(verdict, reading, advice, effect, control, band, part).advised(
         f"Do not claim that the circuit works through it. {advice}"
     )
@@ -105,7 +104,7 @@ def retrieval(knockouts: Knockouts, needled: Sequence[Example], band: Band) -> C
     control = Estimate.of(written[1:].mean() / total, knockouts.controls.pooled(draws[1:]), bootstrap)
     top = [heads[index] for index in np.argsort(-means) if means[index] > 0 and not inside[0, index]][:5]
     reading = f"The circuit's heads write {effect} of what all heads write to the answer from the needle."
-    part = Part({"retrieval": {"outside": [str(head) for head in top]}})
+    part = PartialResult({"retrieval": {"outside": [str(head) for head in top]}})
     check = Check(judge(effect, band), reading, "", effect, control, band, part)
     return against_control(check, bootstrap, "Audit a smaller circuit.").advised(
         f"Try adding the outside heads that write most: {join(top)}." if top else "Lower the threshold."

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, SKIPPED, Check
-from lesion.targets import NOUNS, Kind, Target
-from lesion.units import join
+from lesion.units import NOUNS, Kind, Target, join
 
 _ABLATED = {
     ("zero", None): "set to zero",

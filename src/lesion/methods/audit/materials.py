@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lesion.data import columns
-from lesion.data.examples import Example
+from lesion.data.files import columns
+from lesion.data.tokens.examples import Example
 from lesion.errors import LesionError
 from lesion.methods.audit.bench import is_split
+from lesion.methods.common.dataset import Dataset
 from lesion.methods.probes.variables import cells
-from lesion.methods.study import Study
 
 _SECOND = {"resample": ("mean",), "mean": ("resample", "zero"), "zero": ("mean",)}
 
 
 @dataclass(frozen=True)
 class Materials:
-    study: Study
-    second: Study
+    dataset: Dataset
+    second: Dataset
     """The same split, under the ablation that `robust` tries."""
     groups: tuple[str, list[str]] | None
     """A column's name, and its value in each row."""
@@ -25,8 +25,8 @@ class Materials:
 
 
 def gather(
-    prepare: Callable[..., Study],
-    plain: Study,
+    prepare: Callable[..., Dataset],
+    plain: Dataset,
     ablation: str | None,
     holdout: float,
     group_by: str | None,
@@ -65,7 +65,7 @@ def gather(
         notes.append(f"{cause}, so {what}.")
         holdout, apart = 0, None
 
-    def first(*ablations: str) -> Study:
+    def first(*ablations: str) -> Dataset:
         for name in ablations[:-1]:
             try:
                 return prepare(ablation=name, holdout=holdout)
@@ -74,11 +74,11 @@ def gather(
         return prepare(ablation=ablations[-1], holdout=holdout)
 
     paired = prompts[0].counterfactual is not None
-    study = first(*((ablation,) if ablation else ("resample", "mean") if paired else ("mean",)))
-    second = first(*_SECOND[study.ablation])
+    dataset = first(*((ablation,) if ablation else ("resample", "mean") if paired else ("mean",)))
+    second = first(*_SECOND[dataset.ablation])
     held = list(dict.fromkeys(apart[example.row] for example in split.held_out)) if apart else None
-    study = replace(study, warnings=[*study.warnings, *dict.fromkeys(notes)])
-    return Materials(study, second, (column, values) if column and values else None, held)
+    dataset = replace(dataset, warnings=[*dataset.warnings, *dict.fromkeys(notes)])
+    return Materials(dataset, second, (column, values) if column and values else None, held)
 
 
 def _mirrors(examples: Sequence[Example], n_rows: int) -> list[str]:

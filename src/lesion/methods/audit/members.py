@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from lesion.engine.edits import Edits
+from lesion.engine.forward.edits import Edits
 from lesion.methods.audit.bench import Bench, Units
 from lesion.methods.audit.request import Band
 from lesion.methods.audit.takeover import WHOLE, Parts
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, percent, some
-from lesion.methods.part import Part
-from lesion.targets import Target
+from lesion.methods.common.part import PartialResult
+from lesion.units import Target
 
 ACTIVE, IDLE, UNCLEAR, UNTESTED = "active", "idle", "unclear", "untested"
 # Of a larger circuit, only this many of the weakest members are measured exactly.
@@ -80,7 +80,9 @@ def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band)
     )
     weakest = min(idle or unclear or best, key=lambda unit: abs(best[unit][1].value))
     effect, control = _size(best[weakest][1]), _control(bench, circuit, weakest, best[weakest][0])
-    part = Part({"idle": [str(unit) for unit in idle]}, {"members": table.join(pd.DataFrame(details))})
+    part = PartialResult(
+        {"idle": [str(unit) for unit in idle]}, {"members": table.join(pd.DataFrame(details))}
+    )
     verdict, advice = PASS, ""
     reading = f"Every member matters. The weakest, {weakest}, moves the behaviour by {effect}."
     reading += " Random units in its place do as much." * (control.value >= effect.value)

@@ -9,7 +9,7 @@ from lesion.errors import LesionError
 from lesion.methods.audit import takeover
 from lesion.methods.audit.bench import Bench
 from lesion.methods.audit.request import Band
-from lesion.targets import Target
+from lesion.units import Target
 
 CORE, BACKUP = "core", "backup"
 # Gradients prune down to this many units. They miss what saturates, so exact passes do the rest.

@@ -8,8 +8,8 @@ from numbers import Real
 from typing import Any
 
 from lesion.errors import LesionError, quote
-from lesion.methods import options
-from lesion.targets import UNITS, Kind, Target
+from lesion.methods.common import old as options
+from lesion.units import UNITS, Kind, Target
 
 CHECKS = ("competent", "necessary", "sufficient", "complete", "minimal", "specific", "robust")
 COMPANIONS = ("probe", "retrieval", "dictionary")

@@ -10,8 +10,8 @@ import pandas as pd
 from lesion.methods.audit.bench import Sample
 from lesion.methods.audit.request import Band
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, percent, skipped
-from lesion.methods.controls import Controls
-from lesion.methods.part import Part
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Floats
 from lesion.units import join
 
@@ -105,7 +105,7 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
             for own in variants
         ]
     )
-    part = Part(tables={"variants": table} if variants else {})
+    part = PartialResult(tables={"variants": table} if variants else {})
     usable = [
         v for v in variants if checks[v.check].verdict in (PASS, FAIL) and not math.isnan(v.effect.value)
     ]

@@ -10,16 +10,16 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from lesion.data import columns, sources
-from lesion.data.corpus import Corpus, TextLike, read_texts
-from lesion.data.examples import Scorer
-from lesion.data.sources import PromptSet, PromptsLike
-from lesion.dictionaries.files import DictionaryLike, Opened
-from lesion.engine.edits import INTACT
-from lesion.engine.loading import refreshed
-from lesion.engine.model import Model
-from lesion.engine.runner import running
-from lesion.methods import accuracy, rounding
+from lesion.data.corpus.corpus import Corpus, TextLike, read_texts
+from lesion.data.files import columns
+from lesion.data.prompts import sources
+from lesion.data.prompts.sources import PromptSet, PromptsLike
+from lesion.data.tokens.examples import Scorer
+from lesion.dictionaries.files import DictionaryLike, Opened, open_dictionary
+from lesion.engine.forward.edits import INTACT
+from lesion.engine.forward.runner import running
+from lesion.engine.loading.loading import refreshed
+from lesion.engine.model.model import Model
 from lesion.methods.audit import companions, finding, materials
 from lesion.methods.audit.bench import Bench
 from lesion.methods.audit.checks import ASKED, NO_SCALE, Hearing, random_sets, run_checks
@@ -28,18 +28,19 @@ from lesion.methods.audit.members import members_table
 from lesion.methods.audit.proposal import propose
 from lesion.methods.audit.request import ThresholdsLike, read_request
 from lesion.methods.audit.verdicts import Check, skipped
-from lesion.methods.collateral import Collateral, ordinary_windows
-from lesion.methods.features import attach
-from lesion.methods.options import check_choice
-from lesion.methods.part import Part
+from lesion.methods.common import accuracy, rounding
+from lesion.methods.common.collateral import Collateral, ordinary_windows
+from lesion.methods.common.dataset import Dataset, prepare
+from lesion.methods.common.features import attach
+from lesion.methods.common.old import check_choice
+from lesion.methods.common.part import PartialResult
 from lesion.methods.probes.request import KINDS
 from lesion.methods.probes.run import probe
 from lesion.methods.probes.variables import read_target
-from lesion.methods.study import Study, prepare
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
-from lesion.targets import UNITS, Target
+from lesion.units import UNITS, Target
 
 
 def audit(
@@ -132,7 +133,7 @@ def audit(
     made = materials.gather(
         prepared, plain, ablation, float(holdout), group_by, claim is None, bool(keep_text)
     )
-    study, ordinary = made.study, ordinary_windows(corpus, plain.encoder)
+    dataset, ordinary = made.dataset, ordinary_windows(corpus, plain.encoder)
     needles = None if "retrieval" in request.skipped else companions.with_needles(plain.source, needle)
     needled = needles and prepare(
         model,
@@ -149,25 +150,27 @@ def audit(
     if target is not None:  # A column that cannot be probed is refused now, and not after the checks.
         check_choice("kind of target", kind, KINDS)
         read_target(plain.source.prompts, columns.normalise(target), kind, [])
-    attached = attach(model, dictionary, site, study.search)
+    attached = attach(
+        model, opened := None if dictionary is None else open_dictionary(dictionary, site), dataset.search
+    )
     edited = attached.model
     if claim:
         claim.check(edited)
     roles = {edited.placed(unit): role for unit, role in claim.roles.items()} if claim else {}
     for unit in (*roles, *(Target(*point) for own in request.kinds for point in edited.points(own))):
         edited.check_target(unit)
-        study.check_target(unit)
+        dataset.check_target(unit)
 
     with running(edited) as runner:
         given = list(roles) if claim else None
         benched = partial(
             Bench, runner, kinds=request.kinds, given=given, exact=bool(exact), seed=seed, progress=shown
         )
-        bench, part = benched(study), Part()
+        bench, part = benched(dataset), PartialResult()
         if not claim:
             found_as, steps = propose(bench, request.max_units, bands["sufficient"], bands["complete"][1])
             # How a member was found is no role: it says nothing of which others cover for it.
-            roles, part = dict.fromkeys(found_as, ""), Part(tables={"proposal": steps})
+            roles, part = dict.fromkeys(found_as, ""), PartialResult(tables={"proposal": steps})
         hearing = Hearing(bench, roles, bands["complete"][1])
         collateral = Collateral(runner, ordinary, seed, shown)
         checks = run_checks(hearing, request, collateral, partial(benched, made.second), made.groups)
@@ -179,8 +182,8 @@ def audit(
             checks["dictionary"] = skipped(NO_SCALE, owed=True)
             if bench.tested.has_scale:
                 checks["dictionary"] = companions.dictionary(bench, attached.placed, bands["dictionary"])
-        part |= _levels(bench, study, bool(keep_text)) | random_sets(hearing, checks)
-        part |= Part(warnings=rounding.on_prompts(runner, bench.tested.examples))
+        part |= _levels(bench, dataset, bool(keep_text)) | random_sets(hearing, checks)
+        part |= PartialResult(warnings=rounding.on_prompts(runner, bench.tested.examples))
     if target is not None and "probe" not in request.skipped:
         layers = range(min(unit.layer for unit in roles), max(unit.layer for unit in roles) + 1)
         options: dict[str, Any] = shared | {
@@ -208,17 +211,21 @@ def audit(
         "proposed": claim is None,
         "missing": [],
         "idle": [],
-        "left_intact": finding.left_intact(request.kinds, roles, study.ablation, study.reference),
+        "left_intact": finding.left_intact(request.kinds, roles, dataset.ablation, dataset.reference),
         "second_ablation": made.second.ablation,
         "held_out_groups": made.held_out_groups,
         "text_source": None,
     }
-    inputs = {"prompts": study.source.digest} | ({"text": corpus.digest} if corpus else {}) | attached.inputs
+    inputs = (
+        {"prompts": dataset.source.digest}
+        | ({"text": corpus.digest} if corpus else {})
+        | attached.part.inputs
+    )
     if made.groups or target is not None or needles:
-        labels = [prompt.labels for prompt in study.source.prompts]
+        labels = [prompt.labels for prompt in dataset.source.prompts]
         inputs["prompts"] = hashlib.sha256(json.dumps([inputs["prompts"], labels]).encode()).hexdigest()
-    same = {study.source.digest, inputs["prompts"]}
-    settings = study.settings(task, metric) | {
+    same = {dataset.source.digest, inputs["prompts"]}
+    settings = dataset.settings(task, metric) | {
         "circuit": claim and claim.setting,
         "units": None if claim else [name for name, kind in UNITS.items() if kind in request.kinds],
         "max_units": None if claim else request.max_units,
@@ -236,18 +243,18 @@ def audit(
         "seed": seed,
     }
     cautions = [
-        *study.cautions(1.0),  # The accuracy has a check of its own.
+        *dataset.cautions(1.0),  # The accuracy has a check of its own.
         *(claim.cautions(about_model, same) if claim else ()),
         *(corpus.warnings if corpus else ()),
-        *attached.warnings,
+        *attached.part.warnings,
         *part.warnings,
     ]
     return Result(
         kind="audit",
-        summary=summary | part.summary | attached.summary,
-        settings=settings | attached.settings,
+        summary=summary | part.summary | attached.part.summary,
+        settings=settings | ({"dictionary": opened.path, "site": opened.site_given} if opened else {}),
         provenance=provenance(about_model, inputs | ({"circuit": claim.digest} if claim else {}), seed)
-        | attached.provenance,
+        | attached.part.provenance,
         warnings=list(dict.fromkeys(cautions)),
         tables={"checks": _table(checks)} | part.tables | {"members": members},
         arrays={"rows": np.array([example.row for example in bench.tested.examples], dtype=np.int64)}
@@ -259,21 +266,21 @@ def _table(checks: dict[str, Check]) -> pd.DataFrame:
     return pd.DataFrame([{"check": name} | check.row() for name, check in checks.items()])
 
 
-def _levels(bench: Bench, study: Study, keep_text: bool) -> Part:
+def _levels(bench: Bench, dataset: Dataset, keep_text: bool) -> PartialResult:
     metric, correct, top_choice = bench.tested.values([INTACT, bench.floor]).mean(-1)
-    answer_metric = study.search[0].answer_metric
+    answer_metric = dataset.search[0].answer_metric
     summary = {
-        "metric": study.metric.value,
+        "metric": dataset.metric.value,
         "metric_clean": float(metric[0]),
         "metric_floor": float(metric[1]),
         "answer_metric": answer_metric.value,
         "accuracy": float(correct[0]),
         "top_choice": accuracy.top_share(answer_metric, top_choice[:1]),
-        "n_prompts": len(study.examples),
-        "n_held_out": len(study.held_out),
+        "n_prompts": len(dataset.examples),
+        "n_held_out": len(dataset.held_out),
         "n_tested": len(bench.tested.examples),
     }
-    return Part(summary, {"prompts": study.table(keep_text=keep_text)})
+    return PartialResult(summary, {"prompts": dataset.table(keep_text=keep_text)})
 
 
 def _arrays(hearing: Hearing, checks: dict[str, Check]) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from lesion.methods.audit.behaviour import Knockouts
 from lesion.methods.audit.request import Band
 from lesion.methods.audit.verdicts import Check, Estimate, judge
-from lesion.methods.collateral import RANDOM_SETS, Collateral
-from lesion.methods.part import Part
+from lesion.methods.common.collateral import RANDOM_SETS, Collateral
+from lesion.methods.common.part import PartialResult
 
 
 def specific(knockouts: Knockouts, collateral: Collateral, band: Band) -> Check:
@@ -31,7 +31,7 @@ def specific(knockouts: Knockouts, collateral: Collateral, band: Band) -> Check:
         f"{loss + effect.value:.2f} nats a token."
     )
     advice = "Give more ordinary text with --text, since the interval reaches across the threshold."
-    part = Part({"text_source": collateral.source})
+    part = PartialResult({"text_source": collateral.source})
     return Check(judge(effect, band), reading, advice, effect, control, band, part).advised(
         "Some members serve other text too. Do not call them this task's own, or limit the claim to the rest."
     )

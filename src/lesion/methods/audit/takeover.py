@@ -13,16 +13,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lesion.engine.edits import INTACT
+from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit.bench import Bench, Sample, Units
 from lesion.methods.audit.request import Band
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, judge, skipped
-from lesion.methods.controls import Controls
-from lesion.methods.part import Part
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.part import PartialResult
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Floats
-from lesion.targets import Target
-from lesion.units import join
+from lesion.units import Target, join
 
 Parts = dict[str, list[Target]]
 
@@ -250,7 +249,9 @@ def complete(found: Takeover | None, controls: Controls | None, band: Band) -> C
     fresh = [confirmed.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
     table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(missing))
     blind = "The metric has no gradient, so backups that other backups cover completely were not looked for."
-    part = Part({"missing": missing}, {"takeover": table}, warnings=[] if bench.has_gradients else [blind])
+    part = PartialResult(
+        {"missing": missing}, {"takeover": table}, warnings=[] if bench.has_gradients else [blind]
+    )
     return Check(verdict, reading, advice, effect, control, band, part).advised(
         f"Add {join(missing or worst.units)} to the circuit, and audit again."
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lesion.methods.audit.request import Band
-from lesion.methods.part import Part
+from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.units import join
 
@@ -50,7 +50,7 @@ class Check:
     effect: Estimate = field(default_factory=Estimate)
     control: Estimate = field(default_factory=Estimate)
     band: Band = (-math.inf, math.inf)
-    part: Part = field(default_factory=Part)
+    part: PartialResult = field(default_factory=PartialResult)
     owed: bool = False
     """Whether it was skipped although the claim needs it."""
 

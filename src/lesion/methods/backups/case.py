@@ -8,18 +8,18 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from lesion.data.examples import Example, Metric
-from lesion.engine import activity, gates, sweep
-from lesion.engine.additive import additive_metric
-from lesion.engine.edits import INTACT, Edits, Replacement, ablate
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
-from lesion.methods import accuracy
-from lesion.methods.controls import Controls
-from lesion.methods.study import check_finite
+from lesion.data.tokens.examples import Example, Metric
+from lesion.engine.forward import mask
+from lesion.engine.forward.edits import INTACT, Edits, Intervention, Replacement, ablate
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure import activity, sweep
+from lesion.methods.backups.additive import additive_metric
+from lesion.methods.common import accuracy
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.dataset import check_finite
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Bootstrap, Floats
-from lesion.targets import NOUNS, Kind, Target
+from lesion.units import NOUNS, Kind, Target
 
 _RANDOM_SETS = 40
 
@@ -49,8 +49,8 @@ class Case:
         return self.searched[0].answer_metric
 
     @property
-    def ablations(self) -> gates.Ablations:
-        return gates.every(self.runner.model, self.kind, self.replacement)
+    def ablations(self) -> mask.Ablations:
+        return mask.every(self.runner.model, self.kind, self.replacement)
 
     @cached_property
     def candidates(self) -> list[Target]:
@@ -86,7 +86,7 @@ class Case:
 
     def measure(self, edit_sets: Sequence[Edits], stage: str) -> sweep.Swept:
         """[edit sets, held-out prompts]."""
-        trials = [Trial(edits) for edits in edit_sets]
+        trials = [Intervention(edits) for edits in edit_sets]
         values = sweep.measure(self.runner, self.held_out, trials, self.progress.at(stage))
         check_finite(values.metric)
         return values

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from lesion.methods.backups.case import Case
-from lesion.methods.collateral import RANDOM_SETS, Collateral
-from lesion.methods.controls import Controls
-from lesion.targets import Target
+from lesion.methods.common.collateral import RANDOM_SETS, Collateral
+from lesion.methods.common.controls import Controls
+from lesion.units import Target
 
 
 def damage(

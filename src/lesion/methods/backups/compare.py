@@ -5,15 +5,15 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from lesion.engine import activity, gradients
+from lesion.engine.measure import activity, gradients
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.scoring import ROUNDING
 from lesion.methods.backups.search import Search
-from lesion.methods.part import Part
-from lesion.methods.study import check_finite
+from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.seeds import stream
-from lesion.targets import Target
+from lesion.units import Target
 
 _HITS = 20
 # With no backups named, each method's top set has this size.
@@ -51,7 +51,7 @@ def _attributions(case: Case, removed: list[Target]) -> dict[str, Floats]:
     }
 
 
-def compare_methods(search: Search, backups: list[Target], known: list[Target] | None) -> Part:
+def compare_methods(search: Search, backups: list[Target], known: list[Target] | None) -> PartialResult:
     case, scores = search.case, baseline_scores(search)
     size, ties = len(backups) or _TOP, stream(case.seed, "ties").random(len(case.candidates))
     tops = [[case.candidates[i] for i in np.lexsort((ties, -own))[:size]] for own in scores.values()]
@@ -66,7 +66,7 @@ def compare_methods(search: Search, backups: list[Target], known: list[Target] |
     if known is not None:
         columns, tables["paired_tests"] = _against(case, scores, known)
         table, aucs = table.assign(**columns), dict(zip(scores, columns["auc"].tolist(), strict=True))
-    return Part({"comparison": {"n_top": len(tops[0]), "auc": aucs}}, {"comparison": table} | tables)
+    return PartialResult({"comparison": {"n_top": len(tops[0]), "auc": aucs}}, {"comparison": table} | tables)
 
 
 def _knock_outs(case: Case, tops: list[list[Target]]) -> dict[str, Floats]:

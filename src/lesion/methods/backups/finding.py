@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.data.examples import Metric
-from lesion.methods import accuracy
+from lesion.data.tokens.examples import Metric
 from lesion.methods.backups.scoring import ROUNDING
+from lesion.methods.common import accuracy
 from lesion.units import join
 
 _FEW_PROMPTS = 16

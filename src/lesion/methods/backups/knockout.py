@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from lesion.methods import accuracy
 from lesion.methods.backups.case import Case
-from lesion.methods.controls import Controls
-from lesion.methods.part import Part
-from lesion.targets import Target
+from lesion.methods.common import accuracy
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.part import PartialResult
+from lesion.units import Target
 
 _AS_DAMAGING = 1
 # The share of the backups' damage that must depend on the primaries being gone.
@@ -25,7 +25,9 @@ def obstacle(case: Case, backups: list[Target]) -> str | None:
     return next((reason for impossible, reason in reasons if impossible), None)
 
 
-def knock_out(case: Case, backups: list[Target], first_order: list[Target], controls: Controls) -> Part:
+def knock_out(
+    case: Case, backups: list[Target], first_order: list[Target], controls: Controls
+) -> PartialResult:
     """`first_order` are as many units as the backups, chosen by their effect in the intact model."""
     primary, bootstrap, better = case.primary, case.bootstrap, case.metric.better
     conditions = {"nothing": [], "backups": backups, "primary": primary, "primary+backups": primary + backups}
@@ -101,4 +103,4 @@ def knock_out(case: Case, backups: list[Target], first_order: list[Target], cont
         "with_random": float(by_name["primary+random"]),
     }
     tables = {"knockout": table, "controls": random_sets}
-    return Part({"knockout": summary, "recovered": recovered}, tables, warnings)
+    return PartialResult({"knockout": summary, "recovered": recovered}, tables, warnings)

@@ -5,20 +5,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from lesion.engine import activity, attribution
-from lesion.engine.edits import CLEAN, INTACT, ablate
+from lesion.engine.forward.edits import CLEAN, INTACT, ablate
+from lesion.engine.measure import activity, attribution
 from lesion.methods.backups.case import Case
-from lesion.methods.controls import Controls
-from lesion.methods.part import Part
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Floats
-from lesion.targets import Target
+from lesion.units import Target
 
 _MOST_STEPS = 6
 # Keeps the ratio finite for units that are exactly silent in the intact model.
 _SILENCE = 1e-9
 
 
-def wake_up(case: Case, backups: list[Target], controls: Controls) -> Part:
+def wake_up(case: Case, backups: list[Target], controls: Controls) -> PartialResult:
     """The size of the set's outputs at the last token, over its intact size, as more primaries go."""
     counts = np.unique(np.linspace(0, len(case.primary), _MOST_STEPS + 1).round().astype(int)).tolist()
 
@@ -36,13 +36,15 @@ def wake_up(case: Case, backups: list[Target], controls: Controls) -> Part:
         ratios, draws = now / before, now_draws / before_draws
         rows.append(_rows(case, "ratio", ratios, draws).assign(n_removed=count))
     table = pd.concat(rows, ignore_index=True)[["units", "n_removed", "ratio", "ratio_low", "ratio_high"]]
-    return Part({"wake_up": _excess(case, ratios, draws)}, {"wake_up": table})
+    return PartialResult({"wake_up": _excess(case, ratios, draws)}, {"wake_up": table})
 
 
-def hand_off(case: Case, backups: list[Target], controls: Controls) -> Part:
+def hand_off(case: Case, backups: list[Target], controls: Controls) -> PartialResult:
     """What each set writes, a unit, straight to the answer's logit, with and without the primaries."""
     if obstacle := attribution.obstacle(case.runner.model):
-        return Part(warnings=[f"The hand-off of direct attribution was skipped, because {obstacle}."])
+        return PartialResult(
+            warnings=[f"The hand-off of direct attribution was skipped, because {obstacle}."]
+        )
 
     def written(removed: list[Target]) -> Floats:
         edits = case.without(removed)
@@ -61,16 +63,18 @@ def hand_off(case: Case, backups: list[Target], controls: Controls) -> Part:
         summary[f"backups_{key}"] = float(means[0])
     summary |= _excess(case, *_beside(case, controls, (after - intact)[1:]))
     columns = ["units", "removed", "attribution", "attribution_low", "attribution_high"]
-    return Part({"hand_off": summary}, {"hand_off": pd.concat(rows, ignore_index=True)[columns]})
+    return PartialResult({"hand_off": summary}, {"hand_off": pd.concat(rows, ignore_index=True)[columns]})
 
 
-def freeze(case: Case, backups: list[Target], controls: Controls) -> Part:
+def freeze(case: Case, backups: list[Target], controls: Controls) -> PartialResult:
     """The further loss of metric, with the primaries gone, when a set is pinned to its intact outputs."""
     base = case.without(case.primary)
     pinned = [INTACT, *(ablate(units, CLEAN) for units in (backups, *controls.sets))]
     metric = case.measure([base | edits for edits in pinned], "Freezing the backups").metric
     means, draws = _beside(case, controls, case.metric.better * (metric[0] - metric[1:]))
-    return Part({"freezing": _excess(case, means, draws)}, {"freezing": _rows(case, "loss", means, draws)})
+    return PartialResult(
+        {"freezing": _excess(case, means, draws)}, {"freezing": _rows(case, "loss", means, draws)}
+    )
 
 
 def _by_set(measure: Callable[[list[Target]], Floats], sets: Sequence[list[Target]]) -> Floats:

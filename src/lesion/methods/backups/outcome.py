@@ -6,24 +6,25 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lesion.engine import sweep
-from lesion.engine.edits import INTACT
-from lesion.engine.work import Trial
-from lesion.methods import accuracy
+from lesion.engine.forward.edits import INTACT, Intervention
+from lesion.engine.measure import sweep
 from lesion.methods.backups.scoring import Gains, score_columns
 from lesion.methods.backups.search import Search, summarise_agreement
-from lesion.methods.part import Part
-from lesion.methods.study import Study, check_finite
-from lesion.targets import SCALARS
+from lesion.methods.common import accuracy
+from lesion.methods.common.dataset import Dataset, check_finite
+from lesion.methods.common.part import PartialResult
+from lesion.units import SCALARS
 
 # The per-prompt energies of this many leading neurons or features are kept.
 _KEPT = 2048
 
 
-def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Part:
+def summarise(search: Search, gains: Gains, dataset: Dataset, keep_text: bool) -> PartialResult:
     case, named = search.case, search.named(gains)
-    states = sweep.measure(case.runner, case.held_out, [Trial(INTACT), Trial(case.without(case.primary))])
-    by_row = np.argsort([example.row for example in study.search + study.held_out])
+    states = sweep.measure(
+        case.runner, case.held_out, [Intervention(INTACT), Intervention(case.without(case.primary))]
+    )
+    by_row = np.argsort([example.row for example in dataset.search + dataset.held_out])
     values = np.hstack([search.states.metric, states.metric])[:, by_row]
     correct = np.hstack([search.states.correct, states.correct]).mean(1)
     top_choice = np.hstack([search.states.top_choice, states.top_choice])
@@ -35,7 +36,7 @@ def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Pa
         "uncertain": [str(search.candidates[index]) for index in search.uncertain(gains)],
         "n_passing": int(gains.clears.sum()),
         "primary": [str(unit) for unit in case.primary],
-        "metric": study.metric.value,
+        "metric": dataset.metric.value,
         "metric_clean": float(values[0].mean()),
         "metric_without_primary": float(values[1].mean()),
         "answer_metric": case.answer_metric.value,
@@ -43,8 +44,8 @@ def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Pa
         "accuracy_without_primary": float(correct[1]),
         "top_choice_clean": accuracy.top_share(case.answer_metric, top_choice[0]),
         "top_choice_without_primary": accuracy.top_share(case.answer_metric, top_choice[1]),
-        "n_prompts": len(study.examples),
-        "n_held_out": len(study.held_out),
+        "n_prompts": len(dataset.examples),
+        "n_held_out": len(dataset.held_out),
         "primary_energy": search.primary_energy,
         "energy_floor": gains.floor,
         "typical_ratio": gains.typical,
@@ -52,11 +53,11 @@ def summarise(search: Search, gains: Gains, study: Study, keep_text: bool) -> Pa
         "outlier_gain": gains.ordinary,
         "screen": None if agreement is None else summarise_agreement(agreement),
     }
-    prompts = study.table(keep_text=keep_text).assign(
+    prompts = dataset.table(keep_text=keep_text).assign(
         metric_clean=values[0], metric_without_primary=values[1]
     )
     tables = {"scores": _scores(search, gains), "prompts": prompts}
-    return Part(summary, tables | ({} if agreement is None else {"screen": agreement}))
+    return PartialResult(summary, tables | ({} if agreement is None else {"screen": agreement}))
 
 
 def arrays(search: Search, gains: Gains, units: str) -> dict[str, NDArray[Any]]:

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from lesion.engine import gradients
+from lesion.engine.measure import gradients
 from lesion.errors import LesionError
 from lesion.methods.backups.case import Case
-from lesion.methods.study import check_finite
+from lesion.methods.common.dataset import check_finite
 from lesion.stats.bootstrap import Bootstrap
-from lesion.targets import Target
+from lesion.units import Target
 
 _MOST = 3
 _SHARE_OF_FIRST = 0.1

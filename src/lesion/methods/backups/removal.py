@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Metric
-from lesion.engine import sweep
-from lesion.engine.work import Trial
-from lesion.methods import accuracy
+from lesion.data.tokens.examples import Metric
+from lesion.engine.forward.edits import Intervention
+from lesion.engine.measure import sweep
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.collateral import damage
 from lesion.methods.backups.primaries import writers
 from lesion.methods.backups.search import Search
-from lesion.methods.collateral import Collateral
-from lesion.methods.part import Part
-from lesion.targets import Target
+from lesion.methods.common import accuracy
+from lesion.methods.common.collateral import Collateral
+from lesion.methods.common.part import PartialResult
+from lesion.units import Target
 
 _MOST_ROUNDS = 12
 # The behaviour is gone when this share of it is left.
@@ -24,7 +24,9 @@ _LEFT = 0.1
 _RANDOM_SETS = 20
 
 
-def remove_behaviour(search: Search, collateral: Collateral, *, exact: bool, min_gain: float) -> Part:
+def remove_behaviour(
+    search: Search, collateral: Collateral, *, exact: bool, min_gain: float
+) -> PartialResult:
     """The primaries and the fewest added units that were found to end the behaviour.
 
     Once nothing grows, the rest comes from units that never depended on the primaries, or that cover for
@@ -62,7 +64,7 @@ def remove_behaviour(search: Search, collateral: Collateral, *, exact: bool, min
         "by_direct_effect": [str(unit) for unit in needed if unit in direct],
         "n_rounds": len(rounds) - 1,
     }
-    return _check(case, needed, summary, collateral) | Part(tables={"rounds": pd.DataFrame(rounds)})
+    return _check(case, needed, summary, collateral) | PartialResult(tables={"rounds": pd.DataFrame(rounds)})
 
 
 def _helpers(search: Search) -> list[Target]:
@@ -90,7 +92,7 @@ class _States:
 
     def _values(self, removed: list[Target]) -> sweep.Swept:
         if (key := frozenset(removed)) not in self._known:
-            self._known[key] = self._rounds.measure([Trial(self._case.without(removed))])
+            self._known[key] = self._rounds.measure([Intervention(self._case.without(removed))])
         return self._known[key]
 
     def level(self, added: list[Target], *, intact: bool = False) -> float:
@@ -111,7 +113,7 @@ class _States:
         }
 
 
-def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral: Collateral) -> Part:
+def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral: Collateral) -> PartialResult:
     """The final set beside random ones, on the held-out prompts if there are any."""
     fresh = len(case.held_out) > 1
     case = case if fresh else replace(case, held_out=case.searched)
@@ -135,4 +137,4 @@ def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral:
             "the behaviour was gone on the searched prompts, though over a fifth is left on the held-out"
         )
         summary |= {"gone": False, "stopped": f"{stopped} ones"}
-    return Part({"removal": summary}, {"removal": table})
+    return PartialResult({"removal": summary}, {"removal": table})

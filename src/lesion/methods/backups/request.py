@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from lesion.data.examples import Reading
+from lesion.data.tokens.examples import Reading
 from lesion.errors import LesionError
-from lesion.methods import options
-from lesion.targets import NOUNS, UNITS, Kind, Target, parse_units
+from lesion.methods.common import old as options
+from lesion.units import NOUNS, UNITS, Kind, Target, parse_units
 
 FOUND = "found"
 MOST_IN_SYNERGY = 24

@@ -7,16 +7,15 @@ from dataclasses import astuple
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Metric
-from lesion.engine import gradients, sweep
-from lesion.engine.edits import INTACT
-from lesion.engine.work import Trial
+from lesion.data.tokens.examples import Metric
+from lesion.engine.forward.edits import INTACT, Intervention
+from lesion.engine.measure import gradients, sweep
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.scoring import FLOOR_SHARE, ROUNDING, Gains, score_gains
-from lesion.methods.study import check_finite
+from lesion.methods.common.dataset import check_finite
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.seeds import stream
-from lesion.targets import SCALARS, Kind, Target
+from lesion.units import SCALARS, Kind, Target
 
 # The top of the final ranking is exact to this depth. The first round takes a few more, to save a round.
 _LEADERS = 16
@@ -149,9 +148,9 @@ class Search:
             [case.without([self.candidates[index]]) for index in indices],
             case.without(case.primary),
         )
-        trials = [Trial(edit, own) for own in (INTACT, base) for edit in edits]
+        trials = [Intervention(edit, own) for own in (INTACT, base) for edit in edits]
         stage = case.progress.at(f"Measuring {len(indices):,} {case.noun}{'s' * (len(indices) > 1)} exactly")
-        values = rounds.measure([*trials, Trial(INTACT), Trial(base)], stage)
+        values = rounds.measure([*trials, Intervention(INTACT), Intervention(base)], stage)
         check_finite(values.energy)
         shape = (2, len(indices), -1)
         self.energies[:, indices] = values.energy[:-2].reshape(shape)

@@ -5,19 +5,19 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from lesion.engine.interactions import interaction_energies
 from lesion.methods.backups.case import Case
+from lesion.methods.backups.interactions import interaction_energies
 from lesion.methods.backups.scoring import ROUNDING
-from lesion.methods.part import Part
-from lesion.methods.study import check_finite
+from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Floats
-from lesion.targets import Target
+from lesion.units import Target
 
 # A unit is dormant if its ablation moves the intact logits at most half as far as it does later.
 _DORMANT = 1 / 4
 
 
-def measure_synergy(case: Case, units: list[Target]) -> Part:
+def measure_synergy(case: Case, units: list[Target]) -> PartialResult:
     """Of each pair of the units, and of each with the primaries as a set. Uses the held-out prompts."""
     pairs, others = list(combinations(units, 2)), [unit for unit in units if unit not in case.primary]
     edits = [(case.without([a]), case.without([b])) for a, b in pairs]
@@ -46,7 +46,7 @@ def measure_synergy(case: Case, units: list[Target]) -> Part:
         f"growth_over_interaction_{name}": float(shares[chosen].median()) if chosen.any() else None
         for name, chosen in (("dormant", dormancy["dormant"]), ("active", ~dormancy["dormant"]))
     }
-    return Part(
+    return PartialResult(
         {"synergy": summary},
         {"synergy": table.sort_values("synergy", ascending=False, ignore_index=True), "dormancy": dormancy},
     )

@@ -9,15 +9,14 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from lesion.data.examples import Example, Metric
-from lesion.engine import sweep
-from lesion.engine.edits import INTACT, Edits
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
-from lesion.methods.part import Part
+from lesion.data.tokens.examples import Example, Metric
+from lesion.engine.forward.edits import INTACT, Edits, Intervention
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure import sweep
+from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import verdicts
 from lesion.methods.probes.changes import Plan, Planner
-from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
 
@@ -47,7 +46,7 @@ def run_plans(
     planner: Planner,
     margin: float,
     progress: Progress,
-) -> tuple[Part, Floats]:
+) -> tuple[PartialResult, Floats]:
     """`output` swaps the model's whole output for the donor's. Also gives each effect, [tests, held out].
 
     An effect is the size of the metric's change, since a donor may push it either way. KL grows as the
@@ -56,7 +55,7 @@ def run_plans(
     tests = [(site, name) for site, plan in plans.items() for name in plan.tests]
     cases = [[plans[site].whole, *plans[site].tests[name]] for site, name in tests]
     distinct = {edits: i for i, edits in enumerate(dict.fromkeys(chain([INTACT, output], *cases)))}
-    found = sweep.measure(runner, examples, [Trial(edits) for edits in distinct], progress)
+    found = sweep.measure(runner, examples, [Intervention(edits) for edits in distinct], progress)
     check_finite(found.metric)
     sizes = np.abs(found.metric - found.metric[0]) ** (0.5 if examples[0].metric is Metric.KL else 1)
     index = np.array([[distinct[edits] for edits in own] for own in cases])
@@ -103,4 +102,4 @@ def run_plans(
     judged = {site: verdicts.of_site(rows, margin) for site, rows in table.groupby("site", sort=False)}
     table[["verdict", "reason"]] = [judged[site] for site, _ in tests]
     summary: dict[str, Any] = {"reference": float(reference)}
-    return Part(summary, {"effects": table}), sizes[index[:, 1]]
+    return PartialResult(summary, {"effects": table}), sizes[index[:, 1]]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lesion.data.examples import Example
-from lesion.engine.edits import Edit, Edits, PerRow
-from lesion.engine.runner import Runner
-from lesion.engine.stream import Stream, Values
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import Edits, PerRow, UnitEdit
+from lesion.engine.forward.runner import Runner
 from lesion.methods.probes.decoding import Probe
 from lesion.methods.probes.places import Position
 from lesion.methods.probes.split import Side
+from lesion.methods.probes.stream import Stream, Values
 from lesion.methods.probes.ties import Separation, Ties
 from lesion.methods.probes.variables import Variable
 from lesion.progress import Progress
@@ -19,7 +19,7 @@ from lesion.stats.bootstrap import Floats
 from lesion.stats.erasure import Eraser
 from lesion.stats.ridge import Indices
 from lesion.stats.seeds import stream
-from lesion.targets import Kind, Place, Target
+from lesion.units import Kind, Place, Target
 
 Cell = tuple[int, Position]
 """A layer and a position."""
@@ -114,7 +114,7 @@ class Planner:
     def _left(self, values: Values) -> float:
         return Probe(values, self.target, self.held).score
 
-    def _arms(self, cell: Cell, eraser: Eraser, intact: Values, amounts: Floats, name: str) -> list[Edit]:
+    def _arms(self, cell: Cell, eraser: Eraser, intact: Values, amounts: Floats, name: str) -> list[UnitEdit]:
         """The separate direction is fitted on `intact` values, since an erasure mixes the ties' into it."""
         layer, position = cell
         rng = stream(self.held.seed, f"{name} at {position.name}", layer)
@@ -131,8 +131,8 @@ class Planner:
             arms += [change, random, chance]
         return [self._edit(layer, position.token, 1, offsets) for offsets in arms]
 
-    def _edit(self, layer: int, place: Place, factor: float, offsets: Floats | Values) -> Edit:
+    def _edit(self, layer: int, place: Place, factor: float, offsets: Floats | Values) -> UnitEdit:
         slots = {row: slot for slot, row in enumerate(self.inputs[self.held.rows].tolist())}
-        return Edit(
+        return UnitEdit(
             Target(layer, Kind.RESID_POST, at=place), PerRow(factor, offsets.astype(np.float32), slots)
         )

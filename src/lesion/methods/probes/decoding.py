@@ -8,12 +8,12 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example
-from lesion.engine import stages
-from lesion.engine.records import Arrays
-from lesion.engine.stream import Values
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward import loop
+from lesion.engine.jobs.records import Arrays
 from lesion.methods.probes.places import Position
 from lesion.methods.probes.split import Side
+from lesion.methods.probes.stream import Values
 from lesion.methods.probes.variables import Variable
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
@@ -109,7 +109,7 @@ def decode(
             score = 1 - (errors**2).sum(1).mean() / _variance(codes)
         return probe.losses, untrained, probe.shuffled(orders), np.array([probe.accuracy, score])
 
-    fits = dict(stages.each(None, ("probes", values, blank, target, sides), len(cells), fit, progress))
+    fits = dict(loop.each(None, ("probes", values, blank, target, sides), len(cells), fit, progress))
     rows, losses, shuffled = [], [], []
     for cell, (i, j) in enumerate(cells):
         trained, untrained, by_shuffle, (accuracy, score) = fits[cell]

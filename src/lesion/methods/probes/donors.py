@@ -8,7 +8,7 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from lesion.data.examples import Example
+from lesion.data.tokens.examples import Example
 from lesion.errors import LesionError, quote
 from lesion.methods.probes.places import Position
 from lesion.methods.probes.split import Side

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from lesion.data.examples import Example
+from lesion.data.tokens.examples import Example
 from lesion.errors import LesionError
-from lesion.methods.study import Study
-from lesion.targets import CONTINUATION, Place, spell_place
+from lesion.methods.common.dataset import Dataset
+from lesion.units import CONTINUATION, Place, spell_place
 
 LAST: Place = (-1,)
 ANSWER: Place = (-1, CONTINUATION)
@@ -33,7 +33,7 @@ class Position:
         return f"own {self.name}"
 
 
-def locate(study: Study, asked: list[Place] | None) -> tuple[list[Position], list[Example]]:
+def locate(study: Dataset, asked: list[Place] | None) -> tuple[list[Position], list[Example]]:
     """From left to right, and `study.search` with their spans. Places that are always the same count once."""
     examples = study.search
     if asked is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lesion.data.prompts import LAST_TOKEN, Prompt
+from lesion.data.prompts.prompt import LAST_TOKEN, Prompt
 from lesion.methods.probes.variables import levels_of
 from lesion.stats.ridge import Indices
 

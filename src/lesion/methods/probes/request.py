@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from numbers import Real
 
-from lesion.data.columns import normalise
+from lesion.data.files.columns import normalise
 from lesion.errors import LesionError, quote
-from lesion.methods import options
-from lesion.targets import CONTINUATION, Place, parse_place, spell_place
+from lesion.methods.common import old as options
+from lesion.units import CONTINUATION, Place, parse_place, spell_place
 
 KINDS = ("auto", "numeric", "log", "categorical")
 TABLES = ("sites", "effects", "cuts", "patches", "routes", "sensitivity", "prompts")

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example
-from lesion.engine import sweep
-from lesion.engine.edits import INTACT, Edits, Zero, ablate
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
-from lesion.methods.part import Part
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import INTACT, Edits, Intervention, Zero, ablate
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure import sweep
+from lesion.methods.common.part import PartialResult
 from lesion.methods.probes.places import ANSWER, Position
 from lesion.methods.probes.routes import rated
 from lesion.methods.probes.split import Side
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 Edge = tuple[int, int, int]
 """A layer, a source and a destination. These index the positions, and one past them is the answer."""
@@ -85,7 +84,7 @@ class Search:
             for source in range(destination)
         ]
         if new := [edits for own in [[INTACT], *cases] for edits in own if edits not in self._accuracy]:
-            found = sweep.measure(self._runner, self._examples, list(map(Trial, new)))
+            found = sweep.measure(self._runner, self._examples, list(map(Intervention, new)))
             self._accuracy |= zip(new, found.correct.mean(1).tolist(), strict=True)
         intact = self._accuracy[INTACT]
         return np.array([[intact - self._accuracy[edits] for edits in own] for own in cases])
@@ -98,7 +97,7 @@ def search(
     positions: Sequence[Position],
     threshold: float,
     progress: Progress,
-) -> Part:
+) -> PartialResult:
     """Routes are found on the fitting prompts, and scored on the held-out ones with all others cut."""
     fitted, held = sides
     sample = stream(fitted.seed, "route search").permutation(fitted.rows)[:_PROMPTS]
@@ -113,7 +112,7 @@ def search(
         routes, edges = finder.find(level)
         kept = {(layer, route.source, route.destination) for route in routes for layer in route.layers}
         sets = [kept, *(_matched(kept, edges, held.seed, draw) for draw in range(_CONTROLS))]
-        trials = [Trial(INTACT), *(Trial(finder.cutting(set(edges) - own)) for own in sets)]
+        trials = [Intervention(INTACT), *(Intervention(finder.cutting(set(edges) - own)) for own in sets)]
         intact, right, *random = sweep.measure(runner, testing, trials).correct
         rows.append(
             {"threshold": level, "n_edges": len(kept), "share_of_edges": len(kept) / total}
@@ -127,7 +126,7 @@ def search(
     types = {"threshold": float, "source": str, "destination": str, "first_layer": int, "last_layer": int}
     table = pd.DataFrame(listed, columns=[*types, "drop"]).astype(types | {"drop": float})
     summary = {"routes": rows[_FACTORS.index(1)] | {"positions": names}}
-    return Part(summary, {"routes": table, "sensitivity": pd.DataFrame(rows)})
+    return PartialResult(summary, {"routes": table, "sensitivity": pd.DataFrame(rows)})
 
 
 def _matched(kept: set[Edge], edges: list[Edge], seed: int, draw: int) -> set[Edge]:

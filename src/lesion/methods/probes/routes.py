@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lesion.data.examples import Example
-from lesion.engine import sweep
-from lesion.engine.edits import INTACT, Edits, Replacement, Resample, Zero, ablate
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import INTACT, Edits, Intervention, Replacement, Resample, Zero, ablate
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure import sweep
 from lesion.errors import quote
-from lesion.methods.part import Part
+from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import donors
 from lesion.methods.probes.places import ANSWER, Position
 from lesion.methods.probes.split import Side
@@ -22,7 +21,7 @@ from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
 from lesion.stats.ridge import Indices
 from lesion.stats.shares import share
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 
 def rated(name: str, hits: Floats, groups: Indices) -> dict[str, float]:
@@ -38,7 +37,7 @@ def _to_answer(source: Position, layers: Iterable[int], replacement: Replacement
 
 def cuts(
     runner: Runner, examples: Sequence[Example], held: Side, sources: Sequence[Position], progress: Progress
-) -> Part:
+) -> PartialResult:
     """For each source, in the first n layers and in the last n, for every n from 0."""
     depth = runner.model.n_layers
     cases = {
@@ -48,7 +47,9 @@ def cuts(
         for end, layers in (("first", range(n)), ("last", range(depth - n, depth)))
     }
     distinct = {edits: i for i, edits in enumerate(dict.fromkeys([INTACT, *cases.values()]))}
-    found = sweep.measure(runner, [examples[row] for row in held.rows], list(map(Trial, distinct)), progress)
+    found = sweep.measure(
+        runner, [examples[row] for row in held.rows], list(map(Intervention, distinct)), progress
+    )
     metric = np.transpose(Grouped(held.groups, held.seed).summarise(found.metric))
     rows = [
         dict(zip(("source", "end", "n_layers"), case, strict=True))
@@ -56,7 +57,9 @@ def cuts(
         | dict(zip(("metric", "metric_low", "metric_high"), metric[distinct[edits]], strict=True))
         for case, edits in cases.items()
     ]
-    return Part(tables={"cuts": pd.DataFrame(rows).sort_values("end", kind="stable", ignore_index=True)})
+    return PartialResult(
+        tables={"cuts": pd.DataFrame(rows).sort_values("end", kind="stable", ignore_index=True)}
+    )
 
 
 def patches(
@@ -68,13 +71,15 @@ def patches(
     right: NDArray[np.bool_],
     said: Indices | None,
     progress: Progress,
-) -> Part:
+) -> PartialResult:
     """In every layer, the answer's queries alone see the donor's keys and values at the source.
 
     `right` is [prompts]. Only pairs that the intact model gets right can show whose answer wins. Without
     answers, the [prompts] tokens in `said` choose the donors.
     """
-    trials = [Trial(_to_answer(source, range(runner.model.n_layers), Resample())) for source in sources]
+    trials = [
+        Intervention(_to_answer(source, range(runner.model.n_layers), Resample())) for source in sources
+    ]
     rows, warnings = list[dict[str, Any]](), []
     answered = list(examples)
     if said is not None:
@@ -101,7 +106,7 @@ def patches(
             | rated("donor", b, groups)
             for source, a, b in zip(sources, kept, taken, strict=True)
         ]
-    return Part(tables={"patches": pd.DataFrame(rows)} if rows else {}, warnings=warnings)
+    return PartialResult(tables={"patches": pd.DataFrame(rows)} if rows else {}, warnings=warnings)
 
 
 def _contest(example: Example, winner: Example, loser: Example) -> Example:

@@ -9,17 +9,18 @@ from typing import Literal
 
 import numpy as np
 
-from lesion.data.examples import Scorer
-from lesion.data.sources import PromptSet, PromptsLike
-from lesion.engine import sweep
-from lesion.engine.edits import INTACT
-from lesion.engine.generation import Decoding, generate
-from lesion.engine.loading import refreshed
-from lesion.engine.model import Model
-from lesion.engine.runner import running
-from lesion.engine.work import Trial
+from lesion.data.prompts.sources import PromptSet, PromptsLike
+from lesion.data.tokens.examples import Scorer
+from lesion.engine.forward.edits import INTACT, Intervention
+from lesion.engine.forward.runner import running
+from lesion.engine.loading.loading import refreshed
+from lesion.engine.measure import sweep
+from lesion.engine.measure.generation import Decoding, generate
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
-from lesion.methods import options, rounding
+from lesion.methods.common import old as options
+from lesion.methods.common import rounding
+from lesion.methods.common.dataset import prepare
 from lesion.methods.probes import donors, finding, repeats, route_search, ties, variables
 from lesion.methods.probes.changes import Planner
 from lesion.methods.probes.places import locate
@@ -27,11 +28,10 @@ from lesion.methods.probes.request import read_request
 from lesion.methods.probes.routes import cuts, patches
 from lesion.methods.probes.split import split
 from lesion.methods.probes.study import ProbeStudy
-from lesion.methods.study import prepare
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 
 def probe(
@@ -143,7 +143,7 @@ def probe(
     with running(model) as runner:
         values, decoded = study.decode(runner, blank)
         del blank
-        intact = sweep.measure(runner, examples, [Trial(INTACT)])
+        intact = sweep.measure(runner, examples, [Intervention(INTACT)])
         warnings += rounding.on_prompts(runner, examples)
         said = None if rows[0].answers else np.ravel(generate(runner, examples, INTACT, Decoding(1)))
         linked = ties.find(rows, said, variable, fitted, request.group_by)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lesion.data.prompts import Prompt
+from lesion.data.prompts.prompt import Prompt
 from lesion.errors import LesionError, quote
 from lesion.methods.probes.repeats import bare
 from lesion.methods.probes.variables import Variable, levels_of

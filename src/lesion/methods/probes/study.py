@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lesion.data.examples import Example
-from lesion.engine.model import Model
-from lesion.engine.runner import Runner, running
-from lesion.engine.stream import Values, residuals
-from lesion.engine.untrained import untrained
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.runner import Runner, running
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
-from lesion.methods.part import Part
+from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import causal, verdicts
 from lesion.methods.probes.changes import Planner
 from lesion.methods.probes.decoding import Decoded, decode
 from lesion.methods.probes.places import LAST, Position
 from lesion.methods.probes.split import Side
+from lesion.methods.probes.stream import Values, residuals
+from lesion.methods.probes.untrained import untrained
 from lesion.methods.probes.variables import Variable
-from lesion.methods.study import check_finite
 from lesion.progress import Progress
 
 
@@ -32,14 +32,14 @@ class ProbeStudy:
     positions: list[Position]
     sides: tuple[Side, Side | None]
     progress: Progress
-    part: Part = field(default_factory=Part)
+    part: PartialResult = field(default_factory=PartialResult)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     def untrained_values(self, model: Model) -> Values | None:
         try:
             blank = untrained(model, self.sides[0].seed)
         except LesionError as error:
-            self.part |= Part(warnings=[f"The untrained control was skipped. {error}"])
+            self.part |= PartialResult(warnings=[f"The untrained control was skipped. {error}"])
             return None
         with running(blank) as runner:
             return self._values(runner, "Running an untrained model")
@@ -52,7 +52,7 @@ class ProbeStudy:
         self.arrays["shuffled"] = decoded.shuffled
         if decoded.threshold > verdicts.BLUNT:
             weak = f"Shuffled labels reach an R² of {decoded.threshold:.2f}, so weaker probes go unseen."
-            self.part |= Part(warnings=[f"{weak} Add prompts, or groups of them."])
+            self.part |= PartialResult(warnings=[f"{weak} Add prompts, or groups of them."])
         return values, decoded
 
     def test(
@@ -110,7 +110,7 @@ class ProbeStudy:
             "n_tested": int(sites["share"].count()),
             "used_at": sites["site"][sites["verdict"] == verdicts.USED].tolist(),
         }
-        self.part = Part(summary, {"sites": sites}) | self.part
+        self.part = PartialResult(summary, {"sites": sites}) | self.part
 
     def _values(self, runner: Runner, stage: str) -> Values:
         places = [position.token for position in self.positions]

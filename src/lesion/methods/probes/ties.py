@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg, sparse, stats
 from scipy.sparse.linalg import splu
 
-from lesion.data.prompts import Prompt
+from lesion.data.prompts.prompt import Prompt
 from lesion.methods.probes import variables
 from lesion.methods.probes.split import Side
 from lesion.methods.probes.variables import Variable
@@ -156,7 +156,7 @@ def _chance(codes: Floats, column: Column, rows: Indices) -> float:
     return min(found)
 
 
-def _pillai(trace: float, n: int, p: int, q: int) -> float:
+def _pillai(cache: float, n: int, p: int, q: int) -> float:
     """The p-value of Pillai's trace between p and q dimensions of n rows."""
     fewer, spare = min(p, q), n - 1 - max(p, q)
-    return float(stats.beta.sf(trace / fewer, p * q / 2, fewer * spare / 2)) if fewer and spare > 0 else 1.0
+    return float(stats.beta.sf(cache / fewer, p * q / 2, fewer * spare / 2)) if fewer and spare > 0 else 1.0

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from lesion.data.prompts import Prompt
+from lesion.data.prompts.prompt import Prompt
 from lesion.errors import LesionError, quote
 from lesion.stats.bootstrap import Floats
 from lesion.stats.ridge import Indices

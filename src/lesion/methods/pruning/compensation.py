@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lesion.engine import projections
-from lesion.engine.activity import Spread
-from lesion.engine.edits import Edit, Edits, Linear
-from lesion.engine.gates import Ablations
-from lesion.engine.model import Model
+from lesion.engine.forward.edits import Edits, Linear, UnitEdit
+from lesion.engine.forward.mask import Ablations
+from lesion.engine.measure.activity import Spread
+from lesion.engine.model.model import Model
+from lesion.methods.pruning import projections
 from lesion.stats.bootstrap import Floats
-from lesion.targets import Kind, Point, Target
+from lesion.units import HookPoint, Kind, Target
 
 # The refit's penalty, as a share of each coordinate's own variance.
 _RIDGE = 0.01
@@ -44,7 +44,9 @@ class Compensation:
         return maps
 
     def edits(self, removed: Collection[Target]) -> Edits:
-        return frozenset(Edit(Target(layer, Kind.HEADS), own) for layer, own in self.maps(removed).items())
+        return frozenset(
+            UnitEdit(Target(layer, Kind.HEADS), own) for layer, own in self.maps(removed).items()
+        )
 
     def further(self, removed: Collection[Target], head: Target) -> Edits:
         """What to add to `edits(removed)` so that `head` is gone too."""
@@ -55,7 +57,7 @@ class Compensation:
     def ablations(self, removed: Collection[Target]) -> Ablations:
         """What would stand in for each surviving head, were it alone to go next."""
         return {
-            Point(layer, Kind.HEADS): self._linear(layer, self._stand_ins(layer, removed))
+            HookPoint(layer, Kind.HEADS): self._linear(layer, self._stand_ins(layer, removed))
             for layer in range(self._model.n_layers)
         }
 

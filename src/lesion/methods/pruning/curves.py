@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Tokens
-from lesion.data.windows import resampling
-from lesion.engine.edits import INTACT
-from lesion.engine.likelihood import losses
-from lesion.engine.runner import Runner
+from lesion.data.corpus.windows import resampling
+from lesion.data.tokens.examples import Tokens
+from lesion.engine.forward.edits import INTACT
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure.likelihood import losses
+from lesion.methods.common.dataset import check_finite
 from lesion.methods.pruning.compensation import Compensation
-from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
-from lesion.targets import Target
+from lesion.units import Target
 
 OURS = "sequential"
 _POINTS = 3

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lesion.data.examples import Example, Reading, Tokens
-from lesion.data.windows import to_predict
-from lesion.engine import gradients, projections, sweep
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
+from lesion.data.corpus.windows import to_predict
+from lesion.data.tokens.examples import Example, Reading, Tokens
+from lesion.engine.forward.edits import Intervention
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure import gradients, sweep
+from lesion.methods.common.dataset import check_finite
+from lesion.methods.pruning import projections
 from lesion.methods.pruning.compensation import Compensation
-from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 # A step removes at most this share of all heads, and screens on this many tokens.
 _STEP = 1 / 18
@@ -92,7 +93,7 @@ class Orders:
         state = self._compensation.edits(removed)
         for start in range(0, len(heads), _TRIALS_AT_ONCE):
             some = heads[start : start + _TRIALS_AT_ONCE]
-            trials = [Trial(self._compensation.further(removed, head), state) for head in some]
+            trials = [Intervention(self._compensation.further(removed, head), state) for head in some]
             energies = sweep.measure(self._runner, examples, trials).energy.mean(1)
             check_finite(energies)
             yield from (Removal(head, step + 1, float(own)) for head, own in zip(some, energies, strict=True))

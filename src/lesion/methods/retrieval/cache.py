@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example
 from lesion.data.needles.trials import HAYSTACK
-from lesion.engine.capture import seen_keys
-from lesion.engine.edits import INTACT, Edits, Zero, ablate
-from lesion.engine.runner import Runner
-from lesion.methods.part import Part
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import INTACT, Edits, Zero, ablate
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure.capture import seen_keys
+from lesion.methods.common.part import PartialResult
 from lesion.methods.retrieval.evidence import share_over
 from lesion.methods.retrieval.finding import FEWEST_PASSED
 from lesion.methods.retrieval.quiz import Quiz
@@ -21,7 +21,7 @@ from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
-from lesion.targets import CONTINUATION, Kind, Place, Target
+from lesion.units import CONTINUATION, Kind, Place, Target
 
 FIRST, RECENT = 4, 8
 _SHARES = (0, 0.05, 0.1, 0.25, 0.5)
@@ -37,7 +37,7 @@ def with_question(example: Example) -> Example:
 
 def compress(
     runner: Runner, quiz: Quiz, rankings: Rankings, progress: Progress
-) -> tuple[Part, dict[str, Any]]:
+) -> tuple[PartialResult, dict[str, Any]]:
     """Also gives the masks. The cache is cut once the haystack is read, before the question is."""
     model = runner.model
     total = model.n_layers * model.anatomy.n_kv_heads
@@ -77,7 +77,9 @@ def compress(
             for n in counts[1:]
         },
     }
-    return Part({"cache": needed if right[INTACT].sum() >= FEWEST_PASSED else None}, {"cache": table}), masks
+    return PartialResult(
+        {"cache": needed if right[INTACT].sum() >= FEWEST_PASSED else None}, {"cache": table}
+    ), masks
 
 
 def least_needed(table: pd.DataFrame, ranking: str) -> float:

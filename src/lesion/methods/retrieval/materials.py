@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import pandas as pd
 
-from lesion.data.corpus import Corpus
+from lesion.data.corpus.corpus import Corpus
 from lesion.data.needles import built_in
 from lesion.data.needles.needle import gist
 from lesion.data.needles.reading import NeedleSet
 from lesion.data.needles.trials import Builder, Trial, ask, split_needles
-from lesion.data.tokens import Encoder
+from lesion.data.tokens.encoder import Encoder
 from lesion.errors import LesionError
 from lesion.methods.retrieval.quiz import Marks, Quiz
 from lesion.methods.retrieval.request import Request

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lesion.data.sources import PromptSet, read_prompts
+from lesion.data.prompts.sources import PromptSet, read_prompts
 from lesion.errors import LesionError, quote
 from lesion.results.result import Result, load_result
 from lesion.results.storage import INDEX

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lesion.data.examples import Example, Tokens
-from lesion.data.prompts import Prompt
-from lesion.data.tokens import Encoder
-from lesion.engine.contributions import Steps
-from lesion.engine.edits import INTACT, Edits
-from lesion.engine.generation import Decoding
-from lesion.engine.generation_rules import stop_strings
-from lesion.engine.replies import generate_each
-from lesion.engine.runner import Runner
+from lesion.data.prompts.prompt import Prompt
+from lesion.data.tokens.encoder import Encoder
+from lesion.data.tokens.examples import Example, Tokens
+from lesion.engine.forward.edits import INTACT, Edits
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure.generation import Decoding
+from lesion.engine.measure.generation_rules import stop_strings
 from lesion.errors import LesionError
+from lesion.methods.retrieval.contributions import Steps
 from lesion.methods.retrieval.evidence import Labels, numbered
+from lesion.methods.retrieval.replies import generate_each
 from lesion.progress import Progress
 from lesion.stats import overlap
 from lesion.stats.bootstrap import Floats

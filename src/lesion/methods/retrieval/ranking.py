@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from lesion.engine.model import Model
+from lesion.engine.model.model import Model
 from lesion.methods.retrieval.scoring import Scores
 from lesion.stats.bootstrap import Floats, Grouped
 from lesion.stats.controls import matched_units
 from lesion.stats.seeds import stream
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 OURS = "locos"
 _RANDOM_SETS = 3

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lesion.errors import LesionError, quote
-from lesion.methods import options
+from lesion.methods.common import old as options
 from lesion.units import split_list
 
 if TYPE_CHECKING:

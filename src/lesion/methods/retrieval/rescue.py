@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from lesion.engine.edits import Affine, ablate
-from lesion.engine.runner import Runner
-from lesion.methods.part import Part
+from lesion.engine.forward.edits import Affine, ablate
+from lesion.engine.forward.runner import Runner
+from lesion.methods.common.part import PartialResult
 from lesion.methods.retrieval.cache import QUESTION, with_question
 from lesion.methods.retrieval.evidence import share_over
 from lesion.methods.retrieval.quiz import Quiz
@@ -22,12 +22,12 @@ _FEW = 2
 
 def rescue(
     runner: Runner, quiz: Quiz, right: Floats, rankings: Rankings, k: int, bare: bool, progress: Progress
-) -> Part:
+) -> PartialResult:
     """`right` is [trials], for the intact model."""
     passed = right > 0
     n_passed, n_failed = (len(set(quiz.needles[side])) for side in (passed, ~passed))
     if min(n_passed, n_failed) < _FEW:
-        return Part(
+        return PartialResult(
             warnings=[
                 f"Failures were not studied. That needs {_FEW} held-out needles with a failed trial and "
                 f"{_FEW} with a passed one, but there are {n_failed} and {n_passed}. Change --length, or "
@@ -66,7 +66,7 @@ def rescue(
         "gap_low": float(low),
         "gap_high": float(high),
     }
-    return Part(
+    return PartialResult(
         {"rescue": summary},
         {"rescue": pd.DataFrame(rows, columns=["ranking", "factor", *columns, "accuracy"])},
     )

@@ -6,15 +6,16 @@ from typing import Literal
 
 import numpy as np
 
-from lesion.data.corpus import Corpus, TextLike, read_text
+from lesion.data.corpus.corpus import Corpus, TextLike, read_text
 from lesion.data.needles.reading import NeedleSet, TableLike, read_needles
-from lesion.data.tokens import Encoder
-from lesion.engine import attribution
-from lesion.engine.loading import refreshed
-from lesion.engine.model import Model
-from lesion.engine.runner import running
+from lesion.data.tokens.encoder import Encoder
+from lesion.engine.forward.runner import running
+from lesion.engine.loading.loading import refreshed
+from lesion.engine.measure import attribution
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
-from lesion.methods import options, rounding
+from lesion.methods.common import old as options
+from lesion.methods.common import rounding
 from lesion.methods.retrieval import finding
 from lesion.methods.retrieval.cache import export, write_files
 from lesion.methods.retrieval.materials import Materials
@@ -23,7 +24,7 @@ from lesion.methods.retrieval.study import RetrievalStudy
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
-from lesion.targets import Kind
+from lesion.units import Kind
 
 
 def find_retrieval_heads(

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lesion.data.examples import Example
 from lesion.data.needles.trials import NEEDLE
-from lesion.engine.contributions import Contributions, Steps, summarise
-from lesion.engine.runner import Runner
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.runner import Runner
+from lesion.methods.common.dataset import check_finite
+from lesion.methods.retrieval.contributions import Contributions, Steps, summarise
 from lesion.methods.retrieval.evidence import Labels, numbered
 from lesion.methods.retrieval.quiz import Marks, Quiz
-from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 

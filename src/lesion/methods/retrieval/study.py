@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from lesion.engine.runner import Runner
-from lesion.methods.part import Part
+from lesion.engine.forward.runner import Runner
+from lesion.methods.common.part import PartialResult
 from lesion.methods.retrieval import cache, finding, validation
 from lesion.methods.retrieval.materials import Side
 from lesion.methods.retrieval.quiz import Marks, Quiz
@@ -14,7 +14,7 @@ from lesion.methods.retrieval.rescue import rescue
 from lesion.methods.retrieval.scoring import score_replies
 from lesion.methods.retrieval.shading import token_table
 from lesion.progress import Progress
-from lesion.targets import Kind
+from lesion.units import Kind
 
 _NOT_RUN = ("k", "accuracy_held_out", "accuracy_ablated", "specific", "kept", "questions", "cache", "rescue")
 
@@ -30,7 +30,7 @@ class RetrievalStudy:
     keep_text: bool
     seed: int
     progress: Progress
-    part: Part = field(default_factory=Part)
+    part: PartialResult = field(default_factory=PartialResult)
     """All that has been found so far."""
 
     def detect(self) -> Rankings | None:
@@ -49,7 +49,7 @@ class RetrievalStudy:
             "scores": pd.DataFrame(columns=list(empty)).astype(empty),
             "trials": self._trials(side, marks),
         }
-        self.part = Part(summary, tables)
+        self.part = PartialResult(summary, tables)
         if verdict:
             return None
 
@@ -69,7 +69,7 @@ class RetrievalStudy:
                 "Token matching gives every head zero, as it does when answers are not in their needles. "
                 "It was left out of the ablations."
             )
-        self.part |= Part(self._heads(rankings, self.top[0]), tables, warnings)
+        self.part |= PartialResult(self._heads(rankings, self.top[0]), tables, warnings)
         return rankings
 
     def validate(
@@ -112,7 +112,7 @@ class RetrievalStudy:
                 f"The top {summary['k']} heads fill their layers, so {mismatched} of each random set came "
                 "from the nearest layers instead."
             )
-        self.part |= Part(summary, tables, warnings)
+        self.part |= PartialResult(summary, tables, warnings)
         return marks
 
     def compress(self, rankings: Rankings, held: Side) -> dict[str, object]:

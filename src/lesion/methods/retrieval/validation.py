@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data.examples import Example
-from lesion.engine import sweep
-from lesion.engine.edits import INTACT, Edits, Mean, Resample, ablate
-from lesion.engine.means import mean_outputs
-from lesion.engine.runner import Runner
-from lesion.engine.work import Trial
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import INTACT, Edits, Intervention, Mean, Resample, ablate
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure import sweep
+from lesion.engine.measure.means import mean_outputs
+from lesion.methods.common.dataset import check_finite
 from lesion.methods.retrieval.evidence import share_over
 from lesion.methods.retrieval.quiz import Marks, Quiz
 from lesion.methods.retrieval.ranking import OURS, Rankings
-from lesion.methods.study import check_finite
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
-from lesion.targets import CONTINUATION, Kind, Target
+from lesion.units import CONTINUATION, Kind, Target
 
 # A mean is taken over about this many tokens.
 _MEAN_TOKENS = 2048
@@ -120,7 +119,7 @@ def patching_effects(
         replace(e, donor=other.context) for e, other in zip(quiz.examples, without.examples, strict=True)
     ]
     layers = [Target(*point, at=(-1, CONTINUATION)) for point in runner.model.points(Kind.HEADS)]
-    trials = [Trial(INTACT), *(Trial(ablate([layer], Resample())) for layer in layers)]
+    trials = [Intervention(INTACT), *(Intervention(ablate([layer], Resample())) for layer in layers)]
     metric = sweep.measure(runner, examples, trials, progress).metric
     check_finite(metric)
     found = Grouped(quiz.needles, seed).summarise(metric[0] - metric[1:])

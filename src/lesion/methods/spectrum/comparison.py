@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.engine import transitions
-from lesion.engine.model import Model
-from lesion.engine.observables import Observables
-from lesion.engine.runner import running
+from lesion.engine.forward.runner import running
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
+from lesion.methods.spectrum import transitions
 from lesion.methods.spectrum.layer import discs
 from lesion.methods.spectrum.lifting import Values
 from lesion.methods.spectrum.measuring import Builder, Measured, measure
+from lesion.methods.spectrum.observables import Observables
 from lesion.methods.spectrum.request import CONTROLS, Request
 from lesion.methods.spectrum.text import Text
 from lesion.progress import Progress
@@ -22,7 +22,7 @@ from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes
 from lesion.stats.koopman.halves import Halves, noise_floor
 from lesion.stats.koopman.matching import eigenvalues, matched
-from lesion.targets import Kind, Point
+from lesion.units import HookPoint, Kind
 
 # Copies' embeddings correlate near 1, and those of models trained apart near 0.
 _SAME_COORDINATES = 0.5
@@ -70,7 +70,7 @@ def why_unrelated(model: Model, other: Model, text: Text) -> str | None:
     # A fine-tuned copy may add tokens of its own. Padding rows of the embedding have no spelling.
     if used[-1] >= other.anatomy.vocabulary or any(a and a != b for a, b in zip(*spellings, strict=True)):
         return "their tokenizers differ"
-    point, embedded = Point(0, Kind.RESID_PRE), []
+    point, embedded = HookPoint(0, Kind.RESID_PRE), []
     for own in (model, other):
         with running(own) as runner:
             values = transitions.read(runner, windows[:_PROBE_WINDOWS], [point])[point]

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lesion.dictionaries.dictionary import Dictionary
-from lesion.dictionaries.observing import Chosen
-from lesion.engine.observables import Observables
 from lesion.errors import LesionError
+from lesion.methods.spectrum.observables import Observables
+from lesion.methods.spectrum.observing import Chosen
 from lesion.methods.spectrum.request import Request
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman.estimate import principal

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lesion.engine import transitions
-from lesion.engine.model import Model
-from lesion.engine.observables import Observables
-from lesion.engine.runner import running
-from lesion.engine.transitions import KINDS, Frame
+from lesion.engine.forward.runner import running
+from lesion.engine.model.model import Model
+from lesion.methods.spectrum import transitions
 from lesion.methods.spectrum.lifting import Cloud, Values
+from lesion.methods.spectrum.observables import Observables
 from lesion.methods.spectrum.request import Request
 from lesion.methods.spectrum.text import Text
+from lesion.methods.spectrum.transitions import Frame
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman.estimate import Sample
 from lesion.stats.koopman.halves import BLOCKS
-from lesion.targets import Point
+from lesion.units import TRANSITION, HookPoint
 
 Builder = Callable[[int, Cloud], Observables]
 """(a layer, a sample of its input) → its observables."""
@@ -59,12 +59,12 @@ def _one_pass(
     request: Request,
     progress: Progress,
 ) -> Iterator[list[Measured]]:
-    points = [Point(layer, kind) for layer in layers for kind in KINDS]
+    points = [HookPoint(layer, kind) for layer in layers for kind in TRANSITION]
     frames, ends = [], {}
     with running(model) as runner:
         seen = transitions.read(runner, text.calibration, points, progress.at("Building the observables"))
         for layer in layers:
-            before, writes, after = (Cloud(seen.pop(Point(layer, kind))) for kind in KINDS)
+            before, writes, after = (Cloud(seen.pop(HookPoint(layer, kind))) for kind in TRANSITION)
             observables = [build(layer, before) for build in builders]
             frames += [Frame(layer, own, writes.mean, writes.whitening) for own in observables]
             ends[layer] = before, after.values

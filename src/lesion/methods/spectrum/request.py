@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lesion.errors import LesionError
-from lesion.methods import options
+from lesion.methods.common import old as options
 
 CONTROLS = ("raw", "residual")
 ESTIMATORS = ("least-squares", "median-of-means")

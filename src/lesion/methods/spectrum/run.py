@@ -7,20 +7,20 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from lesion.data import windows as cutting
-from lesion.data.corpus import Corpus, TextLike, read_texts
+from lesion.data.corpus import windows as cutting
+from lesion.data.corpus.corpus import Corpus, TextLike, read_texts
 from lesion.dictionaries import files, placing
 from lesion.dictionaries.files import DictionaryLike, Opened
-from lesion.dictionaries.observing import Chosen
-from lesion.engine.loading import load, refreshed
-from lesion.engine.model import Model
-from lesion.engine.runner import running
-from lesion.engine.site_values import read_site
+from lesion.dictionaries.site_values import read_site
+from lesion.engine.forward.runner import running
+from lesion.engine.loading.loading import load, refreshed
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.methods.spectrum import comparison, finding, lifting
 from lesion.methods.spectrum.comparison import Side
 from lesion.methods.spectrum.layer import Layer, analyse
 from lesion.methods.spectrum.measuring import Builder, Measured, measure
+from lesion.methods.spectrum.observing import Chosen
 from lesion.methods.spectrum.request import CONTROLS, Request, is_built_in, read_request
 from lesion.methods.spectrum.text import Text, deal, encoder_of
 from lesion.progress import SILENT, Progress
@@ -28,7 +28,7 @@ from lesion.results.provenance import provenance
 from lesion.results.result import Result
 from lesion.stats.koopman.estimate import few_threads
 from lesion.stats.koopman.halves import Halves
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 _PLACING_WINDOWS = 8
 

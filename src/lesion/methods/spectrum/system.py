@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import linalg
 
-from lesion.dictionaries.observing import Chosen
-from lesion.engine.observables import Observables
 from lesion.errors import LesionError
 from lesion.methods.spectrum.measuring import Measured
+from lesion.methods.spectrum.observables import Observables
+from lesion.methods.spectrum.observing import Chosen
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes
 from lesion.stats.koopman.estimate import Fit, whitening

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lesion.data import windows as cutting
-from lesion.data.corpus import Corpus, Document
-from lesion.data.examples import Tokens
-from lesion.data.tokens import Encoder
-from lesion.engine.model import Model
-from lesion.engine.runner import running
-from lesion.engine.sampling import own_text
+from lesion.data.corpus import windows as cutting
+from lesion.data.corpus.corpus import Corpus, Document
+from lesion.data.tokens.encoder import Encoder
+from lesion.data.tokens.examples import Tokens
+from lesion.engine.forward.runner import running
+from lesion.engine.measure.sampling import own_text
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.methods.spectrum.request import Request
 from lesion.progress import Progress

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lesion.methods.study import check_finite
+from lesion.methods.common.dataset import check_finite
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.moments import Moments
 from lesion.stats.seeds import stream

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.data.examples import Metric
-from lesion.methods import accuracy
-from lesion.methods.study import Study
+from lesion.data.tokens.examples import Metric
+from lesion.methods.common import accuracy
+from lesion.methods.common.dataset import Dataset
 from lesion.methods.sweep.effects import NEGLIGIBLE
-from lesion.methods.sweep.request import Request
+from lesion.methods.sweep.options import SweepOptions
 from lesion.units import join
 
 _NOUNS = {
@@ -22,11 +22,11 @@ _NOUNS = {
 }
 
 
-def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request, study: Study) -> str:
+def describe(summary: dict[str, Any], scores: pd.DataFrame, options: SweepOptions, dataset: Dataset) -> str:
     shown = scores[scores["exact"] & (scores["effect"].abs() > summary["noise_floor"])]
     shown = shown[shown["effect"].abs() > NEGLIGIBLE * shown["effect"].abs().max()]
     label, before = Metric(summary["metric"]).label, summary["metric_before"]
-    if request.attribution:
+    if options.attribution:
         named = _largest(shown)
         what = f"{label} of {before:.2f}"
         what = "top token's log-probability" if summary["metric"] == Metric.KL else what
@@ -34,7 +34,7 @@ def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request, st
         sentences = [f"The {what} is {moves}."]
     else:
         swapped = shown["position"].isin(summary["swapped"])
-        named, sentences = _largest(shown[~swapped]), [_action(summary, request, study)]
+        named, sentences = _largest(shown[~swapped]), [_action(summary, options, dataset)]
         moves = _moves(named, "effect", "rises most with", "falls most with")
         if not swapped.any():
             sentences.append(f"From {before:.2f}, the {label} {moves or 'moves only by rounding'}.")
@@ -52,19 +52,19 @@ def describe(summary: dict[str, Any], scores: pd.DataFrame, request: Request, st
     return " ".join(sentences)
 
 
-def _action(summary: dict[str, Any], request: Request, study: Study) -> str:
-    count, noun = summary["n_units"], _NOUNS[request.units]
-    if request.units in ("heads", "mlps", "neurons", "features") and len(summary["axes"]["at"]) > 1:
+def _action(summary: dict[str, Any], options: SweepOptions, dataset: Dataset) -> str:
+    count, noun = summary["n_units"], _NOUNS[options.units]
+    if options.units in ("heads", "mlps", "neurons", "features") and len(summary["axes"]["at"]) > 1:
         noun += "–position pair"
-    donor = "the counterfactual" if study.reference == "counterfactuals" else "another prompt"
+    donor = "the counterfactual" if dataset.reference == "counterfactuals" else "another prompt"
     done = {
-        "zero": "cut" if request.units == "routes" else "zeroed",
-        "mean": f"replaced by its mean over the {study.reference}",
-        "resample": "restored in the counterfactual run" if request.denoise else f"patched from {donor}",
+        "zero": "cut" if options.units == "routes" else "zeroed",
+        "mean": f"replaced by its mean over the {dataset.reference}",
+        "resample": "restored in the counterfactual run" if options.denoise else f"patched from {donor}",
     }
-    text = done[study.ablation]
-    if request.receivers is not None:
-        text += f", on its path to {join(request.receivers) if request.receivers else 'the logits'} alone"
+    text = done[dataset.ablation]
+    if options.to is not None:
+        text += f", on its path to {join(options.to) if options.to else 'the logits'} alone"
     return f"Each of {count:,} {noun}s in turn was {text}." if count > 1 else f"One {noun} was {text}."
 
 

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lesion.data.examples import Example
-from lesion.engine.activity import live_features
-from lesion.engine.edits import CLEAN, INTACT, Edit, Edits, From, Replacement, ablate
-from lesion.engine.passes import frozen_heads
-from lesion.engine.runner import Runner
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import CLEAN, INTACT, Edits, From, Replacement, UnitEdit, ablate
+from lesion.engine.forward.passes import frozen_heads
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure.activity import live_features
 from lesion.errors import LesionError
-from lesion.methods.study import Study
-from lesion.methods.sweep.request import Request
-from lesion.targets import SCALARS, Kind, Place, Point, Target
+from lesion.methods.common.dataset import Dataset
+from lesion.methods.sweep.options import SweepOptions
+from lesion.units import SCALARS, HookPoint, Kind, Place, Target
 
 MAX_UNITS = 1_000_000
 
 
 @dataclass(frozen=True)
 class Grid:
-    points: list[Point]
+    points: list[HookPoint]
     places: list[Place]
     keys: list[Place]
     """For routes. Otherwise it is `[None]`."""
@@ -27,33 +27,33 @@ class Grid:
     """Each unit's place in a flattened [points, places, parts or keys] array."""
 
 
-def lay_out(runner: Runner, request: Request, study: Study) -> Grid:
-    model, examples = runner.model, study.search
-    layers = request.layers or [point.layer for point in model.points(request.kind)]
-    for target in (*(Target(layer, request.kind) for layer in layers), *(request.receivers or ())):
+def lay_out(runner: Runner, options: SweepOptions, dataset: Dataset) -> Grid:
+    model, examples = runner.model, dataset.search
+    layers = options.layers or [point.layer for point in model.points(options.kind)]
+    for target in (*(Target(layer, options.kind) for layer in layers), *(options.to or ())):
         model.check_target(target)
-        study.check_target(target)
-    if request.receivers:
-        first, last = (pick(receiver.layer for receiver in request.receivers) for pick in (min, max))
+        dataset.check_target(target)
+    if options.to:
+        first, last = (pick(receiver.layer for receiver in options.to) for pick in (min, max))
         if first <= min(layers):
             raise LesionError(f"No path leads to layer {first}: a sender must be in an earlier layer.")
         layers = [layer for layer in layers if layer < last]
-    if request.freeze_mlps:
+    if options.freeze_mlps:
         model.check_target(Target(0, Kind.MLP_OUT))
 
-    routes = request.kind is Kind.ROUTE
-    places = request.at or _each(examples)
-    keys: list[Place] = (request.keys or _each(examples)) if routes else [None]
-    for place in (*(request.at or ()), *(request.keys or ())):
-        study.check_target(Target(layers[0], request.kind, at=place))
-    points = [Point(layer, request.kind) for layer in layers]
+    routes = options.kind is Kind.ROUTE
+    places = options.at or _each(examples)
+    keys: list[Place] = (options.keys or _each(examples)) if routes else [None]
+    for place in (*(options.at or ()), *(options.keys or ())):
+        dataset.check_target(Target(layers[0], options.kind, at=place))
+    points = [HookPoint(layer, options.kind) for layer in layers]
     parts: Sequence[int | None] = [None]
-    if request.kind in (Kind.HEADS, *SCALARS):
+    if options.kind in (Kind.HEADS, *SCALARS):
         if len(sizes := {model.anatomy.shape(point)[0] for point in points}) > 1:
             raise LesionError("The layers differ in their number of neurons. Pick like ones with --layers.")
         parts = range(sizes.pop())
     # Editing a feature that never fires changes nothing.
-    features = request.kind is Kind.FEATURES
+    features = options.kind is Kind.FEATURES
     if not any(
         live := live_features(runner, examples, [INTACT]).tolist() if features else [True] * len(parts)
     ):
@@ -107,17 +107,17 @@ def beyond_gradients(grid: Grid, examples: Sequence[Example], ablation: str) -> 
     return [number for number, unit in enumerate(grid.units) if unit.keys in keys or unit.at in second]
 
 
-def edits_for(unit: Target, replacement: Replacement, request: Request, n_layers: int) -> Edits:
-    """The unit's edit, acting by every path, or only by those that the request asks for.
+def edits_for(unit: Target, replacement: Replacement, options: SweepOptions, n_layers: int) -> Edits:
+    """The unit's edit, acting by every path, or only by those that the options ask for.
 
     A path passes through no other head (Wang et al. 2022). It may pass through MLPs, unless they are frozen.
     """
     edits = ablate([unit], replacement)
-    if request.receivers is None:
+    if options.to is None:
         return edits
     edits |= {frozen_heads(layer) for layer in range(unit.layer + 1, n_layers)}
-    if request.freeze_mlps:
+    if options.freeze_mlps:
         mlps = (Target(layer, Kind.MLP_OUT) for layer in range(n_layers))
-        edits |= {Edit(mlp, CLEAN) for mlp in mlps if mlp.point > unit.point}
-    later = [receiver for receiver in request.receivers if receiver.layer > unit.layer]
-    return ablate(later, From(edits)) if request.receivers else edits
+        edits |= {UnitEdit(mlp, CLEAN) for mlp in mlps if mlp.point > unit.point}
+    later = [receiver for receiver in options.to if receiver.layer > unit.layer]
+    return ablate(later, From(edits)) if options.to else edits

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lesion.data.examples import Example
+from lesion.data.tokens.examples import Example
 from lesion.methods.sweep.grid import Grid
-from lesion.targets import Kind, Place, spell_place
+from lesion.units import Kind, Place, spell_place
 
 _STREAM = (Kind.RESID_PRE, Kind.RESID_MID, Kind.RESID_POST)
 

@@ -1,7 +1,7 @@
 """The options of a training run, checked before any model is needed."""
 
 from lesion.errors import LesionError
-from lesion.methods import options
+from lesion.methods.common import old as options
 from lesion.sites import parse_site
 
 TABLES = ("history", "features", "text")

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from lesion.data import windows as cutting
-from lesion.data.corpus import Corpus, TextLike, read_texts
-from lesion.data.tokens import Encoder
-from lesion.dictionaries import files, placing
+from lesion.data.corpus import windows as cutting
+from lesion.data.corpus.corpus import Corpus, TextLike, read_texts
+from lesion.data.tokens.encoder import Encoder
+from lesion.dictionaries import files, placing, site_values
 from lesion.dictionaries.activations import Lesson, collect
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.dictionary import Dictionary
@@ -21,21 +21,20 @@ from lesion.dictionaries.files import DictionaryLike, Opened
 from lesion.dictionaries.invariance import MOST_FEATURES, Invariance
 from lesion.dictionaries.training import Recipe, Trainer
 from lesion.dictionaries.workspace import workspace
-from lesion.engine import site_values
-from lesion.engine.digests import digest, software
-from lesion.engine.loading import refreshed
-from lesion.engine.model import Model
-from lesion.engine.runner import running
-from lesion.engine.sampling import own_text
+from lesion.engine.forward.runner import running
+from lesion.engine.jobs.digests import digest, software
+from lesion.engine.loading.loading import refreshed
+from lesion.engine.measure.sampling import own_text
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
-from lesion.methods import privacy, rounding
-from lesion.methods.fidelity import HeldOut
+from lesion.methods.common import privacy, rounding
+from lesion.methods.common.fidelity import HeldOut
 from lesion.methods.training.request import check_request
 from lesion.progress import Progress
 from lesion.results.provenance import provenance
 from lesion.results.result import Result
 from lesion.sites import Site, parse_site
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 _K = 32
 _HISTORY_ROWS = 200

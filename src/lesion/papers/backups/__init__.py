@@ -1,7 +1,7 @@
 """Backup heads by conditional co-ablation."""
 
 from lesion import find_backups
-from lesion.engine.model import Model
+from lesion.engine.model.model import Model
 from lesion.papers.backups import induction, ioi, synthetic
 from lesion.papers.backups.reported import FAMILIES, LARGER, SMALL, checks, claims
 from lesion.papers.protocol import GPT2, Run

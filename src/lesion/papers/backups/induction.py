@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from lesion.data.examples import Example, Tokens
-from lesion.engine.capture import capture
-from lesion.engine.edits import INTACT, Zero
-from lesion.engine.model import Model
-from lesion.engine.runner import Runner, running
+from lesion.data.tokens.examples import Example, Tokens
+from lesion.engine.forward.edits import INTACT, Zero
+from lesion.engine.forward.runner import Runner, running
+from lesion.engine.measure.capture import capture
+from lesion.engine.model.model import Model
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.search import Search
 from lesion.papers.protocol import Run
 from lesion.stats.seeds import stream
-from lesion.targets import Kind, Target
+from lesion.units import Kind, Target
 
 _COPY, _IDS = 48, (1000, 10000)
 _PRIMARIES, _ADDED, _RANDOM_SETS = 4, 10, 8

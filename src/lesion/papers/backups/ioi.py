@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 
 from lesion import find_backups
-from lesion.data.examples import Example, Reading
-from lesion.engine.edits import CLEAN, INTACT, Zero, ablate
-from lesion.engine.model import Model
-from lesion.engine.runner import running
+from lesion.data.tokens.examples import Example, Reading
+from lesion.engine.forward.edits import CLEAN, INTACT, Zero, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.model.model import Model
 from lesion.methods.backups import mechanism
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.search import Search
-from lesion.methods.study import prepare
+from lesion.methods.common.dataset import prepare
 from lesion.papers.protocol import GPT2, Run
 from lesion.stats import ranking
 from lesion.stats.seeds import stream
-from lesion.targets import Kind, Target, parse_units
+from lesion.units import Kind, Target, parse_units
 
 PRIMARY = "L9H9 L9H6 L10H0"
 DOCUMENTED = "L9H0 L9H7 L10H1 L10H2 L10H6 L10H10 L11H2 L11H9"

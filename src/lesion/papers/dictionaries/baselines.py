@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from lesion.data.examples import Tokens
+from lesion.data.tokens.examples import Tokens
 from lesion.dictionaries.activations import Lesson
 from lesion.dictionaries.codes import Decoder, Encoded, encode
 from lesion.dictionaries.dictionary import Dictionary
+from lesion.dictionaries.site_values import Pair, read_sites
 from lesion.dictionaries.training import Recipe, Trainer
-from lesion.engine.runner import Runner
-from lesion.engine.site_values import Pair, read_sites
+from lesion.engine.forward.runner import Runner
 from lesion.progress import Progress
 from lesion.sites import Site
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lesion.data.tokens import Encoder
+from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.placing import Placed
-from lesion.engine.runner import Runner
-from lesion.engine.site_values import direct_logits, read_site
+from lesion.dictionaries.site_values import direct_logits, read_site
+from lesion.engine.forward.runner import Runner
 from lesion.papers.dictionaries.texts import CLASSES, class_prompts
 from lesion.papers.protocol import Run
 from lesion.stats.bootstrap import Bootstrap

@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
-from lesion.data import windows as cutting
-from lesion.data.examples import Tokens
-from lesion.data.tokens import Encoder
+from lesion.data.corpus import windows as cutting
+from lesion.data.tokens.encoder import Encoder
+from lesion.data.tokens.examples import Tokens
 from lesion.dictionaries.codes import Decoder
 from lesion.dictionaries.placing import Placed
+from lesion.dictionaries.site_values import check_site
 from lesion.dictionaries.training import Recipe
-from lesion.engine.runner import Runner, running
-from lesion.engine.sampling import own_text
-from lesion.engine.site_values import check_site
+from lesion.engine.forward.runner import Runner, running
+from lesion.engine.measure.sampling import own_text
 from lesion.methods.adaptation import causal, mending
 from lesion.methods.adaptation.refit import Setting
 from lesion.methods.adaptation.request import Request
-from lesion.methods.fidelity import HeldOut
+from lesion.methods.common.fidelity import HeldOut
 from lesion.papers.dictionaries import texts
 from lesion.papers.dictionaries.baselines import TILT, Coded, Teacher, activations, coded
 from lesion.papers.dictionaries.case_study import measure_classes

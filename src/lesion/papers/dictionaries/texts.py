@@ -3,7 +3,7 @@
 import sysconfig
 from pathlib import Path
 
-from lesion.data.corpus import Corpus, Document
+from lesion.data.corpus.corpus import Corpus, Document
 from lesion.stats.seeds import stream
 
 CLASSES = {

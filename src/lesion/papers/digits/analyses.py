@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import lesion
-from lesion.engine.model import Model
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
 from lesion.papers.digits import task
 from lesion.papers.digits.reported import CUTS, DEPTH, PROBES

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lesion.engine.placement import check_device
+from lesion.engine.loading.placement import check_device
 from lesion.errors import LesionError, first_line
 from lesion.papers.digits import task
 from lesion.papers.digits.muon import Muon

@@ -3,10 +3,10 @@
 import numpy as np
 
 from lesion import fit_spectrum
-from lesion.data.corpus import Corpus, Document
-from lesion.engine.model import Model
-from lesion.engine.runner import running
-from lesion.engine.sampling import own_text
+from lesion.data.corpus.corpus import Corpus, Document
+from lesion.engine.forward.runner import running
+from lesion.engine.measure.sampling import own_text
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.papers.protocol import GPT2, Run
 from lesion.papers.spectrum import ioi, replicas, saes, systems

@@ -13,7 +13,7 @@ from sklearn.metrics import r2_score
 from torch import Tensor
 
 import lesion
-from lesion.engine.model import Model
+from lesion.engine.model.model import Model
 from lesion.papers.protocol import Run
 from lesion.results.result import Result
 from lesion.stats.bootstrap import Bootstrap, Floats

@@ -6,9 +6,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from lesion import fit_spectrum, wrap
-from lesion.data.corpus import Corpus
-from lesion.data.windows import windows
-from lesion.engine.model import Model
+from lesion.data.corpus.corpus import Corpus
+from lesion.data.corpus.windows import windows
+from lesion.engine.model.model import Model
 from lesion.methods.spectrum.text import encoder_of
 from lesion.papers.protocol import Run
 from lesion.stats.seeds import stream

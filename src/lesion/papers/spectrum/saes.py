@@ -7,9 +7,9 @@ import numpy as np
 from torch.nn.functional import normalize
 
 from lesion import fit_spectrum, train_dictionary
-from lesion.data.corpus import Corpus
+from lesion.data.corpus.corpus import Corpus
 from lesion.dictionaries.files import open_dictionary
-from lesion.engine.model import Model
+from lesion.engine.model.model import Model
 from lesion.papers.protocol import Run
 
 _LAYER = 8

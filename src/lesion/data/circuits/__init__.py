@@ -1,0 +1,1 @@
+"""Circuits, as users and other tools write them."""

@@ -1,0 +1,59 @@
+"""A graph of edges in the JSON of EAP-IG and MIB, read as its nodes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lesion.data.circuits.members import Circuit, as_member, at, limited
+from lesion.errors import LesionError, quote
+
+# Every circuit holds these, and no audit ablates them.
+_ENDS = ("input", "logits")
+
+
+def is_graph(value: Mapping[Any, Any]) -> bool:
+    return "edges" in value or ("cfg" in value and "nodes" in value)
+
+
+def from_graph(graph: Mapping[Any, Any], name: str) -> Circuit:
+    shape, nodes, edges = (graph.get(key) or {} for key in ("cfg", "nodes", "edges"))
+    if not all(isinstance(part, Mapping) for part in (shape, nodes, edges)):
+        raise LesionError(f"{name} is not a graph in EAP-IG's format, whose 'nodes' and 'edges' go by name.")
+    limited(nodes)
+    inside = {str(node): _is_inside(node, entry, name) for node, entry in nodes.items()}
+    joined, n_edges = dict[str, bool](), 0
+    for edge, entry in edges.items():
+        writer, arrow, reader = str(edge).partition("->")
+        if not arrow:
+            raise LesionError(f"The edge {quote(edge)} of {name} is not written as in a4.h1->m5.")
+        n_edges += (kept := _is_inside(edge, entry, name))
+        for node in (writer, reader.partition("<")[0]):
+            joined[node] = joined.get(node, False) or kept
+    # With no edge kept, the file is a circuit of nodes alone.
+    for node, kept in joined.items() if n_edges else ():
+        if node not in _ENDS and inside.setdefault(node, kept) != kept:
+            how = (
+                "out of the circuit, but one of its edges in"
+                if kept
+                else "in the circuit, but none of its edges"
+            )
+            raise LesionError(f"{name} marks {quote(node)} {how}. Call the graph's prune() before saving it.")
+    with at(f"a node of {name}"):
+        members = [
+            as_member(node) for node in map(str, limited(inside)) if inside[node] and node not in _ENDS
+        ]
+    if not members:
+        raise LesionError(
+            f"No head or MLP of {name} is marked 'in_graph'. Choose a circuit from its scores first."
+        )
+    return Circuit(members, name, shape, n_edges)
+
+
+def _is_inside(part: object, entry: object, name: str) -> bool:
+    mark = entry.get("in_graph") if isinstance(entry, Mapping) else entry
+    if mark not in (True, False):
+        raise LesionError(f"{quote(part)} in {name} has no 'in_graph' that is true or false.")
+    if mark and isinstance(entry, Mapping) and isinstance(own := entry.get("neurons"), list) and not all(own):
+        raise LesionError(
+            f"{name} keeps only some dimensions of {quote(part)}, and lesion audits whole units."
+        )
+    return bool(mark)

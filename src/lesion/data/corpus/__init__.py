@@ -1,0 +1,1 @@
+"""Plain text: reading it, and cutting it into windows of tokens."""

@@ -1,0 +1,192 @@
+"""Cut text into windows of tokens, and keep some of it apart."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+
+import numpy as np
+import pandas as pd
+
+from lesion.data.corpus.copies import Runs
+from lesion.data.corpus.corpus import Corpus
+from lesion.data.tokens.encoder import Encoder
+from lesion.data.tokens.examples import Example, Tokens
+from lesion.errors import LesionError
+from lesion.stats.bootstrap import Bootstrap, Grouped
+from lesion.stats.seeds import stream
+
+# With fewer documents than this, a split is by passage.
+_MANY = 8
+# Fewer documents than this cannot show how documents vary.
+_ENOUGH = 5
+_CHARACTERS_PER_TOKEN = 4
+_BREAK = re.compile(r"(?<=\S)\s")
+
+
+class Windows(list[Tokens]):
+    """Windows that know where in a text they are from."""
+
+    sources: list[int]
+    """For each, a number for its group or document. It is 0 for all in a text of few documents."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Passage:
+    text: str
+    source: int
+
+
+def windows(
+    corpus: Corpus, encoder: Encoder, length: int, count: int, apart_from: Sequence[Tokens] = ()
+) -> Windows:
+    """Up to `count` windows, evenly spaced in the text. None copies another, or one of `apart_from`."""
+    seen = Runs()
+    if apart_from:
+        seen.give(apart_from)
+    passages = [passage for _, passage in _passages(corpus, length)]
+    return _cut(passages, encoder, length, count, corpus.name, seen)
+
+
+def split_windows(
+    corpus: Corpus, encoder: Encoder, length: int, counts: Sequence[int], seed: int, floor: float = 0
+) -> list[Windows]:
+    """Windows to use, then each held-out set: from different groups, else documents, else passages.
+
+    The text is shared out as the counts are. A held-out set that falls short gets up to `floor` of it.
+    No held-out window is a copy of any other window.
+    """
+    groups: dict[int, list[_Passage]] = {}
+    for part, passage in _passages(corpus, length):
+        groups.setdefault(part, []).append(passage)
+    if len(groups) < len(counts):
+        few = "only one group" if len(groups) == 1 else f"only {len(groups)} groups"
+        cause = "is too short" if corpus.documents[0].group is None else f"has {few}"
+        parts_wanted = "no part of it can" if len(counts) == 2 else f"{len(counts) - 1} parts of it cannot"
+        raise LesionError(f"{corpus.name} {cause}, so {parts_wanted} be held out. Give more text.")
+    parts = list(groups.values())
+    sizes, sides = [_size(passages) for passages in parts], [0] * len(parts)
+    shuffled = stream(seed, "text split").permutation(len(parts)).tolist()
+    for side in range(len(counts) - 1, 0, -1):
+        least = min(floor * sum(sizes), counts[side] * length * _CHARACTERS_PER_TOKEN)
+        wanted, size = max(sum(sizes) * counts[side] / sum(counts), least), 0
+        # Groups too large for the share come last. One is left for each side that is still to be filled.
+        order = sorted((sizes[i] > wanted, place, i) for place, i in enumerate(shuffled) if not sides[i])
+        for *_, index in order[:-side]:
+            if size < wanted:
+                sides[index] = side
+                size += sizes[index]
+    found, seen = [], Runs()
+    for side, count in enumerate(counts):
+        passages = [
+            passage for own, taken in zip(parts, sides, strict=True) if taken == side for passage in own
+        ]
+        name = (
+            f"The held-out part of {corpus.name}"
+            if side
+            else f"The part of {corpus.name} that is not held out"
+        )
+        found.append(_cut(passages, encoder, length, count, name, seen if side else None))
+        if not side:
+            seen.give(found[0])
+    return found
+
+
+def check_enough(corpus: Corpus, held_out: Sequence[Sequence[Tokens]], length: int) -> None:
+    """One window gives no interval."""
+    if min(map(len, held_out)) < 2:
+        raise LesionError(
+            f"{corpus.name} is too short: the part to measure on fills only one window of {length:,} tokens. "
+            "Give more text."
+        )
+
+
+def resampling(held_out: Sequence[Tokens], seed: int, first_row: int = 0) -> tuple[Bootstrap, int]:
+    """A bootstrap in which one document's windows count once, and how many pieces of evidence that leaves.
+
+    Sets of windows that are compared must have different rows, or their draws would be tied.
+    """
+    sources, groups = np.unique(
+        held_out.sources if isinstance(held_out, Windows) else [], return_inverse=True
+    )
+    if _ENOUGH <= len(sources) < len(held_out):
+        return Grouped(groups, seed + first_row), len(sources)
+    return Bootstrap(range(first_row, first_row + len(held_out)), seed), len(held_out)
+
+
+def shown(held_out: Sequence[Tokens], encoder: Encoder) -> pd.DataFrame:
+    """The first windows as the model saw them, for a report."""
+    return pd.DataFrame(
+        {"tokens": [json.dumps(encoder.pieces(own), ensure_ascii=False) for own in held_out[:3]]}
+    )
+
+
+def to_predict(tokens: Sequence[Tokens]) -> list[Example]:
+    """Examples whose metric is the log-probability of all of a window but its first token."""
+    return [Example(row, window[:1], (window[1:],)) for row, window in enumerate(tokens)]
+
+
+def _passages(corpus: Corpus, length: int) -> Iterator[tuple[int, _Passage]]:
+    """Each with a number that it shares with those that a split must not part it from."""
+    numbers: dict[object, int] = {}
+    for place, document in enumerate(corpus.documents):
+        whole = document.group is not None or len(corpus.documents) >= _MANY
+        own = place if document.group is None else document.group
+        for part, piece in enumerate(_pieces(document.text, length)):
+            number = numbers.setdefault(own if whole else (place, part), len(numbers))
+            yield number, _Passage(piece, number if whole else 0)
+
+
+def _pieces(text: str, length: int) -> Iterator[str]:
+    """A document and a blank line after it, in pieces of several windows that end where a word does."""
+    size, start = 8 * length * _CHARACTERS_PER_TOKEN, 0
+    while len(text) - start > size + size // 2:
+        found = _BREAK.search(text, start + size, start + size + size // 4)
+        end = found.start() if found else start + size
+        yield text[start:end]
+        start = end
+    yield text[start:].rstrip() + "\n\n"
+
+
+def _size(passages: Sequence[_Passage]) -> int:
+    return sum(len(passage.text) for passage in passages)
+
+
+def _cut(
+    passages: list[_Passage], encoder: Encoder, length: int, count: int, name: str, seen: Runs | None
+) -> Windows:
+    """With `seen`, a copy is passed over, and another window takes its place."""
+    room = length - len(encoder.prefix)
+    # Tokenising all of a large corpus would take minutes.
+    passages = passages[:: max(1, _size(passages) // max(2**21, 8 * count * length * _CHARACTERS_PER_TOKEN))]
+    pieces = [encoder.raw(passage.text) for passage in passages]
+    tokens = list(chain.from_iterable(pieces))
+    available = len(tokens) // room
+    if not available:
+        raise LesionError(
+            f"{name} has {len(tokens):,} tokens, which is less than one window of {length:,}. Give more text."
+        )
+    if max(tokens) >= encoder.vocabulary:
+        raise LesionError(f"{name} holds tokens that the model lacks. Use the model's own tokenizer.")
+    count = min(count, available)
+    spaced = [place * available // count for place in range(count)]
+    spare = stream(0, "spare windows").permutation(np.setdiff1d(range(available), spaced)).tolist()
+    chosen: dict[int, Tokens] = {}
+    for start in (room * place for place in spaced + spare):
+        window = encoder.prefix + tuple(tokens[start : start + room])
+        if seen is None or seen.admit(window):
+            chosen[start] = window
+        if len(chosen) == count:
+            break
+    if len(chosen) < min(2, count):
+        raise LesionError(
+            f"{name} repeats itself or the rest of the text: {available - len(chosen):,} of its "
+            f"{available:,} windows are largely copies. Give more varied text, or cut what its rows share."
+        )
+    starts = sorted(chosen)
+    found, ends = Windows(chosen[start] for start in starts), list(accumulate(map(len, pieces)))
+    found.sources = [
+        passages[own].source for own in np.searchsorted(ends, np.add(starts, room // 2), "right")
+    ]
+    return found

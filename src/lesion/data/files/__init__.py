@@ -1,0 +1,1 @@
+"""Files as records with named columns, whatever they hold."""

@@ -1,0 +1,1 @@
+"""From records to prompts: which column plays which role."""

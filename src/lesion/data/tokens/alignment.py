@@ -1,0 +1,154 @@
+"""Line a prompt up with its donor, token by token."""
+
+from dataclasses import replace
+from difflib import SequenceMatcher
+from itertools import groupby
+
+from lesion.data.tokens.examples import Example, Tokens, shared_start
+
+Pieces = list[tuple[range, range]]
+"""Stretches of a prompt, each with the donor's stretch that stands for it."""
+
+Stretch = tuple[str, range]
+"""An outermost span's name, or an empty one for the text between spans, and its positions."""
+
+
+def stretches(example: Example) -> list[Stretch]:
+    """The prompt, cut at the ends of its outermost spans."""
+    names = [""] * len(example.context)
+    for name, own in sorted(example.spans, key=lambda span: len(span[1])):
+        for position in own:
+            names[position] = name
+    runs = ((name, list(run)) for name, run in groupby(range(len(names)), names.__getitem__))
+    return [(name, range(run[0], run[-1] + 1)) for name, run in runs]
+
+
+def aligned(example: Example) -> Example | None:
+    """The example with its alignment. None if they do not line up, or nothing shows how."""
+    donor = example.donor
+    if donor is None:
+        return example
+    level = len(donor) == len(example.context)
+    inside = {p for _, positions in example.spans for p in positions}
+    if level and all(
+        a == b or p in inside for p, (a, b) in enumerate(zip(example.context, donor, strict=True))
+    ):
+        return example
+    # Even at equal lengths one span may have grown and another shrunk, as when two names swap.
+    if pieces := _pieces(example, donor):
+        own, other = pieces[0]
+        # Only a first token can stand for a first token, whose activations are outliers.
+        if (len(own) == 1) == (len(other) == 1):
+            return replace(example, alignment=_positions(pieces))
+        return None
+    return example if level else None
+
+
+def swapped(example: Example) -> Example:
+    """The counterfactual as the prompt, and the prompt as its donor. The pair must be aligned."""
+    assert example.donor is not None
+    other = replace(example, context=example.donor, donor=example.context, denoising=True)
+    if example.alignment is None:
+        return other
+    back = _positions([(b, a) for a, b in _pieces(example, example.donor) or ()])
+    spans = []
+    for name, own in example.spans:
+        there = {example.alignment[p] for p in own} | {q for q, p in enumerate(back) if p in own}
+        spans.append((name, tuple(sorted(there))))
+    return replace(other, alignment=back, spans=tuple(spans))
+
+
+def borrowing(example: Example, other: Example) -> Example:
+    """The example with another prompt as its donor. Each span takes that prompt's span of the same name."""
+    paired = replace(example, donor=other.context)
+    by_ends = paired.donor_positions()[: len(example.context)]
+    own, theirs = stretches(example), stretches(other)
+    alike = [name for name, _ in own] == [name for name, _ in theirs]
+    positions = list(
+        _positions([(a, b) for (_, a), (_, b) in zip(own, theirs, strict=True)]) if alike else by_ends
+    )
+    kept = shared_start(example.context[:-1], other.context[:-1])
+    positions[:kept] = range(kept)
+    for name, here in sorted(example.spans, key=lambda span: -len(span[1])):
+        there = dict(other.spans)[name]
+        piece = range(here[0], here[-1] + 1), range(there[0], there[-1] + 1)
+        positions[here[0] : here[-1] + 1] = _positions([piece])
+    positions = [0, *(max(position, min(len(other.context) - 1, 1)) for position in positions[1:])]
+    return paired if positions == by_ends else replace(paired, alignment=tuple(positions))
+
+
+def _pieces(example: Example, donor: Tokens) -> Pieces | None:
+    context, outer = example.context, stretches(example)
+    names = [frozenset(name for name, own in example.spans if p in own) for p in range(len(context))]
+    runs = ((inside, list(run)) for inside, run in groupby(range(len(context)), names.__getitem__))
+    if pieces := _cut(context, donor, [(bool(own), range(run[0], run[-1] + 1)) for own, run in runs]):
+        return pieces
+    pieces = _cut(context, donor, [(bool(name), own) for name, own in outer])
+    if not pieces and len(donor) != len(context):
+        pieces = _by_text(context, donor, outer)
+    return pieces and [part for piece in pieces for part in _lead_apart(example, *piece)]
+
+
+def _cut(context: Tokens, donor: Tokens, parts: list[tuple[bool, range]]) -> Pieces | None:
+    """Cut the donor as the prompt is cut. None unless one way to do so keeps the most unchanged.
+
+    Only the parts marked True may change, and each of those takes at least a token.
+    """
+    # Donor tokens used so far → the most tokens kept unchanged, and the cut if only one achieves that.
+    best: dict[int, tuple[int, Pieces | None]] = {0: (0, [])}
+    for free, own in parts:
+        text = context[own.start : own.stop]
+        reached: dict[int, tuple[int, Pieces | None]] = {}
+        for start, (kept, pieces) in best.items():
+            same = start + len(own) if donor[start : start + len(own)] == text else None
+            for end in range(start + 1, len(donor) + 1) if free else filter(None, [same]):
+                score = kept + len(own) * (end == same)
+                if score > reached.get(end, (-1,))[0]:
+                    reached[end] = score, None if pieces is None else [*pieces, (own, range(start, end))]
+                elif score == reached[end][0]:
+                    reached[end] = score, None
+        best = reached
+    return best.get(len(donor), (0, None))[1]
+
+
+def _by_text(context: Tokens, donor: Tokens, outer: list[Stretch]) -> Pieces | None:
+    """Cut both at the text that they share, if that is half of the shorter and leaves no doubt."""
+    shortest = min(len(context), len(donor))
+    tail = shared_start(context[::-1], donor[::-1])
+    head = min(shared_start(context, donor), shortest - tail)
+    a, b = context[head : len(context) - tail], donor[head : len(donor) - tail]
+    if not a or not b:  # Added words go with the token after them, or at the end with the one before.
+        head, tail = (head, tail - 1) if tail else (head - 1, tail)
+        middle, kept = [(range(head, len(context) - tail), range(head, len(donor) - tail))], shortest
+    else:
+        steps = SequenceMatcher(None, a, b, autojunk=False).get_opcodes()
+        middle = [(range(head + i, head + j), range(head + k, head + m)) for _, i, j, k, m in steps]
+        kept = head + tail + sum(j - i for kind, i, j, _, _ in steps if kind == "equal")
+        uneven = [own for own, other in middle if len(own) != len(other)]
+        inside = all(any(own and own[0] in part and own[-1] in part for _, part in outer) for own in uneven)
+        if not inside or not all(other for _, other in middle):
+            return None
+    ends = range(len(context) - tail, len(context)), range(len(donor) - tail, len(donor))
+    pieces = [(range(head), range(head)), *middle, ends]
+    return [piece for piece in pieces if piece[0]] if 2 * kept >= shortest else None
+
+
+def _lead_apart(example: Example, own: range, other: range) -> Pieces:
+    """A span that opens a longer one, such as a first name, is counted from the start."""
+    leads = [len(span) for _, span in example.spans if span[0] == own.start and len(span) < len(own)]
+    if not (lead := min(min(leads, default=0), len(other) - 1)):
+        return [(own, other)]
+    return [(own[: min(leads)], other[:lead]), (own[min(leads) :], other[lead:])]
+
+
+def _positions(pieces: Pieces) -> tuple[int, ...]:
+    """Last token to last token. A longer stretch repeats the other's first token.
+
+    A prompt's first token has outlying activations, so it goes to the other's first and to no other.
+    """
+    positions = []
+    for own, other in pieces:
+        opening = own.start == other.start == 0 and min(len(own), len(other)) > 1
+        for i in range(len(own)):
+            positions.append(0 if opening and i == 0 else other[max(len(other) - len(own) + i, opening)])
+    return tuple(positions)

@@ -1,0 +1,160 @@
+"""Put other values in one activation's place, and see what the model then predicts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lesion.data.tokens.examples import Example, Reading, Tokens
+from lesion.engine.forward import loop
+from lesion.engine.forward.batching import Batches
+from lesion.engine.forward.readout import Readout
+from lesion.engine.forward.runner import ActivationCache, Hooks, Runner
+from lesion.engine.jobs.records import Arrays
+from lesion.engine.packing.prefix_tree import Batch, pack, unshared
+from lesion.progress import SILENT, Progress
+from lesion.units import HookPoint
+
+Floats = NDArray[np.float64]
+Values = NDArray[np.float32]
+# Rows of logits whose temporaries stay in the cache.
+_ROWS = 16
+
+
+def spliced_losses(
+    runner: Runner,
+    point: HookPoint,
+    windows: Sequence[Tokens],
+    replacements: Sequence[Values],
+    progress: Progress = SILENT,
+) -> tuple[Floats, Floats]:
+    """[replacements, windows] the rise in cross-entropy, and KL(intact ‖ spliced), in nats a token.
+
+    A replacement is [windows × (length − 1), width], for all but each window's first token. That one is left
+    as it is, and its prediction is not counted.
+    """
+    examples = [Example(row, window[:-1], reading=Reading("all")) for row, window in enumerate(windows)]
+    found, batches = np.zeros((2, len(replacements), len(windows))), Batches(runner, examples)
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        batch, cache = pack(batches.of(indices), runner.model.device, unshared), ActivationCache()
+        reads = batch.grid[:, 1:].flatten()
+        targets = reads.new_tensor([windows[i][2:] for i in indices]).view(-1, 1)
+        intact = runner.forward(batch, cache=cache, reads=reads).log_softmax(-1)
+        for values in (replacements[step] for step in steps):
+            own = values.reshape(len(windows), -1, values.shape[1])[indices, :-1]
+            hooks = _putting(point, batch, reads, torch.from_numpy(own).flatten(0, 1))
+            logits = runner.forward(batch, hooks, cache=cache, start=point, reads=reads, keep=False)
+            pieces = zip(*(x.split(_ROWS) for x in (intact, logits, targets)), strict=True)
+            scores = torch.cat([_compare(*piece) for piece in pieces], dim=1)
+            del logits, pieces
+            yield (scores.view(2, len(indices), -1).mean(2).cpu().numpy(),)
+
+    about = "spliced losses", point, windows, replacements
+    for piece in loop.by_step(batches, about, len(replacements), work, progress):
+        (found[:, piece.step, piece.indices],) = piece.values
+    return found[0], found[1]
+
+
+def spliced_metric(
+    runner: Runner, point: HookPoint, examples: Sequence[Example], replacements: Sequence[Values]
+) -> Floats:
+    """[replacements, examples]. Each is [tokens, width], for all but each prompt's first token, in order."""
+    sizes = [len(example.context) - 1 for example in examples]
+    starts, batches = np.cumsum([0, *sizes]), Batches(runner, examples)
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        batch, cache = pack(batches.of(indices), runner.model.device, unshared), ActivationCache()
+        readout = Readout(batch, runner.forward(batch, cache=cache))
+        nodes = torch.cat([batch.nodes_of(own, None)[1 : sizes[i] + 1] for own, i in enumerate(indices)])
+        rows = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in indices])
+        for step in steps:
+            hooks = _putting(point, batch, nodes, torch.from_numpy(replacements[step][rows]))
+            logits = runner.forward(batch, hooks, cache=cache, start=point, keep=False)
+            yield (readout.value(logits).cpu().numpy(),)
+
+    found = np.zeros((len(replacements), len(examples)))
+    for piece in loop.by_step(batches, ("spliced metric", point, replacements), len(replacements), work):
+        (found[piece.step, piece.indices],) = piece.values
+    return found
+
+
+def _compare(intact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+    drop = intact - logits.log_softmax(-1)
+    return torch.stack([drop.gather(1, targets)[:, 0], (intact.exp() * drop).sum(-1)])
+
+
+def _putting(point: HookPoint, batch: Batch, where: Tensor, new: Tensor) -> Hooks:
+    """Taps that put [len(where), width] values at these nodes."""
+    slots = torch.full_like(batch.tokens, -1)
+    slots[where] = torch.arange(len(where), device=slots.device)
+
+    def put(values: Tensor, nodes: Tensor | None) -> Tensor:
+        own = slots if nodes is None else slots[nodes]
+        return new.to(values)[own].where(own[:, None] >= 0, values.flatten(1)).view(values.shape)
+
+    hooks = Hooks()
+    hooks.edits[point].append(put)
+    return hooks
+
+
+Scores = Callable[[Values], Floats]
+"""[prompts, variants, width] values for the last token → [prompts, variants] scores."""
+
+
+def last_token_scores(
+    runner: Runner,
+    point: HookPoint,
+    prompts: Sequence[Tokens],
+    most: int,
+    about: object,
+    use: Callable[[list[int], Scores], Floats],
+    progress: Progress = SILENT,
+) -> Iterator[tuple[list[int], Floats, Floats]]:
+    """For each batch: its indices, its intact scores, and what `use` makes of a way to score variants.
+
+    A call takes up to `most` variants of each prompt. `about` is all that `use` depends on. The score is the
+    logit of the intact model's choice, less the mean logit. The prompts are equally long.
+    """
+    # For the size of a batch, a variant costs what an answer of two tokens does.
+    answers = tuple((variant, 0) for variant in range(most))
+    batches = Batches(runner, [Example(row, own, answers) for row, own in enumerate(prompts)], ordered=True)
+
+    def work(indices: list[int]) -> Arrays:
+        own = [prompts[index] for index in indices]
+        # Each variant has a last token of its own, on a prefix that all share.
+        examples = [Example(row, own[row // most]) for row in range(len(own) * most)]
+        batch = pack(
+            examples, runner.model.device, lambda e: [e.row // most] * (len(e.context) - 1) + [e.row]
+        )
+        cache, lasts = ActivationCache(keys_values={}), batch.reads.view(len(own), most)
+        logits = runner.forward(batch, cache=cache, reads=lasts[:, 0])
+        choice = logits.argmax(-1)
+        scores = partial(_score_variants, runner, point, batch, cache, lasts, choice)
+        return _centred(logits, choice), use(indices, scores)
+
+    for indices, (intact, made) in loop.by_batch(batches, ("last tokens", point, about), work, progress):
+        yield indices, intact, made
+
+
+def _score_variants(
+    runner: Runner,
+    point: HookPoint,
+    batch: Batch,
+    cache: ActivationCache,
+    lasts: Tensor,
+    choice: Tensor,
+    values: Values,
+) -> Floats:
+    count = values.shape[1]
+    nodes = lasts[:, :count].flatten()
+    hooks = _putting(point, batch, nodes, torch.from_numpy(values).flatten(0, 1))
+    logits = runner.forward(batch, hooks, cache=cache, start=point, nodes=nodes, reads=nodes, keep=False)
+    return _centred(logits, choice.repeat_interleave(count)).reshape(-1, count)
+
+
+def _centred(logits: Tensor, choice: Tensor) -> Floats:
+    return (logits.gather(1, choice[:, None])[:, 0] - logits.mean(-1)).cpu().double().numpy()

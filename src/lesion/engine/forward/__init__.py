@@ -1,0 +1,1 @@
+"""The fast forward pass: edits, hooks, the activation cache, and the loop over batches."""

@@ -1,0 +1,174 @@
+"""Cut examples into batches that fit the memory budget, and cut them smaller when memory runs out."""
+
+import ctypes
+import gc
+import math
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.runner import Runner
+from lesion.engine.jobs.journal import CutShortError
+from lesion.engine.memory import REMEDIES, is_exhausted
+from lesion.engine.model.anatomy import Anatomy
+from lesion.progress import SILENT, Progress
+from lesion.units import HookPoint
+
+# On a CPU, products are no faster past this size, and temporaries fall out of the cache.
+_CPU_TOKENS = 2048
+# A pass is the least that can be saved, so a large model gets fewer: this many multiply-adds, a few seconds'
+# worth. Under the floor, reading the weights would take longer than using them.
+_CPU_WORK, _FEWEST_TOKENS = 4e11, 256
+
+T = TypeVar("T")
+Task = tuple[list[int], list[int]]
+"""A batch's indices into the examples, and the steps to take on it."""
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Examples, with what decides how many of them go in a batch. See `split_batches`."""
+
+    runner: Runner
+    examples: Sequence[Example]
+    gradients: bool = False
+    kept: Collection[HookPoint] = ()
+    groups: Sequence[int] | None = None
+    """A number for each example. Those of different numbers share no batch."""
+    ordered: bool = False
+    """Keep the examples' own order."""
+
+    def of(self, indices: Iterable[int]) -> list[Example]:
+        return [self.examples[index] for index in indices]
+
+    def cut(self, indices: Sequence[int] | None = None) -> list[list[int]]:
+        grouped = defaultdict(list)
+        for index in range(len(self.examples)) if indices is None else indices:
+            grouped[self.group(index)].append(index)
+        return [
+            [own[place] for place in batch]
+            for own in grouped.values()
+            for batch in split_batches(
+                self.runner, self.of(own), gradients=self.gradients, kept=self.kept, ordered=self.ordered
+            )
+        ]
+
+    def group(self, index: int) -> int:
+        return 0 if self.groups is None else self.groups[index]
+
+    def run(
+        self, tasks: Iterable[Task], work: Callable[[list[int], list[int]], Iterable[T]]
+    ) -> Iterator[tuple[list[int], int, T]]:
+        """`work` gives a value for each of a task's steps. This adds its indices and its step.
+
+        When memory runs out, the runner's budget is halved for good, and the steps that are left are taken
+        on smaller batches.
+        """
+        waiting = list(tasks)[::-1]
+        while waiting:
+            indices, steps = waiting.pop()
+            if len(parts := self.cut(indices)) > 1:
+                waiting += [(part, steps) for part in reversed(parts)]
+                continue
+            release_memory()
+            taken = 0
+            try:
+                for value in work(indices, steps):
+                    yield indices, steps[taken], value
+                    taken += 1
+                    del value
+                continue
+            except (MemoryError, RuntimeError) as error:
+                if not is_exhausted(error):
+                    raise
+            # Only here, past the handler, does the error no longer hold the batch's tensors.
+            self._shrink(indices)
+            waiting.append((indices, steps[taken:]))
+
+    def each(self, work: Callable[[list[int]], T], progress: Progress = SILENT) -> Iterator[T]:
+        """What `work` gives on each batch, in this process alone and with nothing kept on disk."""
+        with progress.meter(len(self.examples)) as advance:
+            for indices, _, value in self.run([(own, [0]) for own in self.cut()], lambda own, _: [work(own)]):
+                yield value
+                advance(len(indices))
+                del value
+
+    def _shrink(self, indices: list[int]) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+        if len(indices) == 1:
+            raise CutShortError(
+                f"Memory ran out on a single input of {self.examples[indices[0]].length:,} tokens. "
+                f"Use shorter ones, or {REMEDIES}."
+            )
+        while len(self.cut(indices)) == 1:
+            self.runner.memory //= 2
+
+
+def split_batches(
+    runner: Runner,
+    examples: Sequence[Example],
+    *,
+    gradients: bool = False,
+    kept: Iterable[HookPoint] = (),
+    ordered: bool = False,
+) -> list[list[int]]:
+    """Indices into `examples`, a list a batch. Like lengths and like prefixes end up together,
+    unless `ordered`.
+
+    `kept` are the points whose values are held for every token, besides the cache.
+    An example that exceeds the budget by itself gets a batch of its own.
+    """
+    model, costs = runner.model, _costs(runner, gradients, kept)
+    most_tokens, most_at_once = _cpu_limits(model.anatomy) if model.device.type == "cpu" else [math.inf] * 2
+    batches: list[list[int]] = []
+    tokens = sequences = reads = longest = later = 0
+    order = range(len(examples))
+    for index in order if ordered else sorted(order, key=lambda i: (examples[i].length, examples[i].context)):
+        example = examples[index]
+        stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
+        answered = sum(map(len, stems))
+        read = len(example.energy_positions) + answered
+        own = len(example.context) + len(example.after) + longer + answered, len(stems), read
+        tokens, sequences, reads = tokens + own[0], sequences + own[1], reads + own[2]
+        longest, later = max(longest, example.length), later + len(example.after)
+        sizes = tokens, sequences * (longest + longer), reads
+        # Tokens that follow a prompt are generated one by one, which is fast only for many prompts at once.
+        too_many = tokens > most_tokens or tokens - later > most_at_once
+        if not batches or too_many or sum(map(operator.mul, sizes, costs)) > runner.memory:
+            batches.append([])
+            tokens, sequences, reads, longest, later = *own, example.length, len(example.after)
+        batches[-1].append(index)
+    return batches
+
+
+def release_memory() -> None:
+    """Call between batches. Their sizes differ, so glibc's heap fills with holes that it would keep."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _cpu_limits(anatomy: Anatomy) -> tuple[float, float]:
+    weights = len(anatomy.layers) * anatomy.width * (4 * anatomy.width + 3 * anatomy.inner_width)
+    return _CPU_TOKENS, max(_CPU_WORK / weights, _FEWEST_TOKENS)
+
+
+def _costs(runner: Runner, gradients: bool, kept: Iterable[HookPoint]) -> tuple[int, int, int]:
+    """Generous bytes for each token, each cell of attention's grid, and each position that is read."""
+    anatomy, size = runner.model.anatomy, runner.model.dtype.itemsize
+    heads, layers = anatomy.n_heads * anatomy.head_width, len(anatomy.layers)
+    token, cell = 3 * anatomy.inner_width + 4 * anatomy.width + 2 * heads, 4 * heads
+    if gradients:  # The screen holds two graphs, which share their first layers.
+        token, cell = (x + 3 * x * layers // 2 for x in (token, cell))
+    else:
+        token += (anatomy.width + heads) * layers
+    if anatomy.features:
+        token += (8 if gradients else 4) * len(anatomy.features.directions)
+    token += sum(math.prod(anatomy.shape(point)) for point in kept)
+    return size * token, size * cell, 4 * 6 * anatomy.vocabulary

@@ -1,0 +1,127 @@
+"""From a batch's logits to one number an example."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lesion.data.tokens.examples import Metric, Scorer, Tokens
+from lesion.engine.forward.fisher import Fisher, in_cache
+from lesion.engine.packing.prefix_tree import Batch
+from lesion.errors import LesionError
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """Each is [interventions, examples]."""
+
+    energy: NDArray[np.float64]
+    """Variance of the change in logits from the base, under the intact next-token distribution."""
+    metric: NDArray[np.float64]
+    """The metric under all the intervention's edits."""
+    correct: NDArray[np.float64]
+    """1 where the answer wins under all the intervention's edits, else 0."""
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    """[R, vocabulary] → [R] tokens. On a CPU, NumPy's argmax is vectorised and torch's is not."""
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return torch.from_numpy(logits.detach().numpy().argmax(-1))
+    return logits.argmax(-1)
+
+
+class _Answers:
+    """Where the tokens of each example's answers are predicted, padded to [B, answers, tokens]."""
+
+    def __init__(self, batch: Batch, answers: Sequence[tuple[Tokens, ...]]) -> None:
+        most = max(map(len, answers))
+        longest = max(len(answer) for own in answers for answer in own)
+        table = [[[(0, 0, 0)] * longest for _ in range(most)] for _ in answers]
+        for owner, own in enumerate(answers):
+            for choice, answer in enumerate(own):
+                for step, token in enumerate(answer):
+                    table[owner][choice][step] = (batch.read_index[owner, answer[:step]], token, 1)
+        self._reads, self._tokens, real = torch.tensor(table, device=batch.tokens.device).unbind(-1)
+        self._real = real.bool()
+
+    def log_probability(self, logits: Tensor, normaliser: Tensor) -> Tensor:
+        """[B] log of the answers' total probability."""
+        steps = (logits[self._reads, self._tokens] - normaliser[self._reads]).where(self._real, 0)
+        return steps.sum(-1).where(self._real[..., 0], -torch.inf).logsumexp(-1)
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        """[B] whether greedy decoding gives one of the answers."""
+        steps = (_likeliest(logits)[self._reads] == self._tokens) | ~self._real
+        return (steps.all(-1) & self._real[..., 0]).any(-1)
+
+
+class Readout:
+    """Scores [R, vocabulary] logits against the intact model's, `clean`."""
+
+    def __init__(self, batch: Batch, clean: Tensor) -> None:
+        examples = batch.examples
+        self._metric, self._scorer = examples[0].answer_metric, examples[0].scorer
+        self._rows = torch.tensor([example.row for example in examples], device=clean.device)
+        self._clean = clean[: len(examples)].detach()
+        self.fisher = Fisher(batch, clean.detach())
+        # Without answers, the intact model's own choice stands in for one.
+        answers = [example.answers for example in examples]
+        if self._metric is Metric.KL:
+            answers = [((token,),) for token in _likeliest(self._clean).tolist()]
+        self._right = _Answers(batch, answers)
+        self._wrong = None
+        if self._metric is Metric.LOGIT_DIFFERENCE:
+            self._wrong = _Answers(batch, [example.wrong_answers for example in examples])
+
+    @cached_property
+    def _distribution(self) -> tuple[Tensor, Tensor]:
+        """[B, vocabulary] the intact model's next-token probabilities, and their logs."""
+        return self._clean.softmax(-1), self._clean.log_softmax(-1)
+
+    def answer_score(self, logits: Tensor) -> Tensor:
+        """[B] the user's metric, or else the answer's log-probability or log-odds. Differentiable."""
+        return self._log_odds(logits) if self._scorer is None else self._custom(self._scorer, logits)
+
+    def value(self, logits: Tensor) -> Tensor:
+        """[B] the metric. Differentiable."""
+        if self._metric is Metric.KL and self._scorer is None:
+            pieces = zip(*map(in_cache, (*self._distribution, logits[: len(self._rows)])), strict=True)
+            return torch.cat([(p * (log_p - own.log_softmax(-1))).sum(-1) for p, log_p, own in pieces])
+        return self.answer_score(logits)
+
+    def metric(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """[B] the metric, and [B] whether the answer wins: over the wrong one, or else over all tokens."""
+        value = self.value(logits)
+        if self._wrong is None:
+            return value, self.top_choice(logits)
+        return value, (value if self._scorer is None else self._log_odds(logits)) > 0
+
+    def top_choice(self, logits: Tensor) -> Tensor:
+        """[B] whether greedy decoding gives an answer, or with none the intact model's next token."""
+        return self._right.greedy(logits)
+
+    def _log_odds(self, logits: Tensor) -> Tensor:
+        normaliser = torch.cat([rows.logsumexp(-1) for rows in in_cache(logits)])
+        score = self._right.log_probability(logits, normaliser)
+        return score if self._wrong is None else score - self._wrong.log_probability(logits, normaliser)
+
+    def _custom(self, scorer: Scorer, logits: Tensor) -> Tensor:
+        # Copies, since the function may work in place.
+        value = scorer(logits[: len(self._rows)].clone(), self._rows.clone())
+        if not isinstance(value, Tensor) or value.shape != self._rows.shape:
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise LesionError(
+                f"The metric was given {len(self._rows)} prompts and returned {found}. "
+                "It must return a tensor with one number for each prompt, not their mean."
+            )
+        if logits.requires_grad and not value.requires_grad:
+            raise LesionError(
+                "The metric has no gradient, which screening and proposing need. Write it with "
+                "differentiable torch operations, or pass exact=True. For backups, also name the primaries, "
+                "and leave out compare, known and until_gone."
+            )
+        return value.to(logits)

@@ -1,0 +1,1 @@
+"""Long runs: work that is saved as it finishes, and shared among processes."""

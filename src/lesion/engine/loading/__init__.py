@@ -1,0 +1,1 @@
+"""Load a model, place its weights, and check that lesion runs it exactly."""

@@ -1,0 +1,175 @@
+"""Get a model from the hub, a folder or the user's own code."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from lesion.engine.loading import hub, placement
+from lesion.engine.loading.scratch import Scratch
+from lesion.engine.memory import is_exhausted
+from lesion.engine.model.anatomy import UnknownAnatomyError, find_anatomy
+from lesion.engine.model.model import Model, input_device, structure_of
+from lesion.engine.model.weights import check_weights
+from lesion.engine.reference.selfcheck import self_check, users_hooks
+from lesion.errors import LesionError, first_line, quote
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float32",
+    trust_remote_code: bool = False,
+    device_map: Literal["auto"] | None = None,
+    max_memory: int | str | None = None,
+) -> Model:
+    """Load a causal language model and its tokenizer by hub name or from a folder.
+
+    `device` is a torch device, or `auto` for CUDA if there is any. `dtype` is float32, bfloat16 or float16,
+    whatever the checkpoint stores. Code in the checkpoint runs only with `trust_remote_code`.
+
+    `max_memory`, in bytes or as `40GB`, is what the weights and a batch may take on the device together.
+    With `device_map="auto"`, weights that do not fit wait on the CPU or on disk until they are used.
+    """
+    name, target = os.fspath(name), placement.check_device(device)
+    limit = placement.read_size(max_memory)
+    if device_map not in (None, "auto"):
+        raise LesionError(f"There is no device map {quote(device_map)}. Use auto, or leave it out.")
+    precision = _DTYPES.get(str(dtype).removeprefix("torch."))
+    if precision is None:
+        raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
+    source, trusted = hub.check_source(name), trust_remote_code is True
+    options: dict[str, Any] = {"trust_remote_code": trusted, "local_files_only": hub.is_down(source)}
+    placing: dict[str, Any] = {}
+    scratch = None
+    if device_map:
+        placing = {"max_memory": placement.offloading(target, limit), "device_map": "sequential"}
+        # Only weights that cannot be read from the checkpoint as they are get written there.
+        placing["offload_folder"] = (scratch := Scratch()).path
+    try:
+        config = AutoConfig.from_pretrained(source, **options)
+        tokenizer = AutoTokenizer.from_pretrained(source, **options)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            source, config=config, dtype=precision, output_loading_info=True, **options, **placing
+        )
+    except Exception as error:  # The hub, tokenizers and safetensors each have their own kinds.
+        if scratch:
+            scratch.remove()
+        if is_exhausted(error):
+            raise
+        raise LesionError(hub.explain(name, error)) from error
+    hf_model, report = loaded
+    if scratch:
+        scratch.keep_for(hf_model)
+        if input_device(hf_model).type != target.type:  # With nothing on it, accelerate computes on the CPU.
+            raise LesionError(f"No part of the model fits on {target}. Raise --max-memory, or use the CPU.")
+    if missing := sorted(report["missing_keys"]):
+        raise LesionError(
+            f"The checkpoint {quote(name, 200)} lacks {len(missing)} of the weights of a causal language "
+            f"model, such as {missing[0]}. They would be random, so no result would mean anything."
+        )
+    # transformers makes up an empty tokenizer for a folder that has none.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LesionError(f"{quote(name, 200)} has no tokenizer. Add it with tokenizer.save_pretrained.")
+    if _drops_soft_cap(hf_model):
+        hf_model.set_attn_implementation("eager")
+    budget = placement.batch_budget(hf_model if placing else hf_model.to(target), target, limit)
+    return replace(
+        _inspect(hf_model, tokenizer, name),
+        budget=budget,
+        wrapped=False,
+        revision=hub.revision(source),
+        remote_code=trusted,
+    )
+
+
+def wrap(hf_model: Any, tokenizer: Any) -> Model:
+    """Use a causal language model that is already loaded. Between calls it is left as it was."""
+    if not isinstance(hf_model, nn.Module) or not hasattr(hf_model, "get_output_embeddings"):
+        raise LesionError(f"wrap takes a Hugging Face model, not a {type(hf_model).__name__}.")
+    model: Any = hf_model
+    if model.get_output_embeddings() is None:
+        raise LesionError(f"{type(model).__name__} gives no logits. Load it with AutoModelForCausalLM.")
+    if not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise LesionError(f"wrap takes the model's tokenizer, not a {type(tokenizer).__name__}.")
+    return _inspect(model, tokenizer, model.config.name_or_path or type(model).__name__)
+
+
+def refreshed(model: Model, *, weights: bool = True) -> Model:
+    """The model, inspected anew if its modules or hooks were changed since it was checked.
+
+    Its `weights` may have changed too, and checking them reads each once.
+    """
+    if not isinstance(model, Model):
+        raise LesionError(f"The model must come from lesion.load or lesion.wrap, but it is {quote(model)}.")
+    if structure_of(model.hf_model) == model.structure:
+        if weights:
+            check_weights(model.hf_model, model.name)
+        return model
+    return replace(_inspect(model.hf_model, model.tokenizer, model.name), budget=model.budget)
+
+
+def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
+    if any(parameter.is_inference() for parameter in hf_model.parameters()):
+        raise LesionError(
+            "The model was made under torch.inference_mode, which bars gradients. Load it outside."
+        )
+    if _drops_soft_cap(hf_model):
+        raise LesionError(
+            f"{quote(name, 200)} caps its attention scores, but its SDPA attention ignores the cap. "
+            'Call set_attn_implementation("eager") on it first.'
+        )
+    check_weights(hf_model, name)
+    try:
+        model = Model(
+            hf_model, tokenizer, name, find_anatomy(hf_model, input_device(hf_model)), structure_of(hf_model)
+        )
+        self_check(model)
+    except Exception as error:  # An unknown architecture can fail in any way.
+        if is_exhausted(error):
+            raise
+        _check_overflow(hf_model, name)
+        cause = (
+            str(error)
+            if isinstance(error, UnknownAnatomyError)
+            else f"a trial pass failed ({first_line(error)})"
+        )
+        advice = "It runs decoder-only transformers such as GPT-2, Pythia and Llama."
+        if hooked := users_hooks(hf_model):
+            advice = (
+                f"The hook on {hooked[0]} may be the cause. Hooks see all prompts as one row of tokens, so "
+                "replace one that depends on position with a lesion.Edit."
+            )
+        raise LesionError(
+            f"lesion cannot run {quote(name, 200)} (architecture {hf_model.config.model_type}) exactly, "
+            f"because {cause}. {advice}"
+        ) from error
+    return model
+
+
+@torch.no_grad()
+def _check_overflow(hf_model: Any, name: str) -> None:
+    """NaN equals nothing, so it would pass for an architecture whose parts cannot be found."""
+    finite = True
+    with suppress(Exception):  # The caller reports a pass that fails.
+        finite = hf_model(torch.arange(1, 6, device=input_device(hf_model))[None]).logits.isfinite().all()
+    if not finite:
+        half = hf_model.dtype == torch.float16
+        raise LesionError(
+            f"The weights of {quote(name, 200)} are finite, but its own forward pass gives logits that are "
+            f"not. {'They overflow float16: use --dtype float32.' if half else 'Check the checkpoint.'}"
+        ) from None
+
+
+def _drops_soft_cap(hf_model: Any) -> bool:
+    """Earlier releases of transformers run Gemma-2 this way by default."""
+    config = hf_model.config.get_text_config()
+    capped = config.model_type == "gemma2" and config.attn_logit_softcapping
+    return bool(capped) and config._attn_implementation == "sdpa"

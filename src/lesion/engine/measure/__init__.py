@@ -1,0 +1,1 @@
+"""What several methods measure: metrics, gradients, activations and generated text."""

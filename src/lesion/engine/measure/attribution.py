@@ -1,0 +1,207 @@
+"""Direct logit attribution: what each part wrote to the residual stream, as the metric weighs the logits."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lesion.data.tokens.examples import Example, Reading
+from lesion.engine.forward import loop
+from lesion.engine.forward.edits import INTACT, Edits
+from lesion.engine.forward.passes import Passes
+from lesion.engine.forward.readout import Readout
+from lesion.engine.forward.runner import Runner
+from lesion.engine.jobs.records import Arrays
+from lesion.engine.measure.capture import batches_under
+from lesion.engine.model.anatomy import Layer
+from lesion.engine.model.model import Model
+from lesion.engine.packing.prefix_tree import Batch
+from lesion.progress import SILENT, Progress
+from lesion.units import SCALARS, HookPoint, Kind, Target
+
+_WRITES = (Kind.HEADS, Kind.MLP_OUT)
+_EMBEDDING = HookPoint(0, Kind.RESID_PRE)
+
+
+def obstacle(model: Model) -> str | None:
+    """Why the model's logits cannot be split into parts, if they cannot."""
+    if model.anatomy.final_norm is None:
+        return "its last block does not lead through one norm to the unembedding"
+    return next(filter(None, map(model.anatomy.obstacle, model.points(Kind.MLP_OUT))), None)
+
+
+def rounding(model: Model) -> float:
+    """The share of their total size by which rounding alone can make the parts miss their sum."""
+    return max(1e-4, 8 * torch.finfo(model.dtype).eps)
+
+
+def part_names(model: Model) -> list[str]:
+    """The rows of `attribute`, in order."""
+    mlps = [str(Target(*point)) for point in model.points(Kind.MLP_OUT)]
+    return [*map(str, model.heads), *mlps, "embedding", "biases"]
+
+
+def attribute(
+    runner: Runner, examples: Sequence[Example], progress: Progress = SILENT
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """[parts, examples] contributions, and the [examples] weighted logits that they sum to.
+
+    Each logit, at every token of every answer, is weighted by the slope of the answers' score in the intact
+    model. So a contribution is the first-order loss of that score if the part's write alone were taken away,
+    and for one token against another the sum is the logit difference. With no answer, the score is the top
+    token's log-probability. The logits are the unembedding's output, before any cap or scale. Norms are held
+    at the scale that they had, which makes them linear.
+    """
+    model = runner.model
+    units = [*model.units(Kind.HEADS), *model.units(Kind.MLP_OUT), Target(*_EMBEDDING)]
+    found = _attribute(runner, examples, units, INTACT, progress)
+    return found[:-1], found[-1]
+
+
+def attribute_units(
+    runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits
+) -> NDArray[np.float64]:
+    """[units, examples] what these heads, neurons, MLPs or features write under the edits.
+
+    The logits keep the intact model's weights, so that only a change in a write changes its contribution.
+    """
+    return _attribute(runner, examples, units, edits, SILENT)[:-2]
+
+
+def _attribute(
+    runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits, progress: Progress
+) -> NDArray[np.float64]:
+    """[units + 2, examples], ending with the biases' share and the logit."""
+    found = np.zeros((len(units) + 2, len(examples)))
+    examples = [replace(example, scorer=None, reading=Reading()) for example in examples]
+    scalars = {unit.point for unit in units if unit.kind in SCALARS}
+    batches, ready = batches_under(runner, examples, edits)
+
+    def work(indices: list[int]) -> Arrays:
+        parts, biases, logit = _attribute_batch(runner, ready(indices), edits, scalars)
+        rows = [*(parts[unit.point][:, unit.index or 0] for unit in units), biases, logit]
+        return (torch.stack(rows).cpu().numpy(),)
+
+    for indices, (values,) in loop.by_batch(batches, ("attribution", units, edits), work, progress):
+        found[:, indices] = values
+    return found
+
+
+def _weights(batch: Batch, logits: Tensor) -> Tensor:
+    """[R, vocabulary] the slope of the answers' score at the intact logits."""
+    leaf = logits.detach().requires_grad_()
+    readout = Readout(batch, leaf)
+    with torch.enable_grad():
+        (slope,) = torch.autograd.grad(readout.answer_score(leaf).sum(), leaf)
+    return slope
+
+
+def _attribute_batch(
+    runner: Runner, passes: Passes, edits: Edits, scalars: Collection[HookPoint]
+) -> tuple[dict[HookPoint, Tensor], Tensor, Tensor]:
+    """[B, parts] for each point, then [B] the biases outside the MLPs and [B] the logit."""
+    model, batch, seen = runner.model, passes.batch, dict[HookPoint, Tensor]()
+    last = HookPoint(model.n_layers - 1, Kind.RESID_POST)
+
+    def keep(point: HookPoint, values: Tensor) -> None:
+        seen[point] = values[batch.reads][None]
+
+    points = [_EMBEDDING, last, *scalars, *(point for kind in _WRITES for point in model.points(kind))]
+    features = model.anatomy.features
+    points += [features.site] if features else []
+    hooks = passes.hooks(edits)
+    hooks.watchers |= {point: partial(keep, point) for point in points}
+    logits = runner.forward(batch, hooks)
+    choice = _weights(batch, passes.clean if edits else logits)
+
+    normed, direction, biases = readout_direction(model, seen[last], choice[None])
+    logit = _dot(choice[None], model.hf_model.get_output_embeddings()(normed))
+    parts = {point: _dot(direction, seen[point]).T for point in (*model.points(Kind.MLP_OUT), _EMBEDDING)}
+    for point in model.points(Kind.HEADS):
+        parts[point], bias = _split(model.anatomy.layers[point.layer], point.kind, seen[point], direction)
+        biases += bias
+    for point in scalars:
+        layer, slope = model.anatomy.layers[point.layer], direction
+        if features and point == features.point:
+            if features.site.kind in (Kind.HEADS, Kind.NEURONS):
+                slope, _ = pull_back(layer, features.site.kind, seen[features.site].flatten(2), direction)
+            parts[point] = (seen[point] * (slope @ features.directions.T))[0]
+        else:
+            parts[point], _ = _split(layer, point.kind, seen[point], direction)
+    owners = batch.reads.new_tensor(
+        [owner for owner, _ in sorted(batch.read_index, key=batch.read_index.__getitem__)]
+    )
+    membership = functional.one_hot(owners, len(batch.examples)).T.float()
+    return (
+        {point: membership @ own for point, own in parts.items()},
+        membership @ biases[0],
+        membership @ logit[0],
+    )
+
+
+def readout_direction(model: Model, final: Tensor, choice: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For the [1, B, width] stream before the final norm, and [1, B, vocabulary] weights on the logits:
+    the normed stream, and the weighted logits as a [1, B, width] slope and a [1, B] constant.
+    """
+    norm = model.anatomy.final_norm
+    assert norm is not None
+    normed = norm(final)
+    direction, bias = through_linear(model.hf_model.get_output_embeddings(), normed, choice)
+    direction, shift = _through_norm(norm, final, direction)
+    return normed, direction, bias + shift
+
+
+def pull_back(layer: Layer, kind: Kind, flat: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """A direction of the stream as a slope on [1, B, columns] heads or neurons, and a constant."""
+    assert layer.writers is not None
+    branch, projection, writer = (
+        (layer.attention, layer.projection, layer.writers[0])
+        if kind is Kind.HEADS
+        else (layer.mlp, layer.down, layer.writers[1])
+    )
+    assert projection is not None
+    shift = torch.zeros((), device=flat.device)
+    if writer is not branch:
+        direction, shift = _through_norm(writer, projection(flat), direction)
+    slope, bias = through_linear(projection, flat, direction)
+    return slope, bias + shift
+
+
+def _split(layer: Layer, kind: Kind, values: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, heads or neurons] contributions along a direction of the stream, and [1, B] those of the biases."""
+    slope, bias = pull_back(layer, kind, values.flatten(2), direction)
+    return (slope * values.flatten(2).float())[0].unflatten(1, (values.shape[2], -1)).sum(-1), bias
+
+
+def through_linear(
+    module: Callable[[Tensor], Tensor], like: Tensor, direction: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`direction · module(x)` near x = 0, as a slope and a constant.
+
+    The module is called and its weights never read, since they may be quantised or carry an adapter.
+    """
+    zero = torch.zeros_like(like, requires_grad=True)
+    with torch.enable_grad():
+        output = module(zero)
+    (slope,) = torch.autograd.grad(output, zero, direction.to(output))
+    return slope.float(), _dot(direction, output.detach())
+
+
+def _through_norm(norm: nn.Module, inputs: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """`direction · norm(x)` as a slope and a constant, with the norm's scale held at that of `inputs`.
+
+    Near zero, any norm is its frozen self at another scale. So this needs no knowledge of its kind.
+    """
+    change = norm(inputs).float() - norm(torch.zeros_like(inputs)).float()
+    reach = _dot(through_linear(norm, inputs, functional.normalize(change, dim=-1))[0], inputs)
+    slope, constant = through_linear(norm, inputs, direction)
+    return slope * (change.norm(dim=-1) / reach).where(reach != 0, 0)[..., None], constant
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() * b.float()).sum(-1)

@@ -1,0 +1,1 @@
+"""A Hugging Face model and its anatomy: where its heads, MLPs and residual stream are."""

@@ -1,0 +1,152 @@
+"""A Hugging Face model, with what the engine has learned about it."""
+
+import inspect
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lesion.engine.model.anatomy import Anatomy
+from lesion.engine.model.weights import hashes
+from lesion.errors import LesionError
+from lesion.units import Head, HookPoint, Kind, Target
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A language model that passed the self-check. Get one from `lesion.load` or `lesion.wrap`.
+
+    `name`, `hf_model`, `tokenizer`, `n_layers` and `n_heads` are public. The rest is internal.
+    """
+
+    hf_model: Any
+    tokenizer: Any
+    name: str
+    anatomy: Anatomy
+    structure: tuple[object, ...]
+    """`structure_of(hf_model)` when it passed the self-check."""
+    wrapped: bool = True
+    """False if loading `name` again gives this model."""
+    revision: str | None = None
+    """The hub commit, where it is known."""
+    remote_code: bool = False
+    """Whether it was loaded with leave to run the checkpoint's own code."""
+    budget: int | None = None
+    """Bytes for one batch's activations, where the user has limited the memory."""
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.anatomy.layers)
+
+    @property
+    def n_heads(self) -> int:
+        """Query heads in each layer."""
+        return self.anatomy.n_heads
+
+    @property
+    def heads(self) -> list[Head]:
+        return [Head(layer, index) for layer in range(self.n_layers) for index in range(self.n_heads)]
+
+    @property
+    def device(self) -> torch.device:
+        return input_device(self.hf_model)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.hf_model.dtype
+        return dtype
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The longest sequence that can be run exactly."""
+        config = self.hf_model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length the rotary table depends on the longest prompt in the batch.
+            return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
+        return getattr(config, "max_position_embeddings", None)
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        """Those that end generation: the generation settings', or else the tokenizer's."""
+        listed = getattr(getattr(self.hf_model, "generation_config", None), "eos_token_id", None)
+        listed = self.tokenizer.eos_token_id if listed is None else listed
+        return set() if listed is None else set(torch.as_tensor(listed).flatten().tolist())
+
+    def points(self, kind: Kind) -> list[HookPoint]:
+        if kind is Kind.FEATURES:
+            return [self.anatomy.features.point] if self.anatomy.features else []
+        return [HookPoint(layer, kind) for layer in range(self.n_layers)]
+
+    def placed(self, unit: Target) -> Target:
+        """A feature's name has no layer. This gives it its dictionary's."""
+        features = self.anatomy.features
+        return replace(unit, layer=features.site.layer) if features and unit.kind is Kind.FEATURES else unit
+
+    def units(self, kind: Kind) -> list[Target]:
+        """Every head, neuron, MLP or feature, layer by layer."""
+        if kind is Kind.MLP_OUT:
+            return [Target(*point) for point in self.points(kind)]
+        return [Target(*point, i) for point in self.points(kind) for i in range(self.anatomy.shape(point)[0])]
+
+    def check_target(self, target: Target) -> None:
+        """Refuse what this model does not have, so that no edit is accepted and then never fires."""
+        has = f"{target} is out of range: {self.name} has layers 0 to {self.n_layers - 1}"
+        if not 0 <= target.layer < self.n_layers:
+            raise LesionError(f"{has}.")
+        if obstacle := self.anatomy.obstacle(target.point):
+            raise LesionError(
+                f"{self.name} (architecture {self.hf_model.config.model_type}) has no {target.kind.word}, "
+                f"because {obstacle}. `lesion inspect` lists what it has."
+            )
+        if target.kind is Kind.FEATURES:
+            if (target.index or 0) >= (size := self.anatomy.shape(target.point)[0]):
+                raise LesionError(f"{target} is out of range: the dictionary has features 0 to {size - 1}.")
+            return
+        count, parts = self.n_heads, "heads"
+        if target.grouped:
+            count, parts = self.anatomy.n_kv_heads, "KV heads"
+        elif target.kind is Kind.NEURONS:
+            count, parts = self.anatomy.layers[target.layer].n_neurons, "neurons"
+        if target.index is not None and not 0 <= target.index < count:
+            raise LesionError(f"{has}, each with {parts} 0 to {count - 1}.")
+
+    def describe(self) -> dict[str, Any]:
+        """What a result records about the model."""
+        return {
+            "name": self.name,
+            "revision": self.revision,
+            "weights": hashes(self.hf_model).weights,
+            "wrapped": self.wrapped,
+            "remote_code": self.remote_code,
+            "architecture": self.hf_model.config.model_type,
+            "n_layers": self.n_layers,
+            "n_heads": self.n_heads,
+            "device": str(self.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+        }
+
+    def identity(self) -> list[object]:
+        """All that decides what a pass gives, for `digests.digest`."""
+        features = self.anatomy.features
+        code = Path(inspect.getfile(type(self.hf_model))).read_bytes() if self.remote_code else None
+        return [hashes(self.hf_model), code, self.device.type, features and (features.identity or features)]
+
+    def __repr__(self) -> str:
+        return f"<lesion.Model {self.name}: {self.n_layers} layers × {self.n_heads} heads on {self.device}>"
+
+
+def input_device(hf_model: Any) -> torch.device:
+    embeddings = hf_model.get_input_embeddings()
+    # Offloaded weights have no device until accelerate's hook fetches them.
+    running_on = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
+    return torch.device(embeddings.weight.device if running_on is None else running_on)
+
+
+def structure_of(hf_model: Any) -> tuple[object, ...]:
+    """Changes when an adapter, a hook or a new vocabulary is added."""
+    return tuple(
+        (module, *module._forward_pre_hooks, *module._forward_hooks, vars(module).get("forward"))
+        for module in hf_model.modules()
+    ) + tuple(parameter.shape for parameter in hf_model.parameters())

@@ -1,0 +1,1 @@
+"""A batch of prompts as one row of tokens, and attention over that row."""

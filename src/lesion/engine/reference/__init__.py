@@ -1,0 +1,1 @@
+"""The plain twin: ordinary forward passes that the fast path must agree with."""

@@ -1,0 +1,1 @@
+"""What the methods share: options, prompts, the evaluator, screening and controls."""

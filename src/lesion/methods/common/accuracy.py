@@ -1,0 +1,31 @@
+"""The shares of prompts that a model gets right, each under its own name."""
+
+import numpy as np
+
+from lesion.data.tokens.examples import ACCURACY_LABELS, Metric
+from lesion.stats.bootstrap import Floats
+
+
+def shares(answer_metric: Metric, correct: Floats, top_choice: Floats) -> dict[str, Floats]:
+    """A table's columns. Without answers there is none to be the top choice."""
+    return {"accuracy": correct} | ({} if answer_metric is Metric.KL else {"top_choice": top_choice})
+
+
+def top_share(answer_metric: Metric, top_choice: Floats) -> float | None:
+    """For a summary."""
+    return None if answer_metric is Metric.KL else float(np.mean(top_choice))
+
+
+def in_words(answer_metric: str, accuracy: float, top_choice: float | None) -> str:
+    """A clause."""
+    text = f"the {ACCURACY_LABELS[Metric(answer_metric)]} on {accuracy:.0%} of the prompts"
+    return f"{text} and is the top choice on {top_choice:.0%}" if _both(answer_metric) else text
+
+
+def in_figures(answer_metric: str, accuracy: float, top_choice: float | None) -> str:
+    """The same shares without their names, to follow `in_words`."""
+    return f"{accuracy:.0%} and {top_choice:.0%}" if _both(answer_metric) else f"{accuracy:.0%}"
+
+
+def _both(answer_metric: str) -> bool:
+    return answer_metric == Metric.LOGIT_DIFFERENCE

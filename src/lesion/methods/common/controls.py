@@ -1,0 +1,47 @@
+"""The random sets that every causal check compares with."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lesion.stats.bootstrap import DRAWS, Floats
+from lesion.stats.controls import matched_units
+from lesion.stats.seeds import stream
+from lesion.units import Kind, Target
+
+
+class Controls:
+    """Sets of other units, matched to `units` by size, kind, layer and place."""
+
+    def __init__(
+        self, units: Sequence[Target], pools: Mapping[Kind, Sequence[Target]], count: int, seed: int
+    ) -> None:
+        """`pools` holds the whole units to draw from. Those of `units` are left out."""
+        taken, self._seed = {replace(unit, at=None) for unit in units}, seed
+        left = {kind: [unit for unit in pool if unit not in taken] for kind, pool in pools.items()}
+        drawn = [_draw(units, left, stream(seed, "controls", draw)) for draw in range(count)]
+        self.sets = [own for own, _ in drawn]
+        self.mismatched = drawn[0][1]
+        """How many of a set's units come from another layer."""
+        self.short = len(units) - len(self.sets[0])
+        """By how many units a set is too small, for want of others."""
+
+    def pooled(self, draws: Floats) -> Floats:
+        """[sets, DRAWS] → [DRAWS]. The sets are a sample too, so they are resampled with the prompts."""
+        mixture = stream(self._seed, "control weights").dirichlet(np.ones(len(draws)), size=DRAWS).T
+        pooled: Floats = (draws * mixture).sum(0)
+        return pooled
+
+
+def _draw(
+    units: Sequence[Target], pools: Mapping[Kind, Sequence[Target]], rng: np.random.Generator
+) -> tuple[list[Target], int]:
+    chosen, mismatched = list[Target](), 0
+    for kind in dict.fromkeys(unit.kind for unit in units):
+        own = sorted((unit for unit in units if unit.kind is kind), key=lambda unit: unit.layer)
+        found, inexact = matched_units(own[: len(pools[kind])], pools[kind], rng)
+        # Both are in order of layer, so each takes the place of the unit that it stands for.
+        chosen += [replace(unit, at=model.at) for unit, model in zip(found, own, strict=False)]
+        mismatched += inexact
+    return chosen, mismatched

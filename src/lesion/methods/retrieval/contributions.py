@@ -1,0 +1,136 @@
+"""What each head reads from each position, and what that writes to the logit of a token."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward import loop
+from lesion.engine.forward.batching import Batches
+from lesion.engine.forward.runner import Hooks, Runner
+from lesion.engine.jobs.records import Arrays
+from lesion.engine.measure.attribution import pull_back, readout_direction, through_linear
+from lesion.engine.packing.attention import Attention
+from lesion.engine.packing.prefix_tree import Batch, pack, unshared
+from lesion.progress import SILENT, Progress
+from lesion.units import HookPoint, Kind
+
+Steps = Sequence[tuple[int, int]]
+"""Rising positions, each with the token that is predicted there."""
+
+
+@dataclass(frozen=True)
+class Contributions:
+    """Both are [steps, all heads, positions]."""
+
+    reads: NDArray[np.float32]
+    """Attention weights."""
+    writes: NDArray[np.float32]
+    """Each weight times its value's direct effect on the step's token."""
+
+
+def contributions(
+    runner: Runner,
+    examples: Sequence[Example],
+    steps: Sequence[Steps],
+    *,
+    bare: bool = False,
+    progress: Progress = SILENT,
+) -> Iterator[tuple[int, Contributions]]:
+    """One pass for each example, in any order, with its index. The examples have no answers.
+
+    Over positions, a head's writes sum to its part of the token's logit, with norms held as in `attribution`.
+    With `bare`, every norm is left out, and values go through the output projection straight to the token's
+    unembedding.
+    """
+    batches = Batches(runner, examples, kept=runner.model.points(Kind.V))
+    for found in batches.each(partial(_indexed, batches, steps, bare), progress):
+        yield from found
+
+
+def summarise(
+    runner: Runner,
+    examples: Sequence[Example],
+    steps: Sequence[Steps],
+    summary: Callable[[Example, Steps, Contributions], Arrays],
+    bare: bool,
+    progress: Progress,
+) -> tuple[list[Arrays], Contributions | None]:
+    """A summary of each example's `contributions`, and the first one's whole. All would be too much to keep.
+
+    `summary` is a function of a module, and depends on its arguments alone.
+    """
+    batches, first = Batches(runner, examples, kept=runner.model.points(Kind.V)), None
+
+    def work(indices: list[int]) -> Arrays:
+        found = dict(_indexed(batches, steps, bare, indices))
+        summaries = np.array([summary(examples[i], steps[i], found[i]) for i in indices])
+        return (summaries, found[0].reads, found[0].writes) if 0 in found else (summaries,)
+
+    about, made = ("contributions", steps, bare, summary.__module__, summary.__name__), dict[int, Arrays]()
+    for indices, (summaries, *whole) in loop.by_batch(batches, about, work, progress):
+        made |= zip(indices, map(tuple, summaries), strict=True)
+        first = Contributions(*whole) if whole else first
+    return [made[index] for index in range(len(examples))], first
+
+
+def _indexed(
+    batches: Batches, steps: Sequence[Steps], bare: bool, indices: list[int]
+) -> list[tuple[int, Contributions]]:
+    batch = pack(batches.of(indices), batches.runner.model.device, unshared)
+    return list(
+        zip(indices, _of_batch(batches.runner, batch, [steps[i] for i in indices], bare), strict=True)
+    )
+
+
+def _of_batch(runner: Runner, batch: Batch, steps: list[Steps], bare: bool) -> Iterator[Contributions]:
+    model, width = runner.model, batch.grid.shape[1]
+    owners, positions, tokens = batch.tokens.new_tensor(
+        [(i, *step) for i, own in enumerate(steps) for step in own]
+    ).T
+    nodes, last = batch.grid[owners, positions], HookPoint(model.n_layers - 1, Kind.RESID_POST)
+    reads = torch.zeros(len(nodes), model.n_layers, model.n_heads, width, device=model.device)
+    values, seen = dict[int, Tensor](), dict[HookPoint, Tensor]()
+
+    def attended(layer: int, attention: Attention) -> None:
+        values[layer] = attention.value.contiguous()
+        for rows, part in attention.parts(nodes):
+            weights = part.view.flat(part.weights().transpose(1, 2))
+            reads[torch.searchsorted(nodes, rows), layer, :, : weights.shape[-1]] = weights.to(reads)
+
+    def keep(point: HookPoint, own: Tensor) -> None:
+        seen[point] = own[nodes][None]
+
+    watchers = {point: partial(keep, point) for point in (*model.points(Kind.HEADS), last)}
+    routes = {point: partial(attended, point.layer) for point in model.points(Kind.ROUTE)}
+    runner.watch(batch, Hooks(watchers={**watchers, **routes}))
+
+    choice = functional.one_hot(tokens, model.anatomy.vocabulary)[None].float()
+    if bare:
+        direction, _ = through_linear(model.hf_model.get_output_embeddings(), seen[last], choice)
+    else:
+        _, direction, _ = readout_direction(model, seen[last], choice)
+    writes = torch.zeros_like(reads)
+    for index, layer in enumerate(model.anatomy.layers):
+        flat = seen[HookPoint(index, Kind.HEADS)].flatten(2)
+        slope, _ = (
+            through_linear(layer.projection, flat, direction)
+            if bare
+            else pull_back(layer, Kind.HEADS, flat, direction)
+        )
+        # Each head reads the values of its group.
+        grouped = slope[0].view(len(nodes), values[index].shape[1], -1, model.anatomy.head_width)
+        for owner in range(len(steps)):
+            own, read = owners == owner, values[index][batch.grid[owner]].float()
+            writes[own, index] = torch.einsum("skgw,tkw->skgt", grouped[own], read).flatten(1, 2)
+    writes *= reads
+    for owner, example in enumerate(batch.examples):
+        yield Contributions(
+            *(x[owners == owner, ..., : example.length].flatten(1, 2).cpu().numpy() for x in (reads, writes))
+        )

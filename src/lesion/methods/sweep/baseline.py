@@ -1,0 +1,101 @@
+"""The metric before any edit, and a sweep's effects set against it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lesion.data.tokens import alignment
+from lesion.engine.forward.edits import INTACT, Intervention, nudge
+from lesion.engine.forward.runner import Runner
+from lesion.engine.measure.sweep import Swept, measure
+from lesion.methods.common import accuracy
+from lesion.methods.common.dataset import Dataset, check_finite
+from lesion.methods.common.part import PartialResult
+from lesion.methods.sweep.effects import Effects
+from lesion.methods.sweep.options import SweepOptions
+from lesion.stats.bootstrap import Bootstrap
+from lesion.units import Kind, Target, spell_place
+
+
+class Baseline:
+    """The intact model on the prompts and, where units are patched from them, on the counterfactuals."""
+
+    def __init__(self, runner: Runner, dataset: Dataset, denoise: bool) -> None:
+        self._runner, self.dataset, self._denoise = runner, dataset, denoise
+        self.paired = dataset.ablation == "resample" and dataset.reference == "counterfactuals"
+        self._sides = [dataset.search]
+        if self.paired:
+            self._sides.append([alignment.swapped(example) for example in dataset.search])
+        self.examples = self._sides[denoise]
+        """Those on which the edits are run."""
+
+    @cached_property
+    def _intact(self) -> list[Swept]:
+        # Nudging the last bit of the embeddings shows how far rounding alone moves the metric.
+        both = [Intervention(INTACT), Intervention(nudge(self._runner.model.dtype))]
+        return [measure(self._runner, x, both if x is self.examples else both[:1]) for x in self._sides]
+
+    @cached_property
+    def noise(self) -> float:
+        before, nudged = self._intact[self._denoise].metric
+        check_finite(before)
+        return float(np.abs(nudged - before).mean())
+
+    def report(
+        self,
+        effects: Effects,
+        names: Sequence[str],
+        units: Sequence[Target | None],
+        labels: Sequence[str],
+        options: SweepOptions,
+    ) -> PartialResult:
+        """`labels` name spans in place of positions. A unit is None for a part that is in no layer."""
+        examples, clean, before = self.examples, self._intact[0], self._intact[self._denoise].metric[0]
+        bootstrap = Bootstrap([example.original for example in examples], options.seed)
+        scores = effects.scores(names, bootstrap, self.noise).assign(**_axes(units), label=labels)
+        prompts = self.dataset.table(keep_text=options.keep_text).assign(metric_clean=clean.metric[0])
+        if self.paired:
+            prompts["n_counterfactual_tokens"] = [len(example.context) for example in self._sides[1]]
+            prompts["metric_counterfactual"] = self._intact[1].metric[0]
+            gap, low, high = bootstrap.summarise(self._intact[not options.denoise].metric[0] - before)
+            if abs(gap) > self.noise and not low <= 0 <= high:
+                scores["share"] = scores["effect"] / gap
+        scores = scores.sort_values("rank", ignore_index=True)
+        summary: dict[str, Any] = {
+            "top": scores["unit"].head(10).tolist(),
+            "metric": self.dataset.metric.value,
+            "metric_before": float(before.mean()),
+            "metric_clean": float(clean.metric[0].mean()),
+            "metric_counterfactual": float(self._intact[1].metric[0].mean()) if self.paired else None,
+            "answer_metric": examples[0].answer_metric.value,
+            "accuracy_clean": float(clean.correct[0].mean()),
+            "top_choice_clean": accuracy.top_share(examples[0].answer_metric, clean.top_choice[0]),
+            "logit": None,
+            "noise_floor": self.noise,
+            "n_prompts": len(examples),
+            "n_distinct_prompts": len({example.original for example in examples}),
+            "n_units": len(scores),
+            "n_exact": len(effects.exact),
+            "n_clear": int(scores["clear"].sum()),
+            "axes": {"at": ["all"], "keys": ["all"]},
+            "spans": {},
+            "swapped": [],
+            "screen": effects.summarise_screen(),
+        }
+        screen = {} if (agreement := effects.agreement(names)) is None else {"screen": agreement}
+        exact = np.stack([effects.exact[unit] for unit in effects.order().tolist() if unit in effects.exact])
+        return PartialResult(
+            summary, {"scores": scores, **screen, "prompts": prompts}, [], {"effects": exact}
+        )
+
+
+def _axes(units: Sequence[Target | None]) -> dict[str, Any]:
+    """Where each unit is, for pivoting. −1 stands for no layer, or no head or neuron."""
+    return {
+        "layer": [-1 if unit is None else unit.layer for unit in units],
+        "number": [-1 if unit is None or unit.index is None else unit.index for unit in units],
+        "position": [spell_place(None if unit is None else unit.at) for unit in units],
+        "key_position": [spell_place(u.keys) if u and u.kind is Kind.ROUTE else "" for u in units],
+    }

@@ -1,0 +1,47 @@
+"""The figure of a `reproduce` result."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from lesion.report.record import Record
+from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, WIDTH, dots
+
+_COLOURS = {
+    "figure matches": CONTROL,
+    "direction only": INK,
+    "contradicted": ACCENT,
+    "reproduced": CONTROL,
+    "not reproduced": ACCENT,
+}
+
+
+def leaders(result: Record) -> pd.DataFrame:
+    """The claims that were measured."""
+    return result.tables["claims"].dropna(subset="measured")
+
+
+def figures(result: Record) -> dict[str, Figure]:
+    rows = leaders(result)
+    width = rows["accept_high"] - rows["accept_low"]
+    rows = rows[np.isfinite(width) & (width > 0)]
+    if rows.empty:
+        return {}
+    if "baseline" in rows:
+        origin, unit = rows["baseline"], rows["reported"] - rows["baseline"]
+        label, ends = "Share of the reported effect", (-1, 3)
+    else:  # Saved with a tolerance for each claim.
+        origin, unit = (rows["accept_high"] + rows["accept_low"]) / 2, width[rows.index] / 2
+        label, ends = "Distance, in tolerances", (-5, 5)
+    scaled = rows[["measured", "low", "high", "accept_low", "accept_high"]].sub(origin, axis=0)
+    scaled = scaled.div(unit, axis=0).clip(*ends)
+    figure = Figure(figsize=(WIDTH, 0.9 + 0.2 * len(rows)))
+    axes, places = figure.subplots(), range(len(rows))
+    axes.barh(places, scaled["accept_high"] - scaled["accept_low"], 1, scaled["accept_low"], color=FAINT)
+    axes.axvline(0, color=MUTED, linewidth=0.8)
+    colours = [_COLOURS.get(status, "#a3acb7") for status in rows["status"]]
+    dots(axes, scaled.rename(columns={"low": "measured_low", "high": "measured_high"}), "measured", colours)
+    labels = [text if len(text) < 72 else text[:70] + "…" for text in rows["claim"]]
+    axes.set_yticks(places, labels, fontsize=8)
+    axes.set(xlabel=label, xlim=(ends[0] - 0.2, ends[1] + 0.2))
+    return {"claims": figure}
