@@ -45,12 +45,48 @@ class Kind(IntEnum):
 SITES = (Kind.RESID_PRE, Kind.ATTN_OUT, Kind.RESID_MID, Kind.MLP_OUT, Kind.RESID_POST)
 TRANSITION = (Kind.RESID_PRE, Kind.ATTN_OUT, Kind.RESID_POST)
 """A layer as one step of a dynamical system: its state, its control, and the next state."""
-UNITS = {"heads": Kind.HEADS, "mlps": Kind.MLP_OUT, "neurons": Kind.NEURONS, "features": Kind.FEATURES}
-NOUNS = {Kind.HEADS: "head", Kind.MLP_OUT: "MLP", Kind.NEURONS: "neuron", Kind.FEATURES: "feature"}
 OWN_KINDS = tuple(kind for kind in Kind if kind is not Kind.FEATURES)
 """Those that a model has without a dictionary."""
-SCALARS = (Kind.NEURONS, Kind.FEATURES)
-"""Units that are one number each, and come in thousands."""
+
+
+@dataclass(frozen=True)
+class UnitKind:
+    """What differs between the kinds of unit that can be ranked, removed and put in a circuit."""
+
+    kind: Kind
+    """The activation that holds them."""
+    plural: str
+    """The value of `--units`."""
+    noun: str
+    name: str
+    """How one is printed. A name with no `{index}` makes the whole activation one unit."""
+    spellings: tuple[str, ...]
+    """Patterns for lower-case text, in which `#` stands for each number of `name`."""
+    scalar: bool = False
+    """Whether each is one number. Those come in thousands."""
+    inside: Kind | None = None
+    """Another kind of unit that holds all of these in its layer."""
+
+
+UNIT_KINDS = (
+    UnitKind(
+        Kind.HEADS,
+        "heads",
+        "head",
+        "L{layer}H{index}",
+        (r"l#\.?h#", "#[.-]#", r"a#\.h#", r"\(\s*#\s*,\s*#\s*\)"),
+    ),
+    UnitKind(Kind.MLP_OUT, "mlps", "MLP", "L{layer}MLP", (r"l#\.?mlp", "m(?:lp)?#")),
+    UnitKind(Kind.NEURONS, "neurons", "neuron", "L{layer}N{index}", (r"l#\.?n#",), True, Kind.MLP_OUT),
+    UnitKind(Kind.FEATURES, "features", "feature", "F{index}", ("f#",), True),
+)
+UNITS = {row.plural: row.kind for row in UNIT_KINDS}
+NOUNS = {row.kind: row.noun for row in UNIT_KINDS}
+SCALARS = tuple(row.kind for row in UNIT_KINDS if row.scalar)
+WHOLE = tuple(row.kind for row in UNIT_KINDS if "{index}" not in row.name)
+"""Units that are a whole activation. They are few, and too large for a first-order estimate."""
+HOLDERS = {row.kind: row.inside for row in UNIT_KINDS if row.inside}
+_NAMES = {row.kind: row.name for row in UNIT_KINDS}
 
 
 class HookPoint(NamedTuple):
@@ -80,17 +116,12 @@ class Target:
         return HookPoint(self.layer, self.kind)
 
     def __str__(self) -> str:
-        if self.kind is Kind.MLP_OUT:
-            name = f"L{self.layer}MLP"
+        if self.kind in _NAMES and (self.index is not None or self.kind in WHOLE):
+            name = _NAMES[self.kind].format(layer=self.layer, index=self.index)
         elif self.index is None:
             name = f"{self.layer}.{self.kind.word}"
-        elif self.kind is Kind.NEURONS:
-            name = f"L{self.layer}N{self.index}"
-        elif self.kind is Kind.FEATURES:
-            name = f"F{self.index}"
         else:
-            name = f"L{self.layer}{'KV' if self.grouped else 'H'}{self.index}"
-            name += "" if self.kind is Kind.HEADS else f".{self.kind.word}"
+            name = f"L{self.layer}{'KV' if self.grouped else 'H'}{self.index}.{self.kind.word}"
         if self.keys is not None:
             return f"{name}@{spell_place(self.at)}:{spell_place(self.keys)}"
         return name if self.at is None else f"{name}@{spell_place(self.at)}"
@@ -98,15 +129,7 @@ class Target:
 
 HeadLike = str | tuple[int, int]
 
-_SPELLINGS = [
-    re.compile(pattern, re.IGNORECASE | re.ASCII)
-    for pattern in (
-        r"L(\d{1,6})\.?H(\d{1,6})",
-        r"(\d{1,6})[.-](\d{1,6})",
-        r"a(\d{1,6})\.h(\d{1,6})",
-        r"\(\s*(\d{1,6})\s*,\s*(\d{1,6})\s*\)",
-    )
-]
+_NUMBER = "([0-9]{1,7})"
 _LIST_ITEM = re.compile(r"\([^()]*\)[^\s,;]*|[^\s,;]+")
 
 
@@ -121,15 +144,24 @@ class Head:
         return f"L{self.layer}H{self.index}"
 
 
+def _parse_unit(name: str) -> Target | None:
+    """A feature's layer is 0 until `Model.placed` gives it its dictionary's."""
+    for row in UNIT_KINDS:
+        for spelling in row.spellings:
+            if found := re.fullmatch(spelling.replace("#", _NUMBER), name):
+                numbers = dict(zip(re.findall(r"{(\w+)}", row.name), map(int, found.groups()), strict=True))
+                return Target(numbers.get("layer", 0), row.kind, numbers.get("index"))
+    return None
+
+
 def parse_head(value: object) -> Head:
     """Read `L9H9`, `9.9`, `a9.h9`, `9-9` or `(9, 9)`."""
     match value:
         case Head():
             return value
         case str():
-            for spelling in _SPELLINGS:
-                if found := spelling.fullmatch(value.strip()):
-                    return Head(int(found[1]), int(found[2]))
+            if (unit := _parse_unit(value.strip().lower())) and unit.kind is Kind.HEADS:
+                return Head(unit.layer, unit.index or 0)
         case (Integral() as layer, Integral() as index):
             return Head(int(layer), int(index))
         case Integral():
@@ -190,7 +222,6 @@ _LENS = {f"hook_{kind.word}": kind for kind in SITES} | {
     "attn.hook_v": Kind.V,
     "mlp.hook_post": Kind.NEURONS,
 }
-_NUMBER = "([0-9]{1,7})"
 
 
 def _parse_name(name: str) -> Target | None:
@@ -198,18 +229,12 @@ def _parse_name(name: str) -> Target | None:
         return Target(int(found[1]), _KINDS[found[2]])
     if (found := re.fullmatch(rf"blocks\.{_NUMBER}\.(.+)", name)) and found[2] in _LENS:
         return Target(int(found[1]), _LENS[found[2]])
-    if found := re.fullmatch(rf"l{_NUMBER}\.?mlp|m(?:lp)?{_NUMBER}", name):
-        return Target(int(found[1] or found[2]), Kind.MLP_OUT)
-    if found := re.fullmatch(rf"l{_NUMBER}\.?n{_NUMBER}", name):
-        return Target(int(found[1]), Kind.NEURONS, int(found[2]))
     if found := re.fullmatch(rf"l{_NUMBER}\.?kv{_NUMBER}\.([kv])", name):
         return Target(int(found[1]), _KINDS[found[3]], int(found[2]), grouped=True)
-    found = re.fullmatch(r"(.+)\.(q_raw|q|k|v|z|route)", name)
-    try:
-        head = parse_head(found[1] if found else name)
-    except LesionError:
-        return None
-    return Target(head.layer, _KINDS[found[2]] if found else Kind.HEADS, head.index)
+    if found := re.fullmatch(r"(.+)\.(q_raw|q|k|v|z|route)", name):
+        head = _parse_unit(found[1].strip())
+        return replace(head, kind=_KINDS[found[2]]) if head and head.kind is Kind.HEADS else None
+    return _parse_unit(name)
 
 
 def parse_target(value: object) -> Target:
@@ -217,7 +242,7 @@ def parse_target(value: object) -> Target:
         return of_head(parse_head(value))
     name, placed, places = value.partition("@") if isinstance(value, str) else ("", "", "")
     target = _parse_name(name.strip().lower())
-    if target is None:
+    if target is None or target.kind not in OWN_KINDS:
         raise LesionError(
             f"{quote(value)} is not a unit. Write one as in L9H6, L9H6.q, L3MLP, L3N120, 6.resid_pre or "
             "5.route, with @POSITION after it if you wish."
@@ -250,8 +275,7 @@ def parse_targets(values: object) -> dict[str, Target]:
 def parse_units(values: object, *, places: bool = False) -> list[Target]:
     """Read whole heads, MLPs, neurons and features: a list, or a string of them between commas.
 
-    Repeats count once. A feature's layer is 0 until `Model.placed` gives it its dictionary's. With `places`,
-    each may have @POSITION after it.
+    Repeats count once. With `places`, each may have @POSITION after it.
     """
     items = split_list(values) if isinstance(values, str) else values
     units = []
@@ -260,11 +284,8 @@ def parse_units(values: object, *, places: bool = False) -> list[Target]:
             name, _, place = item.partition("@")
             units.append(replace(parse_units([name])[0], at=parse_place(place)))
             continue
-        if isinstance(item, str) and (found := re.fullmatch(f"f{_NUMBER}", item.strip().lower())):
-            units.append(Target(0, Kind.FEATURES, int(found[1])))
-            continue
         unit = _parse_name(item.strip().lower()) if isinstance(item, str) else of_head(parse_head(item))
-        if unit is None or unit.kind not in NOUNS or (unit.index is None) != (unit.kind is Kind.MLP_OUT):
+        if unit is None or unit.kind not in NOUNS or (unit.index is None) != (unit.kind in WHOLE):
             raise LesionError(
                 f"{quote(item)} is not a head, an MLP or a neuron. Write one as in L9H6, L3MLP or L3N120, "
                 "or a dictionary's feature as in F1234."

@@ -18,7 +18,7 @@ from lesion.engine.forward.replacements import Replacer
 from lesion.engine.forward.runner import START, ActivationCache, Runner
 from lesion.engine.model.model import Model
 from lesion.engine.packing.prefix_tree import Batch, pack, unshared
-from lesion.units import HookPoint, Kind
+from lesion.units import WHOLE, HookPoint, Kind
 
 Ablations = Mapping[HookPoint, Replacement]
 """What replaces the units of each layer, in order. The points are all of one kind."""
@@ -29,7 +29,7 @@ def every(model: Model, kind: Kind, replacement: Replacement) -> Ablations:
 
 
 def count_units(model: Model, point: HookPoint) -> int:
-    return 1 if point.kind is Kind.MLP_OUT else model.anatomy.shape(point)[0]
+    return 1 if point.kind in WHOLE else model.anatomy.shape(point)[0]
 
 
 def graph_batch(batches: Batches, indices: list[int]) -> Batch:

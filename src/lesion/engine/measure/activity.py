@@ -20,7 +20,7 @@ from lesion.engine.jobs.records import Arrays
 from lesion.engine.measure.capture import batches_under, capture
 from lesion.engine.packing.prefix_tree import pack, unshared
 from lesion.progress import SILENT, Progress
-from lesion.units import SCALARS, HookPoint, Kind, Target
+from lesion.units import SCALARS, WHOLE, HookPoint, Kind, Target
 
 Floats = NDArray[np.float64]
 
@@ -116,6 +116,6 @@ def later_values(batches: Batches, indices: list[int]) -> dict[HookPoint, Tensor
 def _norms(point: HookPoint, values: Tensor) -> Tensor:
     """[tokens, ...] → [tokens, units], on the CPU."""
     by_unit = values[..., None] if point.kind in SCALARS else values
-    by_unit = values[:, None] if point.kind is Kind.MLP_OUT else by_unit
+    by_unit = values[:, None] if point.kind in WHOLE else by_unit
     norms: Tensor = by_unit.float().norm(dim=-1).cpu().double()
     return norms

@@ -10,7 +10,7 @@ import torch
 from lesion.engine.model.anatomy import Anatomy
 from lesion.engine.model.weights import hashes
 from lesion.errors import LesionError
-from lesion.units import Head, HookPoint, Kind, Target
+from lesion.units import WHOLE, Head, HookPoint, Kind, Target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,7 +86,7 @@ class Model:
 
     def units(self, kind: Kind) -> list[Target]:
         """Every head, neuron, MLP or feature, layer by layer."""
-        if kind is Kind.MLP_OUT:
+        if kind in WHOLE:
             return [Target(*point) for point in self.points(kind)]
         return [Target(*point, i) for point in self.points(kind) for i in range(self.anatomy.shape(point)[0])]
 

@@ -9,11 +9,12 @@ from lesion.data.tokens.examples import Metric
 from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit.bench import Bench, Sample, Units
 from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import Check, Estimate, against_control, judge, percent, skipped
+from lesion.methods.audit.verdicts import Check, against_control, judge, skipped
 from lesion.methods.common import accuracy
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.dataset import COMPETENT
 from lesion.stats.bootstrap import Floats
+from lesion.stats.estimate import Estimate, percent
 from lesion.stats.shares import share
 from lesion.units import NOUNS, join
 

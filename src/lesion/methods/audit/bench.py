@@ -14,11 +14,11 @@ from lesion.engine.forward.edits import INTACT, Edits, Intervention, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure import activity, gradients, sweep
 from lesion.errors import LesionError
-from lesion.methods.audit.verdicts import Estimate
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.dataset import Dataset, check_finite
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.estimate import Estimate
 from lesion.units import HookPoint, Kind, Place, Target
 
 Units = Sequence[Target]

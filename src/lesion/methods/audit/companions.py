@@ -17,22 +17,14 @@ from lesion.errors import LesionError, quote
 from lesion.methods.audit.behaviour import Knockouts
 from lesion.methods.audit.bench import Bench
 from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import (
-    FAIL,
-    INCONCLUSIVE,
-    PASS,
-    Check,
-    Estimate,
-    against_control,
-    judge,
-    skipped,
-)
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, against_control, judge, skipped
 from lesion.methods.common.dataset import check_finite
 from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import verdicts
 from lesion.methods.retrieval.contributions import summarise
 from lesion.methods.retrieval.scoring import of_trial
 from lesion.results.result import Result
+from lesion.stats.estimate import Estimate
 from lesion.stats.seeds import stream
 from lesion.units import Kind, join
 

@@ -11,8 +11,9 @@ from lesion.engine.forward.edits import Edits
 from lesion.methods.audit.bench import Bench, Units
 from lesion.methods.audit.request import Band
 from lesion.methods.audit.takeover import WHOLE, Parts
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, percent, some
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, some
 from lesion.methods.common.part import PartialResult
+from lesion.stats.estimate import Estimate, percent
 from lesion.units import Target
 
 ACTIVE, IDLE, UNCLEAR, UNTESTED = "active", "idle", "unclear", "untested"

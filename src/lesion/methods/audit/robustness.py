@@ -9,10 +9,11 @@ import pandas as pd
 
 from lesion.methods.audit.bench import Sample
 from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, percent, skipped
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, skipped
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Floats
+from lesion.stats.estimate import Estimate, percent
 from lesion.units import join
 
 # Smaller groups are pooled, since their intervals would say nothing.

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from lesion.methods.audit.behaviour import Knockouts
 from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import Check, Estimate, judge
+from lesion.methods.audit.verdicts import Check, judge
 from lesion.methods.common.collateral import RANDOM_SETS, Collateral
 from lesion.methods.common.part import PartialResult
+from lesion.stats.estimate import Estimate
 
 
 def specific(knockouts: Knockouts, collateral: Collateral, band: Band) -> Check:

@@ -16,11 +16,12 @@ import pandas as pd
 from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit.bench import Bench, Sample, Units
 from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Estimate, judge, skipped
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, judge, skipped
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.part import PartialResult
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Floats
+from lesion.stats.estimate import Estimate
 from lesion.units import Target, join
 
 Parts = dict[str, list[Target]]

@@ -5,39 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from lesion.methods.audit.request import Band
 from lesion.methods.common.part import PartialResult
-from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.bootstrap import Bootstrap
+from lesion.stats.estimate import Estimate
 from lesion.units import join
 
 PASS, FAIL, INCONCLUSIVE, SKIPPED = "pass", "fail", "inconclusive", "skipped"
 MORE_PROMPTS = "Use more prompts, since the interval reaches across the threshold."
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A value and its 95% interval."""
-
-    value: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
-    draws: Floats = field(default_factory=lambda: np.zeros(0), compare=False)
-
-    @classmethod
-    def of(cls, value: float, draws: Floats, bootstrap: Bootstrap) -> "Estimate":
-        low, high = bootstrap.interval(draws)
-        return cls(float(value), float(low), float(high), draws)
-
-    def __neg__(self) -> "Estimate":
-        return Estimate(-self.value, -self.high, -self.low, -self.draws)
-
-    def columns(self, name: str) -> dict[str, float]:
-        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
-
-    def __str__(self) -> str:
-        return percent(self.value)
 
 
 @dataclass(frozen=True)
@@ -92,11 +67,6 @@ def against_control(check: Check, bootstrap: Bootstrap, advice: str) -> Check:
         return check
     reading = f"{check.reading} Random units do {'almost ' * bool(side)}as well."
     return replace(check, verdict=INCONCLUSIVE, reading=reading, advice=advice)
-
-
-def percent(share: float) -> str:
-    text = f"{share:.1%}" if 0.0005 <= abs(share) < 0.0295 else f"{round(share, 2) + 0.0:.0%}"
-    return text.replace("-", "−")
 
 
 def some(units: Sequence[object]) -> str:

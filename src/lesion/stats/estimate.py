@@ -1,0 +1,37 @@
+"""A value with its interval."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lesion.stats.bootstrap import Bootstrap, Floats
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The interval is 95%. Estimates from one bootstrap share their draws, so their difference is paired."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    draws: Floats = field(default_factory=lambda: np.zeros(0), compare=False)
+
+    @classmethod
+    def of(cls, value: float, draws: Floats, bootstrap: Bootstrap) -> "Estimate":
+        low, high = bootstrap.interval(draws)
+        return cls(float(value), float(low), float(high), draws)
+
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.value, -self.high, -self.low, -self.draws)
+
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+    def __str__(self) -> str:
+        return percent(self.value)
+
+
+def percent(share: float) -> str:
+    text = f"{share:.1%}" if 0.0005 <= abs(share) < 0.0295 else f"{round(share, 2) + 0.0:.0%}"
+    return text.replace("-", "−")
