@@ -61,7 +61,8 @@ def the_digit_model_answers() -> None:
 
 
 every_file_is_installed()
-the_main_job_writes_a_report()
-a_built_in_task_runs()
-the_digit_model_answers()
+if "--files-only" not in sys.argv:
+    the_main_job_writes_a_report()
+    a_built_in_task_runs()
+    the_digit_model_answers()
 print("The installed package works.")

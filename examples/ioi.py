@@ -10,22 +10,23 @@ import torch
 import lesion
 
 
-def senders(model, to, **options):
-    """Each head's effect through its direct path to `to`, largest first."""
-    result = lesion.sweep(model, task="ioi", ablation="resample", to=to, **options)
-    return result.tables["scores"].set_index("unit")["effect"]
+def analyse(model, layers=None, **prompts):
+    """`prompts` is `task="ioi"`, or `prompts=` with the same spans."""
 
+    def senders(to):
+        """Each head's effect through its direct path to `to`, largest first."""
+        result = lesion.sweep(model, ablation="resample", to=to, layers=layers, **prompts)
+        return result.tables["scores"].set_index("unit")["effect"]
 
-def analyse(model, layers=None):
-    to_logits = senders(model, "logits", layers=layers).head(5)
+    to_logits = senders("logits").head(5)
     movers = list(to_logits[to_logits < 0].index)
     yield "Name movers", to_logits[movers]
     yield "Negative movers", to_logits[to_logits > 0]
 
-    rows = lesion.capture(model, task="ioi", units=[f"{head}.route@end:io" for head in movers])
-    yield "Their attention to the answer", {unit: torch.cat(own).mean() for unit, own in rows.items()}
+    rows = lesion.capture(model, units=[f"{head}.route@end:io" for head in movers], **prompts)
+    yield "Their attention to the answer", {unit: torch.cat(row).mean() for unit, row in rows.items()}
 
-    inhibitors = senders(model, [f"{head}.q@end" for head in movers], layers=layers).nsmallest(4)
+    inhibitors = senders([f"{head}.q@end" for head in movers]).nsmallest(4)
     yield "S-inhibition heads, which steer the name movers' queries", inhibitors
 
     knockouts = {
@@ -33,13 +34,13 @@ def analyse(model, layers=None):
         "name movers": lesion.Edit.mean(movers),
         "S-inhibition": lesion.Edit.mean(inhibitors.index),
     }
-    outputs = {name: lesion.run(model, task="ioi", edits=edits) for name, edits in knockouts.items()}
+    outputs = {name: lesion.run(model, edits=edits, **prompts) for name, edits in knockouts.items()}
     yield "Logit difference without", {name: output.metric.mean() for name, output in outputs.items()}
 
-    feeders = senders(model, [f"{head}.v@s2" for head in inhibitors.index], layers=layers).nsmallest(4)
+    feeders = senders([f"{head}.v@s2" for head in inhibitors.index]).nsmallest(4)
     yield "Induction and duplicate-token heads, which feed the S-inhibition heads' values", feeders
 
 
 if __name__ == "__main__":
-    for step, values in analyse(lesion.load("openai-community/gpt2")):
+    for step, values in analyse(lesion.load("openai-community/gpt2"), task="ioi"):
         print(f"{step}: {', '.join(f'{name} {value:.2f}' for name, value in values.items())}", flush=True)

@@ -20,6 +20,7 @@ from lesion.papers.planted import (
 from lesion.units import parse_head
 
 TEXT = [" ".join(FILLER[1 + (row + 1) * place % 19] for place in range(32)) for row in range(16)]
+SHORT_TEXT = TEXT[:4]
 _MARKS = {"?": RELAY.start, "w0": RELAY.start + 1}
 
 

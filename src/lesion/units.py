@@ -189,6 +189,14 @@ def of_head(head: Head) -> Target:
     return Target(head.layer, Kind.HEADS, head.index)
 
 
+def apart_from(taken: Iterable[Target], units: Iterable[Target]) -> list[Target]:
+    """Those `units` that are not `taken` at any position, and neither hold a taken one nor lie in one."""
+    wholes = {replace(unit, at=None) for unit in taken}
+    nested = [*HOLDERS.items(), *((outer, inner) for inner, outer in HOLDERS.items())]
+    barred = {HookPoint(unit.layer, other) for unit in wholes for kind, other in nested if kind is unit.kind}
+    return [unit for unit in units if unit not in wholes and unit.point not in barred]
+
+
 def spell_place(place: Place) -> str:
     return "all" if place is None else "+".join(map(str, place))
 

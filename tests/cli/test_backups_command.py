@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import lesion
-from lesion.methods.backups.request import table_names
+from lesion.methods.backups.options import BackupOptions
 from lesion.papers.planted import key_prompts, planted_model
 from lesion.report.repeat import command
 
@@ -31,7 +31,7 @@ def test_it_prints_the_finding_and_the_reports_path_and_can_be_repeated(backups)
     assert Path(report.removeprefix("Report: ")).is_file()
     assert "Screening" in err
     assert backups("--primary", "L2H0")[:2] == (0, out)
-    assert backups("--primary", "L2H0", "--seed", "1")[0] == 0
+    assert backups("--primary", "L2H0", "--holdout", "0")[0] == 0
     assert len(list(Path("runs").iterdir())) == 2
 
 
@@ -69,7 +69,7 @@ def test_the_reports_command_repeats_every_analysis(backups, cli):
     ]
     assert backups(*options, "--out", "a")[0] == 0
     first = lesion.load_result("a")
-    assert set(first.tables) <= set(table_names(True, True, True))
+    assert set(first.tables) <= set(BackupOptions.tables)
     assert cli(*shlex.split(command(first))[1:], "--out", "b")[0] == 0
     assert Path("a/result.json").read_bytes() == Path("b/result.json").read_bytes()
 
@@ -87,7 +87,7 @@ def test_new_weights_in_the_same_folder_do_not_replace_the_old_result(cli, plant
     planted.tokenizer.save_pretrained("model")
     for seed in range(2):
         planted_model("L1H0", seed=seed).save_pretrained("model")
-        assert cli("backups", "model", "--prompts", "p.txt")[0] == 0
+        assert cli("backups", "model", "--prompts", "p.txt", "--units", "mlps", "--primary", "L1H0")[0] == 0
     assert len(list(Path("runs").iterdir())) == 2
 
 
@@ -112,7 +112,7 @@ def assert_refused(status, out, err, message):
     [
         (None, ["--primary", "L2H6"], "L2H6 is out of range"),
         (None, ["--primary", "\x1b[2Jnine"], "'\\x1b[2Jnine' is not a head"),
-        (None, ["--holdout", "25"], "holdout is 25"),
+        (None, ["--holdout", "25"], "--holdout cannot be 25"),
         (None, ["--device", "abacus"], "device 'abacus'"),
         (None, ["--dtype", "int8"], "dtype 'int8'"),
         (None, ["--prompts", "absent.csv"], "absent.csv does not exist"),

@@ -13,7 +13,7 @@ from lesion.engine.forward.runner import running
 from lesion.engine.measure import activity, attribution, sampling, sweep
 from lesion.engine.measure.likelihood import losses
 from lesion.engine.reference import plain
-from lesion.methods.backups.interactions import interaction_energies
+from lesion.methods.backups.synergy import interaction_energies
 from lesion.methods.pruning import projections
 from lesion.progress import SILENT
 from lesion.units import Kind, Target, parse_target, parse_units

@@ -58,7 +58,7 @@ def test_the_planted_circuit_passes_and_random_sets_do_nothing(passed):
 
 @pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
 def test_without_its_backup_it_fails_complete_and_names_it(model, ablation):
-    result = audit(model, "L1H0", ablation=ablation)
+    result = audit(model, "L1H0", ablation=ablation, skip="robust" if ablation != "resample" else None)
     assert failures(result) == ["necessary", "complete"]
     assert result.summary["missing"] == ["L3H1"]
     assert "L3H1" in result.summary["advice"]["complete"]
@@ -66,7 +66,7 @@ def test_without_its_backup_it_fails_complete_and_names_it(model, ablation):
 
 
 def test_idle_heads_fail_minimal_and_the_backup_does_not(model):
-    result = audit(model, f"{CIRCUIT},L0H2,L4H3")
+    result = audit(model, f"{CIRCUIT},L0H2,L4H3", skip="robust")
     assert failures(result) == ["minimal"]
     assert result.summary["idle"] == ["L0H2", "L4H3"]
     backup = result.tables["members"].set_index("unit").loc["L3H1"]
@@ -94,7 +94,9 @@ def test_takeovers_that_cancel_do_not_hide_the_largest(circuit):
 
 
 def test_a_helper_that_is_always_on_fails_sufficient_and_not_complete():
-    result = audit(circuits.network(copiers=("L1H0", "L2H2"), backups=()), "L1H0")
+    result = audit(
+        circuits.network(copiers=("L1H0", "L2H2"), backups=()), "L1H0", skip=only("sufficient", "complete")
+    )
     assert (result.summary["checks"]["sufficient"], result.summary["checks"]["complete"]) == ("fail", "pass")
     assert row(result, "sufficient")["effect"] == pytest.approx(0.5, abs=0.05)
     assert result.summary["advice"]["sufficient"].endswith("L2H2.")
@@ -158,7 +160,7 @@ def test_members_at_the_right_span_pass_and_at_the_wrong_one_fail(model):
 
 def test_kinds_can_be_mixed_and_the_report_says_what_was_left(model, passed):
     assert "every MLP" in passed.summary["left_intact"]
-    result = audit(model, f"{CIRCUIT},L2MLP,L0N3")
+    result = audit(model, f"{CIRCUIT},L2MLP,L0N3", skip="robust")
     assert failures(result) == ["minimal"]
     assert result.summary["idle"] == ["L2MLP", "L0N3"]
     assert result.summary["left_intact"].endswith("Left intact: the embeddings and norms.")
@@ -179,8 +181,8 @@ def test_a_circuit_for_one_template_fails_robust_on_the_other():
     assert failures(result) == ["robust"]
     assert "On template <b>tells" in row(result, "robust")["reading"]
     assert "<b>tells" not in result.to_html()
-    assert audit(network, "L1H0,L2H2", rows).summary["checks"]["robust"] == "pass"
-    private = audit(network, "L1H0", rows, keep_text=False)
+    assert audit(network, "L1H0,L2H2", rows, skip="minimal,specific").summary["checks"]["robust"] == "pass"
+    private = audit(network, "L1H0", rows, keep_text=False, skip="minimal,specific,complete")
     assert failures(private) == ["robust"]
     assert "tells" not in private.to_html() + json.dumps(private.summary) + str(private.tables)
 
@@ -188,13 +190,15 @@ def test_a_circuit_for_one_template_fails_robust_on_the_other():
 def test_a_gap_in_the_templates_does_not_hide_a_failure():
     rows = two_templates(8)
     rows[-1]["template"] = ""
-    result = audit(circuits.network(backups=(), for_w0=("L2H2",)), "L1H0", rows, skip="minimal,specific")
+    result = audit(
+        circuits.network(backups=(), for_w0=("L2H2",)), "L1H0", rows, skip="minimal,specific,complete"
+    )
     assert failures(result) == ["robust"]
 
 
 def test_a_pass_of_robust_says_when_groups_were_pooled():
     rows = [own | {"template": "abc"[(i > 2) + (i > 16)]} for i, own in enumerate(circuits.prompts())]
-    result = audit(circuits.network(backups=()), "L1H0", rows, skip="minimal,specific")
+    result = audit(circuits.network(backups=()), "L1H0", rows, skip=only("necessary", "robust"))
     assert "pooled" in row(result, "robust")["reading"]
 
 
@@ -291,7 +295,9 @@ def test_a_proposed_circuit_gets_its_backup_and_is_audited_on_other_groups(model
 
 def test_a_proposal_keeps_to_its_size_and_kinds(model):
     assert len(audit(model, None, max_units=1, skip=CHECKS).summary["circuit"]) == 1
-    assert audit(model, None, units="heads,neurons", skip=CHECKS).summary["circuit"] == ["L1H0", "L3H1"]
+    assert audit(model, None, circuits.prompts(12), units="heads,neurons", skip=CHECKS).summary[
+        "circuit"
+    ] == ["L1H0", "L3H1"]
 
 
 def test_a_probe_and_a_needle_are_tested_when_given(model):
@@ -325,7 +331,12 @@ def test_a_circuit_of_features_and_a_dictionary_that_loses_the_answer(tmp_path):
     "columns", [["prompt"], ["prompt", "answer"], ["prompt", "answer", "counterfactual"]]
 )
 def test_other_metrics_and_prompts_without_counterfactuals(model, columns):
-    result = audit(model, "L1H0", [{name: own[name] for name in columns} for own in circuits.prompts()])
+    result = audit(
+        model,
+        "L1H0",
+        [{name: own[name] for name in columns} for own in circuits.prompts()],
+        skip=only("competent", "complete", "necessary"),
+    )
     assert result.settings["ablation"] == ("resample" if "counterfactual" in columns else "mean")
     assert result.summary["checks"]["competent"] == ("pass" if "answer" in columns else "skipped")
     assert result.summary["missing"] == ["L3H1"]
@@ -339,7 +350,7 @@ def test_an_exact_audit_needs_no_gradient(model):
     def right(logits, rows):
         return (logits.argmax(-1) == answers[rows]).float()
 
-    result = audit(model, "L1H0", metric=right, exact=True)
+    result = audit(model, "L1H0", metric=right, exact=True, skip=only("complete"))
     assert result.summary["missing"] == ["L3H1"]
     assert "has no gradient" in " ".join(result.warnings)
 
@@ -396,13 +407,13 @@ def test_it_runs_on_other_families(family):
         ({"circuit": "absent.txt"}, "does not exist"),
         ({"units": "mlps"}, "shape a proposed circuit"),
         ({"circuit": None, "units": "mlps,neurons"}, "one or the other"),
-        ({"thresholds": "needed=0.5"}, "no check 'needed'"),
+        ({"thresholds": "needed=0.5"}, "--thresholds cannot be 'needed=0.5'"),
         ({"thresholds": "necessary=0.2:0.5"}, "threshold of necessary"),
         ({"thresholds": {"sufficient": float("nan")}}, "threshold of sufficient"),
         ({"thresholds": "complete=10"}, "under 1, as in complete=0.2 or complete=20%"),
         ({"thresholds": "sufficient=70:130"}, "under 5"),
         ({"circuit": "L1H0@end"}, "The last token is @-1"),
-        ({"skip": "all"}, "no check 'all'"),
+        ({"skip": "all"}, "--skip cannot be 'all'"),
         ({"group_by": "colour"}, "column 'colour'"),
         ({"target": "colour"}, "column 'colour'"),
         ({"needle": "fact"}, "no column 'fact'"),

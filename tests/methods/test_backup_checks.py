@@ -9,10 +9,12 @@ from lesion import Edit
 from lesion.papers.backups import synthetic
 from lesion.papers.planted import ANSWER, FILLER, FLAG, KEY, key_prompts, planted_model, word_tokenizer
 from tests import tiny
+from tests.circuits import SHORT_TEXT
 
 
 def find(model, prompts=None, **options):
-    return lesion.find_backups(model, prompts or key_prompts(48), progress=False, **options)
+    options = {"text": SHORT_TEXT, "progress": False} | options
+    return lesion.find_backups(model, prompts or key_prompts(48), **options)
 
 
 def filler(words, n):
@@ -184,7 +186,7 @@ def test_an_mlp_or_a_neuron_can_be_the_primary(primary):
     mlp.c_fc.weight.data[:, 0] = mlp.c_proj.weight.data[0] = 0
     mlp.c_fc.bias.data[0] = mlp.c_proj.weight.data[0, FLAG] = 1
     network.transformer.h[0].attn.c_proj.weight.data[:8, ANSWER] /= 3
-    result = find(lesion.wrap(network, word_tokenizer()), primary=primary)
+    result = find(lesion.wrap(network, word_tokenizer()), key_prompts(36), primary=primary, holdout=0)
     assert result.summary["backups"] == ["L3H1"]
     assert "Backup heads" in result.to_html()
 
@@ -200,7 +202,7 @@ def test_a_primary_mlps_neurons_are_no_candidates(planted, ablation):
 
 def test_the_first_versions_reading_is_an_option(planted):
     # The planted heads copy the key at every later token, so the backups wake there too.
-    result = find(planted, primary="L2H0", positions="earlier", top_logits=12)
+    result = find(planted, primary="L2H0", positions="earlier", top_logits=12, holdout=0)
     assert set(result.tables["scores"]["unit"][:2]) == {"L0H3", "L4H1"}
     assert "over the 12 likeliest" in result.to_html()
 
@@ -208,17 +210,17 @@ def test_the_first_versions_reading_is_an_option(planted):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"units": "routes"}, "no kind of unit 'routes'"),
+        ({"units": "routes"}, "--units cannot be 'routes'"),
         ({"primary": "L2N32"}, "L2N32 is out of range"),
         ({"primary": "L2H0", "known": "L2H0"}, "removed as a primary"),
         ({"known": "L2N3"}, "cannot be ranked among heads"),
         ({"known": []}, "empty"),
         ({"synergy": "L9H0"}, "out of range"),
         ({"synergy": [f"L0N{i}" for i in range(25)]}, "at most 24"),
-        ({"positions": "first"}, "positions 'first'"),
-        ({"top_logits": 1}, "top logits is 1"),
+        ({"positions": "first"}, "--positions cannot be 'first'"),
+        ({"top_logits": 1}, "--top-logits cannot be 1"),
         ({"text": ["w1 w2"]}, "less than one window"),
-        ({"text_column": "body"}, "no text was given"),
+        ({"text": None, "text_column": "body"}, "no text was given"),
     ],
 )
 def test_bad_options_are_named(planted, options, message):

@@ -47,7 +47,7 @@ def test_the_search_widens_only_while_the_screen_misses_leaders(good):
     estimates = truth.copy()
     if not good:
         estimates[listed] = truth[order] / 100
-    effects = Effects(1000)
-    effects.verify(Moments(1000).add(estimates[:, None]), [], lambda units: truth[units, None], 0, 0)
+    effects = Effects(1000, lambda units: truth[units, None], 0)
+    effects.screen(Moments(1000).add(estimates[:, None]), [], 0)
     assert effects.order()[:20].tolist() == order[:20].tolist()
-    assert len(effects.exact) == 32 if good else len(effects.exact) < 500
+    assert effects.exact.sum() == 32 if good else effects.exact.sum() < 500

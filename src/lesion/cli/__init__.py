@@ -8,7 +8,6 @@ from lesion._version import __version__
 from lesion.cli import (
     adapt,
     audit,
-    backups,
     inspect,
     probe,
     report,
@@ -20,6 +19,8 @@ from lesion.cli import (
 from lesion.cli.flags import command
 from lesion.cli.running import LoadFlags, RunFlags, run_method, say
 from lesion.errors import LesionError
+from lesion.methods.audit.options import AuditOptions
+from lesion.methods.backups.options import BackupOptions
 from lesion.methods.pruning.options import PruneOptions
 from lesion.methods.sweep.options import SweepOptions
 
@@ -30,9 +31,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("audit")(audit.audit)
-app.command("backups")(backups.backups)
+app.command("audit")(command("audit", audit.audit, AuditOptions, audit.AuditFlags))
 for options in (
+    BackupOptions,
     SweepOptions,
     PruneOptions,
 ):

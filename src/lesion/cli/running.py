@@ -59,7 +59,8 @@ class RunFlags(LoadFlags):
             return
         files, weights = [*file_names(options.tables), *options.subfolders()], [model, *options.weights()]
         check_destination(self.out, overwrite=self.overwrite, files=files)
-        check_apart(self.out, files, inputs=named_inputs(options.settings()), weights=filter(None, weights))
+        inputs = named_inputs(options.settings()) + named_inputs(vars(options))
+        check_apart(self.out, files, inputs=inputs, weights=filter(None, weights))
 
     def deliver(self, result: "Result") -> None:
         job.go_alone()

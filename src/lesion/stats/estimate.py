@@ -1,6 +1,7 @@
 """A value with its interval."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,6 +23,12 @@ class Estimate:
         low, high = bootstrap.interval(draws)
         return cls(float(value), float(low), float(high), draws)
 
+    def minus(self, other: "Estimate", bootstrap: Bootstrap) -> "Estimate":
+        return Estimate.of(self.value - other.value, self.draws - other.draws, bootstrap)
+
+    def over(self, other: "Estimate", bootstrap: Bootstrap) -> "Estimate":
+        return Estimate.of(np.divide(self.value, other.value), self.draws / other.draws, bootstrap)
+
     def __neg__(self) -> "Estimate":
         return Estimate(-self.value, -self.high, -self.low, -self.draws)
 
@@ -30,6 +37,12 @@ class Estimate:
 
     def __str__(self) -> str:
         return percent(self.value)
+
+
+def as_columns(name: str, estimates: Sequence[Estimate]) -> dict[str, list[float]]:
+    """For a table with one row an estimate."""
+    rows = [estimate.columns(name) for estimate in estimates]
+    return {column: [row[column] for row in rows] for column in rows[0]}
 
 
 def percent(share: float) -> str:

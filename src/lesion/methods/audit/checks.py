@@ -1,142 +1,147 @@
-"""Run the seven checks, in the order that lets them share their passes."""
+"""Every check of the audit, and the order in which they run."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from lesion.methods.audit import behaviour, members, robustness, takeover
-from lesion.methods.audit.behaviour import Knockouts
-from lesion.methods.audit.bench import Bench
-from lesion.methods.audit.request import CHECKS, Request
-from lesion.methods.audit.robustness import Measure
-from lesion.methods.audit.specificity import specific
-from lesion.methods.audit.verdicts import FAIL, PASS, Check, skipped
+from lesion.dictionaries.placing import Placed
+from lesion.methods.audit import behaviour, members, other_methods, robustness, takeover
+from lesion.methods.audit.ablator import Ablator
+from lesion.methods.audit.circuit import AuditedCircuit
+from lesion.methods.audit.options import THRESHOLDS, AuditOptions, Band
+from lesion.methods.audit.prompts import AuditPrompts
+from lesion.methods.audit.verdicts import ASKED, FAIL, PASS, Check, skipped
 from lesion.methods.common.collateral import Collateral
-from lesion.methods.common.controls import Controls
 from lesion.methods.common.part import PartialResult
-from lesion.units import Target
 
-_RANDOM_SETS, _RANDOM_SETS_AGAIN = 12, 3
-_RANDOM_BACKUPS = 6
-NO_SCALE = (
+_RANDOM_SETS_AGAIN = 3
+_NO_SCALE = (
     "The intact model does not clearly beat one with everything ablated, so there is no behaviour to explain."
 )
-ASKED = "It was skipped on request."
 
 
 @dataclass(frozen=True)
-class Hearing:
-    """One circuit under one kind of ablation."""
+class Audit:
+    """All that a check may use."""
 
-    bench: Bench
-    roles: Mapping[Target, str]
-    threshold: float
-    """That of `complete`."""
-    n_sets: int = _RANDOM_SETS
-
-    @cached_property
-    def parts(self) -> takeover.Parts:
-        return takeover.parts_of(self.roles)
-
-    @cached_property
-    def knockouts(self) -> Knockouts:
-        circuit = list(self.roles)
-        return Knockouts(self.bench, circuit, self.bench.controls(circuit, circuit, self.n_sets))
+    circuit: AuditedCircuit
+    prompts: AuditPrompts
+    options: AuditOptions
+    collateral: Collateral
+    dictionary: Placed | None
+    done: dict[str, Check] = field(default_factory=dict)
+    """The checks that have run so far."""
 
     @property
-    def can_search(self) -> bool:
-        return self.bench.searched.has_scale and self.bench.fresh.has_scale
+    def ablator(self) -> Ablator:
+        return self.circuit.ablator
 
-    @cached_property
-    def takeover(self) -> tuple[takeover.Takeover, Controls] | tuple[None, None]:
-        circuit = list(self.roles)
-        if (found := takeover.search(self.bench, circuit, self.parts, self.threshold)) is None:
-            return None, None
-        return found, self.bench.controls(found.worst.units, circuit, min(self.n_sets, _RANDOM_BACKUPS))
-
-    def measures(self, names: Sequence[str]) -> dict[str, Measure]:
-        knockouts, tested = self.knockouts, self.bench.tested
-        found = {
-            "necessary": Measure(tested, knockouts.lost, knockouts.controls),
-            "sufficient": Measure(tested, knockouts.kept, knockouts.controls),
-        }
-        if "complete" in names and self.can_search:
-            others, controls = self.takeover
-            if others and controls:
-                found["complete"] = Measure(
-                    self.bench.fresh, lambda own: others.values(own, controls), controls
-                )
-        return {name: measure for name, measure in found.items() if name in names}
+    @property
+    def bands(self) -> dict[str, Band]:
+        return self.options.bands
 
 
-def run_checks(
-    hearing: Hearing,
-    request: Request,
-    collateral: Collateral,
-    other: Callable[[], Bench],
-    groups: tuple[str, Sequence[str]] | None,
-) -> dict[str, Check]:
-    """`other` makes the second ablation's bench. `groups` is a column's name, and its value in each row."""
-    bench, bands, checks = hearing.bench, request.bands, dict[str, Check]()
-
-    def complete() -> Check:
-        if not hearing.can_search:
-            return skipped(
-                "One side of the split does not show the behaviour, so no search was made.",
-                owed=True,
-            )
-        return takeover.complete(hearing.takeover[0], hearing.takeover[1], bands["complete"])
-
-    def robust() -> Check:
-        names = [
-            name for name in ("necessary", "sufficient", "complete") if checks[name].verdict in (PASS, FAIL)
-        ]
-        variants = robustness.by_group(hearing.measures(names), *groups) if groups else []
-        bench.release()
-        again = Hearing(other(), hearing.roles, hearing.threshold, _RANDOM_SETS_AGAIN)
-        covered = robustness.tried(again.bench.ablation, groups[0] if groups else None, variants)
-        variants[:0] = robustness.by_ablation(again.measures(names), again.bench.ablation)
-        return robustness.robust(checks, variants, bands["robust"], covered)
-
-    runs: dict[str, Callable[[], Check]] = {
-        "competent": lambda: behaviour.competent(bench, bands.get("competent")),
-        "complete": complete,
-        "necessary": lambda: behaviour.necessary(
-            hearing.knockouts, bands["necessary"], checks["complete"].part.summary.get("missing", [])
-        ),
-        "sufficient": lambda: behaviour.sufficient(hearing.knockouts, bands["sufficient"]),
-        "minimal": lambda: members.minimal(
-            bench,
-            hearing.roles,
-            hearing.parts,
-            bands.get("minimal") or members.default_band(len(hearing.roles)),
-        ),
-        "specific": lambda: specific(hearing.knockouts, collateral, bands["specific"]),
-        "robust": robust,
-    }
-    for name, run in runs.items():
-        if name in request.skipped:
-            checks[name] = skipped(ASKED)
-        elif name in ("competent", "specific") or bench.tested.has_scale:
-            checks[name] = run()
-        else:
-            checks[name] = skipped(NO_SCALE, owed=True)
-    return {name: checks[name] for name in CHECKS}
+def _competent(audit: Audit) -> Check:
+    return behaviour.competent(audit.ablator, audit.bands.get("competent"))
 
 
-def random_sets(hearing: Hearing, checks: Mapping[str, Check]) -> PartialResult:
-    """Each random set's own shares, and how well the sets match the circuit."""
-    knockouts, sample = hearing.knockouts, hearing.bench.tested
-    controls, size = knockouts.controls, len(knockouts.circuit)
+def _complete(audit: Audit) -> Check:
+    if not audit.circuit.can_search:
+        return skipped("One side of the split does not show the behaviour, so no search was made.", owed=True)
+    if audit.circuit.backups is None:
+        return skipped("The circuit holds every unit of its kinds, so nothing is outside it.")
+    return takeover.judged(*audit.circuit.backups, audit.bands["complete"])
+
+
+def _necessary(audit: Audit) -> Check:
+    missing = audit.done["complete"].part.summary.get("missing", [])
+    return behaviour.necessary(audit.circuit, audit.bands["necessary"], missing)
+
+
+def _sufficient(audit: Audit) -> Check:
+    return behaviour.sufficient(audit.circuit, audit.bands["sufficient"])
+
+
+def _minimal(audit: Audit) -> Check:
+    return members.minimal(
+        audit.ablator, audit.circuit.roles, audit.circuit.parts, audit.bands.get("minimal")
+    )
+
+
+def _specific(audit: Audit) -> Check:
+    return behaviour.specific(audit.circuit, audit.collateral, audit.bands["specific"])
+
+
+def _robust(audit: Audit) -> Check:
+    circuit, groups = audit.circuit, audit.prompts.groups
+    names = [
+        name for name in ("necessary", "sufficient", "complete") if audit.done[name].verdict in (PASS, FAIL)
+    ]
+    by_group = robustness.by_group(robustness.measures(circuit, names), *groups) if groups else []
+    audit.ablator.release()
+    given = circuit.units if audit.options.circuit else []
+    second = Ablator(audit.ablator.runner, audit.prompts.second, audit.options, given)
+    again = robustness.measures(replace(circuit, ablator=second, n_sets=_RANDOM_SETS_AGAIN), names)
+    variants = robustness.by_ablation(again, second.ablation) + by_group
+    covered = robustness.tried(second.ablation, groups[0] if groups else None, by_group)
+    return robustness.robust(audit.done, variants, audit.bands["robust"], covered)
+
+
+def _retrieval(audit: Audit) -> Check | None:
+    needled = audit.prompts.needled
+    return other_methods.retrieval(audit.circuit, needled, audit.bands["retrieval"]) if needled else None
+
+
+def _dictionary(audit: Audit) -> Check | None:
+    if audit.dictionary is None:
+        return None
+    if not audit.ablator.tested.has_scale:
+        return skipped(_NO_SCALE, owed=True)
+    return other_methods.dictionary(audit.ablator, audit.dictionary, audit.bands["dictionary"])
+
+
+CHECKS: dict[str, Callable[[Audit], Check | None]] = {
+    "competent": _competent,
+    "complete": _complete,
+    "necessary": _necessary,
+    "sufficient": _sufficient,
+    "minimal": _minimal,
+    "specific": _specific,
+    "robust": _robust,
+    "retrieval": _retrieval,
+    "dictionary": _dictionary,
+}
+"""In the order that lets them share their passes. One that gives None does not apply, and is not reported.
+
+`probe` is not here, since it runs the model by itself, after these.
+"""
+_IN_SHARES = ("complete", "necessary", "sufficient", "minimal", "robust")
+"""These read their effects as shares of the behaviour, so there must be some."""
+
+
+def run_checks(audit: Audit) -> dict[str, Check]:
+    for name, run in CHECKS.items():
+        if not audit.options.wants(name):
+            audit.done[name] = ASKED
+        elif name in _IN_SHARES and not audit.ablator.tested.has_scale:
+            audit.done[name] = skipped(_NO_SCALE, owed=True)
+        elif check := run(audit):
+            audit.done[name] = check
+    return {name: audit.done[name] for name in THRESHOLDS if name in audit.done}
+
+
+def random_sets(circuit: AuditedCircuit, checks: Mapping[str, Check]) -> PartialResult:
+    """Each random set's shares, and how well the sets match the circuit."""
+    prompts = circuit.ablator.tested
+    controls, size = circuit.controls, len(circuit.units)
     table = pd.DataFrame({"units": [" ".join(map(str, units)) for units in controls.sets]})
     for name, column, values in (
-        ("necessary", "lost", knockouts.lost),
-        ("sufficient", "kept", knockouts.kept),
+        ("necessary", "lost", circuit.lost),
+        ("sufficient", "kept", circuit.kept),
     ):
         if len(checks[name].control.draws):
-            table[column] = values(sample)[1:].mean(1) / sample.whole.value
+            table[column] = values(prompts)[1:].mean(1) / prompts.whole.value
     warnings = []
     if controls.short == size:
         warnings.append("No units like the circuit's are left outside it, so there are no random sets.")

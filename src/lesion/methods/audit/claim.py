@@ -39,7 +39,7 @@ _NAMED = {
 
 
 @dataclass(frozen=True)
-class Claim:
+class ClaimedCircuit:
     roles: Roles
     source: Circuit
     path: str | None = None
@@ -78,11 +78,11 @@ class Claim:
             "d_model": anatomy.width,
             "parallel_attn_mlp": anatomy.layers[0].parallel,
         }
-        for key, own in shape.items():
-            if (given := self.source.shape.get(key)) not in (None, own):
+        for key, actual in shape.items():
+            if (given := self.source.shape.get(key)) not in (None, actual):
                 raise LesionError(
                     f"{name} is a circuit of another model: its {key} is {quote(given)}, but that of "
-                    f"{quote(model.name, 200)} is {own}."
+                    f"{quote(model.name, 200)} is {actual}."
                 )
         if head := self.source.ambiguous(model.n_heads):
             raise LesionError(
@@ -109,9 +109,7 @@ class Claim:
             )
 
 
-def read_claim(circuit: "CircuitLike | Claim") -> Claim:
-    if isinstance(circuit, Claim):
-        return circuit
+def read_claim(circuit: CircuitLike) -> ClaimedCircuit:
     if isinstance(circuit, Result):
         return _from_result(circuit, None)
     if isinstance(circuit, os.PathLike) or (isinstance(circuit, str) and _is_path(circuit)):
@@ -119,9 +117,9 @@ def read_claim(circuit: "CircuitLike | Claim") -> Claim:
         if path.is_dir() or path.name == INDEX:
             return _from_result(load_result(path if path.is_dir() else path.parent), os.fspath(circuit))
         found = read_file(path, warnings)
-        return Claim(found.roles, found, os.fspath(circuit), warnings=warnings)
+        return ClaimedCircuit(found.roles, found, os.fspath(circuit), warnings=warnings)
     found = from_object(circuit)
-    return Claim(found.roles, found)
+    return ClaimedCircuit(found.roles, found)
 
 
 def _is_path(text: str) -> bool:
@@ -133,7 +131,7 @@ def _is_path(text: str) -> bool:
     return False
 
 
-def _from_result(result: Result, path: str | None) -> Claim:
+def _from_result(result: Result, path: str | None) -> ClaimedCircuit:
     if result.kind not in _NAMED:
         raise LesionError(
             f"A result of kind {quote(result.kind)} names no circuit. Give one of: {', '.join(_NAMED)}."
@@ -144,4 +142,6 @@ def _from_result(result: Result, path: str | None) -> Claim:
     elif result.kind != "backups":
         named = result.summary[_NAMED[result.kind][0]]
     found = from_object(named, f"that {result.kind} result")
-    return Claim(found.roles, found, path, result.provenance, picked=result.summary.get("proposed", True))
+    return ClaimedCircuit(
+        found.roles, found, path, result.provenance, picked=result.summary.get("proposed", True)
+    )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, SKIPPED, Check
-from lesion.units import NOUNS, Kind, Target, join
+from lesion.units import HOLDERS, NOUNS, Kind, Target, join
 
 _ABLATED = {
     ("zero", None): "set to zero",
@@ -35,8 +35,8 @@ def counted(circuit: Collection[Target]) -> str:
 
 def describe(checks: Mapping[str, Check], circuit: Collection[Target], proposed: bool) -> str:
     named = {
-        own: [name for name, check in checks.items() if check.verdict == own]
-        for own in (FAIL, INCONCLUSIVE, PASS)
+        verdict: [name for name, check in checks.items() if check.verdict == verdict]
+        for verdict in (FAIL, INCONCLUSIVE, PASS)
     }
     subject = f"The {'proposed ' * proposed}circuit of {counted(circuit)}"
     made = sum(check.verdict != SKIPPED for check in checks.values())
@@ -63,8 +63,9 @@ def left_intact(
 ) -> str:
     """What running the circuit alone ablates, and what it does not."""
     intact = ["the embeddings and norms"]
-    intact += ["every head"] * (Kind.HEADS not in kinds)
-    intact += ["every MLP"] * (not {Kind.MLP_OUT, Kind.NEURONS} & set(kinds))
+    branches = {HOLDERS.get(kind, kind) for kind in kinds}
+    intact += ["every head"] * (HOLDERS.get(Kind.HEADS, Kind.HEADS) not in branches)
+    intact += ["every MLP"] * (Kind.MLP_OUT not in branches)
     intact += ["the dictionary's error"] * (Kind.FEATURES in kinds)
     spans = ", and so is each member outside its span" * any(unit.at for unit in circuit)
     return (

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from lesion.engine.forward.edits import Edits
-from lesion.methods.audit.bench import Bench, Units
-from lesion.methods.audit.request import Band
+from lesion.methods.audit.ablator import Ablator, Units
+from lesion.methods.audit.options import Band
 from lesion.methods.audit.takeover import WHOLE, Parts
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, some
 from lesion.methods.common.part import PartialResult
+from lesion.progress import SILENT
 from lesion.stats.estimate import Estimate, percent
 from lesion.units import Target
 
@@ -30,42 +31,27 @@ class _State:
     gone: Units = ()
     alone: Units | None = None
 
-    def pair(self, bench: Bench, unit: Target) -> tuple[Edits, Edits]:
+    def pair(self, ablator: Ablator, unit: Target) -> tuple[Edits, Edits]:
         """With the unit, and without it."""
         if self.alone is not None:
             others = [other for other in self.alone if other != unit]
-            return bench.alone([*others, unit]), bench.alone(others)
+            return ablator.alone([*others, unit]), ablator.alone(others)
         others = [other for other in self.gone if other != unit]
-        return bench.without(others), bench.without([*others, unit])
+        return ablator.without(others), ablator.without([*others, unit])
 
 
-def default_band(size: int) -> Band:
-    """1% of the behaviour, or in a large circuit half of an equal share."""
-    return min(0.01, 0.5 / size), math.inf
-
-
-def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band) -> Check:
-    circuit, sample, least = list(roles), bench.tested, band[0]
-    screened = _screened(bench, circuit, parts)
-    measured = set(sorted(circuit, key=lambda unit: abs(screened[unit]).max())[:_MEASURED])
-    queues = {unit: _states(unit, circuit, parts, screened[unit]) for unit in circuit if unit in measured}
-    seen: dict[Target, list[tuple[_State, Estimate]]] = {unit: [] for unit in queues}
-    stage = bench.progress.at("Removing each member")
-    while turn := {unit: state for unit, queue in queues.items() if (state := next(queue, None))}:
-        harms = sample.harms([state.pair(bench, unit) for unit, state in turn.items()], stage)
-        for (unit, state), share in zip(turn.items(), sample.shares(harms), strict=True):
-            seen[unit].append((state, share))
-            if _size(share).low >= least:  # One state in which it matters is enough.
-                del queues[unit]
-        stage = replace(stage, shown=False)
-
+def minimal(ablator: Ablator, roles: Mapping[Target, str], parts: Parts, band: Band | None) -> Check:
+    """By default a member must move 1% of the behaviour, or in a large circuit half of an equal share."""
+    band = band or (min(0.01, 0.5 / len(roles)), math.inf)
+    circuit, least = list(roles), band[0]
+    seen = _remove_each(ablator, circuit, parts, least)
     best = {
-        unit: max(own, key=lambda case: (_size(case[1]).low >= least, abs(case[1].value)))
-        for unit, own in seen.items()
+        unit: max(tries, key=lambda tried: (_size(tried[1]).low >= least, abs(tried[1].value)))
+        for unit, tries in seen.items()
     }
     status = dict.fromkeys(circuit, UNTESTED)
-    for unit, own in seen.items():
-        sizes = [_size(share) for _, share in own]
+    for unit, tries in seen.items():
+        sizes = [_size(share) for _, share in tries]
         status[unit] = (
             ACTIVE if sizes[-1].low >= least else IDLE if all(s.high < least for s in sizes) else UNCLEAR
         )
@@ -77,10 +63,10 @@ def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band)
         for u in circuit
     ]
     idle, unclear, untested = (
-        [unit for unit in circuit if status[unit] == own] for own in (IDLE, UNCLEAR, UNTESTED)
+        [unit for unit in circuit if status[unit] == name] for name in (IDLE, UNCLEAR, UNTESTED)
     )
     weakest = min(idle or unclear or best, key=lambda unit: abs(best[unit][1].value))
-    effect, control = _size(best[weakest][1]), _control(bench, circuit, weakest, best[weakest][0])
+    effect, control = _size(best[weakest][1]), _control(ablator, circuit, weakest, best[weakest][0])
     part = PartialResult(
         {"idle": [str(unit) for unit in idle]}, {"members": table.join(pd.DataFrame(details))}
     )
@@ -89,7 +75,7 @@ def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band)
     reading += " Random units in its place do as much." * (control.value >= effect.value)
     if idle:
         verdict, reading = FAIL, f"{_some(idle)} nothing, even with other members gone."
-        advice = _dropping(bench, circuit, idle)
+        advice = _dropping(ablator, circuit, idle)
     elif unclear:
         verdict, reading = (
             INCONCLUSIVE,
@@ -102,6 +88,25 @@ def minimal(bench: Bench, roles: Mapping[Target, str], parts: Parts, band: Band)
     return Check(verdict, reading, advice, effect, control, band, part).advised(advice)
 
 
+def _remove_each(
+    ablator: Ablator, circuit: Units, parts: Parts, least: float
+) -> dict[Target, list[tuple[_State, Estimate]]]:
+    """Each member's harm in one state after another, until it has clearly mattered in one."""
+    screened, prompts = _screened(ablator, circuit, parts), ablator.tested
+    measured = set(sorted(circuit, key=lambda unit: abs(screened[unit]).max())[:_MEASURED])
+    queues = {unit: _states(unit, circuit, parts, screened[unit]) for unit in circuit if unit in measured}
+    seen: dict[Target, list[tuple[_State, Estimate]]] = {unit: [] for unit in queues}
+    progress = ablator.progress.at("Removing each member")
+    while turn := {unit: state for unit, queue in queues.items() if (state := next(queue, None))}:
+        harms = prompts.harms([state.pair(ablator, unit) for unit, state in turn.items()], progress)
+        for (unit, state), share in zip(turn.items(), prompts.shares(harms), strict=True):
+            seen[unit].append((state, share))
+            if _size(share).low >= least:
+                del queues[unit]
+        progress = SILENT
+    return seen
+
+
 def members_table(roles: Mapping[Target, str]) -> pd.DataFrame:
     return pd.DataFrame(
         {
@@ -112,11 +117,11 @@ def members_table(roles: Mapping[Target, str]) -> pd.DataFrame:
     )
 
 
-def _screened(bench: Bench, circuit: Units, parts: Parts) -> dict[Target, np.ndarray]:
+def _screened(ablator: Ablator, circuit: Units, parts: Parts) -> dict[Target, np.ndarray]:
     """[1 + parts] each member's harm in the intact model and without each part, on the searched prompts."""
     wholes = [replace(unit, at=None) for unit in circuit]
-    places = {unit: place for place, unit in enumerate(bench.units)}
-    harms = [bench.effects(bench.without(part), set(wholes)).mean(1) for part in ([], *parts.values())]
+    places = {unit: place for place, unit in enumerate(ablator.units)}
+    harms = [ablator.effects(ablator.without(part), set(wholes)).mean(1) for part in ([], *parts.values())]
     return dict(zip(circuit, np.stack(harms, 1)[[places[unit] for unit in wholes]], strict=True))
 
 
@@ -139,30 +144,30 @@ def _states(unit: Target, circuit: Units, parts: Parts, screened: np.ndarray) ->
 
 def _size(share: Estimate) -> Estimate:
     """A member that works against the answer does something too."""
-    own = -share if share.value < 0 else share
-    return Estimate(own.value, max(own.low, 0), max(own.high, -own.low))
+    size = -share if share.value < 0 else share
+    return Estimate(size.value, max(size.low, 0), max(size.high, -size.low))
 
 
-def _control(bench: Bench, circuit: Units, unit: Target, state: _State) -> Estimate:
+def _control(ablator: Ablator, circuit: Units, unit: Target, state: _State) -> Estimate:
     """The size of the effect of outside units like it, in the same state."""
-    controls, sample = bench.controls([unit], circuit, _RANDOM_UNITS), bench.tested
+    controls, prompts = ablator.controls([unit], circuit, _RANDOM_UNITS), ablator.tested
     if controls.short:
         return Estimate()
-    harms = sample.harms([state.pair(bench, other) for (other,) in controls.sets])
+    harms = prompts.harms([state.pair(ablator, other) for (other,) in controls.sets])
     sizes = harms * np.sign(harms.mean(1, keepdims=True))
-    return sample.compared(np.vstack([sizes[:1], sizes]), controls)[1]
+    return prompts.compared(np.vstack([sizes[:1], sizes]), controls)[1]
 
 
 def _some(units: Units) -> str:
     return f"{some(units)} do{'es' * (len(units) == 1)}"
 
 
-def _dropping(bench: Bench, circuit: Units, idle: Units) -> str:
-    sample, rest = bench.tested, [unit for unit in circuit if unit not in set(idle)]
+def _dropping(ablator: Ablator, circuit: Units, idle: Units) -> str:
+    prompts, rest = ablator.tested, [unit for unit in circuit if unit not in set(idle)]
     if not rest:
-        remedy = "Try other --units" if bench.proposed else "Leave out --circuit to have one proposed"
+        remedy = "Try other --units" if ablator.proposed else "Leave out --circuit to have one proposed"
         return f"No member was shown to matter. {remedy}."
-    before, after = sample.shares(sample.left([bench.alone(circuit), bench.alone(rest)]))
+    before, after = prompts.shares(prompts.left([ablator.alone(circuit), ablator.alone(rest)]))
     them = "it" if len(idle) == 1 else "them"
     return (
         f"Drop {them}. The rest alone keep {after} of the behaviour, where the whole circuit keeps {before}."

@@ -7,8 +7,8 @@ import pandas as pd
 
 from lesion.errors import LesionError
 from lesion.methods.audit import takeover
-from lesion.methods.audit.bench import Bench
-from lesion.methods.audit.request import Band
+from lesion.methods.audit.ablator import Ablator
+from lesion.methods.audit.options import Band
 from lesion.units import Target
 
 CORE, BACKUP = "core", "backup"
@@ -20,11 +20,11 @@ _ROOM = 0.25
 
 
 def propose(
-    bench: Bench, most: int, sufficient: Band, threshold: float
+    ablator: Ablator, most: int, sufficient: Band, threshold: float
 ) -> tuple[dict[Target, str], pd.DataFrame]:
     """Each member with how it was found, and the share of the behaviour that was left at each size."""
-    sample = bench.searched
-    if not sample.has_scale:
+    prompts = ablator.searched
+    if not prompts.has_scale:
         raise LesionError(
             "The intact model does no better on these prompts than with everything ablated, so there is no "
             "behaviour to find a circuit for. Check the answers, or add counterfactuals."
@@ -32,15 +32,15 @@ def propose(
     # Aim well inside the range, since fresh prompts will do worse.
     aim = min(max(1.0, sufficient[0]), sufficient[1])
     least, highest = ((end + 2 * aim) / 3 for end in sufficient)
-    kept, rows = list(bench.live), []
+    kept, rows = list(ablator.live), []
 
     def left(units: list[Target]) -> float:
-        return float(sample.left([bench.alone(units)]).mean()) / sample.whole.value
+        return float(prompts.left([ablator.alone(units)]).mean()) / prompts.whole.value
 
     core, exact = math.ceil(most * (1 - _ROOM)), max(_EXACT, most)
-    with bench.progress.at("Pruning to a circuit").meter(_passes_left(len(kept), exact)) as advance:
+    with ablator.progress.at("Pruning to a circuit").meter(_passes_left(len(kept), exact)) as advance:
         while len(kept) > 1:
-            ranked = _ranked(bench, kept, exact)
+            ranked = _ranked(ablator, kept, exact)
             size = _next_size(len(kept), exact)
             advance(_passes(len(kept), exact))
             while len(kept) <= core and size < len(kept) and not least <= left(ranked[:size]) <= highest:
@@ -53,7 +53,7 @@ def propose(
     found = dict.fromkeys(kept, CORE)
     for _ in range(_ROUNDS):
         parts = takeover.parts_of(dict.fromkeys(found, ""))
-        others = takeover.search(bench, list(found), parts, threshold) if len(found) < most else None
+        others = takeover.search(ablator, list(found), parts, threshold) if len(found) < most else None
         if not (others and others.named):
             break
         found |= dict.fromkeys(list(others.named)[: most - len(found)], BACKUP)
@@ -77,13 +77,15 @@ def _passes_left(size: int, exact: int) -> int:
     return _passes(size, exact) + _passes_left(_next_size(size, exact), exact) if size > 1 else 0
 
 
-def _ranked(bench: Bench, kept: list[Target], exact: int) -> list[Target]:
+def _ranked(ablator: Ablator, kept: list[Target], exact: int) -> list[Target]:
     """By the size of each one's effect when these units run alone, largest first."""
     if len(kept) > exact:
-        places = {unit: place for place, unit in enumerate(bench.units)}
-        harms = bench.effects(bench.alone(kept), set(kept))[[places[unit] for unit in kept]]
+        places = {unit: place for place, unit in enumerate(ablator.units)}
+        harms = ablator.effects(ablator.alone(kept), set(kept))[[places[unit] for unit in kept]]
     else:
-        whole = bench.alone(kept)
-        harms = bench.searched.harms([(whole, bench.alone([u for u in kept if u != unit])) for unit in kept])
+        whole = ablator.alone(kept)
+        harms = ablator.searched.harms(
+            [(whole, ablator.alone([u for u in kept if u != unit])) for unit in kept]
+        )
     sizes = np.abs(harms).mean(1) if len(kept) > exact else np.abs(harms.mean(1))
     return [kept[index] for index in np.argsort(-sizes, kind="stable")]

@@ -1,14 +1,16 @@
 """Do the answers survive another kind of ablation, and other groups of prompts?"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from lesion.methods.audit.bench import Sample
-from lesion.methods.audit.request import Band
+from lesion.methods.audit.ablator import ScaledPrompts
+from lesion.methods.audit.circuit import AuditedCircuit
+from lesion.methods.audit.options import Band
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, skipped
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.part import PartialResult
@@ -24,8 +26,8 @@ _GROUP = 8
 class Measure:
     """One check's effect, which can be read again on any of its prompts."""
 
-    sample: Sample
-    values: Callable[[Sample], Floats]
+    prompts: ScaledPrompts
+    values: Callable[[ScaledPrompts], Floats]
     """→ [1 + random sets, prompts]."""
     controls: Controls
 
@@ -34,7 +36,7 @@ class Measure:
 class _Variant:
     name: str
     check: str
-    sample: Sample
+    prompts: ScaledPrompts
     effect: Estimate
     control: Estimate
     reference: float
@@ -42,13 +44,28 @@ class _Variant:
     pooled: bool = False
 
 
-def _variant(name: str, check: str, measure: Measure, sample: Sample) -> _Variant:
+def measures(circuit: AuditedCircuit, names: Collection[str]) -> dict[str, Measure]:
+    """Those of the named checks that can be read again."""
+    tested = circuit.ablator.tested
+    found = {
+        "necessary": Measure(tested, circuit.lost, circuit.controls),
+        "sufficient": Measure(tested, circuit.kept, circuit.controls),
+    }
+    if "complete" in names and circuit.can_search and circuit.backups:
+        backups, controls = circuit.backups
+        found["complete"] = Measure(
+            circuit.ablator.fresh, partial(backups.values, controls=controls), controls
+        )
+    return {name: measure for name, measure in found.items() if name in names}
+
+
+def _variant(name: str, check: str, measure: Measure, prompts: ScaledPrompts) -> _Variant:
     found = (
-        sample.compared(measure.values(sample), measure.controls)
-        if sample.has_scale
+        prompts.compared(measure.values(prompts), measure.controls)
+        if prompts.has_scale
         else (Estimate(), Estimate())
     )
-    return _Variant(name, check, sample, *found, measure.sample.whole.value)
+    return _Variant(name, check, prompts, *found, measure.prompts.whole.value)
 
 
 def by_group(measures: Mapping[str, Measure], column: str, groups: Sequence[str]) -> list[_Variant]:
@@ -56,39 +73,42 @@ def by_group(measures: Mapping[str, Measure], column: str, groups: Sequence[str]
     variants = []
     for check, measure in measures.items():
         rows: dict[str, list[int]] = {}
-        for example in sorted(measure.sample.examples, key=lambda example: example.row):
+        for example in sorted(measure.prompts.examples, key=lambda example: example.row):
             rows.setdefault(groups[example.row], []).append(example.row)
         if len(pools := _pooled(rows)) > 1:
-            for names, own in pools:
+            for names, members in pools:
                 listed = join([*names[:3], "others"] if len(names) > 4 else names)
-                variant = _variant(f"{column} {listed}", check, measure, measure.sample.only(set(own)))
+                variant = _variant(f"{column} {listed}", check, measure, measure.prompts.only(set(members)))
                 variants.append(replace(variant, pooled=len(names) > 1))
     return variants
 
 
 def _pooled(rows: dict[str, list[int]]) -> list[tuple[list[str], list[int]]]:
-    pools = [([name], own) for name, own in rows.items() if len(own) >= _GROUP]
+    pools = [([name], members) for name, members in rows.items() if len(members) >= _GROUP]
     small: list[tuple[list[str], list[int]]] = []
-    for name, own in rows.items():
-        if len(own) < _GROUP:
+    for name, members in rows.items():
+        if len(members) < _GROUP:
             names, before = small.pop() if small and len(small[-1][1]) < _GROUP else ([], [])
-            small.append(([*names, name], before + own))
+            small.append(([*names, name], before + members))
     pools += small
     if len(pools) > 1 and len(pools[-1][1]) < _GROUP:
-        (names, own), (more, rest) = pools[-2:]
-        pools[-2:] = [(names + more, own + rest)]
+        (names, members), (more, rest) = pools[-2:]
+        pools[-2:] = [(names + more, members + rest)]
     return pools
 
 
 def by_ablation(measures: Mapping[str, Measure], ablation: str) -> list[_Variant]:
-    return [_variant(f"{ablation} ablation", check, own, own.sample) for check, own in measures.items()]
+    return [
+        _variant(f"{ablation} ablation", check, measure, measure.prompts)
+        for check, measure in measures.items()
+    ]
 
 
 def tried(ablation: str, column: str | None, groups: Sequence[_Variant]) -> str:
     """What a pass covers."""
     if not groups:
         return f"under {ablation} ablation. No groups of prompts were compared"
-    if not any(own.pooled for own in groups):
+    if not any(variant.pooled for variant in groups):
         return f"under {ablation} ablation and across each {column}"
     return (
         f"under {ablation} ablation and by {column}. Groups of under {_GROUP} prompts were pooled with "
@@ -100,10 +120,10 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
     """The effect is how far the worst variant lands on the other side of a check's threshold."""
     table = pd.DataFrame(
         [
-            {"check": own.check, "variant": own.name, "n_prompts": len(own.sample.examples)}
-            | own.effect.columns("effect")
-            | own.control.columns("control")
-            for own in variants
+            {"check": variant.check, "variant": variant.name, "n_prompts": len(variant.prompts.examples)}
+            | variant.effect.columns("effect")
+            | variant.control.columns("control")
+            for variant in variants
         ]
     )
     part = PartialResult(tables={"variants": table} if variants else {})
@@ -114,11 +134,11 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
         return replace(
             skipped("None of necessary, sufficient and complete has an answer to test again."), part=part
         )
-    crossings = [_crossing(own, own.effect, checks[own.check]) for own in usable]
+    crossings = [_crossing(variant, variant.effect, checks[variant.check]) for variant in usable]
     # Among many variants one would cross by chance, so a failure needs a bound that holds for all at once.
     bounds = [
-        float(own.sample.bootstrap.lower_bound(np.array([c.value]), c.draws[None], len(usable))[0])
-        for own, c in zip(usable, crossings, strict=True)
+        float(variant.prompts.bootstrap.lower_bound(np.array([c.value]), c.draws[None], len(usable))[0])
+        for variant, c in zip(usable, crossings, strict=True)
     ]
     failed = max(bounds) > band[1]
     place = max(range(len(usable)), key=lambda i: bounds[i] if failed else crossings[i].high)
@@ -136,13 +156,15 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
             "other answer."
         )
     if verdict == PASS and (faint := _faint(checks, usable, band)):
-        size = percent(faint.sample.whole.value / faint.reference)
+        size = percent(faint.prompts.whole.value / faint.reference)
         verdict, advice = INCONCLUSIVE, "Audit those prompts alone, or leave them out of the claim."
         reading = (
             f"On {faint.name}, `{faint.check}` goes from {checks[faint.check].effect} to {faint.effect}, but "
             f"the behaviour there has only {size} of its usual size."
         )
-    if verdict == PASS and (blank := [own.name for own in variants if math.isnan(own.effect.value)]):
+    if verdict == PASS and (
+        blank := [variant.name for variant in variants if math.isnan(variant.effect.value)]
+    ):
         verdict, reading = (
             INCONCLUSIVE,
             f"No behaviour could be measured for {blank[0]}. Elsewhere the answers hold.",
@@ -159,10 +181,13 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
 
 def _faint(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band) -> _Variant | None:
     """A group that clearly gives the other answer, on too little behaviour for `_crossing` to count it."""
-    for own in variants:
-        check, size = checks[own.check], own.sample.whole.value
-        if size < own.reference and _crossing(replace(own, reference=size), own.effect, check).low > band[1]:
-            return own
+    for variant in variants:
+        check, size = checks[variant.check], variant.prompts.whole.value
+        if (
+            size < variant.reference
+            and _crossing(replace(variant, reference=size), variant.effect, check).low > band[1]
+        ):
+            return variant
     return None
 
 
@@ -173,11 +198,11 @@ def _crossing(variant: _Variant, share: Estimate, check: Check) -> Estimate:
     """
     if math.isnan(share.value):
         return share
-    (least, most), value, whole = check.band, variant.effect.value, variant.sample.whole
+    (least, most), value, whole = check.band, variant.effect.value, variant.prompts.whole
     if check.verdict == FAIL:
         sign, threshold = (1, least) if check.effect.value < least else (-1, most)
     else:
         sign, threshold = (-1, least) if value - least < most - value else (1, most)
     scale = sign / variant.reference
     draws = scale * (share.draws - threshold) * whole.draws
-    return Estimate.of(scale * (share.value - threshold) * whole.value, draws, variant.sample.bootstrap)
+    return Estimate.of(scale * (share.value - threshold) * whole.value, draws, variant.prompts.bootstrap)

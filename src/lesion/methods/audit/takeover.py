@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from lesion.engine.forward.edits import INTACT
-from lesion.methods.audit.bench import Bench, Sample, Units
-from lesion.methods.audit.request import Band
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, judge, skipped
+from lesion.methods.audit.ablator import Ablator, ScaledPrompts, Units
+from lesion.methods.audit.options import Band
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, judge
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.part import PartialResult
+from lesion.methods.common.screening import Screen
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.estimate import Estimate
@@ -50,11 +52,11 @@ def parts_of(roles: Mapping[Target, str]) -> Parts:
     elif len(members) <= _BANDS:
         groups = {str(unit): [unit] for unit in members}
     else:
-        layers = [list(own) for _, own in groupby(members, key=lambda unit: unit.layer)]
+        layers = [list(layer) for _, layer in groupby(members, key=lambda unit: unit.layer)]
         bands = np.array_split(np.arange(len(layers)), min(_BANDS, len(layers)))
         cut = [[unit for index in band for unit in layers[index]] for band in bands]
-        groups = {_layers(own): own for own in cut}
-    tails = list(accumulate(reversed(groups.values()), lambda later, own: own + later))[::-1]
+        groups = {_layers(band): band for band in cut}
+    tails = list(accumulate(reversed(groups.values()), lambda later, group: group + later))[::-1]
     parts = {WHOLE: members} | {
         f"{name} and later": tail for name, tail in list(zip(groups, tails, strict=True))[1:-1]
     }
@@ -67,7 +69,7 @@ def _layers(units: Units) -> str:
 
 
 @dataclass(frozen=True)
-class Case:
+class Substitutes:
     """Some outside units, and the part whose loss they may make up for."""
 
     name: str
@@ -79,154 +81,191 @@ class Case:
 class Takeover:
     """What a search found on the searched prompts."""
 
-    bench: Bench
-    worst: Case
+    ablator: Ablator
+    worst: Substitutes
     """The part that is best made up for. With nothing named, its units are only the best of a poor lot."""
-    named: dict[Target, Case]
+    named: dict[Target, Substitutes]
     table: pd.DataFrame
 
-    def values(self, sample: Sample, controls: Controls, progress: Progress = SILENT) -> Floats:
+    def values(self, prompts: ScaledPrompts, controls: Controls, progress: Progress = SILENT) -> Floats:
         """[1 + random sets, prompts] for the worst part."""
-        cases = [self.worst, *(replace(self.worst, units=units) for units in controls.sets)]
-        takeovers: Floats = _measure(self.bench, sample, cases, progress)[0]
+        groups = [self.worst, *(replace(self.worst, units=units) for units in controls.sets)]
+        takeovers: Floats = _measure(self.ablator, prompts, groups, progress)[0]
         return takeovers
 
 
-def _gain(bench: Bench, part: Units) -> float:
+def _gain(ablator: Ablator, part: Units) -> float:
     """Removing a part that opposes the answer magnifies whatever helps it. That is no takeover."""
-    return max(1.0, float(bench.searched.left([bench.without(part)]).mean()) / bench.searched.whole.value)
+    return max(
+        1.0, float(ablator.searched.left([ablator.without(part)]).mean()) / ablator.searched.whole.value
+    )
 
 
-def _measure(bench: Bench, sample: Sample, cases: Sequence[Case], progress: Progress = SILENT) -> Floats:
-    """[3, cases, prompts] the takeover, the harm in the intact model, and the harm once the part is gone."""
-    bases = [(own, bench.without(case.units)) for case in cases for own in (INTACT, bench.without(case.part))]
-    harms = sample.harms([(base, base | edits) for base, edits in bases], progress)
+def _measure(
+    ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes], progress: Progress = SILENT
+) -> Floats:
+    """[3, groups, prompts] the takeover, the harm in the intact model, and the harm once the part is gone."""
+    bases = [
+        (base, ablator.without(backups.units))
+        for backups in groups
+        for base in (INTACT, ablator.without(backups.part))
+    ]
+    harms = prompts.harms([(base, base | edits) for base, edits in bases], progress)
     before, after = harms[::2], harms[1::2]
-    gains = np.where(before.mean(1) > 0, [_gain(bench, case.part) for case in cases], 1)
+    gains = np.where(before.mean(1) > 0, [_gain(ablator, backups.part) for backups in groups], 1)
     found: Floats = np.stack([after - gains[:, None] * before, before, after])
     return found
 
 
-def search(bench: Bench, circuit: Units, parts: Parts, threshold: float) -> Takeover | None:
+def search(ablator: Ablator, circuit: Units, parts: Parts, threshold: float) -> Takeover | None:
     """None if nothing is outside."""
-    sample, outside = bench.searched, set(bench.outside(circuit))
+    prompts, outside = ablator.searched, ablator.outside(circuit)
     if not outside:
         return None
-    seen = _verify(bench, _leaders(bench, parts, outside, _VERIFIED), "Measuring the leaders exactly")
+    seen = _Growth(ablator, parts, outside).verified(_VERIFIED, "Measuring the leaders exactly")
     named = first = _clear(seen, threshold)
     if named and (left := outside - set(named)):
         # Those that take over also mask each other, so look once more without them.
-        worst = _worst(bench, _joined(parts, [seen[unit].case for unit in named]))
-        leaders = _leaders(bench, {worst.name: [*worst.part, *worst.units]}, left, _VERIFIED // 2)
-        later = _verify(bench, leaders, "Measuring the next ones")
+        worst = _worst(ablator, _joined(parts, [seen[unit].backups for unit in named]))
+        growth = _Growth(ablator, {worst.name: [*worst.part, *worst.units]}, left)
+        later = growth.verified(_VERIFIED // 2, "Measuring the next ones")
         seen |= {unit: later[unit] for unit in _clear(later, threshold)}
         named = [*named, *_clear(later, threshold)][:_MOST_NAMED]
-    if (chain := _covered(bench, circuit, named, outside, threshold)).units:
-        (share,) = sample.shares(_measure(bench, sample, [chain])[0])
-        seen |= dict.fromkeys(chain.units, _Seen(chain, share, math.nan, math.nan))
+    if (chain := _covered(ablator, circuit, named, outside, threshold)).units:
+        (share,) = prompts.shares(_measure(ablator, prompts, [chain])[0])
+        seen |= dict.fromkeys(chain.units, _Measured(chain, share, math.nan, math.nan))
         named = [*named, *chain.units]
 
     ranked = sorted(seen, key=lambda unit: -seen[unit].share.value)
     rows = [
-        {"unit": str(unit), "part": own.case.name, "covered": unit in named and unit not in first}
-        | own.share.columns("takeover")
-        | {"harm_intact": own.before, "harm_after": own.after}
-        for unit, own in ((unit, seen[unit]) for unit in ranked)
+        {"unit": str(unit), "part": seen[unit].backups.name, "covered": unit in named and unit not in first}
+        | seen[unit].share.columns("takeover")
+        | {"harm_intact": seen[unit].before, "harm_after": seen[unit].after}
+        for unit in ranked
     ]
-    cases = {unit: seen[unit].case for unit in ranked if unit in named}
-    joint = _joined(parts, list(cases.values()) or [seen[unit].case for unit in ranked[:_UNNAMED]])
+    groups = {unit: seen[unit].backups for unit in ranked if unit in named}
+    joint = _joined(parts, list(groups.values()) or [seen[unit].backups for unit in ranked[:_UNNAMED]])
     # Takeovers do not add up: removing an early unit can undo a later one's. So the leaders also go alone.
-    fewer = [replace(case, units=case.units[:n]) for case in joint for n in _LEADING if n < len(case.units)]
-    return Takeover(bench, _worst(bench, [*joint, *fewer]), cases, pd.DataFrame(rows))
+    fewer = [
+        replace(backups, units=backups.units[:n])
+        for backups in joint
+        for n in _LEADING
+        if n < len(backups.units)
+    ]
+    return Takeover(ablator, _worst(ablator, [*joint, *fewer]), groups, pd.DataFrame(rows))
 
 
-class _Seen(NamedTuple):
+class _Measured(NamedTuple):
     """One unit's exact values on the searched prompts, as shares of the behaviour."""
 
-    case: Case
+    backups: Substitutes
     share: Estimate
     before: float
     after: float
 
 
-def _verify(bench: Bench, cases: Sequence[Case], stage: str) -> dict[Target, _Seen]:
-    sample = bench.searched
-    values = _measure(bench, sample, cases, bench.progress.at(stage))
-    found = zip(cases, sample.shares(values[0]), *values[1:].mean(-1) / sample.whole.value, strict=True)
-    return {case.units[0]: _Seen(case, *own) for case, *own in found}
+class _Growth(Screen):
+    """The outside units, each with the part under whose loss its estimated effect grows most."""
+
+    def __init__(self, ablator: Ablator, parts: Parts, outside: set[Target]) -> None:
+        super().__init__(len(ablator.units))
+        self._ablator, self._parts, self._n_outside = ablator, list(parts.items()), len(outside)
+        before, progress = (
+            ablator.effects(INTACT, outside).mean(1),
+            ablator.progress.at("Looking for what takes over"),
+        )
+        growths = [
+            ablator.effects(ablator.without(part), outside).mean(1)
+            - np.maximum(before, _gain(ablator, part) * before)
+            for part in progress.track(parts.values(), len(parts))
+        ]
+        self._growths = np.where([unit in outside for unit in ablator.units], growths, -np.inf)
+
+    def order(self) -> NDArray[np.intp]:
+        return np.argsort(-self._growths.max(0), kind="stable")[: self._n_outside]
+
+    def verified(self, count: int, doing: str) -> dict[Target, _Measured]:
+        self._progress, self._seen = self._ablator.progress.at(doing), dict[Target, _Measured]()
+        self.verify_leaders(count, self._ablator.seed)
+        return self._seen
+
+    def _measure(self, units: list[int]) -> None:
+        ablator, prompts = self._ablator, self._ablator.searched
+        groups = [
+            Substitutes(*self._parts[self._growths[:, unit].argmax()], [ablator.units[unit]])
+            for unit in units
+        ]
+        values = _measure(ablator, prompts, groups, self._progress)
+        found = zip(
+            groups, prompts.shares(values[0]), *values[1:].mean(-1) / prompts.whole.value, strict=True
+        )
+        self._seen |= {backups.units[0]: _Measured(backups, *measured) for backups, *measured in found}
 
 
-def _clear(seen: Mapping[Target, _Seen], threshold: float) -> list[Target]:
-    clear = [u for u, own in seen.items() if own.share.low > 0 and own.share.value >= _NAMED * threshold]
+def _clear(seen: Mapping[Target, _Measured], threshold: float) -> list[Target]:
+    clear = [u for u in seen if seen[u].share.low > 0 and seen[u].share.value >= _NAMED * threshold]
     return sorted(clear, key=lambda unit: -seen[unit].share.value)[:_MOST_NAMED]
 
 
-def _joined(parts: Parts, cases: Sequence[Case]) -> list[Case]:
-    """One case for each part, with its units in their order."""
+def _joined(parts: Parts, groups: Sequence[Substitutes]) -> list[Substitutes]:
+    """One group for each part, with its units in their order."""
     return [
-        Case(
+        Substitutes(
             name,
             parts[name],
-            list(dict.fromkeys(u for case in cases if case.name == name for u in case.units)),
+            list(dict.fromkeys(u for backups in groups if backups.name == name for u in backups.units)),
         )
-        for name in dict.fromkeys(case.name for case in cases)
+        for name in dict.fromkeys(backups.name for backups in groups)
     ]
 
 
-def _worst(bench: Bench, cases: Sequence[Case]) -> Case:
+def _worst(ablator: Ablator, groups: Sequence[Substitutes]) -> Substitutes:
     """The one whose units take over most together."""
-    return cases[int(_measure(bench, bench.searched, cases)[0].mean(1).argmax())]
+    return groups[int(_measure(ablator, ablator.searched, groups)[0].mean(1).argmax())]
 
 
-def _leaders(bench: Bench, parts: Parts, outside: set[Target], count: int) -> list[Case]:
-    """The units that the screen puts first, each with the part under which it grows most."""
-    gains = {name: _gain(bench, part) for name, part in parts.items()}
-    before, stage = bench.effects(INTACT, outside).mean(1), bench.progress.at("Looking for what takes over")
-    growths = [
-        bench.effects(bench.without(part), outside).mean(1) - np.maximum(before, gains[name] * before)
-        for name, part in stage.track(parts.items(), len(parts))
-    ]
-    growth, cases = np.where([unit in outside for unit in bench.units], growths, -np.inf), list(parts.items())
-    order = np.argsort(-growth.max(0), kind="stable")[: min(count, len(outside))]
-    return [Case(*cases[growth[:, index].argmax()], [bench.units[index]]) for index in order]
-
-
-def _covered(bench: Bench, circuit: Units, named: Units, outside: set[Target], threshold: float) -> Case:
+def _covered(
+    ablator: Ablator, circuit: Units, named: Units, outside: set[Target], threshold: float
+) -> Substitutes:
     """Backups that have backups. Removing one changes nothing, but its direct effect gives it away.
 
     They count only if removing the whole chain does harm.
     """
-    sample, chain = bench.searched, list[Target]()
-    for _ in range(_LINKS if bench.has_gradients else 0):
+    prompts, chain = ablator.searched, list[Target]()
+    for _ in range(_LINKS if ablator.has_gradients else 0):
         known = [*named, *chain]
-        left, bases = outside - set(known), (bench.without([*circuit, *known]), INTACT)
-        after, before = (bench.effects(base, (), direct=True).mean(1) for base in bases)
-        growth = (after - before) * [unit in left for unit in bench.units] / sample.whole.value
+        left, bases = outside - set(known), (ablator.without([*circuit, *known]), INTACT)
+        after, before = (ablator.effects(base, (), direct=True).mean(1) for base in bases)
+        growth = (after - before) * [unit in left for unit in ablator.units] / prompts.whole.value
         if not (
-            found := [bench.units[i] for i in np.argsort(-growth)[:_MOST_NAMED] if growth[i] > 2 * threshold]
+            found := [
+                ablator.units[i] for i in np.argsort(-growth)[:_MOST_NAMED] if growth[i] > 2 * threshold
+            ]
         ):
             break
         chain += found
-    case = Case(WHOLE, [*circuit, *named], chain)
-    if chain and sample.shares(_measure(bench, sample, [case])[0])[0].low > threshold:
-        return case
-    return replace(case, units=[])
+    backups = Substitutes(WHOLE, [*circuit, *named], chain)
+    if chain and prompts.shares(_measure(ablator, prompts, [backups])[0])[0].low > threshold:
+        return backups
+    return replace(backups, units=[])
 
 
-def complete(found: Takeover | None, controls: Controls | None, band: Band) -> Check:
-    if found is None or controls is None:
-        return skipped("The circuit holds every unit of its kinds, so nothing is outside it.")
-    bench, worst = found.bench, found.worst
-    sample, stage = bench.fresh, bench.progress.at("Checking them on held-out prompts")
-    effect, control = sample.compared(found.values(sample, controls, stage), controls)
-    again = sample.shares(_measure(bench, sample, list(found.named.values()))[0]) if found.named else []
+def judged(found: Takeover, controls: Controls, band: Band) -> Check:
+    """The check `complete`: measure again, on fresh prompts, what the search found."""
+    ablator, worst = found.ablator, found.worst
+    prompts, progress = ablator.fresh, ablator.progress.at("Checking them on held-out prompts")
+    effect, control = prompts.compared(found.values(prompts, controls, progress), controls)
+    again = prompts.shares(_measure(ablator, prompts, list(found.named.values()))[0]) if found.named else []
     confirmed = {str(unit): share for unit, share in zip(found.named, again, strict=True)}
     verdict, advice, missing = judge(effect, band), "", [u for u, share in confirmed.items() if share.low > 0]
     if verdict == PASS:
         missing = []
     elif verdict == FAIL and (rest := [unit for unit in worst.units if str(unit) not in missing]):
         clear = replace(worst, units=[unit for unit in worst.units if unit not in rest])
-        if not clear.units or sample.shares(_measure(bench, sample, [clear])[0])[0].value < effect.value / 2:
+        if (
+            not clear.units
+            or prompts.shares(_measure(ablator, prompts, [clear])[0])[0].value < effect.value / 2
+        ):
             missing += map(str, rest)  # They are clear only together.
     # The sentence names only what the advice names.
     shown = [unit for unit in worst.units if str(unit) in missing or not missing][:_SHOWN] or worst.units
@@ -240,18 +279,14 @@ def complete(found: Takeover | None, controls: Controls | None, band: Band) -> C
         reading = (
             f"Nothing was found to take over much: the likeliest units make up {made_up} of the behaviour."
         )
-    elif (
-        verdict == FAIL
-        and len(control.draws)
-        and sample.bootstrap.interval(effect.draws - control.draws)[0] <= 0
-    ):
+    elif verdict == FAIL and len(control.draws) and effect.minus(control, prompts.bootstrap).low <= 0:
         verdict, reading = INCONCLUSIVE, f"{reading} Random units take over as much."
         advice = "Everything matters more once that part is gone. Try the logit difference, or resampling."
     fresh = [confirmed.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
     table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(missing))
     blind = "The metric has no gradient, so backups that other backups cover completely were not looked for."
     part = PartialResult(
-        {"missing": missing}, {"takeover": table}, warnings=[] if bench.has_gradients else [blind]
+        {"missing": missing}, {"takeover": table}, warnings=[] if ablator.has_gradients else [blind]
     )
     return Check(verdict, reading, advice, effect, control, band, part).advised(
         f"Add {join(missing or worst.units)} to the circuit, and audit again."

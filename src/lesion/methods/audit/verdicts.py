@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lesion.methods.audit.request import Band
+from lesion.methods.audit.options import Band
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Bootstrap
 from lesion.stats.estimate import Estimate
@@ -45,6 +45,9 @@ class Check:
 
 def skipped(reason: str, *, owed: bool = False) -> Check:
     return Check(SKIPPED, reason, owed=owed)
+
+
+ASKED = skipped("It was skipped on request.")
 
 
 def judge(effect: Estimate, band: Band) -> str:

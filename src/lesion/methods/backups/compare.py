@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from lesion.engine.measure import activity, gradients
-from lesion.methods.backups.case import Case
 from lesion.methods.backups.scoring import ROUNDING
 from lesion.methods.backups.search import Search
+from lesion.methods.backups.setup import Setup
 from lesion.methods.common.dataset import check_finite
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Bootstrap, Floats
@@ -22,9 +22,9 @@ _TOP = 8
 
 def baseline_scores(search: Search) -> dict[str, Floats]:
     """[candidates] by method. Higher means more like a backup."""
-    case, (single, conditional) = search.case, search.energies.mean(-1)
-    intact, ablated = (_attributions(case, removed) for removed in ([], case.primary))
-    together = activity.correlations(case.runner, case.searched, case.kind, case.primary)
+    setup, (single, conditional) = search.setup, search.energies.mean(-1)
+    intact, ablated = (_attributions(setup, removed) for removed in ([], setup.primary))
+    together = activity.correlations(setup.runner, setup.searched.examples, setup.kind, setup.primary)
     return {
         "gain": np.exp(search.gains().logs.mean(1)),
         "growth": conditional - single,
@@ -32,18 +32,22 @@ def baseline_scores(search: Search) -> dict[str, Floats]:
         "single": single,
         **intact,
         **{f"{name}_growth": ablated[name] - intact[name] for name in intact},
-        "co_activation": np.abs(together[case.is_candidate]).mean(1),
-        "depth": np.array([float(unit.layer) for unit in case.candidates]),
+        "co_activation": np.abs(together[setup.is_candidate]).mean(1),
+        "depth": np.array([float(unit.layer) for unit in setup.candidates]),
     }
 
 
-def _attributions(case: Case, removed: list[Target]) -> dict[str, Floats]:
-    stage = case.progress.at("Scoring the baselines" + " without the primaries" * bool(removed))
+def _attributions(setup: Setup, removed: list[Target]) -> dict[str, Floats]:
+    progress = setup.progress.at("Scoring the baselines" + " without the primaries" * bool(removed))
     found = gradients.attribution_scores(
-        case.runner, case.searched, case.without(removed), case.ablations, stage
+        setup.runner,
+        setup.searched.examples,
+        setup.without(removed),
+        setup.searched.ablations(setup.kind),
+        progress,
     )
     check_finite(found)
-    patching, integrated, dropped = found[:, case.is_candidate]
+    patching, integrated, dropped = found[:, setup.is_candidate]
     return {
         "atp": np.abs(patching).mean(1),
         "eap_ig": np.abs(integrated.mean(1)),
@@ -51,54 +55,56 @@ def _attributions(case: Case, removed: list[Target]) -> dict[str, Floats]:
     }
 
 
-def compare_methods(search: Search, backups: list[Target], known: list[Target] | None) -> PartialResult:
-    case, scores = search.case, baseline_scores(search)
-    size, ties = len(backups) or _TOP, stream(case.seed, "ties").random(len(case.candidates))
-    tops = [[case.candidates[i] for i in np.lexsort((ties, -own))[:size]] for own in scores.values()]
+def compare_methods(search: Search, backups: list[Target], known: list[Target]) -> PartialResult:
+    setup, scores = search.setup, baseline_scores(search)
+    size, ties = len(backups) or _TOP, stream(setup.seed, "ties").random(len(setup.candidates))
+    tops = [[setup.candidates[i] for i in np.lexsort((ties, -score))[:size]] for score in scores.values()]
     table = pd.DataFrame({"method": list(scores)}).assign(
         top=[" ".join(map(str, top)) for top in tops], overlap=[len(set(top) & set(backups)) for top in tops]
     )
-    if len(case.held_out) > 1:
-        table = table.assign(**_knock_outs(case, tops))
-    by_unit = pd.DataFrame({"unit": list(map(str, case.candidates))} | scores | {"exact": search.exact})
+    if setup.has_held_out:
+        table = table.assign(**_knock_outs(setup, tops))
+    by_unit = pd.DataFrame({"unit": list(map(str, setup.candidates))} | scores | {"exact": search.exact})
     tables = {"baselines": by_unit.sort_values("gain", ascending=False, kind="stable", ignore_index=True)}
     aucs = None
-    if known is not None:
-        columns, tables["paired_tests"] = _against(case, scores, known)
+    if known:
+        columns, tables["paired_tests"] = _against(setup, scores, known)
         table, aucs = table.assign(**columns), dict(zip(scores, columns["auc"].tolist(), strict=True))
     return PartialResult({"comparison": {"n_top": len(tops[0]), "auc": aucs}}, {"comparison": table} | tables)
 
 
-def _knock_outs(case: Case, tops: list[list[Target]]) -> dict[str, Floats]:
+def _knock_outs(setup: Setup, tops: list[list[Target]]) -> dict[str, Floats]:
     """Each top set's damage without the primaries, and how much of that it does not do with them."""
-    removed = [case.without(case.primary + own) for own in ([], *tops)]
-    metric = case.measure(removed, "Knocking out each method's leaders").metric
-    damage, beyond = case.metric.better * (metric[:1] - metric[1:]), case.interactions(tops, metric[1:])
+    removed = [setup.without(setup.primary + top) for top in ([], *tops)]
+    metric = setup.measure(removed, "Knocking out each method's leaders").metric
+    damage, beyond = setup.metric.better * (metric[:1] - metric[1:]), setup.interactions(tops, metric[1:])
     columns = {}
     for name, values in (("damage", damage), ("interaction", beyond)):
-        columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = case.bootstrap.summarise(values)
+        columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = setup.held_out.bootstrap.summarise(
+            values
+        )
     return columns
 
 
 def _against(
-    case: Case, scores: dict[str, Floats], known: list[Target]
+    setup: Setup, scores: dict[str, Floats], known: list[Target]
 ) -> tuple[dict[str, Floats], pd.DataFrame]:
     """Each method's accuracy, and a test of each pair. The known units are the sample."""
     from lesion.stats import ranking  # scikit-learn takes a second to import.
 
     chosen = set(known)
-    truth = np.array([unit in chosen for unit in case.candidates])
-    placed = {name: ranking.placements(own, truth) for name, own in scores.items()}
-    auc, low, high = Bootstrap(range(len(known)), case.seed).summarise(np.array(list(placed.values())))
+    truth = np.array([unit in chosen for unit in setup.candidates])
+    placed = {name: ranking.placements(score, truth) for name, score in scores.items()}
+    auc, low, high = Bootstrap(range(len(known)), setup.seed).summarise(np.array(list(placed.values())))
     columns = {
         "auc": auc,
         "auc_low": low,
         "auc_high": high,
-        "average_precision": np.array([ranking.average_precision(own, truth) for own in scores.values()]),
-        "hits_at_20": np.array([ranking.hits(own, truth, _HITS) for own in scores.values()]),
+        "average_precision": np.array([ranking.average_precision(score, truth) for score in scores.values()]),
+        "hits_at_20": np.array([ranking.hits(score, truth, _HITS) for score in scores.values()]),
     }
     tests = [
-        (a, b, float(np.mean(placed[a] - placed[b])), ranking.paired_p(placed[a] - placed[b], case.seed))
+        (a, b, float(np.mean(placed[a] - placed[b])), ranking.paired_p(placed[a] - placed[b], setup.seed))
         for a, b in combinations(scores, 2)
     ]
     return columns, pd.DataFrame(tests, columns=["method", "other", "auc_difference", "p"])

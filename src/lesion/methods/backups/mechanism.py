@@ -7,97 +7,93 @@ import pandas as pd
 
 from lesion.engine.forward.edits import CLEAN, INTACT, ablate
 from lesion.engine.measure import activity, attribution
-from lesion.methods.backups.case import Case
-from lesion.methods.common.controls import Controls
+from lesion.methods.backups.setup import Setup
+from lesion.methods.common.controls import Controls, beside_controls
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Floats
+from lesion.stats.estimate import Estimate, as_columns
 from lesion.units import Target
 
 _MOST_STEPS = 6
 # Keeps the ratio finite for units that are exactly silent in the intact model.
 _SILENCE = 1e-9
+_LABELS = ("backups", "random")
 
 
-def wake_up(case: Case, backups: list[Target], controls: Controls) -> PartialResult:
+def wake_up(setup: Setup, backups: list[Target], controls: Controls) -> PartialResult:
     """The size of the set's outputs at the last token, over its intact size, as more primaries go."""
-    counts = np.unique(np.linspace(0, len(case.primary), _MOST_STEPS + 1).round().astype(int)).tolist()
+    counts = np.unique(np.linspace(0, len(setup.primary), _MOST_STEPS + 1).round().astype(int)).tolist()
+    held_out, bootstrap = setup.held_out.examples, setup.held_out.bootstrap
 
-    def sizes(count: int) -> Floats:
-        edits = case.without(case.primary[:count])
-        return _by_set(
-            lambda units: activity.last_norms(case.runner, case.held_out, units, edits),
-            [backups, *controls.sets],
+    def sizes(count: int) -> list[Estimate]:
+        edits = setup.without(setup.primary[:count])
+        norms = _by_set(
+            lambda units: activity.last_norms(setup.runner, held_out, units, edits), [backups, *controls.sets]
         )
+        return beside_controls(norms + _SILENCE, bootstrap, controls)
 
-    rows, intact = [], sizes(0) + _SILENCE
+    rows, intact = [], sizes(0)
     for count in counts:
-        own = sizes(count) + _SILENCE if count else intact
-        (now, now_draws), (before, before_draws) = (_beside(case, controls, x) for x in (own, intact))
-        ratios, draws = now / before, now_draws / before_draws
-        rows.append(_rows(case, "ratio", ratios, draws).assign(n_removed=count))
-    table = pd.concat(rows, ignore_index=True)[["units", "n_removed", "ratio", "ratio_low", "ratio_high"]]
-    return PartialResult({"wake_up": _excess(case, ratios, draws)}, {"wake_up": table})
+        pairs = zip(sizes(count) if count else intact, intact, strict=True)
+        ratios = [now.over(before, bootstrap) for now, before in pairs]
+        rows.append(pd.DataFrame({"units": _LABELS, "n_removed": count, **as_columns("ratio", ratios)}))
+    return PartialResult(
+        {"wake_up": _excess(setup, *ratios)}, {"wake_up": pd.concat(rows, ignore_index=True)}
+    )
 
 
-def hand_off(case: Case, backups: list[Target], controls: Controls) -> PartialResult:
+def hand_off(setup: Setup, backups: list[Target], controls: Controls) -> PartialResult:
     """What each set writes, a unit, straight to the answer's logit, with and without the primaries."""
-    if obstacle := attribution.obstacle(case.runner.model):
+    if obstacle := attribution.obstacle(setup.runner.model):
         return PartialResult(
             warnings=[f"The hand-off of direct attribution was skipped, because {obstacle}."]
         )
+    held_out, bootstrap = setup.held_out.examples, setup.held_out.bootstrap
 
     def written(removed: list[Target]) -> Floats:
-        edits = case.without(removed)
+        edits = setup.without(removed)
         return _by_set(
-            lambda units: attribution.attribute_units(case.runner, case.held_out, units, edits),
-            [case.primary, backups, *controls.sets],
+            lambda units: attribution.attribute_units(setup.runner, held_out, units, edits),
+            [setup.primary, backups, *controls.sets],
         )
 
-    intact, after = written([]), written(case.primary)
-    means, draws = intact[0].mean(keepdims=True), case.bootstrap.means(intact[:1])
-    rows = [_rows(case, "attribution", means, draws, ["primary"]).assign(removed="nothing")]
-    summary = {"primary": float(means[0])}
-    for removed, key, values in (("nothing", "intact", intact), ("primary", "without_primary", after)):
-        means, draws = _beside(case, controls, values[1:])
-        rows.append(_rows(case, "attribution", means, draws).assign(removed=removed))
-        summary[f"backups_{key}"] = float(means[0])
-    summary |= _excess(case, *_beside(case, controls, (after - intact)[1:]))
-    columns = ["units", "removed", "attribution", "attribution_low", "attribution_high"]
-    return PartialResult({"hand_off": summary}, {"hand_off": pd.concat(rows, ignore_index=True)[columns]})
+    intact, after = written([]), written(setup.primary)
+    found = beside_controls(intact, bootstrap, controls, 2) + beside_controls(after[1:], bootstrap, controls)
+    labels = {"units": ["primary", *_LABELS, *_LABELS], "removed": ["nothing"] * 3 + ["primary"] * 2}
+    summary = {
+        "primary": found[0].value,
+        "backups_intact": found[1].value,
+        "backups_without_primary": found[3].value,
+    }
+    summary |= _excess(setup, *beside_controls((after - intact)[1:], bootstrap, controls))
+    table = pd.DataFrame({**labels, **as_columns("attribution", found)})
+    return PartialResult({"hand_off": summary}, {"hand_off": table})
 
 
-def freeze(case: Case, backups: list[Target], controls: Controls) -> PartialResult:
+def freeze(setup: Setup, backups: list[Target], controls: Controls) -> PartialResult:
     """The further loss of metric, with the primaries gone, when a set is pinned to its intact outputs."""
-    base = case.without(case.primary)
+    base = setup.without(setup.primary)
     pinned = [INTACT, *(ablate(units, CLEAN) for units in (backups, *controls.sets))]
-    metric = case.measure([base | edits for edits in pinned], "Freezing the backups").metric
-    means, draws = _beside(case, controls, case.metric.better * (metric[0] - metric[1:]))
-    return PartialResult(
-        {"freezing": _excess(case, means, draws)}, {"freezing": _rows(case, "loss", means, draws)}
+    metric = setup.measure([base | edits for edits in pinned], "Freezing the backups").metric
+    losses = beside_controls(
+        setup.metric.better * (metric[0] - metric[1:]), setup.held_out.bootstrap, controls
     )
+    table = pd.DataFrame({"units": _LABELS, **as_columns("loss", losses)})
+    return PartialResult({"freezing": _excess(setup, *losses)}, {"freezing": table})
 
 
 def _by_set(measure: Callable[[list[Target]], Floats], sets: Sequence[list[Target]]) -> Floats:
     """[sets, prompts] means over each set's units, from one measurement of them all."""
-    units = list(dict.fromkeys(unit for own in sets for unit in own))
+    units = list(dict.fromkeys(unit for members in sets for unit in members))
     values = dict(zip(units, measure(units), strict=True))
-    return np.array([np.mean([values[unit] for unit in own], axis=0) for own in sets])
+    return np.array([np.mean([values[unit] for unit in members], axis=0) for members in sets])
 
 
-def _beside(case: Case, controls: Controls, values: Floats) -> tuple[Floats, Floats]:
-    """[1 + sets, prompts] → [2] the backups' mean and the random sets', and their [2, DRAWS] draws."""
-    draws = case.bootstrap.means(values)
-    return np.array([values[0].mean(), values[1:].mean()]), np.stack([draws[0], controls.pooled(draws[1:])])
-
-
-def _rows(
-    case: Case, name: str, means: Floats, draws: Floats, labels: Sequence[str] = ("backups", "random")
-) -> pd.DataFrame:
-    low, high = case.bootstrap.interval(draws)
-    return pd.DataFrame({"units": labels, name: means, f"{name}_low": low, f"{name}_high": high})
-
-
-def _excess(case: Case, means: Floats, draws: Floats) -> dict[str, float]:
-    low, high = case.bootstrap.interval(draws[0] - draws[1])
-    values = {"backups": means[0], "random": means[1], "excess_low": low, "excess_high": high}
-    return {name: float(value) for name, value in values.items()}
+def _excess(setup: Setup, backups: Estimate, random: Estimate) -> dict[str, float]:
+    excess = backups.minus(random, setup.held_out.bootstrap)
+    return {
+        "backups": backups.value,
+        "random": random.value,
+        "excess_low": excess.low,
+        "excess_high": excess.high,
+    }

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lesion.engine.forward.edits import INTACT, Intervention
-from lesion.engine.measure import sweep
+from lesion.methods.backups.options import BackupOptions
 from lesion.methods.backups.scoring import Gains, score_columns
 from lesion.methods.backups.search import Search, summarise_agreement
 from lesion.methods.common import accuracy
@@ -19,11 +19,9 @@ from lesion.units import SCALARS
 _KEPT = 2048
 
 
-def summarise(search: Search, gains: Gains, dataset: Dataset, keep_text: bool) -> PartialResult:
-    case, named = search.case, search.named(gains)
-    states = sweep.measure(
-        case.runner, case.held_out, [Intervention(INTACT), Intervention(case.without(case.primary))]
-    )
+def summarise(search: Search, gains: Gains, dataset: Dataset, options: BackupOptions) -> PartialResult:
+    setup, named = search.setup, search.named(gains)
+    states = setup.held_out.run([Intervention(INTACT), Intervention(setup.without(setup.primary))])
     by_row = np.argsort([example.row for example in dataset.search + dataset.held_out])
     values = np.hstack([search.states.metric, states.metric])[:, by_row]
     correct = np.hstack([search.states.correct, states.correct]).mean(1)
@@ -35,15 +33,16 @@ def summarise(search: Search, gains: Gains, dataset: Dataset, keep_text: bool) -
         "opposing": [str(search.candidates[index]) for index in search.opposing(named)],
         "uncertain": [str(search.candidates[index]) for index in search.uncertain(gains)],
         "n_passing": int(gains.clears.sum()),
-        "primary": [str(unit) for unit in case.primary],
+        "primary": [str(unit) for unit in setup.primary],
+        "primary_proposed": options.primary is None,
         "metric": dataset.metric.value,
         "metric_clean": float(values[0].mean()),
         "metric_without_primary": float(values[1].mean()),
-        "answer_metric": case.answer_metric.value,
+        "answer_metric": setup.answer_metric.value,
         "accuracy_clean": float(correct[0]),
         "accuracy_without_primary": float(correct[1]),
-        "top_choice_clean": accuracy.top_share(case.answer_metric, top_choice[0]),
-        "top_choice_without_primary": accuracy.top_share(case.answer_metric, top_choice[1]),
+        "top_choice_clean": accuracy.top_share(setup.answer_metric, top_choice[0]),
+        "top_choice_without_primary": accuracy.top_share(setup.answer_metric, top_choice[1]),
         "n_prompts": len(dataset.examples),
         "n_held_out": len(dataset.held_out),
         "primary_energy": search.primary_energy,
@@ -53,20 +52,21 @@ def summarise(search: Search, gains: Gains, dataset: Dataset, keep_text: bool) -
         "outlier_gain": gains.ordinary,
         "screen": None if agreement is None else summarise_agreement(agreement),
     }
-    prompts = dataset.table(keep_text=keep_text).assign(
+    prompts = dataset.table(keep_text=options.keep_text).assign(
         metric_clean=values[0], metric_without_primary=values[1]
     )
     tables = {"scores": _scores(search, gains), "prompts": prompts}
-    return PartialResult(summary, tables | ({} if agreement is None else {"screen": agreement}))
+    tables |= {} if agreement is None else {"screen": agreement}
+    return PartialResult(summary, tables, arrays=_arrays(search, gains, options.units))
 
 
-def arrays(search: Search, gains: Gains, units: str) -> dict[str, NDArray[Any]]:
-    order = gains.order[:_KEPT] if search.case.kind in SCALARS else gains.order
+def _arrays(search: Search, gains: Gains, units: str) -> dict[str, NDArray[Any]]:
+    order = gains.order[:_KEPT] if search.setup.kind in SCALARS else gains.order
     return {
         "single": search.energies[0, order],
         "conditional": search.energies[1, order],
         units: np.array([(unit.layer, unit.index or 0) for unit in search.candidates])[order],
-        "rows": np.array([example.row for example in search.case.searched], dtype=np.int64),
+        "rows": np.array([example.row for example in search.setup.searched.examples], dtype=np.int64),
     }
 
 

@@ -3,11 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from lesion.engine.measure import gradients
 from lesion.errors import LesionError
-from lesion.methods.backups.case import Case
-from lesion.methods.common.dataset import check_finite
-from lesion.stats.bootstrap import Bootstrap
+from lesion.methods.backups.setup import Setup
 from lesion.units import Target
 
 _MOST = 3
@@ -15,29 +12,26 @@ _SHARE_OF_FIRST = 0.1
 _LISTED = 2048
 
 
-def propose_primaries(case: Case) -> tuple[list[Target], pd.DataFrame]:
+def propose_primaries(setup: Setup) -> tuple[list[Target], pd.DataFrame]:
     """The units that write the answer most, and the leaders' direct effects (negative if they write it).
 
     The direct effect is used because backups mask the total effect: that is what makes them backups.
     """
-    chosen, table = writers(case, "Proposing primaries")
-    if not chosen or len(case.candidates) < 2:
+    chosen, table = writers(setup, "Proposing primaries")
+    if not chosen or len(setup.candidates) < 2:
         raise LesionError(
-            f"No {case.noun} writes the answer directly, so none can be proposed. Name them with --primary."
+            f"No {setup.noun} writes the answer directly, so none can be proposed. Name them with --primary."
         )
-    return chosen[: len(case.candidates) - 1], table
+    return chosen[: len(setup.candidates) - 1], table
 
 
-def writers(case: Case, stage: str) -> tuple[list[Target], pd.DataFrame]:
-    """The same among the candidates, with the case's primaries gone. The list may be empty."""
-    base, shown = case.without(case.primary), case.progress.at(stage)
-    effects = gradients.estimate_slopes(
-        case.runner, case.searched, case.ablations, base=base, direct=True, progress=shown
-    )[case.is_candidate]
-    check_finite(effects)
+def writers(setup: Setup, doing: str) -> tuple[list[Target], pd.DataFrame]:
+    """The same among the candidates, with the primaries gone. The list may be empty."""
+    base, progress = setup.without(setup.primary), setup.progress.at(doing)
+    effects = setup.searched.slopes(setup.kind, base, direct=True, progress=progress)[setup.is_candidate]
     order = np.argsort(effects.mean(1), kind="stable")[:_LISTED]
-    mean, low, high = Bootstrap([e.original for e in case.searched], case.seed).summarise(effects[order])
-    units = [case.candidates[index] for index in order]
+    mean, low, high = setup.searched.bootstrap.summarise(effects[order])
+    units = [setup.candidates[index] for index in order]
     leaders = zip(units[:_MOST], mean, strict=False)
     chosen = [unit for unit, effect in leaders if effect < 0 and effect <= _SHARE_OF_FIRST * mean[0]]
     names = [str(unit) for unit in units]

@@ -3,19 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from lesion.data.tokens.examples import Metric
-from lesion.engine.forward.edits import Intervention
 from lesion.engine.measure import sweep
-from lesion.methods.backups.case import Case
-from lesion.methods.backups.collateral import damage
+from lesion.methods.backups.checks import damage
 from lesion.methods.backups.primaries import writers
 from lesion.methods.backups.search import Search
+from lesion.methods.backups.setup import Setup
 from lesion.methods.common import accuracy
 from lesion.methods.common.collateral import Collateral
+from lesion.methods.common.controls import beside_controls
 from lesion.methods.common.part import PartialResult
+from lesion.stats.estimate import as_columns
 from lesion.units import Target
 
 _MOST_ROUNDS = 12
@@ -32,107 +32,103 @@ def remove_behaviour(
     Once nothing grows, the rest comes from units that never depended on the primaries, or that cover for
     each other completely. Later rounds then add whatever still writes the answer, and are labelled so.
     """
-    case, added, by = search.case, list[Target](), "growth"
-    states, direct = _States(case), list[Target]()
-    rounds = [states.row(0, "primary", case.primary, [])]
-    stopped = None if states.level([], intact=True) > 0 else "the intact model does not show the behaviour"
-    while stopped is None and not states.gone(added):
-        later, found = replace(case, primary=case.primary + added), list[Target]()
+    setup, added, by = search.setup, list[Target](), "growth"
+    remaining, direct = _Remaining(setup), list[Target]()
+    rounds = [remaining.row(0, "primary", setup.primary, [])]
+    stopped = None if remaining.level([], intact=True) > 0 else "the intact model does not show the behaviour"
+    while stopped is None and not remaining.gone(added):
+        later, found = replace(setup, primary=setup.primary + added), list[Target]()
         if len(rounds) > _MOST_ROUNDS or not later.candidates:
-            stopped = "that is the limit" if later.candidates else f"no {case.noun} is left"
+            stopped = "that is the limit" if later.candidates else f"no {setup.noun} is left"
             break
         if by == "growth":
             found = _helpers(Search(later, min_gain).run(exact=exact) if added else search)
         if not found:
             by, (found, _) = "direct effect", writers(later, "Finding what still writes the answer")
-            if states.value(added + found) >= states.value(added):
+            if remaining.value(added + found) >= remaining.value(added):
                 stopped = "nothing grows, and removing what still writes the answer does no harm"
                 break
             direct += found
         added += found
-        rounds.append(states.row(len(rounds), by, found, added))
+        rounds.append(remaining.row(len(rounds), by, found, added))
 
     needed = list(added)
     for unit in reversed(added if stopped is None else []):
-        if states.gone(fewer := [other for other in needed if other != unit]):
+        if remaining.gone(fewer := [other for other in needed if other != unit]):
             needed = fewer
     summary = {
-        "units": [str(unit) for unit in case.primary + needed],
+        "units": [str(unit) for unit in setup.primary + needed],
         "unneeded": [str(unit) for unit in added if unit not in needed],
         "gone": stopped is None,
         "stopped": stopped,
         "by_direct_effect": [str(unit) for unit in needed if unit in direct],
         "n_rounds": len(rounds) - 1,
     }
-    return _check(case, needed, summary, collateral) | PartialResult(tables={"rounds": pd.DataFrame(rounds)})
+    return _check(setup, needed, summary, collateral) | PartialResult(tables={"rounds": pd.DataFrame(rounds)})
 
 
 def _helpers(search: Search) -> list[Target]:
     """The backups whose removal, on average, does harm."""
-    harm = -search.case.metric.better * search.effects[1].mean(1)
+    harm = -search.setup.metric.better * search.effects[1].mean(1)
     return [search.candidates[index] for index in search.named(search.gains()) if harm[index] > 0]
 
 
-def _level(case: Case, values: sweep.Swept, trial: int) -> float:
+def _level(setup: Setup, values: sweep.Swept, row: int) -> float:
     """How much of the behaviour there is. Only a logit difference has a zero that means none of it."""
-    if case.metric is Metric.LOGIT_DIFFERENCE:
-        return float(values.metric[trial].mean())
-    chance = 0.5 if case.searched[0].wrong_answers else 0
-    return float(values.correct[trial].mean()) - chance
+    if setup.metric is Metric.LOGIT_DIFFERENCE:
+        return float(values.metric[row].mean())
+    chance = 0.5 if setup.searched.examples[0].wrong_answers else 0
+    return float(values.correct[row].mean()) - chance
 
 
-class _States:
-    """The searched prompts without the primaries and some added units."""
+class _Remaining:
+    """How much of the behaviour remains on the searched prompts, without the primaries and added units."""
 
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        everything = case.without([*case.primary, *(Target(*point) for point in case.ablations)])
-        self._rounds = sweep.Rounds(case.runner, case.searched, [everything])
-        self._known: dict[frozenset[Target], sweep.Swept] = {}
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
 
     def _values(self, removed: list[Target]) -> sweep.Swept:
-        if (key := frozenset(removed)) not in self._known:
-            self._known[key] = self._rounds.measure([Intervention(self._case.without(removed))])
-        return self._known[key]
+        return self._setup.searched.measure([self._setup.without(removed)])
 
     def level(self, added: list[Target], *, intact: bool = False) -> float:
-        return _level(self._case, self._values([] if intact else self._case.primary + added), 0)
+        return _level(self._setup, self._values([] if intact else self._setup.primary + added), 0)
 
     def value(self, added: list[Target]) -> float:
         """The metric, signed so that more is more of the behaviour."""
-        return self._case.metric.better * float(self._values(self._case.primary + added).metric.mean())
+        return self._setup.metric.better * float(self._values(self._setup.primary + added).metric.mean())
 
     def gone(self, added: list[Target]) -> bool:
         return self.level(added) <= _LEFT * self.level([], intact=True)
 
     def row(self, number: int, by: str, new: list[Target], added: list[Target]) -> dict[str, Any]:
-        values = self._values(self._case.primary + added)
-        found = {"metric": values.metric, **self._case.shares(values)}
+        values = self._values(self._setup.primary + added)
+        found = {"metric": values.metric, **self._setup.shares(values)}
         return {"round": number, "by": by, "added": " ".join(map(str, new))} | {
-            name: float(own.mean()) for name, own in found.items()
+            name: float(by_prompt.mean()) for name, by_prompt in found.items()
         }
 
 
-def _check(case: Case, added: list[Target], summary: dict[str, Any], collateral: Collateral) -> PartialResult:
+def _check(
+    setup: Setup, added: list[Target], summary: dict[str, Any], collateral: Collateral
+) -> PartialResult:
     """The final set beside random ones, on the held-out prompts if there are any."""
-    fresh = len(case.held_out) > 1
-    case = case if fresh else replace(case, held_out=case.searched)
-    controls = case.controls(added, _RANDOM_SETS) if 0 < 2 * len(added) <= len(case.candidates) else None
-    random = [case.primary + units for units in controls.sets] if controls else []
-    removed = [[], case.primary + added, *random]
-    values = case.measure([case.without(units) for units in removed], "Checking the final set")
+    fresh, setup = setup.has_held_out, setup.checkable()
+    controls = setup.controls(added, _RANDOM_SETS) if 0 < 2 * len(added) <= len(setup.candidates) else None
+    random = [setup.primary + units for units in controls.sets] if controls else []
+    removed = [[], setup.primary + added, *random]
+    values = setup.measure([setup.without(units) for units in removed], "Checking the final set")
     table = pd.DataFrame({"removed": ["nothing", "set", "primary+random"][: 2 + bool(controls)]})
-    for name, own in {"metric": values.metric, **case.shares(values)}.items():
-        draws = case.bootstrap.means(own)
-        table[name] = [*own[:2].mean(1), *([own[2:].mean()] if controls else [])]
-        pooled = np.vstack([draws[:2], controls.pooled(draws[2:])]) if controls else draws
-        table[f"{name}_low"], table[f"{name}_high"] = case.bootstrap.interval(pooled)
-    text = damage(case, collateral, {"nothing": [], "set": case.primary + added}, controls)
+    setup.searched.release()
+    for name, by_prompt in {"metric": values.metric, **setup.shares(values)}.items():
+        table = table.assign(
+            **as_columns(name, beside_controls(by_prompt, setup.held_out.bootstrap, controls, 2))
+        )
+    text = damage(setup, collateral, {"nothing": [], "set": setup.primary + added}, controls)
     table = table.merge(text.drop(columns="loss"), on="removed")
     summary |= {"held_out": fresh, "text": collateral.source}
     summary |= {name: float(table[name][1]) for name in ("metric", "accuracy", "rise")}
-    summary["top_choice"] = accuracy.top_share(case.answer_metric, values.top_choice[1])
-    if summary["gone"] and _level(case, values, 1) > 2 * _LEFT * _level(case, values, 0):
+    summary["top_choice"] = accuracy.top_share(setup.answer_metric, values.top_choice[1])
+    if summary["gone"] and _level(setup, values, 1) > 2 * _LEFT * _level(setup, values, 0):
         stopped = (
             "the behaviour was gone on the searched prompts, though over a fifth is left on the held-out"
         )

@@ -36,8 +36,8 @@ class Collateral:
     @cached_property
     def _windows(self) -> Sequence[Tokens]:
         length = min(_LENGTH, self._runner.model.max_tokens or _LENGTH)
-        stage = self._progress.at("Sampling ordinary text from the model")
-        return self._given or own_text(self._runner, length, _WINDOWS, self._seed, stage)
+        progress = self._progress.at("Sampling ordinary text from the model")
+        return self._given or own_text(self._runner, length, _WINDOWS, self._seed, progress)
 
     @property
     def bootstrap(self) -> Bootstrap:
@@ -48,7 +48,7 @@ class Collateral:
         if replacement != Zero():
             # The prompts' means and counterfactuals say nothing about other text.
             examples = [Example(row, window) for row, window in enumerate(self._windows)]
-            points = {unit.point for own in sets for unit in own}
+            points = {unit.point for units in sets for unit in units}
             replacement = mean_outputs(self._runner, examples, points, n_slots=2)
         edit_sets = [INTACT, *(ablate(units, replacement) for units in sets)]
         values = losses(

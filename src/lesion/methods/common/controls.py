@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lesion.stats.bootstrap import DRAWS, Floats
+from lesion.stats.bootstrap import DRAWS, Bootstrap, Floats
 from lesion.stats.controls import matched_units
+from lesion.stats.estimate import Estimate
 from lesion.stats.seeds import stream
 from lesion.units import Kind, Target
 
@@ -21,7 +22,7 @@ class Controls:
         taken, self._seed = {replace(unit, at=None) for unit in units}, seed
         left = {kind: [unit for unit in pool if unit not in taken] for kind, pool in pools.items()}
         drawn = [_draw(units, left, stream(seed, "controls", draw)) for draw in range(count)]
-        self.sets = [own for own, _ in drawn]
+        self.sets = [units for units, _ in drawn]
         self.mismatched = drawn[0][1]
         """How many of a set's units come from another layer."""
         self.short = len(units) - len(self.sets[0])
@@ -34,14 +35,25 @@ class Controls:
         return pooled
 
 
+def beside_controls(
+    values: Floats, bootstrap: Bootstrap, controls: Controls | None, n: int = 1
+) -> list[Estimate]:
+    """[n + random sets, prompts] → the mean of each of the first `n` rows, then that of the random sets."""
+    draws = bootstrap.means(values)
+    estimates = [Estimate.of(values[row].mean(), draws[row], bootstrap) for row in range(n)]
+    if controls and len(values) > n:
+        estimates.append(Estimate.of(values[n:].mean(), controls.pooled(draws[n:]), bootstrap))
+    return estimates
+
+
 def _draw(
     units: Sequence[Target], pools: Mapping[Kind, Sequence[Target]], rng: np.random.Generator
 ) -> tuple[list[Target], int]:
     chosen, mismatched = list[Target](), 0
     for kind in dict.fromkeys(unit.kind for unit in units):
-        own = sorted((unit for unit in units if unit.kind is kind), key=lambda unit: unit.layer)
-        found, inexact = matched_units(own[: len(pools[kind])], pools[kind], rng)
+        originals = sorted((unit for unit in units if unit.kind is kind), key=lambda unit: unit.layer)
+        found, inexact = matched_units(originals[: len(pools[kind])], pools[kind], rng)
         # Both are in order of layer, so each takes the place of the unit that it stands for.
-        chosen += [replace(unit, at=model.at) for unit, model in zip(found, own, strict=False)]
+        chosen += [replace(unit, at=original.at) for unit, original in zip(found, originals, strict=False)]
         mismatched += inexact
     return chosen, mismatched

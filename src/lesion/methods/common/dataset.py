@@ -42,6 +42,16 @@ class Dataset:
     labels: Collection[str] = ()
     """Columns that the method reads, and that so hold no answer or counterfactual."""
     ablation: str = "zero"
+    repeats: Collection[int] = ()
+    """The rows that repeat an earlier one."""
+
+    def distinct(self) -> "Dataset":
+        """Without the repeats."""
+        warning = f"{len(self.repeats):,} of the rows repeat another, and were left out."
+        search = [example for example in self.search if example.row not in self.repeats]
+        return replace(
+            self, search=search, warnings=self.warnings + [warning] * bool(self.repeats), repeats=()
+        )
 
     def split(self, ablation: str, holdout: float = 0, groups: Sequence[str] | None = None) -> "Dataset":
         """Hold out a share of the prompts, and give each prompt the donor that the ablation needs.
@@ -219,14 +229,12 @@ def read_dataset(
         reading.check_ids(encoder, source, examples)
     if by_answers:
         reading.check_labels(encoder, source, examples, labels)
-    if not (built_in or every_row) and len(distinct := split.without_repeats(examples)) < len(examples):
-        warnings.append(f"{len(examples) - len(distinct):,} of the rows repeat another, and were left out.")
-        examples = distinct
-    dataset = Dataset(
-        source, encoder, options.seed, _scored_by(examples, options.metric), [], warnings, labels
-    )
+    kept = examples if built_in else split.without_repeats(examples)
+    repeats = {example.row for example in examples} - {example.row for example in kept}
+    examples = _scored_by(examples, options.metric)
+    dataset = Dataset(source, encoder, options.seed, examples, [], warnings, labels, repeats=repeats)
     dataset.check_room(0)
-    return dataset
+    return dataset if every_row else dataset.distinct()
 
 
 def prepare(  # OLD: goes once nothing calls it.

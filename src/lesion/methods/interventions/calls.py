@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
 
 from torch import Tensor
 
@@ -22,8 +21,8 @@ from lesion.engine.measure.means import mean_outputs
 from lesion.engine.model.model import Model
 from lesion.engine.model.weights import check_weights
 from lesion.errors import LesionError, quote
-from lesion.methods.common import old as options
-from lesion.methods.common.dataset import Dataset, check_finite, prepare
+from lesion.methods.common.dataset import Dataset, check_finite, read_dataset
+from lesion.methods.common.options import PromptOptions
 from lesion.methods.interventions.edit import Edit, PendingMean, Units
 from lesion.units import CONTINUATION, Target, parse_targets
 
@@ -61,10 +60,8 @@ def run(
     `keep_logits=False` leaves `logits` as None, which saves memory on many prompts. The other
     arguments are as in `lesion.sweep`.
     """
-    with _prepared(
-        model, prompts, edits, (), task=task, metric=metric, chat=chat, bos=bos, seed=seed
-    ) as ready:
-        runner, dataset, made = ready
+    options = PromptOptions(prompts, task=task, metric=metric, chat=chat, bos=bos, seed=seed)
+    with _prepared(model, options, edits, scored=True) as (runner, dataset, made):
         scores = reading.score(runner, dataset.search, made, keep_logits=keep_logits)
         check_finite(scores[0].numpy())
     return Output(*scores, [list(example.context) for example in dataset.search])
@@ -92,15 +89,11 @@ def capture(
             raise LesionError(
                 f"{target} is after the prompt, where capture does not run. Add that text to the prompt."
             )
-    wanted = list(targets.values())
-    with _prepared(model, prompts, edits, wanted, task=task, chat=chat, bos=bos, seed=seed) as (
-        runner,
-        dataset,
-        made,
-    ):
+    wanted, options = list(targets.values()), PromptOptions(prompts, task=task, chat=chat, bos=bos, seed=seed)
+    with _prepared(model, options, edits, wanted) as (runner, dataset, made):
         found = reading.capture(runner, dataset.search, wanted, made)
         for target, values in found.items():
-            if not all(own.isfinite().all() for own in values):
+            if not all(tensor.isfinite().all() for tensor in values):
                 raise LesionError(
                     f"The values of {target} are not finite. Use float32, and check any function of your own."
                 )
@@ -129,15 +122,12 @@ def generate(
         raise LesionError(f"max_new_tokens is {quote(max_new_tokens)}. Give a whole number, 1 or more.")
     if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
         raise LesionError(f"The temperature is {quote(temperature)}. Give a number, 0 or more.")
-    with _prepared(model, prompts, edits, (), generating=True, task=task, chat=chat, bos=bos, seed=seed) as (
-        runner,
-        dataset,
-        made,
-    ):
+    options = PromptOptions(prompts, task=task, chat=chat, bos=bos, seed=seed)
+    with _prepared(model, options, edits, generating=True) as (runner, dataset, made):
         dataset.check_room(int(max_new_tokens))
         rules = own_rules(runner.model, int(max_new_tokens), float(temperature))
         decoding = generation.Decoding(
-            int(max_new_tokens), runner.model.stop_tokens, float(temperature), int(seed), rules
+            int(max_new_tokens), runner.model.stop_tokens, float(temperature), options.seed, rules
         )
         made_tokens = generation.generate(runner, dataset.search, made, decoding)
     texts = [
@@ -145,7 +135,7 @@ def generate(
         for example, tokens in zip(dataset.search, made_tokens, strict=True)
     ]
     if silent := [
-        i for i, own in enumerate(made_tokens) if own[-1] in decoding.stop and not texts[i].strip()
+        i for i, tokens in enumerate(made_tokens) if tokens[-1] in decoding.stop and not texts[i].strip()
     ]:
         warnings.warn(_why_empty(dataset, silent, made_tokens[silent[0]][-1]), stacklevel=2)
     return texts
@@ -165,16 +155,15 @@ def _why_empty(dataset: Dataset, silent: list[int], stop: int) -> str:
 @contextmanager
 def _prepared(
     model: Model,
-    prompts: PromptsLike | None,
+    options: PromptOptions,
     edits: EditsLike,
-    targets: Sequence[Target],
+    targets: Sequence[Target] = (),
     *,
+    scored: bool = False,
     generating: bool = False,
-    **settings: Any,
 ) -> Iterator[tuple[Runner, Dataset, engine.Edits]]:
     # Reading every weight would double the time of a short call, so that waits for a failure.
     model = refreshed(model, weights=False)
-    options.check_shared(seed=settings["seed"], metric=settings.get("metric"))
     edits = () if edits is None else edits
     edits = list(edits) if isinstance(edits, Iterable) and not isinstance(edits, str) else [edits]
     for edit in edits:
@@ -187,9 +176,7 @@ def _prepared(
     replacements = [edit._replacement for edit in edits]
     ablation = "mean" if any(isinstance(r, PendingMean) and r.over is None for r in replacements) else "zero"
     ablation = "resample" if engine.Resample() in replacements else ablation
-    dataset = prepare(
-        model, prompts, ablation=ablation, holdout=0, every_row=True, scored="metric" in settings, **settings
-    )
+    dataset = read_dataset(model, options, every_row=True, scored=scored).split(ablation)
     for target in (*targets, *(target for edit in edits for target in edit._targets)):
         dataset.check_target(target, generating=generating)
     for message in dataset.warnings:

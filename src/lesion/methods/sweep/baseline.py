@@ -54,7 +54,7 @@ class Baseline:
         """`labels` name spans in place of positions. A unit is None for a part that is in no layer."""
         examples, clean, before = self.examples, self._intact[0], self._intact[self._denoise].metric[0]
         bootstrap = Bootstrap([example.original for example in examples], options.seed)
-        scores = effects.scores(names, bootstrap, self.noise).assign(**_axes(units), label=labels)
+        scores = effects.scores(names, bootstrap).assign(**_axes(units), label=labels)
         prompts = self.dataset.table(keep_text=options.keep_text).assign(metric_clean=clean.metric[0])
         if self.paired:
             prompts["n_counterfactual_tokens"] = [len(example.context) for example in self._sides[1]]
@@ -77,7 +77,7 @@ class Baseline:
             "n_prompts": len(examples),
             "n_distinct_prompts": len({example.original for example in examples}),
             "n_units": len(scores),
-            "n_exact": len(effects.exact),
+            "n_exact": len(effects.values),
             "n_clear": int(scores["clear"].sum()),
             "axes": {"at": ["all"], "keys": ["all"]},
             "spans": {},
@@ -85,7 +85,7 @@ class Baseline:
             "screen": effects.summarise_screen(),
         }
         screen = {} if (agreement := effects.agreement(names)) is None else {"screen": agreement}
-        exact = np.stack([effects.exact[unit] for unit in effects.order().tolist() if unit in effects.exact])
+        exact = np.stack([effects.values[unit] for unit in effects.order().tolist() if effects.exact[unit]])
         return PartialResult(
             summary, {"scores": scores, **screen, "prompts": prompts}, [], {"effects": exact}
         )

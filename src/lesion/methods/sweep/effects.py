@@ -1,16 +1,15 @@
 """Measure each unit's effect: exactly, or by screen and verification."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.screening import Screen
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.moments import Moments
-from lesion.stats.seeds import stream
 
 # The top of the final ranking is exact to this depth. The first round takes a few more, to save a round.
 LEADERS = 20
@@ -25,81 +24,64 @@ Measure = Callable[[list[int]], Floats]
 """Units, by their number → their [units, prompts] exact effects."""
 
 
-@dataclass
-class Effects:
-    """An effect is the metric after an edit minus before."""
+class Effects(Screen):
+    """An effect is the metric after an edit minus before. One below `noise` may be rounding."""
 
-    size: int
-    exact: dict[int, Floats] = field(default_factory=dict)
-    """[prompts] for each unit that was measured."""
-    estimates: Moments | None = None
-    spot_checks: list[int] = field(default_factory=list)
-    unscreened: set[int] = field(default_factory=set)
-    """Units that were measured whatever their estimates."""
+    def __init__(self, size: int, measure: Measure, noise: float) -> None:
+        super().__init__(size)
+        self.size, self._measure_exactly, self._noise = size, measure, noise
+        self.values: dict[int, Floats] = {}
+        """[prompts] for each unit that was measured."""
+        self.estimates: Moments | None = None
+        self.unscreened: set[int] = set()
+        """Units that were measured whatever their estimates."""
 
-    def measure(self, units: list[int], measure: Measure) -> None:
-        values = measure(units)
-        check_finite(values)
-        self.exact |= zip(units, values, strict=True)
+    def _measure(self, units: list[int]) -> None:
+        self.values |= zip(units, self._measure_exactly(units), strict=True)
 
-    def verify(
-        self, estimates: Moments, unscreened: list[int], measure: Measure, noise: float, seed: int
-    ) -> None:
-        """Measure the screen's leaders, those that take their places, and a random few of the rest.
-
-        If a random one is a leader, or the estimates are poor, twice as many of both are measured, and so on
-        until a round finds no leader.
-        """
+    def screen(self, estimates: Moments, unscreened: list[int], seed: int) -> None:
         check_finite(estimates.mean)
-        self.estimates, self.unscreened = estimates, set(unscreened)
-        shuffled = stream(seed, "spot checks").permutation(self.size)
+        self.estimates, self.unscreened, width = estimates, set(unscreened), LEADERS + _SPARE
+        best = (order := self.order())[~np.isin(order, unscreened)][:width].tolist()
+        self.verify_leaders(LEADERS, seed, first=unscreened + best, spot_checks=_SPOT_CHECKS, widening=width)
 
-        def draw(scale: int) -> list[int]:
-            taken = [*self.exact, *unscreened]
-            best = (order := self.order())[~np.isin(order, taken)][: scale * (LEADERS + _SPARE)].tolist()
-            random = shuffled[~np.isin(shuffled, taken + best)][: scale * _SPOT_CHECKS].tolist()
-            self.spot_checks += random
-            return [*best, *random]
-
-        wanted, scale = unscreened + draw(1), 1
-        while wanted:
-            self.measure(wanted, measure)
-            sizes, leaders = np.abs(self.means()), self.order()[:LEADERS].tolist()
-            least = max(noise, NEGLIGIBLE * sizes.max())
-            found = {unit for unit in leaders if sizes[unit] > least} & set(wanted) - self.unscreened
-            if found & set(self.spot_checks) or (found and self.error() > _TRUSTED_ERROR):
-                wanted = draw(scale := 2 * scale)
-            else:
-                wanted = [unit for unit in leaders if unit not in self.exact]
+    def in_doubt(self, measured: list[int]) -> bool:
+        """A random unit was a leader, or the round found leaders and their estimates were poor."""
+        sizes = np.abs(self.means())
+        least = max(self._noise, NEGLIGIBLE * sizes.max())
+        found = {unit for unit in self.leaders(LEADERS) if sizes[unit] > least} & set(
+            measured
+        ) - self.unscreened
+        return bool(found & set(self.spot_checks) or (found and self.error() > _TRUSTED_ERROR))
 
     def error(self) -> float:
         """The share of their exact effects by which the estimates of the screen's picks were off."""
         assert self.estimates is not None
-        picks = sorted(set(self.exact) - self.unscreened - set(self.spot_checks))
+        picks = sorted(set(self.values) - self.unscreened - set(self.spot_checks))
         exact = self.means()[picks]
         return float(np.abs(self.estimates.mean[picks] - exact).sum() / max(np.abs(exact).sum(), 1e-12))
 
     def means(self) -> Floats:
         means = np.zeros(self.size) if self.estimates is None else self.estimates.mean.copy()
-        means[list(self.exact)] = [values.mean() for values in self.exact.values()]
+        means[list(self.values)] = [values.mean() for values in self.values.values()]
         return means
 
     def order(self) -> NDArray[np.intp]:
         """Largest first, whatever the sign."""
         return np.argsort(-np.abs(self.means()), kind="stable")
 
-    def scores(self, names: Sequence[str], bootstrap: Bootstrap, noise: float) -> pd.DataFrame:
-        """One row a unit, in their own order."""
-        effect, measured = self.means(), list(self.exact)
+    def scores(self, names: Sequence[str], bootstrap: Bootstrap) -> pd.DataFrame:
+        """One row a unit, in the order of their numbers."""
+        effect, measured = self.means(), list(self.values)
         margin = np.zeros(self.size) if self.estimates is None else self.estimates.margin()
         margin *= np.sqrt(bootstrap.rows_each)  # At worst, the rows that share a prompt are all alike.
         low, high, clear = effect - margin, effect + margin, np.zeros(self.size, dtype=bool)
         for start in range(0, len(measured), 2048):  # In pieces, since each unit has thousands of draws.
             units = measured[start : start + 2048]
-            values = np.stack([self.exact[unit] for unit in units])
+            values = np.stack([self.values[unit] for unit in units])
             _, low[units], high[units] = bootstrap.summarise(values)
             spread = Moments(len(units)).add(bootstrap.pooled(values))
-            clear[units] = np.abs(effect[units]) - spread.margin(self.size) > noise
+            clear[units] = np.abs(effect[units]) - spread.margin(self.size) > self._noise
         columns = {
             "unit": names,
             "effect": effect,
@@ -107,13 +89,13 @@ class Effects:
             "high": high,
             "rank": np.argsort(self.order()) + 1,
         }
-        return pd.DataFrame(columns | {"exact": np.isin(np.arange(self.size), measured), "clear": clear})
+        return pd.DataFrame(columns | {"exact": self.exact, "clear": clear})
 
     def agreement(self, names: Sequence[str]) -> pd.DataFrame | None:
         """The screen's estimate beside the exact effect, for each verified unit. None without a screen."""
         if self.estimates is None:
             return None
-        units = [u for u in self.order().tolist() if u in self.exact and u not in self.unscreened]
+        units = [u for u in self.order().tolist() if self.exact[u] and u not in self.unscreened]
         return pd.DataFrame(
             {
                 "unit": [names[unit] for unit in units],
@@ -127,7 +109,7 @@ class Effects:
         if self.estimates is None:
             return None
         return {
-            "n_verified": len(self.exact) - len(self.unscreened),
+            "n_verified": len(self.values) - len(self.unscreened),
             "n_spot_checks": len(self.spot_checks),
             "n_unscreened": len(self.unscreened),
             "error": self.error(),

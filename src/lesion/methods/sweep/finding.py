@@ -10,16 +10,9 @@ from lesion.methods.common import accuracy
 from lesion.methods.common.dataset import Dataset
 from lesion.methods.sweep.effects import NEGLIGIBLE
 from lesion.methods.sweep.options import SweepOptions
-from lesion.units import join
+from lesion.units import NOUNS, UNITS, join
 
-_NOUNS = {
-    "heads": "head",
-    "mlps": "MLP",
-    "neurons": "neuron",
-    "features": "firing feature",
-    "residual": "residual site",
-    "routes": "route",
-}
+_NOUNS = {"features": "firing feature", "residual": "residual site", "routes": "route"}
 
 
 def describe(summary: dict[str, Any], scores: pd.DataFrame, options: SweepOptions, dataset: Dataset) -> str:
@@ -53,8 +46,8 @@ def describe(summary: dict[str, Any], scores: pd.DataFrame, options: SweepOption
 
 
 def _action(summary: dict[str, Any], options: SweepOptions, dataset: Dataset) -> str:
-    count, noun = summary["n_units"], _NOUNS[options.units]
-    if options.units in ("heads", "mlps", "neurons", "features") and len(summary["axes"]["at"]) > 1:
+    count, noun = summary["n_units"], _NOUNS.get(options.units) or NOUNS[options.kind]
+    if options.units in UNITS and len(summary["axes"]["at"]) > 1:
         noun += "–position pair"
     donor = "the counterfactual" if dataset.reference == "counterfactuals" else "another prompt"
     done = {

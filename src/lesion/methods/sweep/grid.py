@@ -11,7 +11,7 @@ from lesion.engine.measure.activity import live_features
 from lesion.errors import LesionError
 from lesion.methods.common.dataset import Dataset
 from lesion.methods.sweep.options import SweepOptions
-from lesion.units import SCALARS, HookPoint, Kind, Place, Target
+from lesion.units import UNITS, WHOLE, HookPoint, Kind, Place, Target
 
 MAX_UNITS = 1_000_000
 
@@ -48,7 +48,7 @@ def lay_out(runner: Runner, options: SweepOptions, dataset: Dataset) -> Grid:
         dataset.check_target(Target(layers[0], options.kind, at=place))
     points = [HookPoint(layer, options.kind) for layer in layers]
     parts: Sequence[int | None] = [None]
-    if options.kind in (Kind.HEADS, *SCALARS):
+    if options.units in UNITS and options.kind not in WHOLE:
         if len(sizes := {model.anatomy.shape(point)[0] for point in points}) > 1:
             raise LesionError("The layers differ in their number of neurons. Pick like ones with --layers.")
         parts = range(sizes.pop())

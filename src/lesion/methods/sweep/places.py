@@ -51,6 +51,9 @@ def swapped(grid: Grid, examples: Sequence[Example]) -> list[str]:
     return [
         spell_place(place)
         for place in grid.places
-        if 2 * sum(not own.isdisjoint(e.positions(place)) for e, own in zip(examples, differing, strict=True))
+        if 2
+        * sum(
+            not changed.isdisjoint(e.positions(place)) for e, changed in zip(examples, differing, strict=True)
+        )
         >= len(examples)
     ]

@@ -9,12 +9,12 @@ from lesion.engine.forward.edits import INTACT, Intervention, value_points
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure import attribution as direct
 from lesion.engine.measure import screen
-from lesion.engine.measure import sweep as engine
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.methods.common.dataset import Dataset, check_finite, read_dataset
 from lesion.methods.common.declaring import spell_all
 from lesion.methods.common.entry import entry_point
+from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.features import attach
 from lesion.methods.common.part import PartialResult
 from lesion.methods.sweep import finding, places
@@ -84,30 +84,30 @@ def _edit_each(runner: Runner, options: SweepOptions, baseline: Baseline) -> Par
 
 
 def _measure(runner: Runner, options: SweepOptions, baseline: Baseline, grid: Grid) -> Effects:
-    dataset, examples, progress, seed = baseline.dataset, baseline.examples, options.progress, options.seed
-    replacement = dataset.replacement(runner, value_points(grid.points))
+    examples, seed = baseline.examples, options.seed
+    replacement = baseline.dataset.replacement(runner, value_points(grid.points))
+    evaluator = Evaluator(runner, examples, replacement, seed)
 
     def measure(units: list[int]) -> Floats:
-        trials = [
-            Intervention(edits_for(grid.units[u], replacement, options, runner.model.n_layers)) for u in units
+        edit_sets = [
+            edits_for(grid.units[unit], replacement, options, runner.model.n_layers) for unit in units
         ]
-        stage = progress.at(f"Measuring {len(units):,} unit{'s' * (len(units) > 1)} exactly")
+        progress = options.progress.at(f"Measuring {len(units):,} unit{'s' * (len(units) > 1)} exactly")
         # The baseline comes from the same batches, so that an edit that changes nothing gives exactly zero.
-        values = engine.measure(runner, examples, [*trials, Intervention(INTACT)], stage).metric
+        values = evaluator.run([Intervention(edits) for edits in (*edit_sets, INTACT)], progress).metric
         return np.subtract(values[:-1], values[-1:])
 
-    effects = Effects(len(grid.units))
-    unscreened = beyond_gradients(grid, examples, dataset.ablation)
-    few = effects.size - len(unscreened) <= _FEW_UNITS
-    if options.exact or options.kind not in (*SCALARS, Kind.ROUTE) or few:
-        effects.measure(list(range(effects.size)), measure)
+    effects = Effects(size := len(grid.units), measure, baseline.noise)
+    unscreened = beyond_gradients(grid, examples, baseline.dataset.ablation)
+    if options.exact or options.kind not in (*SCALARS, Kind.ROUTE) or size - len(unscreened) <= _FEW_UNITS:
+        effects.verify(range(size))
         return effects
-    estimates, stage = Moments(effects.size), progress.at(f"Screening {effects.size:,} units with gradients")
+    estimates, progress = Moments(size), options.progress.at(f"Screening {size:,} units with gradients")
     for batch in screen.estimate_effects(
-        runner, examples, grid.points, grid.places, grid.keys, replacement, seed=seed, progress=stage
+        runner, examples, grid.points, grid.places, grid.keys, replacement, seed=seed, progress=progress
     ):
         estimates.add(batch.reshape(-1, batch.shape[-1])[grid.cells].astype(np.float64))
-    effects.verify(estimates, unscreened, measure, baseline.noise, seed)
+    effects.screen(estimates, unscreened, seed)
     return effects
 
 
@@ -133,7 +133,9 @@ def _attribute(runner: Runner, options: SweepOptions, baseline: Baseline) -> Par
         )
     names = direct.part_names(runner.model)
     units = [parse_target(name) if name.startswith("L") else None for name in names]
-    part = baseline.report(Effects(len(parts), dict(enumerate(-parts))), names, units, names, options)
+    effects = Effects(len(parts), lambda numbers: -parts[numbers], baseline.noise)
+    effects.verify(range(len(parts)))
+    part = baseline.report(effects, names, units, names, options)
     part.tables["scores"]["contribution"] = -part.tables["scores"]["effect"]
     part.tables["prompts"]["logit"] = logits
     return part | PartialResult({"logit": float(logits.mean())})

@@ -7,8 +7,8 @@ from lesion.engine.forward.edits import INTACT, Zero
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure.capture import capture
 from lesion.engine.model.model import Model
-from lesion.methods.backups.case import Case
 from lesion.methods.backups.search import Search
+from lesion.methods.backups.setup import Setup
 from lesion.papers.protocol import Run
 from lesion.stats.seeds import stream
 from lesion.units import Kind, Target
@@ -32,7 +32,7 @@ def measure(run: Run, name: str, model: Model) -> None:
     held_out = [Example(row, own + own[:1], (own[1:],)) for row, own in enumerate(evaluate)]
     with running(model) as runner:
         primary = _detect(runner, detect)
-        case = Case(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
+        case = Setup.of(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
         groups = {method: [units] for method, units in _choose(case, exact=run.full).items()}
         rng = stream(run.seed, "any layer")
         groups["matched by layer"] = case.controls(groups["growth"][0], _RANDOM_SETS).sets
@@ -46,10 +46,14 @@ def measure(run: Run, name: str, model: Model) -> None:
 
     names = np.repeat(list(groups), [len(own) for own in groups.values()])
     drops = {method: (metric[0] - metric[1:][names == method]).mean(0) for method in groups}
-    run.log.add(f"{name} induction, intact log-probability", run.seed, *case.bootstrap.summarise(metric[0]))
+    run.log.add(
+        f"{name} induction, intact log-probability", run.seed, *case.held_out.bootstrap.summarise(metric[0])
+    )
     for method, own in drops.items():
-        run.log.add(f"{name} induction drop, {method}", run.seed, *case.bootstrap.summarise(own))
-        ends = case.bootstrap.interval(case.bootstrap.means(own) / case.bootstrap.means(drops["random"]))
+        run.log.add(f"{name} induction drop, {method}", run.seed, *case.held_out.bootstrap.summarise(own))
+        ends = case.held_out.bootstrap.interval(
+            case.held_out.bootstrap.means(own) / case.held_out.bootstrap.means(drops["random"])
+        )
         if method != "random":
             run.log.add(f"{name} induction {method}", run.seed, own.mean() / drops["random"].mean(), *ends)
 
@@ -69,7 +73,7 @@ def _detect(runner: Runner, copies: list[Tokens]) -> list[Target]:
     return [heads[index] for index in np.argsort(-total, kind="stable")[:_PRIMARIES]]
 
 
-def _choose(case: Case, *, exact: bool) -> dict[str, list[Target]]:
+def _choose(case: Setup, *, exact: bool) -> dict[str, list[Target]]:
     """The leaders by each score. All of them are measured exactly."""
     search = Search(case, 1).run(exact=exact)
     while True:

@@ -11,9 +11,10 @@ from lesion.engine.forward.edits import CLEAN, INTACT, Zero, ablate
 from lesion.engine.forward.runner import running
 from lesion.engine.model.model import Model
 from lesion.methods.backups import mechanism
-from lesion.methods.backups.case import Case
 from lesion.methods.backups.search import Search
+from lesion.methods.backups.setup import Setup
 from lesion.methods.common.dataset import prepare
+from lesion.methods.common.evaluator import Evaluator
 from lesion.papers.protocol import GPT2, Run
 from lesion.stats import ranking
 from lesion.stats.seeds import stream
@@ -48,7 +49,7 @@ def measure(run: Run, model: Model) -> None:
                 run.log.add(f"{name} {row['method']}", seed, row[name])
         examples, scores = _examples(model, seed), result.tables["baselines"].set_index("unit")
         with running(model) as runner:
-            case = Case(
+            case = Setup.of(
                 runner, examples, examples, parse_units(PRIMARY), Kind.HEADS, Zero(), seed, run.progress
             )
             _causal(run, case, scores)
@@ -70,7 +71,7 @@ def measure_waking(run: Run, name: str, model: Model) -> None:
     run.log.warnings.extend(f"{name}: {warning}" for warning in result.warnings)
     examples, primary = _examples(model, seed), parse_units(result.summary["primary"])
     with running(model) as runner:
-        case = Case(runner, examples, examples, primary, Kind.HEADS, Zero(), seed, run.progress)
+        case = Setup.of(runner, examples, examples, primary, Kind.HEADS, Zero(), seed, run.progress)
         _wake_up(run, f"{name} wake-up", case, _top(result.tables["scores"].set_index("unit")["growth"]))
 
 
@@ -82,7 +83,7 @@ def _top(scores: "pd.Series[float]") -> list[Target]:
     return parse_units(scores.nlargest(min(_TOP, len(scores) // 2)).index)
 
 
-def _wake_up(run: Run, key: str, case: Case, units: list[Target]) -> None:
+def _wake_up(run: Run, key: str, case: Setup, units: list[Target]) -> None:
     table = mechanism.wake_up(case, units, case.controls(units)).tables["wake_up"]
     last = table[table["n_removed"] == len(case.primary)].set_index("units")[
         ["ratio", "ratio_low", "ratio_high"]
@@ -91,7 +92,7 @@ def _wake_up(run: Run, key: str, case: Case, units: list[Target]) -> None:
     run.log.add(f"{key}, matched by layer", case.seed, *last.loc["random"].to_numpy(float))
 
 
-def _causal(run: Run, case: Case, scores: pd.DataFrame) -> None:
+def _causal(run: Run, case: Setup, scores: pd.DataFrame) -> None:
     """As in the paper, these use the prompts that were searched, and random heads come from any layer."""
     documented, seed, log = parse_units(DOCUMENTED), case.seed, run.log
     _wake_up(run, "wake-up documented", case, documented)
@@ -128,7 +129,7 @@ def _causal(run: Run, case: Case, scores: pd.DataFrame) -> None:
             )
 
 
-def _version_1(run: Run, case: Case, scores: pd.DataFrame) -> None:
+def _version_1(run: Run, case: Setup, scores: pd.DataFrame) -> None:
     """`scores` are in the order of the candidates."""
     known = np.isin(list(map(str, case.candidates)), DOCUMENTED.split())
     # With the skip path cut too, a head keeps its whole slope for each earlier block and gets none otherwise.
@@ -136,8 +137,9 @@ def _version_1(run: Run, case: Case, scores: pd.DataFrame) -> None:
     run.log.add("v1 auc grad_drop", case.seed, dropped.mean())
     if not run.full and case.seed != SEEDS[0]:
         return
-    examples = [replace(e, reading=_V1) for e in case.searched[: None if run.full else _V1_PROMPTS]]
-    single, conditional = Search(replace(case, searched=examples), 1).run(exact=True).energies.mean(-1)
+    examples = [replace(e, reading=_V1) for e in case.searched.examples[: None if run.full else _V1_PROMPTS]]
+    searched = Evaluator(case.runner, examples, Zero(), case.seed)
+    single, conditional = Search(replace(case, searched=searched), 1).run(exact=True).energies.mean(-1)
     growth = ranking.placements(conditional - single, known)
     run.log.add("v1 auc single", case.seed, ranking.placements(single, known).mean())
     run.log.add("v1 auc growth", case.seed, growth.mean())

@@ -13,7 +13,7 @@ from lesion.results.storage import INDEX
 
 
 @dataclass(frozen=True)
-class Handed:
+class Retrieved:
     heads: list[str]
     prompts: PromptSet | None
     """The trials that the model got right, if they were asked for."""
@@ -27,7 +27,7 @@ class Handed:
             yield f"The retrieval heads were found on other weights, those of {self.model['name']}."
 
 
-def from_retrieval(primary: object, *, wants_prompts: bool) -> Handed | None:
+def from_retrieval(primary: object, *, wants_prompts: bool) -> Retrieved | None:
     """None if `primary` is neither a result nor a folder."""
     path = None
     if isinstance(primary, os.PathLike) or (isinstance(primary, str) and _is_folder(primary)):
@@ -52,7 +52,7 @@ def from_retrieval(primary: object, *, wants_prompts: bool) -> Handed | None:
         pairs = zip(prompts.prompts, rows, strict=True)
         asked = [replace(prompt, at_once=True, source=row.get("needle_number")) for prompt, row in pairs]
         prompts = replace(prompts, prompts=asked)
-    return Handed(
+    return Retrieved(
         primary.summary["heads"],
         prompts,
         settings["chat"],
