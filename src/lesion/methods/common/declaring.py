@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Generic, TypeVar
@@ -156,7 +156,10 @@ def path(default: object, help: str, python: str = "", *, typed: type = str) -> 
     """An input, kept as it was given for a cached property to read. Only a file's name is saved."""
 
     def spell(value: object) -> object:
-        return os.fspath(value) if isinstance(value, str | os.PathLike) else getattr(value, "path", None)
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        # What was read earlier knows its file. A DataFrame's `path` would be a column.
+        return getattr(value, "path", None) if is_dataclass(value) else None
 
     return Option(default, help, "PATH", spell=spell, typed=typed, python=python)
 
