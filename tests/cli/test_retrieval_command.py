@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import lesion
-from lesion.methods.retrieval.request import TABLES
+from lesion.methods.retrieval.options import RetrievalOptions
 from lesion.papers.planted import word_tokenizer
 from lesion.report.repeat import command
 from tests.needles import HAYSTACK, NEEDLES, network
@@ -24,7 +24,7 @@ def retrieval(cli):
 def test_its_report_repeats_it_and_its_folder_starts_a_backup_search(retrieval, cli):
     status, out, _ = retrieval("--bos", "--out", "a")
     assert (status, "from the needle is L2H0" in out) == (0, True)
-    assert set(lesion.load_result("a").tables) <= set(TABLES)
+    assert set(lesion.load_result("a").tables) <= set(RetrievalOptions.tables)
     assert cli("backups", "m", "--primary", "a", "--out", "b")[0] == 0
     assert lesion.load_result("b").summary["backups"] == ["L5H1"]
     for folder in "ab":
@@ -43,7 +43,10 @@ def test_no_text_writes_none_of_the_input(retrieval, cli):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--length", "long"], "lengths are 'long'"), (["--needles", "hay.txt"], "no column named 'needle'")],
+    [
+        (["--length", "long"], "long'. Give numbers of tokens"),
+        (["--needles", "hay.txt"], "no column named 'needle'"),
+    ],
 )
 def test_bad_input_exits_2_before_the_model_is_loaded(retrieval, arguments, message):
     status, out, err = retrieval(*arguments)

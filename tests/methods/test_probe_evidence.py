@@ -7,7 +7,7 @@ import pytest
 import lesion
 from lesion.data.prompts.sources import read_prompts
 from lesion.methods.probes import ties, variables
-from lesion.methods.probes.split import Side
+from lesion.methods.probes.split import Subset
 from lesion.papers.planted import FILLER
 from lesion.stats.shares import share
 from tests import probes
@@ -70,7 +70,7 @@ def tied(column, values, labels, group_by=None):
         [{"prompt": f"p{i}", column: a, "y": b} for i, (a, b) in enumerate(zip(values, labels, strict=True))]
     ).prompts
     rows, target = np.arange(len(prompts)), variables.read_target(prompts, "y", "auto", [])
-    return ties.find(prompts, None, target, Side(rows, rows, 0), group_by)
+    return ties.find(prompts, None, target, Subset(rows, rows, 0), group_by)
 
 
 ROW = np.arange(300)

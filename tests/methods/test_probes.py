@@ -7,8 +7,8 @@ import torch
 
 import lesion
 from lesion.data.prompts.sources import read_prompts
-from lesion.methods.probes import route_search, variables, verdicts
-from lesion.methods.probes.split import Side, split
+from lesion.methods.probes import routes, variables, verdicts
+from lesion.methods.probes.split import Subset, split
 from lesion.report.repeat import command
 from tests import probes, tiny
 
@@ -78,8 +78,8 @@ def test_the_routes_are_the_planted_one(used):
     patches = used.tables["patches"].set_index(["factor", "source"])
     assert patches.loc[[("key", "key"), ("key", "colour")], "donor"].tolist() == [1, 0]
     assert patches.loc[("key", "key"), "kept"] == 0
-    routes = used.tables["routes"].iloc[:, 1:5].drop_duplicates().to_numpy().tolist()
-    assert routes == [["key", "the answer", 0, 2]]
+    kept = used.tables["routes"].iloc[:, 1:5].drop_duplicates().to_numpy().tolist()
+    assert kept == [["key", "the answer", 0, 2]]
     assert used.summary["routes"]["n_edges"] == 3
     assert used.summary["routes"]["accuracy"] == 1 > used.summary["routes"]["random"]
 
@@ -93,7 +93,7 @@ def test_the_routes_are_the_planted_one(used):
     ],
 )
 def test_a_route_is_kept_from_layer_0_until_two_layers_add_too_little(drops, layers):
-    assert list(route_search.needed(np.array(drops), 0.02)) == layers
+    assert list(routes.needed(np.array(drops), 0.02)) == layers
 
 
 def test_a_number_on_a_log_scale_and_prompts_with_no_answers(model):
@@ -137,7 +137,7 @@ def test_near_duplicates_and_groups_stay_together():
 def test_a_shuffle_moves_groups_whole(constant):
     groups = np.random.default_rng(0).permutation(np.repeat(np.arange(20), [2, 3] * 10 if constant else 2))
     rows = np.arange(len(groups))
-    order = Side(rows, groups, 0).shuffle(groups if constant else rows, 0)
+    order = Subset(rows, groups, 0).shuffle(groups if constant else rows, 0)
     assert all(len(set(groups[order][groups == own])) == 1 for own in range(20))
     assert len(set(groups[order])) == 20
     assert (groups[order] != groups).mean() > 0.5
@@ -200,9 +200,8 @@ EVIDENCE |= {
 )
 def test_non_use_needs_an_interval_a_working_erasure_and_a_site_that_matters(site, across, verdict):
     rows = [EVIDENCE | {"site": "a"} | site, EVIDENCE | {"site": verdicts.ACROSS} | across]
-    judged = [verdicts.of_site(pd.DataFrame([row]), 0.1) for row in rows]
-    effects = pd.DataFrame(rows).join(pd.DataFrame(judged, columns=["verdict", "reason"]))
-    assert verdicts.overall(pd.DataFrame({"represented": [True]}), effects, 0.1)["verdict"] == verdict
+    effects = verdicts.of_tests(pd.DataFrame(rows), 0.1)
+    assert verdicts.overall(pd.DataFrame({"represented": [True]}), effects, 0.1)[0] == verdict
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "gemma2"])
@@ -245,7 +244,7 @@ def changed(name, value, rows=(3,)):
         ("key", ROWS, {"at": "all"}, "reads one token"),
         ("key", ROWS, {"at": -1, "routes": True}, "positions before the last"),
         ("key", ROWS, {"layers": 4}, "out of range"),
-        ("key", ROWS, {"margin": 10}, "margin is 10"),
+        ("key", ROWS, {"margin": 10}, "--margin cannot be 10"),
         ("key", ROWS, {"factors": "key"}, "Pass that too"),
     ],
 )

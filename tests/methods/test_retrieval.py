@@ -14,10 +14,10 @@ from lesion.data.tokens.examples import Example
 from lesion.engine.forward.runner import running
 from lesion.methods.retrieval import cache, finding
 from lesion.methods.retrieval.contributions import Contributions
-from lesion.methods.retrieval.materials import Materials
-from lesion.methods.retrieval.quiz import Quiz
+from lesion.methods.retrieval.inputs import RetrievalPrompts
+from lesion.methods.retrieval.options import RetrievalOptions
+from lesion.methods.retrieval.questions import QuestionSet
 from lesion.methods.retrieval.ranking import Rankings
-from lesion.methods.retrieval.request import Request
 from lesion.methods.retrieval.scoring import Scores, of_trial
 from lesion.papers.planted import word_tokenizer
 from lesion.progress import SILENT
@@ -161,10 +161,12 @@ def test_a_budget_that_passes_below_one_that_fails_is_not_enough():
 def test_a_sliding_window_stores_only_what_it_sees(family):
     model = tiny.model(family)
     example = Example(0, tuple(range(3, 25)), ((3,),), spans=(("haystack", tuple(range(20))),))
-    quiz = Quiz(Encoder(model.tokenizer, False, None, 50), [example], [("k1",)], 1, np.zeros(1, int))
+    questions = QuestionSet(
+        Encoder(model.tokenizer, False, None, 50), [example], [("k1",)], 1, np.zeros(1, int)
+    )
     scores = Scores([0], np.zeros(1, int), *np.ones((3, 16, 1)), None)
     with running(model) as runner:
-        table = cache.compress(runner, quiz, Rankings(model, scores, None, 0), SILENT)[0].tables["cache"]
+        table = cache.compress(runner, questions, Rankings(model, scores, None, 0), SILENT).tables["cache"]
     # Two layers store all 20 tokens and keep 12. The other two store and keep the last 3.
     assert table["kept"][0] == pytest.approx((12 + 3) / (20 + 3))
 
@@ -176,18 +178,18 @@ def test_a_reply_ends_where_the_model_ends_it(gpt2, monkeypatch, settings, reply
     for name, value in settings.items():  # 767 is " 7".
         monkeypatch.setattr(gpt2.hf_model.generation_config, name, value)
     encoder = Encoder(gpt2.tokenizer, False, 1024, 50257)
-    quiz = Quiz.of(encoder, [Prompt("1, 2, 3, 4,", (" 7",))], [("7",)], begun=True, new_tokens=6)
+    questions = QuestionSet.of(encoder, [Prompt("1, 2, 3, 4,", (" 7",))], [("7",)], begun=True, new_tokens=6)
     with running(gpt2) as runner:
-        marks = quiz.ask(runner, SILENT)
-    assert (quiz.texts(marks.tokens[0]), marks.right.item()) == ([reply], 0)
+        replies = questions.ask(runner, SILENT)
+    assert (questions.texts(replies.tokens[0]), replies.right.item()) == ([reply], 0)
 
 
 def test_no_warning_quotes_the_haystack(gpt2):
-    materials = Materials(Encoder(gpt2.tokenizer, False, 1024, 50257), None, 0)
     text = read_text(["The boat left for Japan. It was a calm day at sea. " * 30])
-    materials.sides(None, text, Request([64], [0.5], [1], (50, 0)), 0, False)
-    assert materials.warnings
-    assert "Japan" not in " ".join(materials.warnings)
+    options = RetrievalOptions(haystack=text, length=64, depths=0.5, trials=50, holdout=0)
+    warnings = RetrievalPrompts(Encoder(gpt2.tokenizer, False, 1024, 50257), options).warnings
+    assert warnings
+    assert "Japan" not in " ".join(warnings)
 
 
 def test_too_few_right_answers_rank_nothing(tmp_path):
@@ -234,9 +236,9 @@ def test_the_contrast_rescales_the_rest_to_the_needles_length():
 )
 def test_every_token_of_the_answer_is_a_step_and_no_other(gpt2, answer, before, said):
     encoder = Encoder(gpt2.tokenizer, False, 1024, 50257)
-    quiz = Quiz.of(encoder, [Prompt("Answer:", (answer,))], [(answer,)], begun=False)
+    questions = QuestionSet.of(encoder, [Prompt("Answer:", (answer,))], [(answer,)], begun=False)
     start, tokens = len(encoder.raw(f"Answer:{before}")) - 1, encoder.raw(said)
-    assert quiz.answer_steps(0, encoder.raw(before) + tokens + encoder.raw(".")) == list(
+    assert questions.answer_steps(0, encoder.raw(before) + tokens + encoder.raw(".")) == list(
         enumerate(tokens, start)
     )
 
@@ -262,10 +264,10 @@ def test_the_worst_control_that_the_model_can_do_decides_specificity(same, own, 
         ({"needles": [{"needle": "k1", "question": "w1 ?", "answer": "w1"}]}, "in its own question"),
         ({"needles": [{"needle": "k1", "answer": "w1"}]}, "no 'question' at item 1"),
         ({"needles": None, "haystack": None, "length": 30}, "tokenizer has no token"),
-        ({"depths": "0,50"}, "depths are '0,50'"),
-        ({"trials": 10**9}, "100,000 at most"),
-        ({"top": [2.5]}, "numbers of heads are"),
-        ({"score": "tuned"}, "no score 'tuned'"),
+        ({"depths": "0,50"}, "--depths cannot be '0,50'"),
+        ({"trials": 10**9}, "from 1 to 100,000"),
+        ({"top": [2.5]}, "whole numbers of heads"),
+        ({"score": "tuned"}, "--score cannot be 'tuned'"),
         ({"literal": True}, "built-in needles"),
         ({"cache": True, "holdout": 0}, "need held-out trials"),
         ({"needles": NEEDLES[:1], "rescue": True}, "need held-out needles"),

@@ -10,17 +10,17 @@ from lesion.cli import (
     audit,
     backups,
     inspect,
-    probe,
     report,
     reproduce,
-    retrieval,
     spectrum,
     train_dictionary,
 )
 from lesion.cli.flags import command
 from lesion.cli.running import LoadFlags, RunFlags, run_method, say
 from lesion.errors import LesionError
+from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.pruning.options import PruneOptions
+from lesion.methods.retrieval.options import RetrievalOptions
 from lesion.methods.sweep.options import SweepOptions
 
 app = typer.Typer(
@@ -35,10 +35,10 @@ app.command("backups")(backups.backups)
 for options in (
     SweepOptions,
     PruneOptions,
+    RetrievalOptions,
+    ProbeOptions,
 ):
     app.command(options.command)(command(options.command, run_method, options, RunFlags))
-app.command("retrieval")(retrieval.retrieval)
-app.command("probe")(probe.probe)
 app.command("spectrum")(spectrum.spectrum)
 app.command("adapt")(adapt.adapt)
 app.command("train-dictionary")(train_dictionary.train_dictionary)

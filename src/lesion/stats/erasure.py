@@ -32,13 +32,18 @@ class Eraser:
         return amounts @ self._pattern
 
     def chance(self, amounts: Floats, groups: Indices, rng: np.random.Generator) -> Floats:
-        """Like `change`, along the sampling error of the concept's direction, drawn anew for each row.
+        """Like `change`, along the sampling error of the concept's direction. `groups` is [n]."""
+        return sampling_error(amounts, self._solver, self._noise, groups, rng)
 
-        That error holds a little of whatever else varies, and so can move the answer by itself. It is
-        drawn by a wild bootstrap over the [n] groups.
-        """
-        signs = rng.choice([-1.0, 1.0], (len(amounts), groups.max() + 1))
-        pieces = (slice(start, start + 256) for start in range(0, len(amounts), 256))
-        return np.concatenate(
-            [amounts[own] @ self._solver * signs[own, groups] @ self._noise for own in pieces]
-        )
+
+def sampling_error(
+    amounts: Floats, solver: Floats, noise: Floats, groups: Indices, rng: np.random.Generator
+) -> Floats:
+    """[m, r] amounts → [m, width] moves along a fitted direction's error, drawn anew for each row.
+
+    That error holds a little of whatever else varies, and so can move the answer by itself. It is drawn by
+    a wild bootstrap over the [n] groups, from the fit's [r, n] solver and [n, width] residuals.
+    """
+    signs = rng.choice([-1.0, 1.0], (len(amounts), groups.max() + 1))
+    pieces = (slice(start, start + 256) for start in range(0, len(amounts), 256))
+    return np.concatenate([amounts[rows] @ solver * signs[rows, groups] @ noise for rows in pieces])

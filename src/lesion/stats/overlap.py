@@ -25,8 +25,9 @@ def holds(text: str, phrase: str) -> bool:
 
 def gives_away(text: str, answer: str) -> bool:
     """Whether the text holds a stretch of the answer that would count as a right reply."""
-    own, seen = words(answer), f" {' '.join(words(text))} "
-    runs = (" ".join(own[a:b]) for a in range(len(own)) for b in range(a + len(own) // 2 + 1, len(own) + 1))
+    wanted, seen = words(answer), f" {' '.join(words(text))} "
+    n = len(wanted)
+    runs = (" ".join(wanted[a:b]) for a in range(n) for b in range(a + n // 2 + 1, n + 1))
     return any(f" {run} " in seen and is_right(run, [answer]) for run in runs)
 
 
@@ -34,15 +35,17 @@ def is_right(reply: str, answers: Sequence[str]) -> bool:
     """Whether the reply has over half of some answer's words (ROUGE-1 recall), and all of its numbers."""
     given = Counter(words(reply))
     return any(
-        2 * (own & given).total() > own.total() and not any(map(_NUMBER.fullmatch, own - given))
-        for own in (Counter(words(answer)) for answer in answers)
+        2 * (wanted & given).total() > wanted.total() and not any(map(_NUMBER.fullmatch, wanted - given))
+        for wanted in (Counter(words(answer)) for answer in answers)
     )
 
 
 def rouge_l(reply: str, answers: Sequence[str]) -> float:
     """The F-measure of the longest common subsequence of words (Lin 2004), with the closest answer."""
     given = words(reply)
-    return max(2 * _common(given, own) / max(len(given) + len(own), 1) for own in map(words, answers))
+    return max(
+        2 * _common(given, wanted) / max(len(given) + len(wanted), 1) for wanted in map(words, answers)
+    )
 
 
 def _common(first: list[str], second: list[str]) -> int:

@@ -137,9 +137,9 @@ def needles() -> list[Needle]:
     made = []
     for relation, (text, asked, copied, items) in _RELATIONS.items():
         for cue, answers in (item.split(":") for item in items.split(", ")):
-            own = text.replace("{cue}", cue)
-            twin = Needle(own, copied[0], (cue.removeprefix("the "),), copied[1], relation, names=_NAMES)
-            made.append(Needle(own, asked[0], tuple(answers.split("/")), asked[1], relation, twin, _NAMES))
+            filled = text.replace("{cue}", cue)
+            twin = Needle(filled, copied[0], (cue.removeprefix("the "),), copied[1], relation, names=_NAMES)
+            made.append(Needle(filled, asked[0], tuple(answers.split("/")), asked[1], relation, twin, _NAMES))
     return made
 
 

@@ -119,38 +119,30 @@ def _check_count(count: int, name: str) -> None:
 
 
 def _content(needle: Needle) -> Needle:
-    own, question = (" ".join(part.split()) for part in (needle.text, needle.question))
-    return replace(
-        needle, text=own, question=question, answers=tuple(sorted(needle.answers)), relation="", place=""
-    )
+    """The same for rows that repeat each other."""
+    text, question = (" ".join(part.split()) for part in (needle.text, needle.question))
+    answers = tuple(sorted(needle.answers))
+    return replace(needle, text=text, question=question, answers=answers, relation="", place="")
 
 
 def _needle(row: dict[str, object], column: str, place: str) -> Needle:
     """Takes what it reads out of the row."""
     if "{" not in str(row.get("template", "{")):  # The name of a template, as in a file of prompts.
         del row["template"]
-    own, question, prefix, system, template = (
+    text, question, prefix, system, template = (
         _take(row, names, place) for names in ((column,), _QUESTION, _PREFIX, _SYSTEM, _TEMPLATE)
     )
     given = [_texts(columns.as_list(row.pop(name)), name, place) for name in _ANSWER if name in row]
     answers = tuple(dict.fromkeys(chain(*given)))
-    for name, value in ((column, own), ("question", question), ("answer", answers)):
+    for name, value in ((column, text), ("question", question), ("answer", answers)):
         if not value:
             raise LesionError(
                 f"There is no {name!r} at {place}. Each row needs a {column}, a question and an answer."
             )
     template = _template(template.replace("{context}", "{haystack}") or TEMPLATE, place)
     relation = str(row.pop("relation", ""))
-    return Needle(
-        own,
-        question,
-        _checked(answers, place),
-        prefix,
-        relation,
-        template=template,
-        system=system,
-        place=place,
-    )
+    answers = _checked(answers, place)
+    return Needle(text, question, answers, prefix, relation, template=template, system=system, place=place)
 
 
 def _take(row: dict[str, object], names: tuple[str, ...], place: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -87,22 +88,24 @@ def split_needles(needles: Sequence[Needle], holdout: float, seed: int) -> tuple
     groups = [groups[i] for i in stream(seed, "needles").permutation(len(groups))]
     # Taking every nth in order of relation gives each relation its share.
     groups.sort(key=lambda group: group[0].relation)
-    sides: tuple[list[Needle], list[Needle]] = ([], [])
+    found, held = list[Needle](), list[Needle]()
     for place, group in enumerate(groups):
-        sides[int((place + 1) * holdout) > int(place * holdout)].extend(group)
-    if holdout and not sides[1] and len(groups) > 1:
+        (held if int((place + 1) * holdout) > int(place * holdout) else found).extend(group)
+    if holdout and not held and len(groups) > 1:
         return [needle for group in groups[:-1] for needle in group], groups[-1]
-    return sides
+    return found, held
 
 
 class Builder:
+    """Makes trials: it fills the room around each needle with sentences that do not hold its answer."""
+
     def __init__(self, encoder: Encoder, haystack: Corpus | None, seed: int, *, strict: bool) -> None:
         """With `strict`, an answer in the user's haystack is an error, and is otherwise skipped."""
         self._encoder, self._haystack, self._seed, self._strict = encoder, haystack, seed, strict
         self._sentences = built_in.filler()
         if haystack is not None:
-            found = (_SENTENCE.findall(document.text) for document in haystack.documents)
-            self._sentences = [" ".join(sentence.split()) for own in found for sentence in own]
+            found = chain.from_iterable(_SENTENCE.findall(document.text) for document in haystack.documents)
+            self._sentences = [" ".join(sentence.split()) for sentence in found]
         self._size = cache(lambda text: len(encoder.raw(f" {text}")))
         self.skipped: set[str] = set()
         """The answers that the user's haystack held."""
@@ -110,11 +113,11 @@ class Builder:
     def trials(
         self, needles: Sequence[Needle], rows: range, lengths: Sequence[int], depths: Sequence[float]
     ) -> list[Trial]:
-        """Relations take turns. Each row has its own name and filler."""
+        """Relations take turns. A name and filler are drawn for each row."""
         relations: dict[str, list[Needle]] = {}
         for needle in needles:
             relations.setdefault(needle.relation, []).append(needle)
-        ranked = (pair for own in relations.values() for pair in enumerate(own))
+        ranked = (pair for related in relations.values() for pair in enumerate(related))
         turns = [needle for _, needle in sorted(ranked, key=lambda pair: pair[0])]
         cells = [(depth, length) for depth in depths for length in lengths]
         made = []
@@ -160,11 +163,8 @@ class Builder:
 
     def _filler(self, needle: Needle, rng: np.random.Generator) -> Iterator[str]:
         """The user's text from a random sentence on, once through. Ours shuffled, without end."""
-        answers, size = (
-            (*needle.answers, *(needle.literal.answers if needle.literal else ())),
-            len(self._sentences),
-        )
-        previous = ""
+        answers = (*needle.answers, *(needle.literal.answers if needle.literal else ()))
+        size, previous = len(self._sentences), ""
         while True:
             start = int(rng.integers(size))
             for index in rng.permutation(size) if self._haystack is None else range(start - size, start):

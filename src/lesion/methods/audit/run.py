@@ -34,7 +34,7 @@ from lesion.methods.common.dataset import Dataset, prepare
 from lesion.methods.common.features import attach
 from lesion.methods.common.old import check_choice
 from lesion.methods.common.part import PartialResult
-from lesion.methods.probes.request import KINDS
+from lesion.methods.probes.options import TARGET_KINDS
 from lesion.methods.probes.run import probe
 from lesion.methods.probes.variables import read_target
 from lesion.progress import Progress
@@ -148,7 +148,7 @@ def audit(
         labels=list(needles.prompts[0].labels),
     )
     if target is not None:  # A column that cannot be probed is refused now, and not after the checks.
-        check_choice("kind of target", kind, KINDS)
+        check_choice("kind of target", kind, TARGET_KINDS)
         read_target(plain.source.prompts, columns.normalise(target), kind, [])
     attached = attach(
         model, opened := None if dictionary is None else open_dictionary(dictionary, site), dataset.search

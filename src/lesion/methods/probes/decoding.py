@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -11,8 +9,9 @@ import pandas as pd
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import loop
 from lesion.engine.jobs.records import Arrays
-from lesion.methods.probes.places import Position
-from lesion.methods.probes.split import Side
+from lesion.methods.common.part import PartialResult
+from lesion.methods.probes.inputs import Position, ProbeData
+from lesion.methods.probes.split import Subset
 from lesion.methods.probes.stream import Values
 from lesion.methods.probes.variables import Variable
 from lesion.progress import Progress
@@ -26,22 +25,22 @@ _TOKEN_FEATURES, _TOKEN_OFFSETS, _COLUMNS = 1024, 16, 1024
 
 
 class Probe:
-    """A ridge probe on one side's rows of [prompts, width] values, with the penalty that scores best."""
+    """A ridge probe on a subset's rows of [prompts, width] values, with the penalty that scores best."""
 
-    def __init__(self, values: Values, target: Variable, side: Side, *, standardise: bool = True) -> None:
-        self._codes, self._side = target.codes[side.rows], side
-        own = values[side.rows].astype(np.float64)
-        spread = own.std(0)
+    def __init__(self, values: Values, target: Variable, subset: Subset, *, standardise: bool = True) -> None:
+        self._codes, self._folds = target.codes[subset.rows], subset.folds
+        features = values[subset.rows].astype(np.float64)
+        spread = features.std(0)
         # Standardising must not make a feature of rounding errors.
-        varies = spread > 4e-6 * np.sqrt((own**2).mean())
+        varies = spread > 4e-6 * np.sqrt((features**2).mean())
         self._scale: Floats = varies / np.where(varies & standardise, spread, 1)
-        self._ridge, self._penalties = Ridge(own * self._scale), PENALTIES * len(own)
-        errors = list(self._ridge.errors(self._codes, side.folds, self._penalties))
+        self._ridge, self._penalties = Ridge(features * self._scale), PENALTIES * len(subset)
+        errors = list(self._ridge.errors(self._codes, self._folds, self._penalties))
         self._best = int(np.argmin([(error**2).sum() for error in errors]))
         self.losses: Floats = (errors[self._best] ** 2).sum(1) / _variance(self._codes)
         """[rows] squared errors out of fold, as shares of the target's variance."""
         self.score = 1 - float(self.losses.mean())
-        self.accuracy = target.accuracy(self._codes - errors[self._best], side.rows)
+        self.accuracy = target.accuracy(self._codes - errors[self._best], subset.rows)
 
     @property
     def weights(self) -> Floats:
@@ -58,7 +57,7 @@ class Probe:
         (n, rank), scores = self._codes.shape, []
         for start in range(0, len(orders), step := max(_COLUMNS // rank, 1)):
             codes = np.concatenate([self._codes[order] for order in orders[start : start + step]], axis=1)
-            errors = self._ridge.errors(codes, self._side.folds, self._penalties)
+            errors = self._ridge.errors(codes, self._folds, self._penalties)
             scores.append(np.min([(e**2).sum(0).reshape(-1, rank).sum(1) for e in errors], axis=0))
         found: Floats = 1 - np.concatenate(scores) / [n * _variance(self._codes[order]) for order in orders]
         return found
@@ -68,77 +67,50 @@ def _variance(codes: Floats) -> float:
     return max(float(codes.var(0).sum()), 1e-12)
 
 
-@dataclass(frozen=True)
-class Decoded:
-    table: pd.DataFrame
-    """A row for each site, layer by layer."""
-    shuffled: Floats
-    """[SHUFFLES] the best score of any site."""
-
-    @property
-    def threshold(self) -> float:
-        return max(float(self.shuffled.max()), 0)
-
-
-def decode(
-    values: Values,
-    blank: Values | None,
-    examples: Sequence[Example],
-    layers: Sequence[int],
-    positions: Sequence[Position],
-    target: Variable,
-    sides: tuple[Side, Side | None],
-    progress: Progress,
-) -> Decoded:
-    """`values` is [layers, positions, prompts, width], and `blank` the same from an untrained model.
+def decode(values: Values, blank: Values | None, data: ProbeData, progress: Progress) -> PartialResult:
+    """`values` is [sites, prompts, width], and `blank` the same from an untrained model.
 
     A site is represented if it beats the best site of every shuffle, which allows for having tried many.
     """
-    side, held = sides
-    orders = [side.shuffle(target.levels, draw) for draw in range(SHUFFLES)]
-    tokens = [Probe(_tokens(examples, own), target, side, standardise=False).losses for own in positions]
-    cells = list(product(range(len(layers)), range(len(positions))))
+    target, fitted, held = data.target, data.fitted, data.held
+    orders = [fitted.shuffle(target.levels, draw) for draw in range(SHUFFLES)]
+    tokens = [
+        Probe(_tokens(data.examples, at), target, fitted, standardise=False).losses for at in data.positions
+    ]
 
-    def fit(cell: int) -> Arrays:
-        i, j = cells[cell]
-        probe, score = Probe(values[i, j], target, side), np.nan
-        untrained = np.nan * probe.losses if blank is None else Probe(blank[i, j], target, side).losses
+    def fit(site: int) -> Arrays:
+        probe, score = Probe(values[site], target, fitted), np.nan
+        untrained = np.nan * probe.losses if blank is None else Probe(blank[site], target, fitted).losses
         if held:
             codes = target.codes[held.rows]
-            errors = codes - probe.predict(values[i, j, held.rows])
+            errors = codes - probe.predict(values[site, held.rows])
             score = 1 - (errors**2).sum(1).mean() / _variance(codes)
         return probe.losses, untrained, probe.shuffled(orders), np.array([probe.accuracy, score])
 
-    fits = dict(loop.each(None, ("probes", values, blank, target, sides), len(cells), fit, progress))
-    rows, losses, shuffled = [], [], []
-    for cell, (i, j) in enumerate(cells):
-        trained, untrained, by_shuffle, (accuracy, score) = fits[cell]
-        losses.append([trained, untrained, tokens[j]])
-        shuffled.append(by_shuffle)
-        row = {"site": site_name(layers[i], positions[j]), "layer": layers[i], "position": positions[j].name}
-        rows.append(row | {"accuracy": accuracy, "held_out_score": score})
-
-    bootstrap, best = Grouped(side.groups, side.seed), np.max(shuffled, axis=0)
-    scores, draws = 1 - np.mean(losses, axis=-1), 1 - bootstrap.means(np.array(losses))
+    fits = dict(loop.each(None, ("probes", values, blank, target, fitted, held), len(values), fit, progress))
+    trained, untrained, shuffled, others = map(np.array, zip(*(fits[i] for i in sorted(fits)), strict=True))
+    losses = np.stack([trained, untrained, np.tile(tokens, (len(data.layers), 1))], axis=1)
+    bootstrap, best = Grouped(fitted.groups, fitted.seed), shuffled.max(0)
+    scores, draws = 1 - losses.mean(-1), 1 - bootstrap.means(losses)
     low, high = bootstrap.interval(draws[:, 0])
     ahead = bootstrap.interval(draws[:, :1] - draws[:, 1:])[0] > 0
-    represented, table = scores[:, 0] > max(best.max(), 0), pd.DataFrame(rows)
-    table = table.iloc[:, :3].assign(score=scores[:, 0], low=low, high=high).join(table.iloc[:, 3:])
-    return Decoded(
-        table.assign(
-            shuffled=np.mean(shuffled, axis=1),
-            untrained=scores[:, 1],
-            tokens=scores[:, 2],
-            p=(1 + (best >= scores[:, :1]).sum(1)) / (1 + SHUFFLES),
-            represented=represented,
-            learned=represented & (ahead | np.isnan(scores[:, 1:])).all(1),
-        ),
-        best,
+    threshold = max(float(best.max()), 0)
+    represented = scores[:, 0] > threshold
+    names = [(f"{layer}.resid_post@{at.name}", layer, at.name) for layer, at in data.sites]
+    table = pd.DataFrame(names, columns=["site", "layer", "position"]).assign(
+        score=scores[:, 0],
+        low=low,
+        high=high,
+        accuracy=others[:, 0],
+        held_out_score=others[:, 1],
+        shuffled=shuffled.mean(1),
+        untrained=scores[:, 1],
+        tokens=scores[:, 2],
+        p=(1 + (best >= scores[:, :1]).sum(1)) / (1 + SHUFFLES),
+        represented=represented,
+        learned=represented & (ahead | np.isnan(scores[:, 1:])).all(1),
     )
-
-
-def site_name(layer: int, position: Position) -> str:
-    return f"{layer}.resid_post@{position.name}"
+    return PartialResult({"shuffled_best": threshold}, {"sites": table}, arrays={"shuffled": best})
 
 
 def _tokens(examples: Sequence[Example], position: Position) -> Values:
@@ -147,9 +119,9 @@ def _tokens(examples: Sequence[Example], position: Position) -> Values:
     for example in examples:
         seen = example.context[example.positions(position.token)[0] :: -1]
         features.append([*((None, token) for token in seen), *enumerate(seen[:_TOKEN_OFFSETS])])
-    counts = Counter(feature for own in features for feature in dict.fromkeys(own))
+    counts = Counter(feature for present in features for feature in dict.fromkeys(present))
     columns = {feature: column for column, (feature, _) in enumerate(counts.most_common(_TOKEN_FEATURES))}
     found = np.zeros((len(examples), len(columns)), np.float32)
-    for row, own in zip(found, features, strict=True):
-        row[[columns[feature] for feature in own if feature in columns]] = 1
+    for row, present in zip(found, features, strict=True):
+        row[[columns[feature] for feature in present if feature in columns]] = 1
     return found

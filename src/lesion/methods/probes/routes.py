@@ -1,7 +1,9 @@
-"""By which route? Cut what the answer's queries read from each position, or patch it from a donor."""
+"""By which attention route does the answer read a position? Cut each, patch each, and search for a few."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,101 +16,230 @@ from lesion.engine.forward.runner import Runner
 from lesion.engine.measure import sweep
 from lesion.errors import quote
 from lesion.methods.common.part import PartialResult
-from lesion.methods.probes import donors
-from lesion.methods.probes.places import ANSWER, Position
-from lesion.methods.probes.split import Side
+from lesion.methods.probes.inputs import Position, ProbeData
+from lesion.methods.probes.split import other_factors
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
+from lesion.stats.estimate import Estimate
 from lesion.stats.ridge import Indices
-from lesion.stats.shares import share
-from lesion.units import Kind, Target
+from lesion.stats.seeds import stream
+from lesion.stats.shares import grouped_share
+from lesion.units import CONTINUATION, Kind, Place, Target
 
-
-def rated(name: str, hits: Floats, groups: Indices) -> dict[str, float]:
-    """The mean of [n] hits, and an interval for which each of the [n] groups counts once (Kish's number)."""
-    if len(hits):
-        hits = np.full(round(len(hits) ** 2 / (np.bincount(groups) ** 2).sum()), hits.mean())
-    return dict(zip((name, f"{name}_low", f"{name}_high"), share(hits), strict=True))
+ANSWER: Place = (-1, CONTINUATION)
+"""The queries that predict the answer's tokens."""
+Edge = tuple[int, int, int]
+"""A layer, a source and a destination. These index the positions, and one past them is the answer."""
+_LEVELS = (0.5, 1, 2.5)
+"""The search is run at these multiples of the threshold."""
+_CANDIDATES = 256
+_SEARCH_PROMPTS = 512
+_RANDOM_SETS = 5
 
 
 def _to_answer(source: Position, layers: Iterable[int], replacement: Replacement) -> Edits:
     return ablate([Target(layer, Kind.ROUTE, None, ANSWER, (source.span,)) for layer in layers], replacement)
 
 
-def cuts(
-    runner: Runner, examples: Sequence[Example], held: Side, sources: Sequence[Position], progress: Progress
-) -> PartialResult:
+def cuts(runner: Runner, data: ProbeData, progress: Progress) -> PartialResult:
     """For each source, in the first n layers and in the last n, for every n from 0."""
-    depth = runner.model.n_layers
-    cases = {
-        (source.name, end, n): _to_answer(source, layers, Zero())
-        for source in sources
+    depth, held = runner.model.n_layers, data.held
+    edit_sets = {
+        (source.name, end, n): _to_answer(
+            source, range(n) if end == "first" else range(depth - n, depth), Zero()
+        )
+        for end in ("first", "last")
+        for source in data.sources
         for n in range(depth + 1)
-        for end, layers in (("first", range(n)), ("last", range(depth - n, depth)))
     }
-    distinct = {edits: i for i, edits in enumerate(dict.fromkeys([INTACT, *cases.values()]))}
-    found = sweep.measure(
-        runner, [examples[row] for row in held.rows], list(map(Intervention, distinct)), progress
-    )
-    metric = np.transpose(Grouped(held.groups, held.seed).summarise(found.metric))
+    metric, correct = data.measure_held_out(runner, list(edit_sets.values()), progress)
+    intervals = np.transpose(Grouped(held.groups, held.seed).summarise(metric))
     rows = [
-        dict(zip(("source", "end", "n_layers"), case, strict=True))
-        | rated("accuracy", found.correct[distinct[edits]], held.groups)
-        | dict(zip(("metric", "metric_low", "metric_high"), metric[distinct[edits]], strict=True))
-        for case, edits in cases.items()
+        {"source": source, "end": end, "n_layers": n}
+        | grouped_share(hits, held.groups, round).columns("accuracy")
+        | Estimate(*interval).columns("metric")
+        for (source, end, n), hits, interval in zip(edit_sets, correct, intervals, strict=True)
     ]
-    return PartialResult(
-        tables={"cuts": pd.DataFrame(rows).sort_values("end", kind="stable", ignore_index=True)}
-    )
+    return PartialResult(tables={"cuts": pd.DataFrame(rows)})
 
 
 def patches(
-    runner: Runner,
-    examples: Sequence[Example],
-    held: Side,
-    sources: Sequence[Position],
-    factors: Mapping[str, Indices],
-    right: NDArray[np.bool_],
-    said: Indices | None,
-    progress: Progress,
+    runner: Runner, data: ProbeData, right: NDArray[np.bool_], said: Indices | None, progress: Progress
 ) -> PartialResult:
     """In every layer, the answer's queries alone see the donor's keys and values at the source.
 
     `right` is [prompts]. Only pairs that the intact model gets right can show whose answer wins. Without
     answers, the [prompts] tokens in `said` choose the donors.
     """
-    trials = [
-        Intervention(_to_answer(source, range(runner.model.n_layers), Resample())) for source in sources
-    ]
+    examples, layers = data.examples, range(runner.model.n_layers)
+    patched = [Intervention(_to_answer(source, layers, Resample())) for source in data.sources]
     rows, warnings = list[dict[str, Any]](), []
-    answered = list(examples)
+    answered = examples
     if said is not None:
         answered = [replace(e, answers=((token,),)) for e, token in zip(examples, said.tolist(), strict=True)]
-    for factor in progress.track(factors, len(factors)):
-        if not (pairs := donors.differing_in(factor, factors, answered, held, sources, right)):
+    for factor in progress.track(data.factors, len(data.factors)):
+        if not (donors := _donors(factor, data, answered, right)):
             warnings.append(
                 f"Nothing was patched for {quote(factor)}. That takes two prompts that differ in it alone, "
                 "are answered right, and have their spans at the same positions."
             )
             continue
-        groups = held.groups[np.searchsorted(held.rows, list(pairs))]
-        theirs = [examples[row] for row in pairs.values()]
-        own = [donors.with_donor(examples[row], other) for row, other in zip(pairs, theirs, strict=True)]
-        taken = np.zeros((len(sources), 0))
-        if own[0].answers != theirs[0].answers:
-            both = list(zip(own, theirs, strict=True))
-            own = [_contest(example, example, other) for example, other in both]
-            taken = sweep.measure(runner, [_contest(e, other, e) for e, other in both], trials).correct
-        kept = sweep.measure(runner, own, trials).correct
+        groups = data.held.groups[np.searchsorted(data.held.rows, list(donors))]
+        pairs = [
+            (_with_donor(examples[row], examples[other]), examples[other]) for row, other in donors.items()
+        ]
+        receivers, taken = [example for example, _ in pairs], np.zeros((len(patched), 0))
+        if pairs[0][0].answers != pairs[0][1].answers:
+            receivers = [_contest(example, example, donor) for example, donor in pairs]
+            taken = sweep.measure(runner, [_contest(e, donor, e) for e, donor in pairs], patched).correct
+        kept = sweep.measure(runner, receivers, patched).correct
         rows += [
-            {"factor": factor, "source": source.name, "n": len(own)}
-            | rated("kept", a, groups)
-            | rated("donor", b, groups)
-            for source, a, b in zip(sources, kept, taken, strict=True)
+            {"factor": factor, "source": source.name, "n": len(pairs)}
+            | grouped_share(kept[i], groups, round).columns("kept")
+            | grouped_share(taken[i], groups, round).columns("donor")
+            for i, source in enumerate(data.sources)
         ]
     return PartialResult(tables={"patches": pd.DataFrame(rows)} if rows else {}, warnings=warnings)
+
+
+def _donors(
+    factor: str, data: ProbeData, examples: Sequence[Example], usable: NDArray[np.bool_]
+) -> dict[int, int]:
+    """Held-out row → the closest of the [prompts] usable ones that differ in this factor and in no other.
+
+    Its sources stand at the same positions, since a key carries its position. It may have another answer
+    only if the factor accounts for that. If any pairs have different answers, only those are given.
+    """
+    levels, rest, sources = data.factors[factor], other_factors(factor, data.factors), data.sources
+    layouts = [tuple(tuple(e.positions((source.span,))) for source in sources) for e in examples]
+    pools = defaultdict(list)
+    for row in stream(data.held.seed, f"donors {factor}").permutation(np.flatnonzero(usable)).tolist():
+        pools[rest[row], layouts[row]].append(row)
+    # With the other factors fixed, either of the factor and the answer settles the other.
+    triples = set(zip(rest, levels.tolist(), (example.answers for example in examples), strict=True))
+    settled = len(triples) in (len({t[:2] for t in triples}), len({t[::2] for t in triples}))
+
+    def same_answer(row: int, other: int) -> bool:
+        return examples[row].answers == examples[other].answers
+
+    def changed(row: int, other: int) -> set[int]:
+        tokens = zip_longest(examples[row].context, examples[other].context)
+        return {position for position, (a, b) in enumerate(tokens) if a != b}
+
+    def fair(row: int, other: int) -> bool:
+        return settled or same_answer(row, other) or any(map(changed(row, other).issubset, layouts[row]))
+
+    donors = {}
+    for row in data.held.rows[usable[data.held.rows]].tolist():
+        pool = np.array(pools[rest[row], layouts[row]])
+        candidates = pool[levels[pool] != levels[row]][:_CANDIDATES].tolist()
+        if others := [other for other in candidates if fair(row, other)]:
+            donors[row] = min(others, key=lambda other: (same_answer(row, other), len(changed(row, other))))
+    return {row: other for row, other in donors.items() if not same_answer(row, other)} or donors
+
+
+def _with_donor(example: Example, donor: Example) -> Example:
+    """Each token lines up with the donor's at the same position."""
+    alignment = tuple(min(place, len(donor.context) - 1) for place in range(len(example.context)))
+    return replace(example, donor=donor.context, alignment=alignment)
 
 
 def _contest(example: Example, winner: Example, loser: Example) -> Example:
     """Where prompts have wrong answers, the two answers are set against each other."""
     return replace(example, answers=winner.answers, wrong_answers=example.wrong_answers and loser.answers)
+
+
+def needed(drops: Floats, threshold: float) -> range:
+    """The layers in which a route is kept. `drops[k]` is the accuracy lost by cutting it in 0 to k.
+
+    They start at 0: such a cut cannot show that an early layer is idle, since later ones cover for it.
+    """
+    if not len(costly := np.flatnonzero(drops >= threshold)):
+        return range(0)
+    first = last = int(costly[0])
+    for layer in range(first + 1, len(drops)):
+        if layer > last + 2:
+            break
+        if drops[layer] - drops[last] > drops[first] / 5:
+            last = layer
+    return range(last + 1)
+
+
+class RouteFinder:
+    """Searches on some of the fitting prompts. Every threshold draws on the same measurements."""
+
+    def __init__(self, runner: Runner, data: ProbeData) -> None:
+        rows = stream(data.fitted.seed, "route search").permutation(data.fitted.rows)[:_SEARCH_PROMPTS]
+        self._runner, self._examples = runner, [data.examples[row] for row in rows]
+        self._spans = [position.exclusive for position in data.sources]
+        self._accuracy: dict[Edits, float] = {}
+
+    def cutting(self, edges: Iterable[Edge]) -> Edits:
+        keys = defaultdict(list)
+        for layer, source, destination in sorted(edges):
+            keys[layer, destination].append(self._spans[source])
+        queries = [*((span,) for span in self._spans), ANSWER]
+        routes = [Target(layer, Kind.ROUTE, None, queries[to], tuple(keys[layer, to])) for layer, to in keys]
+        return ablate(routes, Zero())
+
+    def find(self, threshold: float) -> tuple[dict[Edge, float], list[Edge]]:
+        """Each kept route's last edge, with the accuracy that the route is worth; and every edge tried."""
+        routes, edges, depths = {}, list[Edge](), {len(self._spans): self._runner.model.n_layers}
+        for destination in range(len(self._spans), 0, -1):
+            depth = depths.get(destination, 0)
+            edges += [(layer, source, destination) for layer in range(depth) for source in range(destination)]
+            for source, drops in enumerate(self._drops(destination, depth)):
+                if layers := needed(drops, threshold):
+                    routes[layers[-1], source, destination] = float(drops[layers[-1]])
+                    # A key in layer k holds what the layers before k have written.
+                    depths[source] = max(depths.get(source, 0), layers[-1])
+        return routes, edges
+
+    def _drops(self, destination: int, depth: int) -> Floats:
+        """[sources, depth] the accuracy lost by cutting a route from layer 0 up to each layer."""
+        by_source = [
+            [self.cutting((layer, source, destination) for layer in range(k + 1)) for k in range(depth)]
+            for source in range(destination)
+        ]
+        if new := [edits for cuts in [[INTACT], *by_source] for edits in cuts if edits not in self._accuracy]:
+            found = sweep.measure(self._runner, self._examples, list(map(Intervention, new)))
+            self._accuracy |= zip(new, found.correct.mean(1).tolist(), strict=True)
+        intact = self._accuracy[INTACT]
+        return np.array([[intact - self._accuracy[edits] for edits in cuts] for cuts in by_source])
+
+
+def search(runner: Runner, data: ProbeData, threshold: float, progress: Progress) -> PartialResult:
+    """Search from the answer backwards for a sparse set of routes that keeps the behaviour.
+
+    They are found on the fitting prompts, and scored on the held-out ones with all others cut.
+    """
+    finder, held = RouteFinder(runner, data), data.held
+    names = [*(position.name for position in data.sources), "the answer"]
+    total = runner.model.n_layers * len(names) * len(data.sources) // 2
+    rows, listed = [], []
+    for level in progress.track((threshold * factor for factor in _LEVELS), len(_LEVELS)):
+        routes, edges = finder.find(level)
+        kept = {(layer, source, to) for last, source, to in routes for layer in range(last + 1)}
+        sets = [kept, *(_matched(kept, edges, held.seed, draw) for draw in range(_RANDOM_SETS))]
+        edit_sets = [INTACT, *(finder.cutting(set(edges) - spared) for spared in sets)]
+        intact, right, *random = data.measure_held_out(runner, edit_sets)[1]
+        rows.append(
+            {"threshold": level, "n_edges": len(kept), "share_of_edges": len(kept) / total}
+            | grouped_share(right, held.groups, round).columns("accuracy")
+            | grouped_share(np.mean(random, axis=0), held.groups, round).columns("random")
+            | {"intact": float(intact.mean())}
+        )
+        listed += [(level, names[a], names[b], 0, last, drop) for (last, a, b), drop in routes.items()]
+    types = {"threshold": float, "source": str, "destination": str, "first_layer": int, "last_layer": int}
+    table = pd.DataFrame(listed, columns=[*types, "drop"]).astype(types | {"drop": float})
+    summary = {"routes": rows[_LEVELS.index(1)] | {"positions": names}}
+    return PartialResult(summary, {"routes": table, "sensitivity": pd.DataFrame(rows)})
+
+
+def _matched(kept: set[Edge], edges: list[Edge], seed: int, draw: int) -> set[Edge]:
+    """As many random edges in each layer."""
+    rng, chosen = stream(seed, "random routes", draw), set[Edge]()
+    for layer in sorted({edge[0] for edge in kept}):
+        pool = [edge for edge in edges if edge[0] == layer]
+        chosen.update(pool[i] for i in rng.permutation(len(pool))[: sum(edge[0] == layer for edge in kept)])
+    return chosen

@@ -1,29 +1,87 @@
-"""Which prompts fit the probes and which test them. Near-duplicates always stay together."""
+"""Count each prompt once, choose those that fit the probes and those that test them, and pair them."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+import unicodedata
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from lesion.data.prompts.prompt import Prompt
+from lesion.data.prompts.prompt import LAST_TOKEN, Prompt
 from lesion.errors import LesionError, quote
-from lesion.methods.probes.repeats import bare
 from lesion.methods.probes.variables import Variable, levels_of
 from lesion.stats.overlap import words
 from lesion.stats.ridge import Indices
 from lesion.stats.seeds import stream
+from lesion.units import join
 
 FOLDS, _FEWEST_FITTED, _FEWEST_HELD = 5, 16, 6
 
 
 @dataclass(frozen=True)
-class Side:
+class Distinct:
+    """One of each set of copies, in an order that does not depend on the input's."""
+
+    prompts: list[Prompt]
+    rows: Indices
+    """[distinct] their places in the input."""
+    stands_for: Indices
+    """[input] for each row, the place in `prompts` of the copy that counts."""
+
+
+def _bare(text: str) -> str:
+    """What copies of a text have in common."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def distinct(prompts: Sequence[Prompt], target: str) -> Distinct:
+    """Rows are copies if their text, spans, answers and target agree, but for outer spaces."""
+    keys = [(*_key(prompt), level) for prompt, level in zip(prompts, levels_of(prompts, target), strict=True)]
+
+    def rank(row: int) -> tuple[object, ...]:
+        prompt = prompts[row]
+        spaces = len(prompt.text) + sum(map(len, prompt.written_answers))
+        return keys[row], spaces, prompt.text, prompt.counterfactual or "", sorted(prompt.labels.items())
+
+    firsts: dict[object, int] = {}
+    for row in sorted(range(len(prompts)), key=rank):
+        firsts.setdefault(keys[row], row)
+    places = {key: place for place, key in enumerate(firsts)}
+    kept = [prompts[row] for row in firsts.values()]
+    if len(kept) < len(prompts):
+        # A column with a different value for every copy numbers the rows, and says nothing of the prompt.
+        ids = {n for n in prompts[0].labels if len({p.labels.get(n) for p in prompts}) == len(prompts)}
+        kept = [replace(p, labels={n: v for n, v in p.labels.items() if n not in ids}) for p in kept]
+    return Distinct(kept, np.array(list(firsts.values())), np.array([places[key] for key in keys]))
+
+
+def _key(prompt: Prompt) -> tuple[object, ...]:
+    lead = len(prompt.text) - len(prompt.text.lstrip())
+    spans = {
+        name: span if span == LAST_TOKEN else (max(span[0] - lead, 0), span[1] - lead)
+        for name, span in prompt.spans.items()
+    }
+    return (
+        tuple((role, _bare(content)) for role, content in prompt.messages or [("", prompt.text)]),
+        tuple(sorted(spans.items())),
+        tuple(sorted(_bare(str(answer)) for answer in prompt.answers)),
+        tuple(sorted(_bare(str(answer)) for answer in prompt.wrong_answers)),
+    )
+
+
+@dataclass(frozen=True)
+class Subset:
+    """The prompts that fit the probes, or those held out. Near-duplicates share a group."""
+
     rows: Indices
     groups: Indices
     """[rows] numbered from 0."""
     seed: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @property
     def folds(self) -> list[Indices]:
@@ -33,20 +91,20 @@ class Side:
 
     def shuffle(self, levels: Indices, draw: int) -> Indices:
         """[rows] whose labels each row takes. Groups move whole, since each is one piece of evidence."""
-        rng, own = stream(self.seed, "shuffle", draw), levels[self.rows]
+        rng, labels = stream(self.seed, "shuffle", draw), levels[self.rows]
         moved, firsts = rng.permutation(self.groups.max() + 1), np.unique(self.groups, return_index=True)[1]
-        if (own == own[firsts][self.groups]).all():
+        if (labels == labels[firsts][self.groups]).all():
             sources: Indices = firsts[moved][self.groups]
             return sources
         # Groups of unequal size overlap their neighbours a little.
         order = np.empty_like(self.groups)
-        order[np.argsort(self.groups, kind="stable")] = np.argsort(moved[self.groups] + rng.random(len(own)))
+        order[np.argsort(self.groups, kind="stable")] = np.argsort(moved[self.groups] + rng.random(len(self)))
         return order
 
 
 def split(
     prompts: Sequence[Prompt], target: Variable, group_by: str | None, holdout: float, seed: int
-) -> tuple[Side, Side | None]:
+) -> tuple[Subset, Subset]:
     """(to fit on, held out). Both get their share of each class, or of each range of a number."""
     groups = _groups(prompts, group_by)
     firsts = np.unique(groups, return_index=True)[1]
@@ -57,8 +115,8 @@ def split(
     taken = np.diff(np.floor(np.arange(len(order) + 1) * holdout + 0.5)) > 0
     held = np.isin(groups, order[taken])
 
-    def side(inside: Indices, fewest: int, fewest_groups: int, use: str) -> Side:
-        names, own = np.unique(groups[inside], return_inverse=True)
+    def subset(inside: Indices, fewest: int, fewest_groups: int, use: str) -> Subset:
+        names, numbers = np.unique(groups[inside], return_inverse=True)
         if len(inside) < fewest:
             raise LesionError(
                 f"There are too few rows: {len(prompts)} different ones leave {len(inside)} {use}, and that "
@@ -70,15 +128,16 @@ def split(
                 f"There are too few {source}: {len(firsts)} leave {len(names)} {use}, and that needs "
                 f"{fewest_groups}."
             )
-        return Side(inside, own, seed)
+        return Subset(inside, numbers, seed)
 
-    fitted = side(np.flatnonzero(~held), _FEWEST_FITTED, 3, "to fit probes on")
+    fitted = subset(np.flatnonzero(~held), _FEWEST_FITTED, 3, "to fit probes on")
     if len(set(target.levels[fitted.rows])) < 2:
         raise LesionError(
             f"The target {quote(target.name)} is constant once some prompts are held out. Add prompts with "
             "its rarer values."
         )
-    return fitted, side(np.flatnonzero(held), _FEWEST_HELD, 2, "to hold out") if holdout else None
+    fewest = (_FEWEST_HELD, 2) if holdout else (0, 0)
+    return fitted, subset(np.flatnonzero(held), *fewest, "to hold out")
 
 
 def _groups(prompts: Sequence[Prompt], group_by: str | None) -> Indices:
@@ -86,15 +145,15 @@ def _groups(prompts: Sequence[Prompt], group_by: str | None) -> Indices:
 
     Either link is dropped if it would put over a tenth of the prompts in one group.
     """
-    keys: list[list[Hashable]] = [[bare(prompt.text)] for prompt in prompts]
+    keys: list[list[Hashable]] = [[_bare(prompt.text)] for prompt in prompts]
     if group_by is not None:
-        return _linked([[*own, level] for own, level in zip(keys, levels_of(prompts, group_by), strict=True)])
-    known = {bare(prompt.text) for prompt in prompts}
+        return _linked([[*key, level] for key, level in zip(keys, levels_of(prompts, group_by), strict=True)])
+    known = {_bare(prompt.text) for prompt in prompts}
     for links in (
         [tuple(sorted(words(prompt.text))) for prompt in prompts],
-        [other if (other := bare(p.counterfactual or p.text)) in known else bare(p.text) for p in prompts],
+        [other if (other := _bare(p.counterfactual or p.text)) in known else _bare(p.text) for p in prompts],
     ):
-        wider = [[*own, link] for own, link in zip(keys, links, strict=True)]
+        wider = [[*key, link] for key, link in zip(keys, links, strict=True)]
         keys = wider if np.bincount(_linked(wider)).max() <= max(len(prompts) / 10, 2) else keys
     return _linked(keys)
 
@@ -102,6 +161,44 @@ def _groups(prompts: Sequence[Prompt], group_by: str | None) -> Indices:
 def _linked(keys: list[list[Hashable]]) -> Indices:
     """Rows that share a key are in one group."""
     firsts: dict[Hashable, int] = {}
-    ends = np.array([(row, firsts.setdefault(key, row)) for row, own in enumerate(keys) for key in own]).T
+    ends = np.array([(row, firsts.setdefault(key, row)) for row, links in enumerate(keys) for key in links]).T
     graph = coo_array((np.ones(ends.shape[1]), (ends[0], ends[1])), shape=(len(keys), len(keys)))
     return connected_components(graph, directed=False)[1].astype(np.intp)
+
+
+def swap_donors(target: Variable, held: Subset) -> Indices:
+    """[held out] for each, the place of another whose target differs. Each serves as seldom as it can.
+
+    They differ in other ways too, so that swapping a whole site shows all that the site can do.
+    """
+    levels, rng = target.levels[held.rows], stream(held.seed, "donors")
+    if len(set(levels)) < 2:
+        raise LesionError(
+            f"There are no valid donors: every held-out prompt has the same {quote(target.name)}. Add "
+            "prompts with its rarer values, or raise --holdout."
+        )
+    uses, donors = np.zeros(len(levels)), np.zeros_like(levels)
+    for place, level in enumerate(levels):
+        donors[place] = np.where(levels == level, np.inf, uses + rng.random(len(levels))).argmin()
+        uses[donors[place]] += 1
+    return donors
+
+
+def check_factors(factors: Mapping[str, Indices], held: Subset) -> None:
+    """Refuse a factor in which no prompt differs from a held-out one while it agrees in the others."""
+    for name, levels in factors.items():
+        rest, values = other_factors(name, factors), defaultdict(set)
+        for key, level in zip(rest, levels.tolist(), strict=True):
+            values[key].add(level)
+        if not any(len(values[rest[row]]) > 1 for row in held.rows):
+            same = [quote(other) for other in factors if other != name]
+            raise LesionError(
+                f"There are no valid donors for {quote(name)}: no prompt differs from a held-out one in it"
+                + (f" and has the same {join(same)}. Name fewer --factors." if same else ".")
+            )
+
+
+def other_factors(factor: str, factors: Mapping[str, Indices]) -> list[bytes]:
+    """[prompts] keys that are equal where all factors but this one are."""
+    keys = np.array([levels * (name != factor) for name, levels in factors.items()])
+    return [key.tobytes() for key in keys.T]

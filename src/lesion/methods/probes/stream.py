@@ -32,17 +32,12 @@ def residuals(
 ) -> Values:
     """[layers, places, examples, width] after each block. A place is one token of the prompt."""
     found = np.zeros((len(layers), len(places), len(examples), runner.model.anatomy.width), np.float32)
-
-    batches, points = (
-        Batches(runner, _prompts(examples)),
-        [HookPoint(layer, Kind.RESID_POST) for layer in layers],
-    )
+    batches = Batches(runner, _prompts(examples))
+    points = [HookPoint(layer, Kind.RESID_POST) for layer in layers]
 
     def work(indices: list[int]) -> Arrays:
-        (batch, nodes), seen = (
-            _pack(runner, batches.of(indices), places, lambda _: ()),
-            dict[HookPoint, Tensor](),
-        )
+        batch, nodes = _pack(runner, batches.of(indices), places, lambda _: ())
+        seen: dict[HookPoint, Tensor] = {}
 
         def take(point: HookPoint, values: Tensor) -> None:
             seen[point] = values[nodes].float().cpu()
@@ -63,8 +58,8 @@ class Stream:
 
     def __init__(self, runner: Runner, examples: Sequence[Example], places: Sequence[Place]) -> None:
         self._runner, self._size, self._layer = runner, len(examples), 0
-        own = PerRow(1, np.zeros(0, np.float32), {})
-        tags = tags_for(ablate([Target(0, Kind.RESID_POST, at=place) for place in places], own))
+        per_row = PerRow(1, np.zeros(0, np.float32), {})
+        tags = tags_for(ablate([Target(0, Kind.RESID_POST, at=place) for place in places], per_row))
         self._indices = split_batches(runner, _prompts(examples))
         self._batches = [_pack(runner, [examples[i] for i in part], places, tags) for part in self._indices]
         self._residuals: dict[int, Tensor] = {}
@@ -74,10 +69,8 @@ class Stream:
         layer, device = self._layer, self._runner.model.device
         point, start = HookPoint(layer, Kind.RESID_POST), HookPoint(layer, Kind.RESID_PRE) if layer else START
         for number, (batch, _) in enumerate(self._batches):
-            hooks, cache = (
-                Hooks(),
-                ActivationCache({layer: self._residuals[number].to(device)} if layer else {}),
-            )
+            hooks = Hooks()
+            cache = ActivationCache({layer: self._residuals[number].to(device)} if layer else {})
             values = hooks.record([point])
             self._runner.watch(batch, hooks, cache=cache, start=start)
             self._residuals[number] = values[point].cpu()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse, stats
@@ -9,9 +10,10 @@ from scipy.sparse.linalg import splu
 
 from lesion.data.prompts.prompt import Prompt
 from lesion.methods.probes import variables
-from lesion.methods.probes.split import Side
+from lesion.methods.probes.split import Subset
 from lesion.methods.probes.variables import Variable
 from lesion.stats.bootstrap import Floats
+from lesion.stats.erasure import sampling_error
 from lesion.stats.ridge import Indices
 from lesion.stats.seeds import stream
 
@@ -47,18 +49,18 @@ class Separation:
     of the target that enough prompts support are kept: the others get no direction.
     """
 
-    def __init__(self, target: Variable, tied: Sequence[Column], free: Floats, side: Side) -> None:
+    def __init__(self, target: Variable, tied: Sequence[Column], free: Floats, fitted: Subset) -> None:
         """`free` is [prompts, k] more covariates."""
-        rows, self._groups = side.rows, side.groups
-        dense = np.column_stack([free, *(own.number for own in tied if own.number is not None)])
-        blocks = [*(_one_hot(own.levels[rows]) for own in tied), sparse.csc_matrix(dense[rows])]
+        rows, self._groups = fitted.rows, fitted.groups
+        dense = np.column_stack([free, *(column.number for column in tied if column.number is not None)])
+        blocks = [*(_one_hot(column.levels[rows]) for column in tied), sparse.csc_matrix(dense[rows])]
         self._design = sparse.hstack(blocks, "csc")
         # The columns overlap, so the normal equations need a ridge too small to matter.
         ridge = 1e-9 * sparse.identity(self._design.shape[1])
         self._solve = splu(sparse.csc_matrix(self._design.T @ self._design + ridge)).solve
         left, sizes, contrasts = np.linalg.svd(self._less(target.codes[rows]), full_matrices=False)
         # Kish's effective number: a contrast that rests on k groups equally has k.
-        counts = (sizes > 1e-4) / ((_one_hot(side.groups).T @ left**2) ** 2).sum(0)
+        counts = (sizes > 1e-4) / ((_one_hot(fitted.groups).T @ left**2) ** 2).sum(0)
         kept = counts >= FEWEST
         self.possible = bool(kept.any())
         self.count = float(counts[kept].min() if self.possible else counts.max())
@@ -71,12 +73,11 @@ class Separation:
         noise = self._unexplained(values)
         # Each fitted coefficient takes its share of the noise with it.
         noise /= np.sqrt(np.mean(self._unexplained(stream(0, "ties").normal(size=(len(values), 32))) ** 2))
-        signs = rng.choice([-1.0, 1.0], (len(amounts), self._groups.max() + 1))
-        pieces = (slice(start, start + 256) for start in range(0, len(amounts), 256))
-        chance = [amounts[own] @ self._solver * signs[own, self._groups] @ noise for own in pieces]
-        return amounts @ (self._solver @ self._less(values)), np.concatenate(chance)
+        chance = sampling_error(amounts, self._solver, noise, self._groups, rng)
+        return amounts @ (self._solver @ self._less(values)), chance
 
     def _less(self, values: Floats) -> Floats:
+        """The residuals of a regression on the tied columns and the covariates."""
         left: Floats = values - self._design @ self._solve(self._design.T @ values)
         return left
 
@@ -97,9 +98,16 @@ class Ties:
     separation: Separation | None
     """None if nothing is tied."""
 
+    def summary(self) -> dict[str, Any]:
+        return {
+            "held_fixed": self.free,
+            "tied": self.tied,
+            "n_apart": self.separation and self.separation.count,
+        }
+
 
 def find(
-    prompts: Sequence[Prompt], said: Indices | None, target: Variable, side: Side, group_by: str | None
+    prompts: Sequence[Prompt], said: Indices | None, target: Variable, fitted: Subset, group_by: str | None
 ) -> Ties:
     """`said` is [prompts] the model's likeliest tokens, which stand in where the prompts have no answers.
 
@@ -109,20 +117,20 @@ def find(
     columns = [column for name in names if (column := _column(prompts, name))]
     if said is not None:
         columns.append(Column(ANSWER, np.unique(said, return_inverse=True)[1]))
-    free, tied, room = list[Column](), [], len(side.rows) // 4
-    for column in sorted(columns, key=lambda own: (own.size, own.name)):
-        linked = _chance(target.codes[side.rows], column, side.rows) <= _TIED
+    free, tied, room = list[Column](), [], len(fitted.rows) // 4
+    for column in sorted(columns, key=lambda column: (column.size, column.name)):
+        linked = _chance(target.codes[fitted.rows], column, fitted.rows) <= _TIED
         if not linked and 0 < column.size <= min(room, variables.MOST_CLASSES):
             free.append(column)
             room -= column.size
         # Answers that seldom repeat can hide a link from the test.
         elif linked or (column.name == ANSWER and column.size):
             tied.append(column)
-    # What goes along with the answer is no rival to the claim that the answer's own direction moves it.
+    # What goes along with the answer is no rival to the claim that the answer's direction moves it.
     tied = [] if target.name == ANSWER else tied
-    codes = np.column_stack([np.zeros((len(prompts), 0)), *(own.codes for own in free)])
-    separation = Separation(target, tied, codes, side) if tied else None
-    return Ties([own.name for own in free], codes, [own.name for own in tied], separation)
+    codes = np.column_stack([np.zeros((len(prompts), 0)), *(column.codes for column in free)])
+    separation = Separation(target, tied, codes, fitted) if tied else None
+    return Ties([column.name for column in free], codes, [column.name for column in tied], separation)
 
 
 def _column(prompts: Sequence[Prompt], name: str) -> Column | None:
@@ -141,8 +149,8 @@ def _column(prompts: Sequence[Prompt], name: str) -> Column | None:
 
 
 def _one_hot(levels: Indices) -> sparse.csc_matrix:
-    own = np.unique(levels, return_inverse=True)[1]
-    return sparse.csc_matrix((np.ones(len(own)), (np.arange(len(own)), own)))
+    classes = np.unique(levels, return_inverse=True)[1]
+    return sparse.csc_matrix((np.ones(len(classes)), (np.arange(len(classes)), classes)))
 
 
 def _chance(codes: Floats, column: Column, rows: Indices) -> float:
@@ -156,7 +164,7 @@ def _chance(codes: Floats, column: Column, rows: Indices) -> float:
     return min(found)
 
 
-def _pillai(cache: float, n: int, p: int, q: int) -> float:
+def _pillai(trace: float, n: int, p: int, q: int) -> float:
     """The p-value of Pillai's trace between p and q dimensions of n rows."""
     fewer, spare = min(p, q), n - 1 - max(p, q)
-    return float(stats.beta.sf(cache / fewer, p * q / 2, fewer * spare / 2)) if fewer and spare > 0 else 1.0
+    return float(stats.beta.sf(trace / fewer, p * q / 2, fewer * spare / 2)) if fewer and spare > 0 else 1.0

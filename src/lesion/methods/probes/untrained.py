@@ -25,7 +25,9 @@ def untrained(model: Model, seed: int) -> Model:
     """A second model of the same shape. The caller's random state is left as it was."""
     hf_model = model.hf_model.get_base_model() if hasattr(model.hf_model, "peft_config") else model.hf_model
     weights = list(hf_model.parameters())
-    small = sum(own.nbytes for own in weights) <= _MOST_BYTES and not any(own.is_meta for own in weights)
+    small = sum(weight.nbytes for weight in weights) <= _MOST_BYTES and not any(
+        weight.is_meta for weight in weights
+    )
 
     def make() -> Any:
         return type(hf_model)._from_config(copy.deepcopy(hf_model.config), dtype=model.dtype).eval()

@@ -151,7 +151,7 @@ def _check_points(prompts: Sequence[Prompt], column: str, texts: list[str], kind
 
 
 def _check_spelling(prompts: Sequence[Prompt], column: str, texts: list[str]) -> None:
-    """Refuse values that may not be meant as classes of their own."""
+    """Refuse values that may not be meant as separate classes."""
     keep = "or pass --kind categorical to keep every value as a class."
     finite, spelled = np.isfinite(numbers_in(texts)), dict[str, str]()
     worded, stray = any(char.isalnum() for text in set(texts) for char in text), finite.mean() > 0.5

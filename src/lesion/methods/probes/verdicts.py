@@ -5,9 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.methods.common.part import PartialResult
+
 USED, UNUSED, ABSENT, INCONCLUSIVE = "used", "represented_not_used", "not_represented", "inconclusive"
 ACROSS = "all layers"
 """The name of the erasure at every represented site at once."""
+APART = ("apart", "apart_low", "apart_high", "apart_chance")
+"""The columns of `effects` for the share with the target's ties held fixed."""
+_EVIDENCE = ("effect", "share", "share_low", "share_high", "random", "chance", "score_before", "score_after")
 # An erasure worked if a new probe keeps under this share of its score.
 _LEFT = 0.2
 BLUNT = 0.25
@@ -18,7 +23,40 @@ TIED = "the effect cannot be told from that of what the target goes along with"
 _MINOR = "that site uses it, but the effect is inside the margin for the model's whole output"
 
 
-def of_site(tests: pd.DataFrame, margin: float) -> tuple[str, str]:
+def conclude(found: PartialResult, margin: float) -> PartialResult:
+    """`found` holds the probes, and the causal tests if there were any."""
+    effects, threshold = found.tables.get("effects"), found.summary["shuffled_best"]
+    sites = _with_verdicts(found.tables["sites"], effects, threshold)
+    row = sites.iloc[int(sites["score"].argmax())]
+    numbers = ("score", "held_out_score", "accuracy", "untrained", "tokens")
+    best = {"site": row["site"], "learned": bool(row["learned"])}
+    best |= {name: None if np.isnan(row[name]) else float(row[name]) for name in numbers}
+    verdict, reason, evidence = overall(sites, effects, margin * (found.summary["reference"] or 0))
+    summary = {
+        "verdict": verdict,
+        "reason": reason,
+        "evidence": evidence,
+        "margin": margin,
+        "best": best,
+        "n_sites": len(sites),
+        "n_represented": int(sites["represented"].sum()),
+        "n_tested": int(sites["share"].count()),
+        "used_at": sites["site"][sites["verdict"] == USED].tolist(),
+    }
+    weak = f"Shuffled labels reach an R² of {threshold:.2f}, so weaker probes go unseen."
+    warnings = [f"{weak} Add prompts, or groups of them."] * (threshold > BLUNT)
+    return PartialResult(summary, {"sites": sites}, warnings)
+
+
+def of_tests(effects: pd.DataFrame, margin: float) -> pd.DataFrame:
+    """Give each test the verdict on its site."""
+    judged = {site: _of_site(tests, margin) for site, tests in effects.groupby("site", sort=False)}
+    return effects.join(
+        pd.DataFrame([judged[site] for site in effects["site"]], columns=["verdict", "reason"])
+    )
+
+
+def _of_site(tests: pd.DataFrame, margin: float) -> tuple[str, str]:
     """The verdict and its reason, from a site's rows of the table `effects`."""
     first = tests.iloc[0]
     if not first["matters"]:
@@ -34,7 +72,7 @@ def of_site(tests: pd.DataFrame, margin: float) -> tuple[str, str]:
     return UNUSED, "the erasure worked, and the effect is inside the margin"
 
 
-def with_verdicts(sites: pd.DataFrame, effects: pd.DataFrame | None, shuffled: float) -> pd.DataFrame:
+def _with_verdicts(sites: pd.DataFrame, effects: pd.DataFrame | None, shuffled: float) -> pd.DataFrame:
     """Each site also gets the share of its stronger test. `shuffled` is the best shuffle's R²."""
     columns = ["share", "share_low", "share_high", "verdict", "reason"]
     tested = {} if effects is None else _strongest(effects).set_index("site")[columns].to_dict("index")
@@ -50,44 +88,32 @@ def with_verdicts(sites: pd.DataFrame, effects: pd.DataFrame | None, shuffled: f
     return sites.join(pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(columns[:3], float)))
 
 
-def overall(sites: pd.DataFrame, effects: pd.DataFrame | None, small: float) -> dict[str, Any]:
-    """Effects under `small` count as none for the model, however much of their own site's they are.
+def overall(
+    sites: pd.DataFrame, effects: pd.DataFrame | None, small: float
+) -> tuple[str, str, dict[str, Any] | None]:
+    """The verdict, its reason, and the test that it rests on.
 
+    Effects under `small` count as none for the model, however large a share of their site's they are.
     One site can show use, since its bounds allow for all tests. Non-use needs the erasure across layers,
     and no site in doubt.
     """
     if not sites["represented"].any():
         if (sites["verdict"] != ABSENT).any():
-            return {"verdict": INCONCLUSIVE, "reason": _NO_POWER, "evidence": None}
-        return {"verdict": ABSENT, "reason": "no probe beats shuffled labels", "evidence": None}
+            return INCONCLUSIVE, _NO_POWER, None
+        return ABSENT, "no probe beats shuffled labels", None
     if effects is None:
-        return {
-            "verdict": INCONCLUSIVE,
-            "reason": "no prompts were held out for causal tests",
-            "evidence": None,
-        }
-    # What is the target's own is the smaller of the effects with and without its ties held fixed.
-    effects = effects.assign(own=np.fmin(effects["effect"], effects["apart"] * effects["whole"]))
-    used = effects[effects["exceeds"] & effects["separate"] & effects["matters"]].sort_values("own")
+        return INCONCLUSIVE, "no prompts were held out for causal tests", None
+    # The target is credited with the smaller of its effects with and without its ties held fixed.
+    effects = effects.assign(credit=np.fmin(effects["effect"], effects["apart"] * effects["whole"]))
+    used = effects[effects["exceeds"] & effects["separate"] & effects["matters"]].sort_values("credit")
     unclear = effects[effects["reason"].isin([_UNCLEAR, TIED]) & (effects["effect_high"] >= small)]
     doubt = used if len(used) else unclear.sort_values(["exceeds", "effect"])
     row = doubt.iloc[-1] if len(doubt) else effects[effects["site"] == ACROSS].iloc[0]
-    numbers = (
-        "effect",
-        "share",
-        "share_low",
-        "share_high",
-        "random",
-        "chance",
-        "score_before",
-        "score_after",
-    )
+    numbers = _EVIDENCE if np.isnan(row["apart"]) else (*_EVIDENCE, *APART)
     evidence = {"site": row["site"], "test": row["test"]} | {name: float(row[name]) for name in numbers}
-    if not np.isnan(row["apart"]):
-        evidence |= {name: float(row[name]) for name in ("apart", "apart_low", "apart_high", "apart_chance")}
-    if len(used) and row["own"] < small:
-        return {"verdict": INCONCLUSIVE, "reason": _MINOR, "evidence": evidence}
-    return {"verdict": row["verdict"], "reason": row["reason"], "evidence": evidence}
+    if len(used) and row["credit"] < small:
+        return INCONCLUSIVE, _MINOR, evidence
+    return row["verdict"], row["reason"], evidence
 
 
 def _strongest(effects: pd.DataFrame) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,13 @@ from lesion.engine.forward.edits import INTACT, Edits, Zero, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.capture import seen_keys
 from lesion.methods.common.part import PartialResult
-from lesion.methods.retrieval.evidence import share_over
 from lesion.methods.retrieval.finding import FEWEST_PASSED
-from lesion.methods.retrieval.quiz import Quiz
+from lesion.methods.retrieval.questions import QuestionSet
 from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
+from lesion.stats.shares import grouped_share
 from lesion.units import CONTINUATION, Kind, Place, Target
 
 FIRST, RECENT = 4, 8
@@ -29,65 +30,57 @@ _ENOUGH = 0.9
 QUESTION: Place = ("question", CONTINUATION)
 
 
+def _haystack_end(example: Example) -> int:
+    return dict(example.spans)[HAYSTACK][-1] + 1
+
+
 def with_question(example: Example) -> Example:
     """With a span for all that follows the haystack."""
-    end = dict(example.spans)[HAYSTACK][-1] + 1
-    return replace(example, spans=(*example.spans, ("question", tuple(range(end, len(example.context))))))
+    question = tuple(range(_haystack_end(example), len(example.context)))
+    return replace(example, spans=(*example.spans, ("question", question)))
 
 
-def compress(
-    runner: Runner, quiz: Quiz, rankings: Rankings, progress: Progress
-) -> tuple[PartialResult, dict[str, Any]]:
-    """Also gives the masks. The cache is cut once the haystack is read, before the question is."""
+def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progress: Progress) -> PartialResult:
+    """The cache is cut once the haystack is read, before the question is."""
     model = runner.model
     total = model.n_layers * model.anatomy.n_kv_heads
     counts = sorted({round(part * total) for part in _SHARES})
     orders = {name: rankings.order(rankings.by_group(rankings.means[name])) for name in (OURS, "attention")}
     orders["random"] = stream(rankings.seed, "random groups").permutation(total).tolist()
-    cases = {
-        (name, n): _evicting(runner, order[n:], "evicted_0") for name, order in orders.items() for n in counts
-    }
-    cases |= {("uniform", n): _evicting(runner, list(range(total)), f"evicted_{n}") for n in counts}
+    # For each ranking and budget: the groups that evict, and the budget whose span they lose.
+    evicting = {(name, n): (order[n:], 0) for name, order in orders.items() for n in counts}
+    evicting |= {("uniform", n): (list(range(total)), n) for n in counts} | {("none", total): ([], 0)}
+    edit_sets = {key: _evicting(runner, groups, f"evicted_{n}") for key, (groups, n) in evicting.items()}
 
-    examples = [_with_evicted(with_question(example), counts, total) for example in quiz.examples]
-    distinct = list(dict.fromkeys([INTACT, *cases.values()]))
-    right = dict(
-        zip(distinct, replace(quiz, examples=examples).ask(runner, progress, distinct).right, strict=True)
+    examples = [_with_evicted(with_question(example), counts, total) for example in questions.examples]
+    distinct = list(dict.fromkeys([INTACT, *edit_sets.values()]))
+    replies = replace(questions, examples=examples).ask(
+        runner, progress.at("Compressing the cache"), distinct
     )
     stored, evicted = _stored(runner, examples, counts)
-
-    def kept(name: str, n: int) -> float:
-        lost = evicted[n] if name == "uniform" else evicted[0][orders[name][n:]]
-        return float(1 - lost.sum() / stored)
-
-    rows = [
-        (name, n, kept(name, n), *share_over(right[edits], quiz.needles))
-        for (name, n), edits in cases.items()
-    ]
-    rows.append(("none", total, 1.0, *share_over(right[INTACT], quiz.needles)))
     table = pd.DataFrame(
-        rows, columns=["ranking", "n_groups", "kept", "accuracy", "accuracy_low", "accuracy_high"]
+        {"ranking": name, "n_groups": n, "kept": float(1 - evicted[budget][groups].sum() / stored)}
+        | grouped_share(replies.right[distinct.index(edit_sets[name, n])], questions.needles).columns(
+            "accuracy"
+        )
+        for (name, n), (groups, budget) in evicting.items()
     )
     needed = {name: least_needed(table, name) for name in (*orders, "uniform")}
-    masks = {
-        "first_tokens": FIRST,
-        "recent_tokens": RECENT,
-        "keep_whole": {
-            str(n): np.isin(np.arange(total), orders[OURS][:n]).reshape(model.n_layers, -1).tolist()
-            for n in counts[1:]
-        },
+    keep_whole = {
+        str(n): np.isin(np.arange(total), orders[OURS][:n]).reshape(model.n_layers, -1).tolist()
+        for n in counts[1:]
     }
-    return PartialResult(
-        {"cache": needed if right[INTACT].sum() >= FEWEST_PASSED else None}, {"cache": table}
-    ), masks
+    masks = {"first_tokens": FIRST, "recent_tokens": RECENT, "keep_whole": keep_whole}
+    summary = {"cache": needed if replies.right[0].sum() >= FEWEST_PASSED else None}
+    return PartialResult(summary, {"cache": table}) | export(rankings, masks)
 
 
 def least_needed(table: pd.DataFrame, ranking: str) -> float:
     """The least share kept that is enough, and above which none falls short."""
     enough = table["accuracy"] >= _ENOUGH * table["accuracy"][table["ranking"] == "none"].item()
-    own = table["ranking"].isin([ranking, "none"])
-    short = max(table["n_groups"][own & ~enough], default=-1)
-    return float(table["kept"][own & (table["n_groups"] > short)].min())
+    ranked = table["ranking"].isin([ranking, "none"])
+    short = max(table["n_groups"][ranked & ~enough], default=-1)
+    return float(table["kept"][ranked & (table["n_groups"] > short)].min())
 
 
 def _stored(runner: Runner, examples: list[Example], counts: list[int]) -> tuple[int, dict[int, Floats]]:
@@ -95,26 +88,26 @@ def _stored(runner: Runner, examples: list[Example], counts: list[int]) -> tuple
 
     A layer with a sliding window stores only what the question's first token can still see.
     """
-    spans, n_kv_heads = [dict(example.spans) for example in examples], runner.model.anatomy.n_kv_heads
-    ends = sorted({own[HAYSTACK][-1] + 1 for own in spans})
+    ends, n_kv_heads = sorted(set(map(_haystack_end, examples))), runner.model.anatomy.n_kv_heads
     seen = dict(zip(ends, seen_keys(runner, ends).swapaxes(0, 1), strict=True))
     stored, evicted = 0, {n: np.zeros(runner.model.n_layers * n_kv_heads) for n in counts}
-    for own in spans:
-        keys = seen[end := own[HAYSTACK][-1] + 1]
+    for example in examples:
+        keys = seen[end := _haystack_end(example)]
         stored += int(keys[:, :end].sum()) * n_kv_heads
         for n in counts:
-            evicted[n] += keys[:, list(own[f"evicted_{n}"])].sum(1).repeat(n_kv_heads)
+            evicted[n] += keys[:, example.positions((f"evicted_{n}",))].sum(1).repeat(n_kv_heads)
     return stored, evicted
 
 
 def _with_evicted(example: Example, counts: list[int], total: int) -> Example:
     """For each budget, the positions that go if it is spread evenly as a longer recent window."""
-    middle = range(FIRST, dict(example.spans)[HAYSTACK][-1] + 1 - RECENT)
+    middle = range(FIRST, _haystack_end(example) - RECENT)
     spans = [(f"evicted_{n}", tuple(middle[: round(len(middle) * (1 - n / total))])) for n in counts]
     return replace(example, spans=(*example.spans, *spans))
 
 
 def _evicting(runner: Runner, groups: list[int], span: str) -> Edits:
+    """Hide the span from the question's queries, in these KV groups."""
     model, routes = runner.model, list[Target]()
     size = model.n_heads // model.anatomy.n_kv_heads
     for layer in range(model.n_layers):
@@ -126,14 +119,15 @@ def _evicting(runner: Runner, groups: list[int], span: str) -> Edits:
     return ablate(routes, Zero())
 
 
-def export(rankings: Rankings, masks: dict[str, Any] | None) -> dict[str, str]:
+def export(rankings: Rankings, masks: dict[str, Any] | None = None) -> PartialResult:
     """Files for KV-cache tools. HeadKV needs every head, layer by layer, and no negative score."""
     means = rankings.means[OURS].clip(0).tolist()
     scores = {f"{head.layer}-{head.index}": [mean] for head, mean in zip(rankings.heads, means, strict=True)}
-    return {"head_scores.json": json.dumps(scores)} | ({"kv_mask.json": json.dumps(masks)} if masks else {})
+    files = {"head_scores.json": scores} | ({"kv_mask.json": masks} if masks else {})
+    return PartialResult(subfolders={"export": partial(_write, files)})
 
 
-def write_files(files: dict[str, str], folder: Path) -> None:
+def _write(files: dict[str, dict[str, Any]], folder: Path) -> None:
     folder.mkdir()
     for name, content in files.items():
-        (folder / name).write_text(content + "\n", encoding="utf-8")
+        (folder / name).write_text(json.dumps(content) + "\n", encoding="utf-8")

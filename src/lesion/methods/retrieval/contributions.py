@@ -50,7 +50,7 @@ def contributions(
     unembedding.
     """
     batches = Batches(runner, examples, kept=runner.model.points(Kind.V))
-    for found in batches.each(partial(_indexed, batches, steps, bare), progress):
+    for found in batches.each(partial(_of_batch, batches, steps, bare), progress):
         yield from found
 
 
@@ -69,7 +69,7 @@ def summarise(
     batches, first = Batches(runner, examples, kept=runner.model.points(Kind.V)), None
 
     def work(indices: list[int]) -> Arrays:
-        found = dict(_indexed(batches, steps, bare, indices))
+        found = dict(_of_batch(batches, steps, bare, indices))
         summaries = np.array([summary(examples[i], steps[i], found[i]) for i in indices])
         return (summaries, found[0].reads, found[0].writes) if 0 in found else (summaries,)
 
@@ -80,22 +80,49 @@ def summarise(
     return [made[index] for index in range(len(examples))], first
 
 
-def _indexed(
+def _of_batch(
     batches: Batches, steps: Sequence[Steps], bare: bool, indices: list[int]
 ) -> list[tuple[int, Contributions]]:
-    batch = pack(batches.of(indices), batches.runner.model.device, unshared)
-    return list(
-        zip(indices, _of_batch(batches.runner, batch, [steps[i] for i in indices], bare), strict=True)
-    )
+    model = batches.runner.model
+    batch = pack(batches.of(indices), model.device, unshared)
+    listed = [(owner, *step) for owner, index in enumerate(indices) for step in steps[index]]
+    owners, positions, tokens = batch.tokens.new_tensor(listed).T
+    reads, values, seen = _watch(batches.runner, batch, batch.grid[owners, positions])
+
+    final = seen[HookPoint(model.n_layers - 1, Kind.RESID_POST)]
+    choice = functional.one_hot(tokens, model.anatomy.vocabulary)[None].float()
+    if bare:
+        direction, _ = through_linear(model.hf_model.get_output_embeddings(), final, choice)
+    else:
+        _, direction, _ = readout_direction(model, final, choice)
+    writes = torch.zeros_like(reads)
+    for index, layer in enumerate(model.anatomy.layers):
+        flat = seen[HookPoint(index, Kind.HEADS)].flatten(2)
+        if bare:
+            slope, _ = through_linear(layer.projection, flat, direction)
+        else:
+            slope, _ = pull_back(layer, Kind.HEADS, flat, direction)
+        # Each head reads the values of its group.
+        grouped = slope[0].view(len(owners), values[index].shape[1], -1, model.anatomy.head_width)
+        for owner in range(len(indices)):
+            rows, read = owners == owner, values[index][batch.grid[owner]].float()
+            writes[rows, index] = torch.einsum("skgw,tkw->skgt", grouped[rows], read).flatten(1, 2)
+    writes *= reads
+
+    def part(whole: Tensor, owner: int) -> NDArray[np.float32]:
+        return whole[owners == owner, ..., : batch.examples[owner].length].flatten(1, 2).cpu().numpy()
+
+    return [(index, Contributions(part(reads, i), part(writes, i))) for i, index in enumerate(indices)]
 
 
-def _of_batch(runner: Runner, batch: Batch, steps: list[Steps], bare: bool) -> Iterator[Contributions]:
-    model, width = runner.model, batch.grid.shape[1]
-    owners, positions, tokens = batch.tokens.new_tensor(
-        [(i, *step) for i, own in enumerate(steps) for step in own]
-    ).T
-    nodes, last = batch.grid[owners, positions], HookPoint(model.n_layers - 1, Kind.RESID_POST)
-    reads = torch.zeros(len(nodes), model.n_layers, model.n_heads, width, device=model.device)
+def _watch(
+    runner: Runner, batch: Batch, nodes: Tensor
+) -> tuple[Tensor, dict[int, Tensor], dict[HookPoint, Tensor]]:
+    """One pass. Gives the [nodes, layers, heads, positions] attention weights, each layer's values, and at
+    the nodes each layer's heads and the final residual stream.
+    """
+    model, last = runner.model, HookPoint(runner.model.n_layers - 1, Kind.RESID_POST)
+    reads = torch.zeros(len(nodes), model.n_layers, model.n_heads, batch.grid.shape[1], device=model.device)
     values, seen = dict[int, Tensor](), dict[HookPoint, Tensor]()
 
     def attended(layer: int, attention: Attention) -> None:
@@ -104,33 +131,10 @@ def _of_batch(runner: Runner, batch: Batch, steps: list[Steps], bare: bool) -> I
             weights = part.view.flat(part.weights().transpose(1, 2))
             reads[torch.searchsorted(nodes, rows), layer, :, : weights.shape[-1]] = weights.to(reads)
 
-    def keep(point: HookPoint, own: Tensor) -> None:
-        seen[point] = own[nodes][None]
+    def keep(point: HookPoint, activation: Tensor) -> None:
+        seen[point] = activation[nodes][None]
 
     watchers = {point: partial(keep, point) for point in (*model.points(Kind.HEADS), last)}
     routes = {point: partial(attended, point.layer) for point in model.points(Kind.ROUTE)}
     runner.watch(batch, Hooks(watchers={**watchers, **routes}))
-
-    choice = functional.one_hot(tokens, model.anatomy.vocabulary)[None].float()
-    if bare:
-        direction, _ = through_linear(model.hf_model.get_output_embeddings(), seen[last], choice)
-    else:
-        _, direction, _ = readout_direction(model, seen[last], choice)
-    writes = torch.zeros_like(reads)
-    for index, layer in enumerate(model.anatomy.layers):
-        flat = seen[HookPoint(index, Kind.HEADS)].flatten(2)
-        slope, _ = (
-            through_linear(layer.projection, flat, direction)
-            if bare
-            else pull_back(layer, Kind.HEADS, flat, direction)
-        )
-        # Each head reads the values of its group.
-        grouped = slope[0].view(len(nodes), values[index].shape[1], -1, model.anatomy.head_width)
-        for owner in range(len(steps)):
-            own, read = owners == owner, values[index][batch.grid[owner]].float()
-            writes[own, index] = torch.einsum("skgw,tkw->skgt", grouped[own], read).flatten(1, 2)
-    writes *= reads
-    for owner, example in enumerate(batch.examples):
-        yield Contributions(
-            *(x[owners == owner, ..., : example.length].flatten(1, 2).cpu().numpy() for x in (reads, writes))
-        )
+    return reads, values, seen

@@ -1,4 +1,4 @@
-"""Judge a retrieval study, and say in plain words what it found."""
+"""Judge the ablations, and say in plain words what was found."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def judge(curves: pd.DataFrame, n_trials: int) -> dict[str, Any]:
     if round(intact * n_trials) >= FEWEST_PASSED and ours["accuracy_high"] < random["accuracy_low"]:
         gone = ours["accuracy"] < _GONE * intact and random["accuracy"] > (1 - _GONE) * intact
         verdict = "confirmed" if gone else "partial"
-    ablated = {name: row["accuracy"] for (name, own), row in rows.items() if own == k}
+    ablated = {name: row["accuracy"] for (name, size), row in rows.items() if size == k}
     return {"verdict": verdict, "k": k, "accuracy_held_out": intact, "accuracy_ablated": ablated}
 
 
@@ -122,21 +122,21 @@ def _specificity(summary: dict[str, Any]) -> list[str]:
         return ["No control could show whether other skills are spared."]
     tasks = [task for task in ("recall", "arithmetic") if task in kept]
     shares = join(f"{kept[task]:.0%} of {task}" for task in tasks)
-    own = join(f"{kept[f'{task}_recalibrated']:.0%}" for task in tasks)
+    recalibrated = join(f"{kept[f'{task}_recalibrated']:.0%}" for task in tasks)
     if summary["specific"] == "yes":
         return [f"The same ablation keeps {shares}, so its damage is specific."]
     return [
         f"The heads are not specific: the same ablation keeps {shares}.",
-        f"With the mean taken on those tasks instead, it keeps {own}.",
+        f"With the mean taken on those tasks instead, it keeps {recalibrated}.",
     ]
 
 
 def _uses(summary: dict[str, Any]) -> list[str]:
     sentences = []
-    if own := summary["questions"]:
+    if asked := summary["questions"]:
         sentences.append(
-            f"On your questions, the ablation takes accuracy from {own['none']:.0%} to {own[OURS]:.0%}, "
-            f"against {own['random']:.0%} for random heads."
+            f"On your questions, the ablation takes accuracy from {asked['none']:.0%} to {asked[OURS]:.0%}, "
+            f"against {asked['random']:.0%} for random heads."
         )
     if cache := summary["cache"]:
         sentences.append(

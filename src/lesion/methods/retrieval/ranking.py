@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from lesion.data.needles.trials import NEEDLE
 from lesion.engine.model.model import Model
+from lesion.methods.retrieval.questions import QuestionSet
 from lesion.methods.retrieval.scoring import Scores
 from lesion.stats.bootstrap import Floats, Grouped
 from lesion.stats.controls import matched_units
@@ -13,7 +15,9 @@ from lesion.stats.seeds import stream
 from lesion.units import Kind, Target
 
 OURS = "locos"
+"""The ranking by what a head writes, under the paper's name for that score."""
 _RANDOM_SETS = 3
+_SHOWN_HEADS = 3
 
 
 class Rankings:
@@ -21,7 +25,8 @@ class Rankings:
         """Token matching comes from the `literal` twins where there are any, as it is blind otherwise."""
         self.model, self.scores, self.seed = model, scores, seed
         self.heads = model.units(Kind.HEADS)
-        matching = (literal if literal and literal.trials else scores).token_matching
+        self._literal = literal if literal and literal.trials else None
+        matching = (self._literal or scores).token_matching
         self.means = {OURS: scores.locos.mean(1), "attention": scores.attention.mean(1)}
         if matching.any():
             self.means["token_matching"] = matching.mean(1)
@@ -41,7 +46,7 @@ class Rankings:
         top = self.top(OURS, k)
         pool = [head for head in self.heads if head not in top]
         drawn = [matched_units(top, pool, stream(self.seed, f"random {k}", n)) for n in range(_RANDOM_SETS)]
-        return [own for own, _ in drawn], drawn[0][1]
+        return [heads for heads, _ in drawn], drawn[0][1]
 
     def by_group(self, values: Floats) -> Floats:
         """[heads, ...] → [KV groups, ...] sums, layer by layer."""
@@ -50,11 +55,11 @@ class Rankings:
         ).sum(1)
         return summed
 
-    def tables(self, literal: Scores | None) -> dict[str, pd.DataFrame]:
+    def tables(self) -> dict[str, pd.DataFrame]:
         model, scores = self.model, self.scores
         others = {"attention": scores.attention.mean(1), "token_matching": scores.token_matching.mean(1)}
-        if literal and literal.trials:
-            others["token_matching_literal"] = literal.token_matching.mean(1)
+        if self._literal:
+            others["token_matching_literal"] = self._literal.token_matching.mean(1)
         groups = [
             f"L{layer}KV{i}" for layer in range(model.n_layers) for i in range(model.anatomy.n_kv_heads)
         ]
@@ -64,6 +69,24 @@ class Rankings:
             "groups": self._ranked(groups, self.by_group(scores.locos), {}),
             "layers": pd.DataFrame({"layer": np.arange(model.n_layers)} | self._columns(by_layer)),
         }
+
+    def token_table(self, questions: QuestionSet) -> pd.DataFrame:
+        """What the top heads read and write at each token of the first passed trial, over its steps."""
+        found, row = self.scores.first, self.scores.trials[0]
+        assert found is not None
+        tokens = questions.examples[row].context
+        positions = list(range(len(tokens)))
+        pieces = [
+            questions.encoder.text_after(tokens[max(n - 1, 0) : n], tokens[n : n + 1]) for n in positions
+        ]
+        in_needle = np.isin(positions, questions.examples[row].positions((NEEDLE,)))
+        shared = {"row": row, "position": positions, "token": pieces, "in_needle": in_needle}
+        tables = []
+        for head in self.top(OURS, _SHOWN_HEADS):
+            read = found.reads[:, self.heads.index(head), positions].mean(0, dtype=float)
+            write = found.writes[:, self.heads.index(head), positions].mean(0, dtype=float)
+            tables.append(pd.DataFrame({"unit": str(head), **shared, "read": read, "write": write}))
+        return pd.concat(tables, ignore_index=True)
 
     def _columns(self, values: Floats) -> dict[str, Floats]:
         return dict(zip(("score", "low", "high"), self.bootstrap.summarise(values), strict=True))

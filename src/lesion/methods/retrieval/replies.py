@@ -36,17 +36,17 @@ def generate_each(
     batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
 
     def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
-        own, chosen = batches.of(indices), [order[step] for step in steps]
-        cache, late = KVCache(runner, own, needs), None
+        batch, chosen = batches.of(indices), [order[step] for step in steps]
+        cache, late = KVCache(runner, batch, needs), None
         if places and None not in places:
             marked = sum((cache.batch.inside(place) for place in places), cache.batch.inside((-1,)))
             late = cache.batch.downstream(marked).nonzero()[:, 0]
-            cache.steps(INTACT, None)(list(range(len(own))), [()] * len(own))
+            cache.steps(INTACT, None)(list(range(len(batch))), [()] * len(batch))
         for before, place in zip([None, *chosen], chosen, strict=False):
             edits = edit_sets[place]
             changed = edits ^ edit_sets[before] if before is not None and late is None else INTACT
             step = cache.steps(edits, late, min((edit.target.point for edit in changed), default=START))
-            yield tuple(map(np.array, decoding.run(own, step)))
+            yield tuple(map(np.array, decoding.run(batch, step)))
 
     about = "replies", edit_sets, decoding
     for piece in loop.by_step(batches, about, len(order), work, progress, text=True):

@@ -4,28 +4,34 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from lesion.engine.forward.edits import Affine, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.methods.common.part import PartialResult
 from lesion.methods.retrieval.cache import QUESTION, with_question
-from lesion.methods.retrieval.evidence import share_over
-from lesion.methods.retrieval.quiz import Quiz
+from lesion.methods.retrieval.options import RetrievalOptions
+from lesion.methods.retrieval.questions import QuestionSet
 from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.methods.retrieval.scoring import score_answers
-from lesion.progress import Progress
 from lesion.stats.bootstrap import Bootstrap, Floats, Grouped
+from lesion.stats.ridge import Indices
+from lesion.stats.shares import grouped_share
 
 _FACTORS = (2.0, 4.0)
 _FEW = 2
 
 
 def rescue(
-    runner: Runner, quiz: Quiz, right: Floats, rankings: Rankings, k: int, bare: bool, progress: Progress
+    runner: Runner,
+    questions: QuestionSet,
+    passed: NDArray[np.bool_],
+    rankings: Rankings,
+    k: int,
+    options: RetrievalOptions,
 ) -> PartialResult:
-    """`right` is [trials], for the intact model."""
-    passed = right > 0
-    n_passed, n_failed = (len(set(quiz.needles[side])) for side in (passed, ~passed))
+    """`passed` is [trials], for the intact model."""
+    n_passed, n_failed = len(set(questions.needles[passed])), len(set(questions.needles[~passed]))
     if min(n_passed, n_failed) < _FEW:
         return PartialResult(
             warnings=[
@@ -34,31 +40,17 @@ def rescue(
                 "add needles."
             ]
         )
-    top = rankings.top(OURS, k)
-    scores = score_answers(runner, quiz, bare, progress.at("Comparing failed and passed trials")).locos
-    written = scores[[rankings.heads.index(head) for head in top]].sum(0)
-    sums = Grouped(quiz.needles, rankings.seed).means(
+    top, at = rankings.top(OURS, k), options.progress.at
+    scores = score_answers(
+        runner, questions, options.score == "bare", at("Comparing failed and passed trials")
+    )
+    written = scores.locos[[rankings.heads.index(head) for head in top]].sum(0)
+    sums = Grouped(questions.needles, rankings.seed).means(
         np.stack([written * passed, passed, written * ~passed, ~passed])
     )
     gap = sums[0] / sums[1] - sums[2] / sums[3]
-    # The smaller side decides how far the interval is widened.
+    # The smaller number of needles decides how far the interval is widened.
     low, high = Bootstrap(range(min(n_passed, n_failed)), rankings.seed).interval(gap)
-
-    sets = {OURS: [top], "random": rankings.random(k)[0]}
-    cases = [(name, factor) for factor in _FACTORS for name, own in sets.items() for _ in own]
-    edit_sets = [
-        ablate([replace(head, at=QUESTION) for head in heads], Affine(factor))
-        for factor in _FACTORS
-        for own in sets.values()
-        for heads in own
-    ]
-    quiz = replace(quiz, examples=[with_question(example) for example in quiz.examples])
-    after, rows = quiz.ask(runner, progress.at("Amplifying the top heads"), edit_sets).right, []
-    for case in dict.fromkeys(cases):
-        own = after[[other == case for other in cases]].mean(0)
-        rescued, kept = (share_over(own[side], quiz.needles[side]) for side in (~passed, passed))
-        rows.append((*case, *rescued, *kept, float(own.mean())))
-    columns = [f"{name}{end}" for name in ("rescued", "kept") for end in ("", "_low", "_high")]
     summary = {
         "n_failed": int((~passed).sum()),
         "score_passed": float(written[passed].mean()),
@@ -66,7 +58,24 @@ def rescue(
         "gap_low": float(low),
         "gap_high": float(high),
     }
-    return PartialResult(
-        {"rescue": summary},
-        {"rescue": pd.DataFrame(rows, columns=["ranking", "factor", *columns, "accuracy"])},
+    sets = [top, *rankings.random(k)[0]]
+    edit_sets = [
+        ablate([replace(head, at=QUESTION) for head in heads], Affine(factor))
+        for factor in _FACTORS
+        for heads in sets
+    ]
+    questions = replace(questions, examples=[with_question(example) for example in questions.examples])
+    after = questions.ask(runner, at("Amplifying the top heads"), edit_sets).right
+    return PartialResult({"rescue": summary}, {"rescue": _amplified(after, passed, questions.needles)})
+
+
+def _amplified(after: Floats, passed: NDArray[np.bool_], needles: Indices) -> pd.DataFrame:
+    """`after` is [edit sets, trials]: for each factor, the top heads and then the random sets."""
+    return pd.DataFrame(
+        {"ranking": ranking, "factor": factor}
+        | grouped_share(right[~passed], needles[~passed]).columns("rescued")
+        | grouped_share(right[passed], needles[passed]).columns("kept")
+        | {"accuracy": float(right.mean())}
+        for factor, by_set in zip(_FACTORS, np.split(after, len(_FACTORS)), strict=True)
+        for ranking, right in ((OURS, by_set[0]), ("random", by_set[1:].mean(0)))
     )

@@ -13,11 +13,16 @@ from lesion.engine.forward.runner import Runner
 from lesion.engine.measure import sweep
 from lesion.engine.measure.means import mean_outputs
 from lesion.methods.common.dataset import check_finite
-from lesion.methods.retrieval.evidence import share_over
-from lesion.methods.retrieval.quiz import Marks, Quiz
+from lesion.methods.common.part import PartialResult
+from lesion.methods.retrieval import finding
+from lesion.methods.retrieval.inputs import RetrievalPrompts, TrialSet
+from lesion.methods.retrieval.options import RetrievalOptions
+from lesion.methods.retrieval.questions import QuestionSet, Replies
 from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
+from lesion.stats.estimate import Estimate
+from lesion.stats.shares import grouped_share
 from lesion.units import CONTINUATION, Kind, Target
 
 # A mean is taken over about this many tokens.
@@ -36,91 +41,103 @@ class Ablator:
         return ablate([replace(head, kind=self.kind) for head in heads], self._mean)
 
 
-def curves(
-    ablator: Ablator, quiz: Quiz, rankings: Rankings, top: list[int], progress: Progress
-) -> tuple[pd.DataFrame, Marks]:
-    """A row for each ranking and k, after one for the intact model. The marks' first row is that too."""
-    sets: dict[tuple[str, int], list[list[Target]]] = {("none", 0): [[]]}
-    sets |= {(name, k): [rankings.top(name, k)] for name in (*rankings.means, "bottom") for k in top}
-    sets |= {("random", k): rankings.random(k)[0] for k in top}
-    marks = quiz.ask(
-        ablator.runner, progress, [ablator.edits(heads) for own in sets.values() for heads in own]
-    )
-    owners = np.repeat(np.arange(len(sets)), [len(own) for own in sets.values()])
-    bootstrap, rows = Grouped(quiz.needles, rankings.seed), []
-    for place, (name, k) in enumerate(sets):
-        right, rouge = (values[owners == place].mean(0) for values in (marks.right, marks.rouge))
-        (accuracy, *ends), (mean, *others) = (
-            share_over(right, quiz.needles),
-            map(float, bootstrap.summarise(rouge)),
+def validate(
+    runner: Runner,
+    prompts: RetrievalPrompts,
+    rankings: Rankings,
+    sizes: list[int],
+    detected: PartialResult,
+    options: RetrievalOptions,
+) -> PartialResult:
+    """Ablate the top `sizes` heads on the held-out needles, the controls and the user's questions."""
+    held, at = prompts.held, options.progress.at
+    assert held is not None
+    ablator = Ablator(runner, options.ablated, prompts.detecting.questions.examples)
+    curves, replies = _curves(ablator, held.questions, rankings, sizes, at("Ablating on held-out needles"))
+    summary = finding.judge(curves, len(held.trials)) | {"n_trials": options.trials}
+    summary |= {"n_held_out": len(held.trials), "n_needles_held_out": len(set(held.questions.needles))}
+    trials = held.table(replies, held_out=True, keep_text=options.keep_text)
+    trials["needle_number"] += detected.summary["n_needles"]
+    patched = _patching_effects(runner, held, options.seed, at("Patching each layer"))
+    k, tables = summary["k"], {"ablation": curves, "layers": detected.tables["layers"].assign(**patched)}
+    tables["trials"] = pd.concat([detected.tables["trials"], trials], ignore_index=True)
+    if tasks := ({"literal": held.literal} if held.literal else {}) | prompts.controls:
+        tables["specificity"] = _specificity(ablator, tasks, curves, rankings, options.progress)
+        summary |= finding.judge_controls(tables["specificity"], k)
+    if questions := prompts.questions:
+        tables["questions"], _ = _curves(
+            ablator, questions, rankings, sizes, at("Ablating on your questions")
         )
-        rows.append((name, k, accuracy, mean, *ends, *others))
-    columns = [
-        "ranking",
-        "k",
-        "accuracy",
-        "rouge_l",
-        "accuracy_low",
-        "accuracy_high",
-        "rouge_l_low",
-        "rouge_l_high",
-    ]
-    return pd.DataFrame(rows, columns=columns), marks
+        rows = tables["questions"].query(f"k in (0, {k})")
+        summary["questions"] = dict(zip(rows["ranking"], rows["accuracy"].tolist(), strict=True))
+    mismatched = rankings.random(k)[1]
+    crowded = (
+        f"The top {k} heads fill their layers, so {mismatched} of each random set came from the nearest "
+        "layers instead."
+    )
+    return PartialResult(summary, tables, [crowded] * bool(mismatched))
 
 
-def specificity(
+def _curves(
+    ablator: Ablator, questions: QuestionSet, rankings: Rankings, sizes: list[int], progress: Progress
+) -> tuple[pd.DataFrame, Replies]:
+    """A row for each ranking and k, after one for the intact model. The first replies are its too."""
+    sets: dict[tuple[str, int], list[list[Target]]] = {("none", 0): [[]]}
+    sets |= {(name, k): [rankings.top(name, k)] for name in (*rankings.means, "bottom") for k in sizes}
+    sets |= {("random", k): rankings.random(k)[0] for k in sizes}
+    edit_sets = [ablator.edits(heads) for draws in sets.values() for heads in draws]
+    replies = questions.ask(ablator.runner, progress, edit_sets)
+    row_of = np.repeat(np.arange(len(sets)), [len(draws) for draws in sets.values()])
+    bootstrap, rows = Grouped(questions.needles, rankings.seed), []
+    for row, (name, k) in enumerate(sets):
+        accuracy = grouped_share(replies.right[row_of == row].mean(0), questions.needles)
+        mean, low, high = map(float, bootstrap.summarise(replies.rouge[row_of == row].mean(0)))
+        values = {"ranking": name, "k": k, "accuracy": accuracy.value, "rouge_l": mean}
+        rows.append(values | accuracy.columns("accuracy") | Estimate(mean, low, high).columns("rouge_l"))
+    return pd.DataFrame(rows), replies
+
+
+def _specificity(
     ablator: Ablator,
-    quizzes: Mapping[str, Quiz],
-    needles: pd.DataFrame,
+    tasks: Mapping[str, QuestionSet],
+    curves: pd.DataFrame,
     rankings: Rankings,
     progress: Progress,
 ) -> pd.DataFrame:
-    """The same ablations on other tasks. `needles` is their table from `curves`.
+    """The same ablations on other tasks, with the mean from the needles and from the task itself.
 
     The dissociation is the share of the needle task that is lost, less that of the other task.
     """
-    accuracy = {(row["ranking"], row["k"]): row["accuracy"] for row in needles.to_dict("records")}
-    top, rows = sorted({k for _, k in accuracy} - {0}), list[dict[str, Any]]()
-    for task, quiz in quizzes.items():
+    accuracy = {(row["ranking"], row["k"]): row["accuracy"] for row in curves.to_dict("records")}
+    sizes, rows = sorted({k for _, k in accuracy} - {0}), list[dict[str, Any]]()
+    for task, questions in tasks.items():
         means = {"needles": ablator}
         if task != "literal":
-            means["own"] = Ablator(ablator.runner, ablator.kind, quiz.examples)
-        cases = [(mean, k) for mean in means for k in top]
-        edit_sets = [INTACT, *(means[mean].edits(rankings.top(OURS, k)) for mean, k in cases)]
-        intact, *others = quiz.ask(
-            ablator.runner, progress.at(f"Checking the {task} control"), edit_sets
-        ).right
-        for (mean, k), right in zip(cases, others, strict=True):
+            means["own"] = Ablator(ablator.runner, ablator.kind, questions.examples)
+        edit_sets = {(mean, k): means[mean].edits(rankings.top(OURS, k)) for mean in means for k in sizes}
+        checking = progress.at(f"Checking the {task} control")
+        intact, *others = questions.ask(ablator.runner, checking, [INTACT, *edit_sets.values()]).right
+        for (mean, k), right in zip(edit_sets, others, strict=True):
             with np.errstate(divide="ignore", invalid="ignore"):
                 kept = right.mean() / intact.mean() if intact.any() else np.nan
                 needle_kept = np.divide(accuracy[OURS, k], accuracy["none", 0])
-            row = dict(
-                zip(
-                    ("accuracy", "accuracy_low", "accuracy_high"),
-                    share_over(right, quiz.needles),
-                    strict=True,
-                )
-            )
             rows.append(
                 {"task": task, "mean": mean, "k": k, "intact": intact.mean()}
-                | row
+                | grouped_share(right, questions.needles).columns("accuracy")
                 | {"kept": kept, "dissociation": kept - needle_kept}
             )
     return pd.DataFrame(rows)
 
 
-def patching_effects(
-    runner: Runner, quiz: Quiz, without: Quiz, seed: int, progress: Progress
-) -> dict[str, Floats]:
+def _patching_effects(runner: Runner, held: TrialSet, seed: int, progress: Progress) -> dict[str, Floats]:
     """[layers] what the answer's log-probability loses when a layer's heads, where they predict it, take
     their values from the same trial without the needle. This is their effect along every path.
     """
-    examples = [
-        replace(e, donor=other.context) for e, other in zip(quiz.examples, without.examples, strict=True)
-    ]
+    pairs = zip(held.questions.examples, held.without_needle.examples, strict=True)
+    examples = [replace(example, donor=donor.context) for example, donor in pairs]
     layers = [Target(*point, at=(-1, CONTINUATION)) for point in runner.model.points(Kind.HEADS)]
-    trials = [Intervention(INTACT), *(Intervention(ablate([layer], Resample())) for layer in layers)]
-    metric = sweep.measure(runner, examples, trials, progress).metric
+    edit_sets = [INTACT, *(ablate([layer], Resample()) for layer in layers)]
+    metric = sweep.measure(runner, examples, list(map(Intervention, edit_sets)), progress).metric
     check_finite(metric)
-    found = Grouped(quiz.needles, seed).summarise(metric[0] - metric[1:])
+    found = Grouped(held.questions.needles, seed).summarise(metric[0] - metric[1:])
     return dict(zip(("patching", "patching_low", "patching_high"), found, strict=True))

@@ -1,6 +1,6 @@
-"""Questions put to the model, and the marks for its replies."""
+"""Questions put to the model, and how its replies are graded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,18 +14,24 @@ from lesion.engine.measure.generation import Decoding
 from lesion.engine.measure.generation_rules import stop_strings
 from lesion.errors import LesionError
 from lesion.methods.retrieval.contributions import Steps
-from lesion.methods.retrieval.evidence import Labels, numbered
 from lesion.methods.retrieval.replies import generate_each
 from lesion.progress import Progress
 from lesion.stats import overlap
 from lesion.stats.bootstrap import Floats
+from lesion.stats.ridge import Indices
 
-# Tokens allowed beyond the answer's own: for a reply that is already begun, and for a free one.
+# Tokens allowed beyond the answer: for a reply that is already begun, and for a free one.
 _AFTER_PREFIX, _FREE = 2, 20
 
 
+def numbered(labels: Iterable[object]) -> Indices:
+    """[labels] from 0 with no gaps, in order of first use."""
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.intp)
+
+
 @dataclass(frozen=True)
-class Marks:
+class Replies:
     """Each is [edit sets, questions]."""
 
     right: Floats
@@ -34,13 +40,13 @@ class Marks:
 
 
 @dataclass(frozen=True)
-class Quiz:
+class QuestionSet:
     encoder: Encoder
     examples: list[Example]
     answers: list[tuple[str, ...]]
     new_tokens: int
-    needles: Labels
-    """[questions]. Those about one needle, or one context, share a number and are one piece of evidence."""
+    needles: Indices
+    """[questions]. Those about one needle, or one context, share a number. Intervals count these numbers."""
 
     @staticmethod
     def of(
@@ -52,10 +58,13 @@ class Quiz:
         facts: Sequence[str] | None = None,
         new_tokens: int | None = None,
         warnings: list[str] | None = None,
-    ) -> "Quiz":
-        """Prompts with no list for `warnings` are built in, and the tokenizer must know their words."""
+    ) -> "QuestionSet":
+        """`begun` says that the prompts end inside the reply. Equal `facts` mark questions about one needle.
+
+        Prompts with no list for `warnings` are built in, and the tokenizer must know their words.
+        """
         examples = encoder.examples(prompts, [] if warnings is None else warnings, built_in=warnings is None)
-        longest = max((len(encoder.raw(f" {answer}")) for own in answers for answer in own), default=0)
+        longest = max((len(encoder.raw(f" {answer}")) for right in answers for answer in right), default=0)
         room = int(new_tokens or longest + (_AFTER_PREFIX if begun else _FREE))
         for example, prompt in zip(examples, prompts, strict=True):
             if encoder.max_tokens and len(example.context) + room - 1 > encoder.max_tokens:
@@ -64,27 +73,23 @@ class Quiz:
                     f"tokens in the model's context of {encoder.max_tokens:,}. "
                     "Shorten it, or lower --length or --max-new-tokens."
                 )
-        return Quiz(encoder, examples, list(answers), room, numbered(facts or range(len(examples))))
+        return QuestionSet(encoder, examples, list(answers), room, numbered(facts or range(len(examples))))
 
-    def ask(self, runner: Runner, progress: Progress, edit_sets: Sequence[Edits] = (INTACT,)) -> Marks:
+    def ask(self, runner: Runner, progress: Progress, edit_sets: Sequence[Edits] = (INTACT,)) -> Replies:
         """Greedy on the bare logits that the scores explain: a penalty on repeats would hide copying."""
         stop = runner.model.stop_tokens | ({self.encoder.tokenizer.eos_token_id} - {None})
         strings = stop_strings(runner.model)
-        made = [
-            [self._ended(e, reply, stop, strings) for e, reply in zip(self.examples, own, strict=True)]
-            for own in generate_each(
-                runner, self.examples, edit_sets, Decoding(self.new_tokens, stop), progress
-            )
+        made = generate_each(runner, self.examples, edit_sets, Decoding(self.new_tokens, stop), progress)
+        tokens = [
+            [self._ended(e, reply, stop, strings) for e, reply in zip(self.examples, replies, strict=True)]
+            for replies in made
         ]
-        marks = [
-            [
-                (overlap.is_right(text, answers), overlap.rouge_l(text, answers))
-                for text, answers in zip(self.texts(own), self.answers, strict=True)
-            ]
-            for own in made
-        ]
-        right, rouge = np.moveaxis(np.array(marks, dtype=float).reshape(len(made), -1, 2), -1, 0)
-        return Marks(right, rouge, made)
+        graded = [list(zip(self.texts(replies), self.answers, strict=True)) for replies in tokens]
+        right, rouge = (
+            np.array([[grade(text, answers) for text, answers in pairs] for pairs in graded], dtype=float)
+            for grade in (overlap.is_right, overlap.rouge_l)
+        )
+        return Replies(right, rouge, tokens)
 
     def texts(self, replies: Sequence[Tokens]) -> list[str]:
         """Each reply's first line. A base model goes on to ask itself other questions."""
@@ -117,7 +122,7 @@ class Quiz:
         """Without its stop token, and up to the token that completes a stop string."""
         reply = reply[:-1] if reply[-1] in stop else reply
         for end in range(1, len(reply)) if strings else ():
-            if any(own in self.encoder.text_after(example.context[-4:], reply[:end]) for own in strings):
+            if any(text in self.encoder.text_after(example.context[-4:], reply[:end]) for text in strings):
                 return reply[:end]
         return reply
 

@@ -1,0 +1,138 @@
+"""Every prompt that will be asked, written and checked before the model is run."""
+
+import json
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from lesion.data.needles import built_in
+from lesion.data.needles.needle import gist
+from lesion.data.needles.trials import Builder, Trial, ask, split_needles
+from lesion.data.tokens.encoder import Encoder
+from lesion.errors import LesionError
+from lesion.methods.retrieval.options import RetrievalOptions
+from lesion.methods.retrieval.questions import QuestionSet, Replies
+
+
+@dataclass(frozen=True)
+class TrialSet:
+    """The trials to detect with, or those held out, in each form in which they are asked."""
+
+    trials: list[Trial]
+    questions: QuestionSet
+    without_needle: QuestionSet
+    literal: QuestionSet | None
+    """With questions whose answers stand in the needle. Only built-in needles have them."""
+
+    def table(self, replies: Replies, *, held_out: bool, keep_text: bool) -> pd.DataFrame:
+        table = pd.DataFrame(
+            {
+                "held_out": held_out,
+                "depth": [trial.depth for trial in self.trials],
+                "length": [trial.length for trial in self.trials],
+                "n_tokens": [len(example.context) for example in self.questions.examples],
+                "right": replies.right[0] > 0,
+                "needle_number": self.questions.needles,
+            }
+        )
+        if not keep_text:
+            return table
+        return table.assign(
+            relation=[trial.needle.relation for trial in self.trials],
+            needle=[trial.needle.text for trial in self.trials],
+            prompt=[self._written(trial) for trial in self.trials],
+            answers=[json.dumps(answers, ensure_ascii=False) for answers in self.questions.answers],
+            reply=self.questions.texts(replies.tokens[0]),
+        )
+
+    def _written(self, trial: Trial) -> str:
+        prompt = trial.prompt(self.questions.encoder.chat)
+        messages = [{"role": role, "content": content} for role, content in prompt.messages]
+        return json.dumps(messages, ensure_ascii=False) if messages else prompt.text
+
+
+class RetrievalPrompts:
+    """The trials, the control tasks, and the user's `--questions`."""
+
+    def __init__(self, encoder: Encoder, options: RetrievalOptions) -> None:
+        self._encoder, self._options = encoder, options
+        self.warnings = [
+            warning for source in options.sources.values() if source for warning in source.warnings
+        ]
+        detecting, held = self._trials()
+        self.detecting = self._trial_set(detecting)
+        self.held = self._trial_set(held) if held else None
+        self.controls = self._controls() if held else {}
+        self.questions = self._users_questions() if options.sources["questions"] else None
+
+    def _trials(self) -> tuple[list[Trial], list[Trial]]:
+        """(to detect with, held out)."""
+        options, given = self._options, self._options.sources["needles"]
+        if (limit := self._encoder.max_tokens) and max(options.length) > limit:
+            raise LesionError(
+                f"A length of {max(options.length):,} exceeds the model's context of {limit:,}."
+            )
+        pool = given.needles if given else built_in.needles()
+        pool = [needle.literal or needle for needle in pool] if options.literal else pool
+        found, held = split_needles(pool, options.holdout, options.seed)
+        if options.n_held_out and not held:
+            self.warnings.append("All needles share a text or an answer, so none could be held out.")
+        builder = Builder(self._encoder, options.sources["haystack"], options.seed, strict=given is not None)
+        rows, first_held = range(options.trials), options.trials - options.n_held_out * bool(held)
+        trials = (
+            builder.trials(found, rows[:first_held], options.length, options.depths),
+            builder.trials(held, rows[first_held:], options.length, options.depths),
+        )
+        if builder.skipped:
+            self.warnings.append(
+                f"The haystack holds {len(builder.skipped)} of the built-in answers. "
+                "Those sentences were left out of their trials."
+            )
+        if given and len(rows) < len(pool):
+            self.warnings.append(
+                f"Only {len(rows)} trials were run for {len(pool):,} needles. Raise --trials."
+            )
+        return trials
+
+    def _trial_set(self, trials: list[Trial]) -> TrialSet:
+        from_user = self._options.needles is not None or self._options.haystack is not None
+
+        def asked(*, literal: bool = False, hidden: bool = True) -> QuestionSet:
+            needles = [(literal and trial.needle.literal) or trial.needle for trial in trials]
+            return QuestionSet.of(
+                self._encoder,
+                [trial.prompt(self._encoder.chat, literal=literal, hidden=hidden) for trial in trials],
+                [needle.answers for needle in needles],
+                begun=all(needle.prefix for needle in needles),
+                facts=[trial.fact for trial in trials],
+                new_tokens=self._options.max_new_tokens,
+                warnings=(self.warnings if hidden else []) if from_user else None,
+            )
+
+        twins = all(trial.needle.literal for trial in trials)
+        return TrialSet(trials, asked(), asked(hidden=False), asked(literal=True) if twins else None)
+
+    def _users_questions(self) -> QuestionSet:
+        rows = self._options.sources["questions"].needles
+        return QuestionSet.of(
+            self._encoder,
+            [replace(ask(row, row.text, self._encoder.chat), spans={}) for row in rows],
+            [row.answers for row in rows],
+            begun=all(row.prefix for row in rows),
+            facts=[gist(row.text) for row in rows],
+            new_tokens=self._options.max_new_tokens,
+            warnings=self.warnings,
+        )
+
+    def _controls(self) -> dict[str, QuestionSet]:
+        """Plain text to be continued, also for a chat model."""
+        encoder, tasks = replace(self._encoder, chat=False), {}
+        for task, prompts in built_in.controls().items():
+            answers = [tuple(prompt.written_answers) for prompt in prompts]
+            try:
+                tasks[task] = QuestionSet.of(encoder, prompts, answers, begun=True)
+            except LesionError:
+                self.warnings.append(
+                    f"The {task} control was skipped, since the model cannot take its prompts."
+                )
+        return tasks
