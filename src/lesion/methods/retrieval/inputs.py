@@ -56,9 +56,7 @@ class RetrievalPrompts:
 
     def __init__(self, encoder: Encoder, options: RetrievalOptions) -> None:
         self._encoder, self._options = encoder, options
-        self.warnings = [
-            warning for source in options.sources.values() if source for warning in source.warnings
-        ]
+        self.warnings: list[str] = []
         detecting, held = self._trials()
         self.detecting = self._trial_set(detecting)
         self.held = self._trial_set(held) if held else None

@@ -47,10 +47,14 @@ def find_retrieval_heads(model: Model, options: RetrievalOptions) -> Result:
                 passed = part.tables["trials"].query("held_out")["right"].to_numpy()
                 part |= rescue(runner, held.questions, passed, rankings, part.summary["k"], options)
     heads = rankings.top(OURS, part.summary["k"] or sizes[0]) if rankings else []
-    too_many = f"The model has {len(model.heads)} heads, so at most {sizes[-1]} were ablated."
-    part = PartialResult(warnings=prompts.warnings + [too_many] * (sizes != options.top)) | part
-    digests = {name: source.digest for name, source in options.sources.items() if source}
-    part |= PartialResult({"heads": list(map(str, heads))}, warnings=noise, inputs=digests)
+    given = {name: source for name, source in options.sources.items() if source}
+    warnings = [warning for source in given.values() for warning in source.warnings]
+    if sizes != options.top:
+        warnings.append(f"The model has {len(model.heads)} heads, so at most {sizes[-1]} were ablated.")
+    part = (
+        PartialResult(warnings=warnings + prompts.warnings, inputs={n: given[n].digest for n in given}) | part
+    )
+    part |= PartialResult({"heads": list(map(str, heads))}, warnings=noise)
     return part.finish(options, model.describe(), finding.describe(part.summary, part.tables["scores"]))
 
 
