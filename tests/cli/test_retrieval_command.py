@@ -9,6 +9,7 @@ from lesion.methods.retrieval.options import RetrievalOptions
 from lesion.papers.planted import word_tokenizer
 from lesion.report.repeat import command
 from tests.needles import HAYSTACK, NEEDLES, network
+from tests.undrawn import undrawn
 
 
 @pytest.fixture
@@ -16,11 +17,13 @@ def retrieval(cli):
     network(waking=["L5H1"]).save_pretrained("m")
     word_tokenizer().save_pretrained("m")
     pd.DataFrame(NEEDLES).to_csv("needles.csv", index=False)
+    pd.DataFrame(NEEDLES[:1]).to_csv("one.csv", index=False)
     Path("hay.txt").write_text(HAYSTACK[0])
     options = "--needles needles.csv --haystack hay.txt --length 20,24 --trials 32 --top 1 --max-new-tokens 1"
     return lambda *arguments: cli("retrieval", "m", *options.split(), *arguments)
 
 
+@undrawn
 def test_its_report_repeats_it_and_its_folder_starts_a_backup_search(retrieval, cli):
     status, out, _ = retrieval("--bos", "--out", "a")
     assert (status, "from the needle is L2H0" in out) == (0, True)
@@ -46,6 +49,7 @@ def test_no_text_writes_none_of_the_input(retrieval, cli):
     [
         (["--length", "long"], "long'. Give numbers of tokens"),
         (["--needles", "hay.txt"], "no column named 'needle'"),
+        (["--needles", "one.csv", "--cache"], "need held-out needles"),
     ],
 )
 def test_bad_input_exits_2_before_the_model_is_loaded(retrieval, arguments, message):

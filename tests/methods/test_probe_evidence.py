@@ -3,14 +3,15 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import lesion
 from lesion.data.prompts.sources import read_prompts
 from lesion.methods.probes import ties, variables
 from lesion.methods.probes.split import Subset
 from lesion.papers.planted import FILLER
-from lesion.stats.shares import share
 from tests import probes
+from tests.undrawn import undrawn
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,7 @@ def test_without_answers_the_models_own_stand_in(model):
     assert (summary["verdict"], summary["tied"]) == ("inconclusive", ["answer"])
 
 
+@undrawn
 def test_a_label_that_helps_to_decide_the_answer_is_used_and_one_that_follows_it_is_not(model):
     rows = [
         row | {"echo": (row["first"] == "k0") == (index % 8 > 0)}
@@ -130,7 +132,8 @@ def test_copies_with_other_labels_stay_on_one_side_and_count_once_in_an_interval
     result = run(model, "colour", [row | {"g": i} for i, row in enumerate(rows)], routes=True, group_by="g")
     held = result.tables["prompts"]["held_out"].to_numpy()
     assert (held[:60] == held[60:]).all()
-    assert result.tables["cuts"]["accuracy_low"][0] == pytest.approx(share(np.ones(held[:60].sum()))[1])
+    wilson = stats.binomtest(held[:60].sum(), held[:60].sum()).proportion_ci(method="wilson")
+    assert result.tables["cuts"]["accuracy_low"][0] == pytest.approx(wilson.low)
 
 
 def test_a_route_is_kept_in_early_layers_that_later_ones_cover_for():
@@ -218,6 +221,7 @@ def test_no_text_keeps_out_every_label(model, tmp_path):
     assert not any(b"secret" in file.read_bytes() for file in result.save(tmp_path / "r").iterdir())
 
 
+@undrawn
 def test_captions_and_legends_name_only_what_is_drawn(model):
     absent, unused = (run(model, name, probes.prompts(200), at=-1, layers=3) for name in ("coin", "colour"))
     assert not absent.figures()["maps"].legends

@@ -11,6 +11,7 @@ from lesion.methods.probes import routes, variables, verdicts
 from lesion.methods.probes.split import Subset, split
 from lesion.report.repeat import command
 from tests import probes, tiny
+from tests.undrawn import undrawn
 
 ROWS = probes.prompts(200)
 
@@ -29,10 +30,10 @@ def used(model):
     return run(model, "answer", untrained=True, routes=True, factors="key,colour")
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_used_an_unused_and_an_absent_variable(seed):
-    network, rows = probes.network(seed), probes.prompts(340, seed)  # A hundred are held out.
-    found = [run(network, name, rows, seed=seed).summary["verdict"] for name in ("answer", "colour", "coin")]
+def test_a_used_an_unused_and_an_absent_variable():
+    """The other tests use seed 0, and `benchmarks.verdicts` counts the verdicts over many."""
+    network, rows = probes.network(1), probes.prompts(340, 1)  # A hundred are held out.
+    found = [run(network, name, rows, seed=1).summary["verdict"] for name in ("answer", "colour", "coin")]
     assert found == ["used", "represented_not_used", "not_represented"]
 
 
@@ -211,6 +212,7 @@ def test_other_families(family):
     assert set(result.figures()) == {"maps", "controls", "effects", "cuts", "routes"}
 
 
+@undrawn
 def test_the_command_keeps_text_as_text_and_repeats(cli, model, tmp_path):
     model.hf_model.save_pretrained(tmp_path / "m")
     model.tokenizer.save_pretrained(tmp_path / "m")
@@ -222,6 +224,12 @@ def test_the_command_keeps_text_as_text_and_repeats(cli, model, tmp_path):
     assert not any("w0" in file.read_text() for file in (tmp_path / "r").glob("*.csv"))
     again = cli(*command(lesion.load_result("r")).replace("'", "").split()[1:], "--json")
     assert json.loads(again[1]) == json.loads(out)
+
+
+def test_the_command_refuses_a_target_before_it_loads_the_model(cli):
+    pd.DataFrame(ROWS).assign(coin="up").to_csv("p.csv", index=False)
+    status, _, err = cli("probe", "no-model", "--prompts", "p.csv", "--target", "coin")
+    assert (status, "'coin' is constant" in err, "Loading" in err) == (2, True, False)
 
 
 def changed(name, value, rows=(3,)):
