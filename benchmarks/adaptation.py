@@ -18,7 +18,7 @@ from lesion.dictionaries.site_values import read_site
 from lesion.dictionaries.training import Recipe, Trainer
 from lesion.engine.forward.runner import running
 from lesion.methods.adaptation.refit import Refitter, Setting
-from lesion.methods.adaptation.sample import summarise
+from lesion.methods.adaptation.solver import summarise
 from lesion.stats.seeds import stream
 
 TOKENS = 2048
@@ -47,7 +47,7 @@ def rows(path, text):
             return Refitter(original, summarise([encode(dictionary, *pair)])).fit(setting)
 
         refitter = Refitter(original, summarise([encode(dictionary, *pair)]))
-        grid = [Setting("ridge", penalty=refitter.sample.unit * 2**power) for power in range(-1, 6)]
+        grid = [Setting("ridge", penalty=refitter.statistics.unit * 2**power) for power in range(-1, 6)]
         ridge = min(grid, key=lambda setting: encoded.fvu(refitter.fit(setting)))
         gae = replace(ridge, method="gae", rank=512, geometry_penalty=ridge.penalty / 2)
         for setting in (gae, ridge):

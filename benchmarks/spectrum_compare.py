@@ -17,27 +17,26 @@ from scipy.special import stdtrit
 import lesion
 from lesion.data.corpus.corpus import read_text
 from lesion.engine.forward.kernels import fast_kernels
-from lesion.methods.spectrum import lifting
 from lesion.methods.spectrum.comparison import judge
-from lesion.methods.spectrum.measuring import measure
-from lesion.methods.spectrum.request import CONTROLS, Request
-from lesion.methods.spectrum.text import deal
-from lesion.progress import SILENT
-from lesion.stats.koopman.estimate import Sample, few_threads
+from lesion.methods.spectrum.moments import measure
+from lesion.methods.spectrum.observables import built_in
+from lesion.methods.spectrum.options import CONTROLS, SpectrumOptions
+from lesion.methods.spectrum.text import split_text
+from lesion.stats.koopman.estimate import BlockMoments, few_threads
 from lesion.stats.koopman.halves import BLOCKS, Halves
 from lesion.stats.koopman.matching import eigenvalues, matched
 
-REQUEST = Request(None, 128, "raw", "least-squares", 128, 512, 0)
+OPTIONS = SpectrumOptions(progress=False)
 LAYER, SPLITS = 6, 30
 
 
 def fitted(model, text, layers):
-    build = partial(lifting.built_in, "spectral", REQUEST, 0)
-    return [own for (own,) in measure(model, text, layers, [build], REQUEST, SILENT)]
+    build = partial(built_in, OPTIONS, 0)
+    return [own for (own,) in measure(model, text, layers, [build], OPTIONS)]
 
 
 def dealt(model, corpus, windows):
-    return deal(model, corpus, replace(REQUEST, windows=windows), 128, SILENT)
+    return split_text(model, corpus, 128, SpectrumOptions(windows=windows, progress=False))
 
 
 def null(model, corpus):
@@ -48,7 +47,7 @@ def null(model, corpus):
     for split in range(SPLITS):
         sides, ratios = np.random.default_rng(split).permutation(2 * BLOCKS).reshape(2, -1), []
         for own in layers:
-            first, second = (Halves.of(Sample(own.sample.sums[side], 128), CONTROLS) for side in sides)
+            first, second = (Halves.of(BlockMoments(own.moments.sums[side], 128), CONTROLS) for side in sides)
             ratios += [apart / floor for apart, floor in judge(first, second, len(layers)).values()]
             values = eigenvalues(first["raw"].whole)
             covered += list(
@@ -80,8 +79,8 @@ def changes(model, corpus):
     with block.register_forward_pre_hook(lambda _, args: inputs.append(args[0].view(-1, 128, 768))):
         (own,) = fitted(model, text, [LAYER])
     inputs = torch.cat(inputs)[len(text.calibration) :].chunk(BLOCKS)
-    lift = own.frame.observables.on(model.device)
-    whitening = torch.tensor(own.frame.write_whitening).float()
+    lift = own.coordinates.observables.on(model.device)
+    whitening = torch.tensor(own.coordinates.write_whitening).float()
 
     def run(change):
         changed, writes, sums, outputs = copy.deepcopy(block), [], [], []
@@ -90,11 +89,11 @@ def changes(model, corpus):
         with fast_kernels(changed):
             for x in inputs:
                 x, after, u = (values[:, 1:].flatten(0, 1) for values in (x, changed(x), writes.pop()))
-                u = (u - torch.tensor(own.frame.write_mean).float()) @ whitening
+                u = (u - torch.tensor(own.coordinates.write_mean).float()) @ whitening
                 z = torch.cat([torch.ones(len(x), 1), u, lift(x), lift(after)], 1)
                 sums.append((z.T @ z).double())
                 outputs.append(after)
-        return Halves.of(Sample(torch.stack(sums).numpy(), 128), CONTROLS), torch.stack(outputs)
+        return Halves.of(BlockMoments(torch.stack(sums).numpy(), 128), CONTROLS), torch.stack(outputs)
 
     intact, before = run(lambda _: None)
     # The plain rival with a floor of its own: the distance between mean outputs, judged by the same rule.

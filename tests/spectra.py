@@ -5,10 +5,9 @@ import torch
 
 import lesion
 from lesion.data.corpus.corpus import read_text
-from lesion.methods.spectrum.request import Request
-from lesion.methods.spectrum.text import deal
+from lesion.methods.spectrum.options import SpectrumOptions
+from lesion.methods.spectrum.text import split_text
 from lesion.papers.planted import WORDS
-from lesion.progress import SILENT
 
 TEXT = [" ".join(np.random.default_rng(row).choice(WORDS[3:], 400)) for row in range(8)]
 SMALL = {"size": 8, "length": 16, "windows": 64, "progress": False}
@@ -19,7 +18,7 @@ def fit(model, text=TEXT, **options):
 
 
 def fitted_windows(model):
-    text = deal(model, read_text(TEXT), Request(None, 8, "raw", "least-squares", 16, 64, 0), 16, SILENT)
+    text = split_text(model, read_text(TEXT), 16, SpectrumOptions(**SMALL))
     return [window for block in text.blocks for window in block]
 
 

@@ -50,7 +50,7 @@ def test_it_writes_a_report_whose_command_repeats_it(spectrum, cli):
     ("arguments", "message"),
     [
         (["--layers", "three"], "'three' is not a layer"),
-        (["--estimator", "median"], "no estimator 'median'"),
+        (["--estimator", "median"], "--estimator cannot be 'median'"),
         (["--text", "absent.txt"], "absent.txt does not exist"),
     ],
 )

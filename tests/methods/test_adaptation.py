@@ -10,7 +10,7 @@ from lesion.data.corpus.corpus import read_text
 from lesion.data.corpus.windows import split_windows
 from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.files import open_dictionary
-from lesion.methods.adaptation import diagnosis, run
+from lesion.methods.adaptation import diagnosis
 from lesion.papers.planted import word_tokenizer
 from tests import tiny
 from tests.dictionaries import samples
@@ -143,7 +143,7 @@ def test_the_papers_setting_can_be_forced_and_a_bad_one_is_flagged():
 
 
 def test_many_tokens_are_all_fitted_on(monkeypatch):
-    monkeypatch.setattr("lesion.methods.adaptation.mending.SEARCHED", 200)
+    monkeypatch.setattr("lesion.methods.adaptation.choice.SEARCHED", 200)
     result = adapt()
     assert set(result.tables["candidates"]["n_tokens"]) == {200, 600}
     assert result.tables["candidates"].query("chosen")["n_tokens"].tolist() == [600]
@@ -215,7 +215,9 @@ def test_the_models_own_text_is_labelled_a_proxy():
 def test_doing_as_badly_as_on_a_proxy_is_not_holding(monkeypatch):
     options = {"diagnose_only": True, "eval_windows": 48}
     given = adapt(reference=AWAY, **options).summary
-    monkeypatch.setattr(run, "own_text", lambda *_: [window for part in parts() for window in part])
+    monkeypatch.setattr(
+        "lesion.methods.common.text.own_text", lambda *_: [window for part in parts() for window in part]
+    )
     for factor, verdict in ((2, "holds"), (0.5, "inconclusive")):
         monkeypatch.setattr(diagnosis, "POOR_PROXY", factor * given["diagnosis"]["kl_reference"])
         result = adapt(reference=None, **options)
@@ -245,8 +247,8 @@ def test_a_wrong_site_is_named(tmp_path):
         ({"text": AWAY[:3]}, "too short"),
         ({"reference": HOME[:1]}, "too short"),
         ({"rank": 33}, "at most 32"),
-        ({"penalty": float("nan")}, "The penalty is nan"),
-        ({"method": "best"}, "There is no method 'best'"),
+        ({"penalty": float("nan")}, "--penalty cannot be nan"),
+        ({"method": "best"}, "--method cannot be 'best'"),
         ({"diagnose_only": True, "method": "gae"}, "fits nothing"),
     ],
 )

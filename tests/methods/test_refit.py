@@ -8,7 +8,7 @@ from scipy import sparse, stats
 from lesion.dictionaries.codes import Decoder, Encoded
 from lesion.methods.adaptation import geometry
 from lesion.methods.adaptation.refit import BIAS, Refitter, Setting
-from lesion.methods.adaptation.sample import summarise
+from lesion.methods.adaptation.solver import summarise
 
 WIDTH, RANK = 10, 3
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lesion
-from lesion.methods.spectrum import measuring
+from lesion.methods.spectrum import moments
 from lesion.papers.planted import word_tokenizer
 from lesion.stats.koopman.matching import matched
 from tests import tiny
@@ -81,7 +81,7 @@ def test_a_layer_planted_to_be_linear_gives_its_own_eigenvalues(estimator):
 def test_layers_together_or_in_separate_passes_agree(model, monkeypatch):
     together = fit(model)
     assert together.summary["layers"] == [1, 2, 3]
-    monkeypatch.setattr(measuring, "_MEMORY", 1)
+    monkeypatch.setattr(moments, "_MEMORY", 1)
     for name, table in fit(model).tables.items():
         pd.testing.assert_frame_equal(table, together.tables[name])
 
@@ -165,10 +165,10 @@ def test_unrelated_models_get_a_ranking_and_no_verdict(model, other, cause, pair
     ("options", "message"),
     [
         ({"layers": 4}, "has layers 0 to 3"),
-        ({"layers": []}, "list of layers is empty"),
-        ({"size": 1}, "observables is 1"),
-        ({"control": "none"}, "no control 'none'"),
-        ({"windows": 8}, "windows is 8"),
+        ({"layers": []}, "The list is empty"),
+        ({"size": 1}, "--size cannot be 1"),
+        ({"control": "none"}, "--control cannot be 'none'"),
+        ({"windows": 8}, "--windows cannot be 8"),
         ({"windows": 16, "length": 4}, "Give --windows 55 or more"),
         ({"text": TEXT[0].split()[:100]}, "needs at least 21"),
         ({"compare": 3}, "must come from lesion.load"),

@@ -95,7 +95,7 @@ def test_what_does_not_fit_is_refused(sae):
         (lambda: spectrum(dictionary=sae, compare=unrelated), "cannot share an SAE"),
         (lambda: spectrum(dictionary=train(site="2.mlp_out", epochs=1)), "needs one for resid_pre"),
         (lambda: spectrum(select="variance"), "are for an SAE"),
-        (lambda: train(invariance=-1), "penalty is -1"),
+        (lambda: train(invariance=-1), "--invariance cannot be -1"),
         (lambda: train(invariance=1, site="3.resid_post"), "needs a layer's input"),
         (lambda: train(invariance=1, features=20_000), "at most 16,384"),
     ):

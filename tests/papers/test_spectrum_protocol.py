@@ -5,6 +5,8 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 import lesion
 from lesion.data.corpus.corpus import read_text
 from lesion.data.prompts import tasks
+from lesion.methods.spectrum.options import SpectrumOptions
+from lesion.methods.training.options import TrainOptions
 from lesion.papers import spectrum
 from lesion.papers.protocol import GPT2, Run
 from lesion.papers.run import reproduce
@@ -21,8 +23,8 @@ def test_the_protocol_measures_every_claim_that_names_no_other_model(monkeypatch
     )
     prompts = tasks.TASKS["ioi-coax"]
     monkeypatch.setitem(tasks.TASKS, "ioi-coax", lambda *arguments: prompts(*arguments)[:4])
-    monkeypatch.setitem(lesion.fit_spectrum.__kwdefaults__, "size", 8)
-    monkeypatch.setitem(lesion.train_dictionary.__kwdefaults__, "eval_windows", 2)
+    monkeypatch.setitem(SpectrumOptions.__init__.__kwdefaults__, "size", 8)
+    monkeypatch.setitem(TrainOptions.__init__.__kwdefaults__, "eval_windows", 2)
     for module, name, value in (
         (spectrum, "_WINDOWS", 32),
         (saes, "_TOKENS", 256),

@@ -6,7 +6,6 @@ import typer
 
 from lesion._version import __version__
 from lesion.cli import (
-    adapt,
     audit,
     backups,
     inspect,
@@ -14,14 +13,15 @@ from lesion.cli import (
     report,
     reproduce,
     retrieval,
-    spectrum,
-    train_dictionary,
 )
 from lesion.cli.flags import command
 from lesion.cli.running import LoadFlags, RunFlags, run_method, say
 from lesion.errors import LesionError
+from lesion.methods.adaptation.options import AdaptOptions
 from lesion.methods.pruning.options import PruneOptions
+from lesion.methods.spectrum.options import SpectrumOptions
 from lesion.methods.sweep.options import SweepOptions
+from lesion.methods.training.options import TrainOptions
 
 app = typer.Typer(
     add_completion=False,
@@ -35,13 +35,13 @@ app.command("backups")(backups.backups)
 for options in (
     SweepOptions,
     PruneOptions,
+    SpectrumOptions,
+    AdaptOptions,
+    TrainOptions,
 ):
     app.command(options.command)(command(options.command, run_method, options, RunFlags))
 app.command("retrieval")(retrieval.retrieval)
 app.command("probe")(probe.probe)
-app.command("spectrum")(spectrum.spectrum)
-app.command("adapt")(adapt.adapt)
-app.command("train-dictionary")(train_dictionary.train_dictionary)
 app.command("reproduce")(reproduce.reproduce)
 app.command("report")(report.report)
 app.command("inspect")(command("inspect", inspect.inspect, LoadFlags))

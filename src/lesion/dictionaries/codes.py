@@ -35,12 +35,12 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Encoded:
-    """N tokens. `scale` and `shift` are their `Frame`'s."""
+    """N tokens. `scale` and `shift` are as in `Normalised`."""
 
     codes: "sparse.csr_array[np.float32, tuple[int, int]]"
     """[N, F]."""
     outputs: Values
-    """[N, width] the model's own."""
+    """[N, width] the model's activations."""
     scale: Values
     shift: Values
 
@@ -86,15 +86,15 @@ def squares(rows: Values) -> NDArray[np.float64]:
 @torch.no_grad()
 def encode(dictionary: Dictionary, inputs: Tensor, outputs: Tensor) -> Encoded:
     device, pieces = dictionary.encoder.device, []
-    frame = dictionary.frame(inputs.to(device), outputs.to(device))
-    for rows in frame.inputs.split(max(256, _CELLS // len(dictionary))):
+    normalised = dictionary.normalise(inputs.to(device), outputs.to(device))
+    for rows in normalised.inputs.split(max(256, _CELLS // len(dictionary))):
         dense = dictionary.encode(rows)
         where = dense.nonzero(as_tuple=True)
         cells = where[0].int().cpu().numpy(), where[1].int().cpu().numpy()
         pieces.append(
             sparse.csr_array((dense[where].cpu().numpy(), cells), shape=(len(rows), len(dictionary)))
         )
-    scale, shift = frame.scale.cpu().numpy(), frame.shift.cpu().numpy()
+    scale, shift = normalised.scale.cpu().numpy(), normalised.shift.cpu().numpy()
     return Encoded(sparse.vstack(pieces, format="csr"), outputs.cpu().numpy(), scale, shift)
 
 

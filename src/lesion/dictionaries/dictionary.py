@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,8 +15,8 @@ Activation = Literal["relu", "topk", "groupmax", "jumprelu", "gated"]
 Normalisation = Literal["none", "constant_norm_rescale", "layer_norm"]
 
 
-class Frame(NamedTuple):
-    """How N tokens look to a dictionary. Its output is `scale · (codes @ decoder + bias) + shift`."""
+class Normalised(NamedTuple):
+    """N tokens, ready for the encoder. The output is `scale · (codes @ decoder + bias) + shift`."""
 
     inputs: Tensor
     """[N, input width], centred and normalised as the encoder expects."""
@@ -76,8 +76,7 @@ class Dictionary:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        values = {own.name: getattr(self, own.name) for own in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def to(self, device: torch.device | str) -> "Dictionary":
         moved: dict[str, Any] = {name: tensor.detach().to(device) for name, tensor in self.tensors.items()}
@@ -90,8 +89,8 @@ class Dictionary:
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
-    def frame(self, inputs: Tensor, outputs: Tensor | None = None) -> Frame:
-        """A centred dictionary is given each token's mean back. For a transcoder that takes the `outputs`."""
+    def normalise(self, inputs: Tensor, outputs: Tensor | None = None) -> Normalised:
+        """Centre and scale. The shift restores each token's mean, for a transcoder that of its `outputs`."""
         scale, shift = inputs.new_ones(len(inputs), 1), inputs.new_zeros(len(inputs), 1)
         if self.centred:
             shift = (inputs if outputs is None else outputs).mean(1, keepdim=True)
@@ -109,10 +108,10 @@ class Dictionary:
             size, mean = torch.std_mean(inputs, dim=1, keepdim=True)
             inputs = (inputs - mean) / (size + 1e-5)
         # SAELens undoes the normalisation for SAEs alone.
-        return Frame(inputs, scale, shift) if self.transcoder else Frame(inputs, size, shift + mean)
+        return Normalised(inputs, scale, shift) if self.transcoder else Normalised(inputs, size, shift + mean)
 
     def encode(self, inputs: Tensor) -> Tensor:
-        """A frame's [N, input width] inputs → [N, F] codes."""
+        """[N, input width] normalised inputs → [N, F] codes."""
         inputs = inputs if self.offset is None else inputs - self.offset
         if self.activation == "gated":
             assert self.gate_bias is not None
@@ -131,14 +130,27 @@ class Dictionary:
 
     def features(self, inputs: Tensor) -> Tensor:
         """[N, input width] activations → [N, F] multiples of each feature's direction."""
-        frame = self.frame(inputs)
-        codes = self.encode(frame.inputs)
-        return codes if self.normalisation == "none" else codes * frame.scale
+        normalised = self.normalise(inputs)
+        codes = self.encode(normalised.inputs)
+        return codes if self.normalisation == "none" else codes * normalised.scale
 
     def reconstruct(self, inputs: Tensor, outputs: Tensor | None = None) -> Tensor:
         """[N, input width] activations → [N, width]."""
-        frame = self.frame(inputs, outputs)
-        return frame.scale * linear(self.encode(frame.inputs), self.decoder.T, self.bias) + frame.shift
+        normalised = self.normalise(inputs, outputs)
+        return (
+            normalised.scale * linear(self.encode(normalised.inputs), self.decoder.T, self.bias)
+            + normalised.shift
+        )
+
+    def with_unit_directions(self) -> "Dictionary":
+        """The lengths of the decoder's rows, moved into the encoder."""
+        norms = self.decoder.norm(dim=1, keepdim=True)
+        return replace(
+            self,
+            encoder=self.encoder * norms,
+            encoder_bias=self.encoder_bias * norms[:, 0],
+            decoder=self.decoder / norms.where(norms > 0, 1),
+        )
 
     def with_offset(self, offset: Tensor | None) -> "Dictionary":
         """The same codes, with the difference between the two offsets folded into the encoder's biases."""

@@ -79,16 +79,18 @@ def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) ->
     if dictionary.may_transcode and asked and asked.input:
         same = dictionary.site is None or dictionary.site.point == asked.point
         dictionary = replace(dictionary, transcoder=True, site=None if same else dictionary.site)
-    own, asked = (s.as_transcoder() if s and dictionary.transcoder else s for s in (dictionary.site, asked))
-    if own and asked and not own.coincides(asked):
-        raise LesionError(f"{name} is for the site {own}, not {asked}. Leave out --site.")
-    if (found := own or asked) is None:
+    stated, asked = (
+        s.as_transcoder() if s and dictionary.transcoder else s for s in (dictionary.site, asked)
+    )
+    if stated and asked and not stated.coincides(asked):
+        raise LesionError(f"{name} is for the site {stated}, not {asked}. Leave out --site.")
+    if (found := stated or asked) is None:
         raise LesionError(f"{name} names no site that lesion knows. Give it, as in --site 6.resid_post.")
     if found.input and not dictionary.transcoder:
         raise LesionError(f"{name} is an SAE, and {found} is a transcoder's input. Name the SAE's own site.")
-    by_module = dictionary.by_module or (not own and names_module(str(site)))
+    by_module = dictionary.by_module or (not stated and names_module(str(site)))
     return Opened(
-        replace(dictionary, site=found, by_module=by_module), found, path, folder, None if own else site
+        replace(dictionary, site=found, by_module=by_module), found, path, folder, None if stated else site
     )
 
 
@@ -146,7 +148,7 @@ def _weights_in(folder: Path, name: str) -> Path:
     for place in (folder, folder / FOLDER):
         if found := [place / file for file in _READERS if (place / file).is_file()]:
             return found[0]
-    inner = sorted(own.parent.name for file in _READERS for own in folder.glob(f"*/{file}"))
+    inner = sorted(path.parent.name for file in _READERS for path in folder.glob(f"*/{file}"))
     hint = (
         f"Give one of its subfolders, such as {quote(inner[0])}"
         if inner

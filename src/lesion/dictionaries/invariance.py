@@ -16,7 +16,7 @@ from lesion.stats.seeds import stream
 
 # A is features × features.
 MOST_FEATURES = 16_384
-# A batch has fewer tokens than there are features, so the fit takes a sample of its own, now and then.
+# A batch has fewer tokens than there are features, so the fit draws more of them, now and then.
 REFIT_STEPS = 50
 _TOKENS_A_REGRESSOR, _ROWS = 4, 2048
 _RIDGE = 0.02

@@ -31,37 +31,31 @@ def read_dictionary_learning(path: Path) -> Dictionary:
     config, weights = Config(path.with_name("config.json")), Weights(path)
     trainer = config.section(config.values.get("trainer"), "trainer")
     kind = config.choice("dict_class", trainer.get("dict_class"), _CLASSES)
-    own = _matrices(weights) if kind in ("JumpReluAutoEncoder", _BATCHED[1]) else _layers(weights, kind)
+    sae = _matrices(weights) if kind in ("JumpReluAutoEncoder", _BATCHED[1]) else _layers(weights, kind)
     if kind not in ("JumpReluAutoEncoder", "AutoEncoderNew"):
-        own = replace(own, offset=own.bias)
+        sae = replace(sae, offset=sae.bias)
     if kind == "AutoEncoder":  # Its library gives the directions unit length on loading.
-        norms = own.decoder.norm(dim=1, keepdim=True).clamp(min=1e-12)
-        own = replace(
-            own,
-            encoder=own.encoder * norms,
-            encoder_bias=own.encoder_bias * norms[:, 0],
-            decoder=own.decoder / norms,
-        )
+        sae = sae.with_unit_directions()
     elif kind == "AutoEncoderTopK":
         k = int(weights.take("k", "")) if "k" in weights else trainer.get("k")
-        own = replace(own, activation="topk", k=config.k(k, len(own)))
+        sae = replace(sae, activation="topk", k=config.k(k, len(sae)))
     elif kind == "GatedAutoEncoder":
         gate_bias, log_gain = weights.take("gate_bias", "f"), weights.take("r_mag", "f")
-        own = replace(own, activation="gated", gate_bias=gate_bias, log_gain=log_gain)
+        sae = replace(sae, activation="gated", gate_bias=gate_bias, log_gain=log_gain)
     elif kind == "JumpReluAutoEncoder":
-        own = replace(own, activation="jumprelu", threshold=weights.take("threshold", "f"))
+        sae = replace(sae, activation="jumprelu", threshold=weights.take("threshold", "f"))
     elif kind in _BATCHED:
         if (threshold := weights.take("threshold", "")) < 0:
             raise LesionError(
                 f"{path} is a BatchTopK SAE whose threshold was never learned, so a token's codes would "
                 "depend on the rest of its batch. Train it past threshold_start_step."
             )
-        own = replace(own, activation="jumprelu", threshold=threshold.repeat(len(own)))
+        sae = replace(sae, activation="jumprelu", threshold=threshold.repeat(len(sae)))
     weights.finish(("k", "group_sizes", *["threshold"] * (kind == "AutoEncoderTopK")))
     # The library leaves this name to the user. SAEBench's are like resid_post_layer_12.
     found = re.fullmatch(r"(\w+)_layer_([0-9]+)", str(trainer.get("submodule_name")))
     return replace(
-        own, site=find_site(f"{found[2]}.{found[1]}") if found else None, format="dictionary_learning"
+        sae, site=find_site(f"{found[2]}.{found[1]}") if found else None, format="dictionary_learning"
     )
 
 

@@ -38,29 +38,30 @@ class Placed:
 
     def describe(self) -> dict[str, object]:
         """What a result records."""
-        own = self.dictionary
+        dictionary = self.dictionary
         return {
             "site": str(self.site),
-            "kind": "skip " * (own.skip is not None) + ("transcoder" if own.transcoder else "SAE"),
-            "activation": own.activation,
-            "n_features": len(own),
-            "width": len(own.bias),
-            "format": own.format,
-            "centred": bool(own.centred),
+            "kind": "skip " * (dictionary.skip is not None)
+            + ("transcoder" if dictionary.transcoder else "SAE"),
+            "activation": dictionary.activation,
+            "n_features": len(dictionary),
+            "width": len(dictionary.bias),
+            "format": dictionary.format,
+            "centred": bool(dictionary.centred),
             "centring": self.centring,
         }
 
 
 def check_place(model: Model, opened: Opened) -> None:
-    own, site = opened.dictionary, opened.site
+    dictionary, site = opened.dictionary, opened.site
     site_values.check_site(model, site)
-    for verb, width in (("reads", own.encoder.shape[1]), ("writes", len(own.bias))):
+    for verb, width in (("reads", dictionary.encoder.shape[1]), ("writes", len(dictionary.bias))):
         if width != width_of(model, site):
             raise LesionError(
                 f"{opened.name} {verb} activations of width {width:,}, but {site} of {model.name} has width "
                 f"{width_of(model, site):,}. It belongs to another model or site."
             )
-    if own.by_module and site_values.follows_norm(model, site.point):
+    if dictionary.by_module and site_values.follows_norm(model, site.point):
         raise LesionError(
             f"{opened.name} is for a module's own output, but in {model.name} a norm follows that module, "
             f"and lesion's {site.point.kind.word} comes after the norm."
@@ -70,21 +71,23 @@ def check_place(model: Model, opened: Opened) -> None:
 def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair) -> Placed:
     """`pair` holds the site's values on the windows, which should be the most ordinary text at hand."""
     model, site = runner.model, opened.site
-    own, centring = opened.dictionary.to(model.device), None
-    # What was trained on a Hugging Face module never met TransformerLens.
-    if own.centred is None and not own.by_module and site_values.can_be_centred(model, site):
-        centring = {"plain": _fvu(own, pair), "centred": _fvu(replace(own, centred=True), pair)}
-        # The centred trial is handed one dimension of the answer, so it must win by more than that.
-        own = replace(own, centred=centring["centred"] < (1 - 3 / len(own.bias)) * centring["plain"])
-    own = replace(own, centred=bool(own.centred))
-    error = centring["centred" if own.centred else "plain"] if centring else _fvu(own, pair)
-    warnings = list(own.notes)
+    dictionary, centring = opened.dictionary.to(model.device), None
+    # Only TransformerLens centres activations. A site that is named as a module was read without it.
+    if dictionary.centred is None and not dictionary.by_module and site_values.can_be_centred(model, site):
+        centring = {"plain": _fvu(dictionary, pair), "centred": _fvu(replace(dictionary, centred=True), pair)}
+        # Centring gives each token's mean back for free, so it must win by more than that one dimension.
+        dictionary = replace(
+            dictionary, centred=centring["centred"] < (1 - 3 / len(dictionary.bias)) * centring["plain"]
+        )
+    dictionary = replace(dictionary, centred=bool(dictionary.centred))
+    error = centring["centred" if dictionary.centred else "plain"] if centring else _fvu(dictionary, pair)
+    warnings = list(dictionary.notes)
     if not math.isfinite(error):
         raise LesionError(
             f"The activations at {site} do not vary on this text, or the reconstruction overflows."
         )
     if error > POOR or opened.site_given:
-        errors = _scan(runner, own, site, windows[: math.ceil(_SCANNED_TOKENS / len(windows[0]))])
+        errors = _scan(runner, dictionary, site, windows[: math.ceil(_SCANNED_TOKENS / len(windows[0]))])
         best = min(errors, key=errors.__getitem__)
         if errors[best] < _BETTER * min(errors[site], 1):
             message = (
@@ -93,14 +96,14 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
             )
             if errors[site] >= 1 and opened.site_given:
                 raise LesionError(f"{message}Try --site {best}.")
-            open_to_choice = opened.site_given or (own.may_transcode and best.point == site.point)
+            open_to_choice = opened.site_given or (dictionary.may_transcode and best.point == site.point)
             warnings.append(message + (f"Try --site {best}." if open_to_choice else "Check its site."))
         elif error >= 1:
             warnings.append(
                 f"{opened.name} does worse than the mean activation (unexplained variance {error:.3g}), and "
                 "no other site fits it. It may be for another model, or for scaled activations."
             )
-    return Placed(own, site, error, centring, warnings)
+    return Placed(dictionary, site, error, centring, warnings)
 
 
 def _fvu(dictionary: Dictionary, pair: Pair) -> float:
@@ -112,27 +115,27 @@ def _scan(runner: Runner, dictionary: Dictionary, site: Site, windows: Sequence[
     model = runner.model
     others = [replace(site, point=HookPoint(layer, site.point.kind)) for layer in range(model.n_layers)]
     if site.input or dictionary.may_transcode:
-        others += [Site(HookPoint(site.point.layer, Kind.MLP_OUT), own) for own in Input]
+        others += [Site(HookPoint(site.point.layer, Kind.MLP_OUT), reads) for reads in Input]
     if not site.input:
         others += [Site(HookPoint(site.point.layer, kind)) for kind in sites.KINDS]
-    usable = [own for own in dict.fromkeys(others) if not site_values.obstacle(model, own)]
-    usable = [own for own in usable if width_of(model, own) == width_of(model, site)]
+    usable = [other for other in dict.fromkeys(others) if not site_values.obstacle(model, other)]
+    usable = [other for other in usable if width_of(model, other) == width_of(model, site)]
     pairs = next(site_values.read_sites(runner, usable, windows))
     found = {
-        own: _fvu(replace(dictionary, site=own, transcoder=bool(own.input)), pair)
-        for own, pair in zip(usable, pairs, strict=True)
+        other: _fvu(replace(dictionary, site=other, transcoder=bool(other.input)), pair)
+        for other, pair in zip(usable, pairs, strict=True)
     }
-    return {own: error if math.isfinite(error) else math.inf for own, error in found.items()}
+    return {other: error if math.isfinite(error) else math.inf for other, error in found.items()}
 
 
 def with_features(model: Model, placed: Placed) -> Model:
     """The model, with the dictionary's features among its units."""
-    own, source = placed.dictionary, site_values.source_of(model, placed.site)
+    dictionary, source = placed.dictionary, site_values.source_of(model, placed.site)
     features = Features(
         placed.site.point,
         source.point,
-        lambda x: own.features(source.inputs(x)),
-        own.decoder,
-        (own.digest(), own.centred, own.transcoder, placed.site),
+        lambda x: dictionary.features(source.inputs(x)),
+        dictionary.decoder,
+        (dictionary.digest(), dictionary.centred, dictionary.transcoder, placed.site),
     )
     return replace(model, anatomy=replace(model.anatomy, features=features))

@@ -46,13 +46,7 @@ _UNFOLDED = "expected_average_only_in"
 def read(path: Path) -> Dictionary:
     config, weights = Config(path.with_name("cfg.json")), Weights(path)
     values = {_RENAMED.get(name, name): value for name, value in config.values.items()}
-    if "metadata" in values:
-        config.refuse_others(_FIELDS)
-        about = config.section(values["metadata"], "metadata")
-    else:  # Older files hold all of the trainer's settings, side by side.
-        about = {name: values[name] for name in (*_METADATA, "hook_head_index") if name in values}
-    if about.get("hook_head_index") is not None:
-        raise config.refuse("hook_head_index", about["hook_head_index"])
+    about = _metadata(config, values)
     architecture = config.choice("architecture", values.get("architecture", "standard"), _ARCHITECTURES)
     activation, transcoder = _ARCHITECTURES[architecture], architecture.endswith("transcoder")
     if config.choice("activation_fn", values.get("activation_fn") or "relu", ("relu", "topk")) == "topk":
@@ -61,11 +55,8 @@ def read(path: Path) -> Dictionary:
     normalisation = _UNFOLDED if normalisation is True else normalisation
     config.choice("normalize_activations", normalisation, (*get_args(Normalisation), _UNFOLDED))
 
-    encoder, bias = (
-        weights.take("W_enc", "if").T.contiguous(),
-        weights.take("b_dec", "o" if transcoder else "i"),
-    )
     width = "o" if transcoder else "i"
+    encoder, bias = weights.take("W_enc", "if").T.contiguous(), weights.take("b_dec", width)
     dictionary = Dictionary(
         encoder,
         weights.take("b_mag" if activation == "gated" else "b_enc", "f"),
@@ -90,9 +81,24 @@ def read(path: Path) -> Dictionary:
             "fold_activation_norm_scaling_factor there."
         )
         dictionary = replace(dictionary, notes=(note,))
+    return _with_site(dictionary, config, about)
+
+
+def _metadata(config: Config, values: dict[str, Any]) -> dict[str, Any]:
+    if "metadata" in values:
+        config.refuse_others(_FIELDS)
+        about = config.section(values["metadata"], "metadata")
+    else:  # Older files hold all of the trainer's settings, side by side.
+        about = {name: values[name] for name in (*_METADATA, "hook_head_index") if name in values}
+    if about.get("hook_head_index") is not None:
+        raise config.refuse("hook_head_index", about["hook_head_index"])
+    return about
+
+
+def _with_site(dictionary: Dictionary, config: Config, about: dict[str, Any]) -> Dictionary:
     ours, hook = config.section(about.get(OURS), OURS), str(about.get("hook_name"))
     site = find_site(hook)
-    if transcoder and site and (out := about.get("hook_name_out")):
+    if dictionary.transcoder and site and (out := about.get("hook_name_out")):
         written = find_site(str(out))
         if not written or written.point != (site.point.layer, Kind.MLP_OUT):
             raise config.refuse("hook_name_out", out)
@@ -119,13 +125,7 @@ def _with_activation(dictionary: Dictionary, config: Config, weights: Weights) -
     dictionary = replace(dictionary, **changes)
     if config.flag("rescale_acts_by_decoder_norm", False):
         # Folded in, or a new decoder would change the codes.
-        norms = dictionary.decoder.norm(dim=1, keepdim=True)
-        dictionary = replace(
-            dictionary,
-            encoder=dictionary.encoder * norms,
-            encoder_bias=dictionary.encoder_bias * norms[:, 0],
-            decoder=dictionary.decoder / norms.where(norms > 0, 1),
-        )
+        dictionary = dictionary.with_unit_directions()
     for name in ("scaling_factor", "finetuning_scaling_factor"):
         if (factor := weights.optional(name, "f")) is not None:
             dictionary = replace(dictionary, decoder=dictionary.decoder * factor[:, None])
@@ -134,38 +134,38 @@ def _with_activation(dictionary: Dictionary, config: Config, weights: Weights) -
 
 def write(dictionary: Dictionary, folder: Path) -> None:
     subtracts = dictionary.offset is not None and not dictionary.transcoder
-    own, site = dictionary.with_offset(dictionary.bias if subtracts else None), dictionary.site
-    architecture: str = "standard" if own.activation == "relu" else own.activation
-    config: dict[str, Any] = {"k": own.k, "rescale_acts_by_decoder_norm": False} if own.k else {}
-    about = dict(own.config) if own.format == "sae_lens" else {}
-    if own.transcoder:
+    saved, site = dictionary.with_offset(dictionary.bias if subtracts else None), dictionary.site
+    architecture: str = "standard" if saved.activation == "relu" else saved.activation
+    config: dict[str, Any] = {"k": saved.k, "rescale_acts_by_decoder_norm": False} if saved.k else {}
+    about = dict(saved.config) if saved.format == "sae_lens" else {}
+    if saved.transcoder:
         architecture = (
-            "jumprelu_" * (own.threshold is not None) + "skip_" * (own.skip is not None) + "transcoder"
+            "jumprelu_" * (saved.threshold is not None) + "skip_" * (saved.skip is not None) + "transcoder"
         )
-        config["d_out"] = len(own.bias)
-    if site and not (own.by_module and "hook_name" in about):
+        config["d_out"] = len(saved.bias)
+    if site and not (saved.by_module and "hook_name" in about):
         about["hook_name"] = site.hook
-        about |= {"hook_name_out": Site(site.point).hook} if own.transcoder else {}
+        about |= {"hook_name_out": Site(site.point).hook} if saved.transcoder else {}
     config |= {
         "architecture": architecture,
-        "d_in": own.encoder.shape[1],
-        "d_sae": len(own),
+        "d_in": saved.encoder.shape[1],
+        "d_sae": len(saved),
         "dtype": "float32",
         "device": "cpu",
         "apply_b_dec_to_input": subtracts,
-        "normalize_activations": own.normalisation,
+        "normalize_activations": saved.normalisation,
         "reshape_activations": "hook_z" if site and site.point.kind is Kind.HEADS else "none",
         # SAELens reads a file with no version, or an earlier one, by its old layout.
-        "metadata": about | {"sae_lens_version": "6.0.0", OURS: stored.ours(own)},
+        "metadata": about | {"sae_lens_version": "6.0.0", OURS: stored.ours(saved)},
     }
     tensors = {
-        "W_enc": own.encoder.T,
-        "b_mag" if own.activation == "gated" else "b_enc": own.encoder_bias,
-        "W_dec": own.decoder,
-        "b_dec": own.bias,
-        "threshold": own.threshold,
-        "b_gate": own.gate_bias,
-        "r_mag": own.log_gain,
-        "W_skip": own.skip,
+        "W_enc": saved.encoder.T,
+        "b_mag" if saved.activation == "gated" else "b_enc": saved.encoder_bias,
+        "W_dec": saved.decoder,
+        "b_dec": saved.bias,
+        "threshold": saved.threshold,
+        "b_gate": saved.gate_bias,
+        "r_mag": saved.log_gain,
+        "W_skip": saved.skip,
     }
     stored.write(folder, WEIGHTS, tensors, config)

@@ -63,10 +63,8 @@ def source_of(model: Model, site: Site) -> Source:
     if site.input is None:
         return Source(site.point)
     layer = model.anatomy.layers[site.point.layer]
-    stream, norm = (
-        HookPoint(site.point.layer, Kind.RESID_PRE if layer.parallel else Kind.RESID_MID),
-        layer.mlp_norm,
-    )
+    stream = HookPoint(site.point.layer, Kind.RESID_PRE if layer.parallel else Kind.RESID_MID)
+    norm = layer.mlp_norm
     assert norm is not None
     if site.input is Input.NORMALIZED:
         epsilon = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", 1e-5)
@@ -123,8 +121,9 @@ def read_site(runner: Runner, site: Site, windows: Sequence[Tokens], progress: P
         (inputs.cpu(), outputs.cpu())
         for ((inputs, outputs),) in read_sites(runner, [site], windows, progress)
     ]
-    outputs = torch.cat([own for _, own in pairs])
-    return torch.cat([own for own, _ in pairs]) if site.input else outputs, outputs
+    inputs, outputs = zip(*pairs, strict=True)
+    joined = torch.cat(outputs)
+    return torch.cat(inputs) if site.input else joined, joined
 
 
 @torch.no_grad()

@@ -10,21 +10,12 @@ from lesion.sites import find_site
 
 WEIGHTS = "sae.safetensors"
 _KEPT = ("expansion_factor", "multi_topk")
-_FIELDS = (
-    "activation",
-    "k",
-    "d_in",
-    "num_latents",
-    "normalize_decoder",
-    "skip_connection",
-    "transcode",
-    OURS,
-)
+_FIELDS = ("activation", "k", "d_in", "num_latents", "normalize_decoder", "skip_connection", "transcode")
 
 
 def read(path: Path) -> Dictionary:
     config, weights = Config(path.with_name("cfg.json")), Weights(path)
-    config.refuse_others((*_FIELDS, *_KEPT))
+    config.refuse_others((*_FIELDS, *_KEPT, OURS))
     activation = config.choice("activation", config.values.get("activation", "topk"), ("topk", "groupmax"))
     encoder, bias = weights.take("encoder.weight", "fi"), weights.take("b_dec", "i")
     transcoder = config.flag("transcode", False)
@@ -55,16 +46,16 @@ def read(path: Path) -> Dictionary:
 
 
 def write(dictionary: Dictionary, folder: Path) -> None:
-    own = dictionary.with_offset(None if dictionary.transcoder else dictionary.bias)
-    config = (own.config if own.format == "sparsify" else {}) | {
-        "activation": own.activation,
-        "k": own.k,
-        "d_in": len(own.bias),
-        "num_latents": len(own),
+    saved = dictionary.with_offset(None if dictionary.transcoder else dictionary.bias)
+    config = (saved.config if saved.format == "sparsify" else {}) | {
+        "activation": saved.activation,
+        "k": saved.k,
+        "d_in": len(saved.bias),
+        "num_latents": len(saved),
         "normalize_decoder": False,
-        "skip_connection": own.skip is not None,
-        "transcode": own.transcoder,
-        OURS: stored.ours(own),
+        "skip_connection": saved.skip is not None,
+        "transcode": saved.transcoder,
+        OURS: stored.ours(saved),
     }
-    tensors = {"encoder.weight": own.encoder, "encoder.bias": own.encoder_bias, "W_dec": own.decoder}
-    stored.write(folder, WEIGHTS, tensors | {"b_dec": own.bias, "W_skip": own.skip}, config)
+    tensors = {"encoder.weight": saved.encoder, "encoder.bias": saved.encoder_bias, "W_dec": saved.decoder}
+    stored.write(folder, WEIGHTS, tensors | {"b_dec": saved.bias, "W_skip": saved.skip}, config)

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.tokens.examples import Example, Reading, Tokens
+from lesion.dictionaries.codes import Values
 from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.readout import Readout
@@ -16,10 +16,9 @@ from lesion.engine.forward.runner import ActivationCache, Hooks, Runner
 from lesion.engine.jobs.records import Arrays
 from lesion.engine.packing.prefix_tree import Batch, pack, unshared
 from lesion.progress import SILENT, Progress
+from lesion.stats.bootstrap import Floats
 from lesion.units import HookPoint
 
-Floats = NDArray[np.float64]
-Values = NDArray[np.float32]
 # Rows of logits whose temporaries stay in the cache.
 _ROWS = 16
 
@@ -45,8 +44,8 @@ def spliced_losses(
         targets = reads.new_tensor([windows[i][2:] for i in indices]).view(-1, 1)
         intact = runner.forward(batch, cache=cache, reads=reads).log_softmax(-1)
         for values in (replacements[step] for step in steps):
-            own = values.reshape(len(windows), -1, values.shape[1])[indices, :-1]
-            hooks = _putting(point, batch, reads, torch.from_numpy(own).flatten(0, 1))
+            spliced = values.reshape(len(windows), -1, values.shape[1])[indices, :-1]
+            hooks = _putting(point, batch, reads, torch.from_numpy(spliced).flatten(0, 1))
             logits = runner.forward(batch, hooks, cache=cache, start=point, reads=reads, keep=False)
             pieces = zip(*(x.split(_ROWS) for x in (intact, logits, targets)), strict=True)
             scores = torch.cat([_compare(*piece) for piece in pieces], dim=1)
@@ -69,7 +68,7 @@ def spliced_metric(
     def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
         batch, cache = pack(batches.of(indices), runner.model.device, unshared), ActivationCache()
         readout = Readout(batch, runner.forward(batch, cache=cache))
-        nodes = torch.cat([batch.nodes_of(own, None)[1 : sizes[i] + 1] for own, i in enumerate(indices)])
+        nodes = torch.cat([batch.nodes_of(slot, None)[1 : sizes[i] + 1] for slot, i in enumerate(indices)])
         rows = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in indices])
         for step in steps:
             hooks = _putting(point, batch, nodes, torch.from_numpy(replacements[step][rows]))
@@ -88,20 +87,20 @@ def _compare(intact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _putting(point: HookPoint, batch: Batch, where: Tensor, new: Tensor) -> Hooks:
-    """Taps that put [len(where), width] values at these nodes."""
+    """Hooks that put [len(where), width] values at these nodes."""
     slots = torch.full_like(batch.tokens, -1)
     slots[where] = torch.arange(len(where), device=slots.device)
 
     def put(values: Tensor, nodes: Tensor | None) -> Tensor:
-        own = slots if nodes is None else slots[nodes]
-        return new.to(values)[own].where(own[:, None] >= 0, values.flatten(1)).view(values.shape)
+        rows = slots if nodes is None else slots[nodes]
+        return new.to(values)[rows].where(rows[:, None] >= 0, values.flatten(1)).view(values.shape)
 
     hooks = Hooks()
     hooks.edits[point].append(put)
     return hooks
 
 
-Scores = Callable[[Values], Floats]
+ScoreVariants = Callable[[Values], Floats]
 """[prompts, variants, width] values for the last token → [prompts, variants] scores."""
 
 
@@ -111,7 +110,7 @@ def last_token_scores(
     prompts: Sequence[Tokens],
     most: int,
     about: object,
-    use: Callable[[list[int], Scores], Floats],
+    use: Callable[[list[int], ScoreVariants], Floats],
     progress: Progress = SILENT,
 ) -> Iterator[tuple[list[int], Floats, Floats]]:
     """For each batch: its indices, its intact scores, and what `use` makes of a way to score variants.
@@ -121,16 +120,18 @@ def last_token_scores(
     """
     # For the size of a batch, a variant costs what an answer of two tokens does.
     answers = tuple((variant, 0) for variant in range(most))
-    batches = Batches(runner, [Example(row, own, answers) for row, own in enumerate(prompts)], ordered=True)
+    batches = Batches(
+        runner, [Example(row, prompt, answers) for row, prompt in enumerate(prompts)], ordered=True
+    )
 
     def work(indices: list[int]) -> Arrays:
-        own = [prompts[index] for index in indices]
-        # Each variant has a last token of its own, on a prefix that all share.
-        examples = [Example(row, own[row // most]) for row in range(len(own) * most)]
+        batched = [prompts[index] for index in indices]
+        # Each variant has a separate last token, on a prefix that all share.
+        examples = [Example(row, batched[row // most]) for row in range(len(batched) * most)]
         batch = pack(
             examples, runner.model.device, lambda e: [e.row // most] * (len(e.context) - 1) + [e.row]
         )
-        cache, lasts = ActivationCache(keys_values={}), batch.reads.view(len(own), most)
+        cache, lasts = ActivationCache(keys_values={}), batch.reads.view(len(batched), most)
         logits = runner.forward(batch, cache=cache, reads=lasts[:, 0])
         choice = logits.argmax(-1)
         scores = partial(_score_variants, runner, point, batch, cache, lasts, choice)

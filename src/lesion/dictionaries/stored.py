@@ -22,6 +22,7 @@ from lesion.sites import parse_site
 
 OURS = "lesion"
 """The config field for what the format itself cannot say."""
+_FORMAT_ERRORS = (SafetensorError, zipfile.BadZipFile, zlib.error)
 
 
 class Config:
@@ -135,31 +136,26 @@ def _load(path: Path) -> dict[str, Tensor]:
             f"{path} is damaged, or holds Python objects whose loading could run code. "
             "Save the dictionary's state_dict() alone."
         ) from None
-    except (OSError, EOFError, ValueError, TypeError, KeyError, IndexError, RuntimeError) as error:
-        raise _damaged(path, error) from error
-    except (SafetensorError, zipfile.BadZipFile, zlib.error) as error:
-        raise _damaged(path, error) from error
+    except (OSError, EOFError, ValueError, TypeError, LookupError, RuntimeError, *_FORMAT_ERRORS) as error:
+        cause = first_line(error).split(". ")[0].rstrip(".")
+        raise LesionError(f"{path} is truncated or damaged ({cause}). Download or copy it again.") from error
     if not isinstance(found, dict) or not all(isinstance(value, Tensor) for value in found.values()):
         raise LesionError(f"{path} holds more than named tensors. Save the dictionary's state_dict() alone.")
     return found
 
 
-def _damaged(path: Path, error: Exception) -> LesionError:
-    cause = first_line(error).split(". ")[0].rstrip(".")
-    return LesionError(f"{path} is truncated or damaged ({cause}). Download or copy it again.")
-
-
 def write(folder: Path, name: str, tensors: Mapping[str, Tensor | None], config: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    own = {key: tensor.cpu().contiguous().clone() for key, tensor in tensors.items() if tensor is not None}
+    copies = {key: tensor.cpu().contiguous().clone() for key, tensor in tensors.items() if tensor is not None}
     try:
-        save_file(own, folder / name)
+        save_file(copies, folder / name)
     except SafetensorError as error:  # A full disk, for one.
         raise OSError(first_line(error)) from error
     (folder / "cfg.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def ours(dictionary: Dictionary) -> dict[str, Any]:
+    """The value of the field `OURS`. `with_ours` reads it back."""
     site = dictionary.site and str(dictionary.site)
     return {"site": site, "centred": dictionary.centred, "boosts": dictionary.boosts}
 

@@ -64,11 +64,11 @@ class Trainer:
         if not self._variance > 0 or not x.var(0).sum() > 0:
             raise LesionError("The activations do not vary on this text, so there is nothing to learn.")
         # Around the mean input, the encoder's weights and biases do not pull against each other.
-        own = _initial(recipe, x, y) if start is None else start.to(device).with_offset(x.mean(0))
-        self._weights = {name: own.tensors[name].clone().requires_grad_() for name in _TRAINED}
-        self._live = replace(own, **dict[str, Any](self._weights))
-        self._lengths, self._penalty = own.decoder.norm(dim=1, keepdim=True), torch.tensor(0.05)
-        encoder, decoder = (float(own.square().mean().sqrt()) for own in (own.encoder, own.decoder))
+        start = _initial(recipe, x, y) if start is None else start.to(device).with_offset(x.mean(0))
+        self._weights = {name: start.tensors[name].clone().requires_grad_() for name in _TRAINED}
+        self._live = replace(start, **dict[str, Any](self._weights))
+        self._lengths, self._penalty = start.decoder.norm(dim=1, keepdim=True), torch.tensor(0.05)
+        encoder, decoder = (float(matrix.square().mean().sqrt()) for matrix in (start.encoder, start.decoder))
         sizes = encoder, encoder * float(x.var(0).sum().sqrt()), decoder, (self._variance / y.shape[1]) ** 0.5
         self._peaks = [recipe.learning_rate * size for size in sizes]
         groups = [{"params": [weight]} for weight in self._weights.values()]
@@ -105,23 +105,23 @@ class Trainer:
 
     def _encode(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """[B, features] codes, or for topk [B, k] codes and their features."""
-        own = self._live
-        if own.activation != "topk":
-            return own.encode(inputs), None
-        assert own.offset is not None
+        live = self._live
+        if live.activation != "topk":
+            return live.encode(inputs), None
+        assert live.offset is not None
         largest: Any = _Largest.apply
-        before, chosen = largest(own.encoder, own.encoder_bias, inputs - own.offset, own.k)
+        before, chosen = largest(live.encoder, live.encoder_bias, inputs - live.offset, live.k)
         return before.relu(), chosen
 
     def _loss(self, rows: "np.ndarray[Any, Any]", invariance: Invariance | None) -> Tensor:
         inputs, targets = self._rows(rows)
-        own, sparsity, (codes, chosen) = self._live, inputs.new_zeros(()), self._encode(inputs)
-        errors = (_times(codes, chosen, own.decoder) + own.bias - targets).square().sum(1) / self._variance
+        live, sparsity, (codes, chosen) = self._live, inputs.new_zeros(()), self._encode(inputs)
+        errors = (_times(codes, chosen, live.decoder) + live.bias - targets).square().sum(1) / self._variance
         active = float((codes > 0).sum()) / len(codes)
         self.history[self.step] = torch.tensor([float(errors.detach().mean()), active])
         if not self.history[self.step].isfinite().all():
             raise LesionError(f"Training diverged at step {self.step:,}. Lower --learning-rate.")
-        if not own.k:
+        if not live.k:
             self._penalty *= math.exp(_STEERING * float(np.clip(active / self._recipe.k - 1, -1, 1)))
             sparsity = float(self._penalty) * (codes @ self._lengths).mean() / self._variance**0.5
         tilt = self._recipe.tilt
@@ -144,18 +144,15 @@ class Trainer:
         if self._invariance:
             state["invariance"] = self._invariance.coefficients
         for name, weight in self._weights.items():
-            state |= {name: weight} | {
-                f"{name}/{key}": own for key, own in self._optimiser.state[weight].items()
-            }
+            state[name] = weight
+            state |= {f"{name}/{key}": moment for key, moment in self._optimiser.state[weight].items()}
         return {name: tensor.detach().cpu() for name, tensor in state.items()}
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.step, self.history, self._penalty = (
-            int(state["step"]),
-            state["history"].clone(),
-            state["penalty"].clone(),
-        )
+        self.step = int(state["step"])
+        self.history = state["history"].clone()
+        self._penalty = state["penalty"].clone()
         if self._invariance:
             self._invariance.coefficients.copy_(state["invariance"])
         for name, weight in self._weights.items():
@@ -184,10 +181,12 @@ def _initial(recipe: Recipe, inputs: Tensor, targets: Tensor) -> Dictionary:
     before = linear(inputs - mean, encoder)
     levels = before.flatten().kthvalue(max(1, before.numel() - recipe.k * len(before))).values
     k, encoder_bias = (recipe.k, 0 * levels) if recipe.activation == "topk" else (0, -levels)
-    own = Dictionary(encoder, encoder_bias.repeat(recipe.features), decoder, bias, recipe.activation, k, mean)
-    written = own.encode(inputs) @ decoder
+    initial = Dictionary(
+        encoder, encoder_bias.repeat(recipe.features), decoder, bias, recipe.activation, k, mean
+    )
+    written = initial.encode(inputs) @ decoder
     scale = 0.5 * (targets - bias).norm() / written.norm().clamp(min=1e-12)
-    return replace(own, encoder=encoder * scale, encoder_bias=own.encoder_bias * scale)
+    return replace(initial, encoder=encoder * scale, encoder_bias=initial.encoder_bias * scale)
 
 
 class _Largest(torch.autograd.Function):
@@ -208,7 +207,7 @@ class _Largest(torch.autograd.Function):
         starts = torch.searchsorted(features, torch.arange(ctx.features, device=features.device))
         weights, tokens = gradient.flatten()[order], order // chosen.shape[1]
         summed, counted = (
-            functional.embedding_bag(tokens, own, starts, mode="sum", per_sample_weights=weights)
-            for own in (inputs, torch.ones_like(inputs[:, :1]))
+            functional.embedding_bag(tokens, rows, starts, mode="sum", per_sample_weights=weights)
+            for rows in (inputs, torch.ones_like(inputs[:, :1]))
         )
         return summed, counted[:, 0], None, None

@@ -1,7 +1,5 @@
 """What a training run keeps on disk: its activations, so that memory is flat, and its progress."""
 
-import hashlib
-import json
 import os
 import shutil
 import time
@@ -66,11 +64,10 @@ class Workspace:
 
 
 @contextmanager
-def workspace(identity: object) -> Iterator[Workspace]:
-    """A folder named from all that decides the run. It is kept if the run is cut short, and else removed."""
+def workspace(identity: str) -> Iterator[Workspace]:
+    """`identity` is a digest of all that decides the run. Its folder is kept only if the run is cut short."""
     job.go_alone()
-    name = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
-    folder = Path(constants.HF_ASSETS_CACHE, "lesion", "training", name)
+    folder = Path(constants.HF_ASSETS_CACHE, "lesion", "training", identity[:24])
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock"), timeout=0):

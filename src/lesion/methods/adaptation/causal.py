@@ -1,6 +1,6 @@
 """The paper's causal metrics: do the leading features carry the model's prediction?
 
-Each prompt is the start of a held-out window. Its score s is the centred logit of the model's own next token,
+Each prompt is the start of a held-out window. Its score s is the centred logit of the model's top next token,
 with other values put in the site at the last position.
 """
 
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lesion.dictionaries.codes import Decoder, Encoded, Values
-from lesion.dictionaries.splicing import Scores, last_token_scores
-from lesion.methods.common.fidelity import Estimate, HeldOut
+from lesion.dictionaries.splicing import ScoreVariants, last_token_scores
+from lesion.methods.common.fidelity import Estimates, HeldOut
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 
@@ -43,27 +43,25 @@ def explain(held_out: HeldOut, encoded: Encoded, decoder: Decoder) -> Explanatio
     return Explanation(last.reconstruct(decoder), last.scale * decoder.bias + last.shift, parts)
 
 
-def causal_metrics(
-    held_out: HeldOut, explanations: list[Explanation], progress: Progress
-) -> dict[str, Estimate]:
+def causal_metrics(held_out: HeldOut, explanations: list[Explanation], progress: Progress) -> Estimates:
     """`naopc`, `ncomp` and `nsuff`, and each again as `NAME_common`.
 
-    The paper divides by what each dictionary's own reconstruction adds to s, which a damaged decoder can
+    The paper divides by what each dictionary's reconstruction adds to s, which a damaged decoder can
     shrink. The common versions divide by what the true activation adds, on the same prompts for all.
     """
     prompts = [window[:PROMPT_LENGTH] for window in held_out.windows]
-    most = max(2 + min(_RERANKED, max(own.parts.shape[1] for own in explanations)), 2 * len(BUDGETS))
+    most = max(2 + min(_RERANKED, max(e.parts.shape[1] for e in explanations)), 2 * len(BUDGETS))
     intact, scores = np.zeros(len(prompts)), np.zeros((len(explanations), len(prompts), 2 + 2 * len(BUDGETS)))
 
-    def use(rows: list[int], score: Scores) -> Floats:
+    def use(rows: list[int], score: ScoreVariants) -> Floats:
         return np.array([_scores(score, e.whole[rows], e.bare[rows], e.parts[rows]) for e in explanations])
 
     runner, point = held_out.runner, held_out.site.point
-    for rows, own, made in last_token_scores(runner, point, prompts, most, explanations, use, progress):
-        intact[rows], scores[:, rows] = own, made
+    for rows, unchanged, made in last_token_scores(runner, point, prompts, most, explanations, use, progress):
+        intact[rows], scores[:, rows] = unchanged, made
     whole, empty = scores[..., 0], scores[..., 1]
     removed, kept = np.split(whole[..., None] - scores[..., 2:], 2, axis=-1)
-    found: dict[str, Estimate] = {}
+    found: Estimates = {}
     for suffix, reach in (("", whole - empty), ("_common", intact - empty)):
         used, divisor = (reach > _LEAST).astype(np.float64), reach.clip(_LEAST)[..., None]
         shares = {
@@ -71,11 +69,13 @@ def causal_metrics(
             "ncomp": removed / divisor,
             "nsuff": kept / divisor,
         }
-        found |= {name + suffix: held_out.ratio(used * own.mean(-1), used) for name, own in shares.items()}
+        found |= {
+            name + suffix: held_out.ratio(used * share.mean(-1), used) for name, share in shares.items()
+        }
     return found
 
 
-def _scores(score: Scores, whole: Values, bare: Values, parts: Values) -> Floats:
+def _scores(score: ScoreVariants, whole: Values, bare: Values, parts: Values) -> Floats:
     """[P, 2 + 2 × budgets]: the reconstruction, a zero vector, without the top m, and with only those."""
     whole, ranked = whole[:, None], parts[:, :_RERANKED]
     first = score(np.concatenate([whole, np.zeros_like(whole), whole - ranked], axis=1))

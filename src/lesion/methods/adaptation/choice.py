@@ -1,24 +1,71 @@
-"""Choose a method, a rank and penalties on held-out text."""
+"""Fit decoders on one part of the text, and choose a method, a rank and penalties on a second."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from lesion.dictionaries.codes import Encoded, Values, squares
+from lesion.data.tokens.examples import Tokens
+from lesion.dictionaries.codes import Decoder, Encoded, Values, encode, squares
+from lesion.dictionaries.placing import Placed
+from lesion.dictionaries.site_values import read_sites
+from lesion.engine.forward.runner import Runner
 from lesion.methods.adaptation.drift import Drift
+from lesion.methods.adaptation.options import RefitOptions
 from lesion.methods.adaptation.refit import BIAS, FIXED, Refitter, Setting
-from lesion.methods.adaptation.request import Request
+from lesion.methods.adaptation.solver import summarise
 from lesion.methods.common.fidelity import HeldOut
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
+from lesion.stats.seeds import stream
 
-# Penalties are the sample's unit times 2 to these powers.
+# Settings are searched on at most this many tokens. A penalty stands for a prior, so it carries over to more.
+SEARCHED = 2048
+# Penalties are the codes' `unit` times 2 to these powers.
 _POWERS, _FIRST_POWER = range(-8, 17), 2
 # A candidate is about as good as the best within one standard error, or this share of the input's KL.
 _SLACK = 0.01
+
+
+@dataclass(frozen=True)
+class Fits:
+    refitter: Refitter
+    settings: dict[str, Setting]
+    """By the comparison's rows."""
+    candidates: pd.DataFrame
+
+
+def fit_and_choose(
+    placed: Placed, windows: Sequence[Tokens], choosing: HeldOut, options: RefitOptions
+) -> Fits:
+    original, encoded = Decoder.of(placed.dictionary), encode(placed.dictionary, *choosing.pair)
+    windows = [windows[i] for i in stream(options.seed, "fitting order").permutation(len(windows))]
+    tokens, tables = min(options.tokens, len(windows) * (len(windows[0]) - 1)), []
+    picks: dict[str, Setting] = {}
+    for count in sorted({min(tokens, SEARCHED), tokens}):
+        progress = options.progress.at(f"Encoding {count:,} tokens")
+        refitter = Refitter(original, summarise(_encoded(choosing.runner, placed, windows, count, progress)))
+        chooser = Chooser(refitter, choosing, encoded, options)
+        if picks:
+            picks["chosen"] = chooser.choose([FIXED, BIAS, *picks.values()])
+        else:
+            picks = chooser.search()
+        tables.append(chooser.table(picks["chosen"] if count == tokens else None))
+    rotation = Setting("rotation", picks["gae"].rank)
+    settings = {"fixed": FIXED, "bias": BIAS, "ridge": picks["ridge"], "rotation": rotation} | picks
+    return Fits(refitter, settings, pd.concat(tables, ignore_index=True))
+
+
+def _encoded(
+    runner: Runner, placed: Placed, windows: Sequence[Tokens], tokens: int, progress: Progress
+) -> Iterator[Encoded]:
+    """The first `tokens` of the windows, batch by batch."""
+    needed = windows[: -(-tokens // (len(windows[0]) - 1))]
+    for (pair,) in read_sites(runner, [placed.site], needed, progress):
+        yield encode(placed.dictionary, *pair)[:tokens]
+        tokens -= len(pair[0])
 
 
 @dataclass
@@ -35,17 +82,23 @@ class Candidate:
 class Chooser:
     """Fits are screened by their error, which is cheap, and chosen by KL, which takes a pass each."""
 
-    def __init__(self, refitter: Refitter, held_out: HeldOut, encoded: Encoded, progress: Progress) -> None:
-        self._refitter, self._held_out, self._encoded, self._progress = refitter, held_out, encoded, progress
+    def __init__(
+        self, refitter: Refitter, held_out: HeldOut, encoded: Encoded, options: RefitOptions
+    ) -> None:
+        self._refitter, self._held_out, self._encoded, self._options = refitter, held_out, encoded, options
         self._drift, self._spread = Drift(refitter.original, encoded), encoded.deviations().sum()
         self._tried: dict[Setting, Candidate] = {}
 
-    def search(self, request: Request) -> dict[str, Setting]:
+    def search(self) -> dict[str, Setting]:
         """The most faithful `ridge` and `gae`, found alike so that they can be compared, and the `chosen`."""
         width, shortlist, bests = len(self._refitter.original.bias), [FIXED, BIAS], []
-        ranks = [request.rank] if request.rank else sorted({max(1, width * n // 12) for n in (1, 4, 8)})
-        for rank in self._progress.at("Fitting decoders").track([0, *ranks], 1 + len(ranks)):
-            at = partial(self._setting, request, rank)
+        ranks = (
+            [self._options.rank]
+            if self._options.rank
+            else sorted({max(1, width * n // 12) for n in (1, 4, 8)})
+        )
+        for rank in self._options.progress.at("Fitting decoders").track([0, *ranks], 1 + len(ranks)):
+            at = partial(self._setting, rank)
             power = self._descend(at)
             bests.append(at(power))
             # Stronger penalties move features less, and may cost little.
@@ -53,42 +106,38 @@ class Chooser:
             for candidate in self._tried.values():
                 if candidate.setting not in shortlist:
                     candidate.reconstruction = None
-        chosen = self.choose(shortlist, request.method)
+        chosen = self.choose(shortlist)
         gae = min(bests[1:], key=lambda setting: _kl(self._tried[setting]).mean())
         return {"ridge": bests[0], "gae": gae, "chosen": chosen}
 
-    def choose(self, settings: Sequence[Setting], method: str) -> Setting:
-        """Among settings that include no change, and one of the method."""
+    def choose(self, settings: Sequence[Setting]) -> Setting:
+        """`settings` must include `FIXED`, and one of the method that was asked for."""
         candidates = [self._try(setting) for setting in dict.fromkeys(settings)]
-        values = [self._reconstruct(own) for own in candidates]
-        _, divergences = self._held_out.losses(values, self._progress.at("Choosing on held-out text"))
+        values = [self._reconstruct(candidate) for candidate in candidates]
+        _, divergences = self._held_out.losses(values, self._options.progress.at("Choosing on held-out text"))
         for candidate, kl in zip(candidates, divergences, strict=True):
             candidate.kl, candidate.reconstruction = kl, None
-        if method == "auto":
-            return self._closest(own for own in candidates if own.setting == FIXED or self._improves(own))
-        return self._closest(own for own in candidates if own.setting.method == method)
+        if self._options.method == "auto":
+            return self._closest(fit for fit in candidates if fit.setting == FIXED or self._improves(fit))
+        return self._closest(fit for fit in candidates if fit.setting.method == self._options.method)
 
-    def table(self, chosen: Setting) -> pd.DataFrame:
+    def table(self, chosen: Setting | None) -> pd.DataFrame:
         rows = [
-            asdict(own.setting)
-            | {"n_tokens": self._refitter.sample.codes.shape[0], "fvu": own.fvu}
-            | {"kl": np.nan if own.kl is None else own.kl.mean(), "cosine": own.cosine}
-            | {"chosen": own.setting == chosen}
-            for own in self._tried.values()
+            asdict(candidate.setting)
+            | {"n_tokens": self._refitter.statistics.codes.shape[0], "fvu": candidate.fvu}
+            | {"kl": np.nan if candidate.kl is None else candidate.kl.mean(), "cosine": candidate.cosine}
+            | {"chosen": candidate.setting == chosen}
+            for candidate in self._tried.values()
         ]
         return pd.DataFrame(rows).sort_values(["method", "rank", "penalty"], ignore_index=True)
 
-    def _setting(self, request: Request, rank: int, power: int) -> Setting:
-        penalty = request.penalty or self._refitter.sample.unit * 2.0**power
+    def _setting(self, rank: int, power: int) -> Setting:
+        penalty = self._options.penalty or self._refitter.statistics.unit * 2.0**power
         if not rank:
             return Setting("ridge", penalty=penalty)
         # By default the two penalties keep the paper's proportion.
-        return Setting(
-            "gae",
-            rank,
-            penalty,
-            penalty / 2 if request.geometry_penalty is None else request.geometry_penalty,
-        )
+        given = self._options.geometry_penalty
+        return Setting("gae", rank, penalty, penalty / 2 if given is None else given)
 
     def _descend(self, at: Callable[[int], Setting]) -> int:
         """The power at which the error stops falling."""
@@ -101,10 +150,8 @@ class Chooser:
     def _try(self, setting: Setting) -> Candidate:
         if setting not in self._tried:
             decoder = self._refitter.fit(setting)
-            values, cosine = (
-                self._encoded.reconstruct(decoder),
-                self._drift.mean(self._drift.cosines(decoder)),
-            )
+            values = self._encoded.reconstruct(decoder)
+            cosine = self._drift.mean(self._drift.cosines(decoder))
             error = squares(values - self._encoded.outputs).sum() / self._spread
             self._tried[setting] = Candidate(setting, float(error), cosine, values)
         return self._tried[setting]
@@ -129,7 +176,7 @@ class Chooser:
             excess = _kl(candidate) - best
             return bool(excess.mean() <= max(slack, excess.std(ddof=1) / np.sqrt(len(excess))))
 
-        return max(filter(good, candidates), key=lambda own: own.cosine).setting
+        return max(filter(good, candidates), key=lambda candidate: candidate.cosine).setting
 
 
 def _kl(candidate: Candidate) -> Floats:

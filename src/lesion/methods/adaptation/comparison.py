@@ -1,36 +1,30 @@
 """Measure each method's pick on text that played no part in fitting or choosing."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.codes import Decoder, Encoded
 from lesion.methods.adaptation import causal, geometry
+from lesion.methods.adaptation.choice import Fits
 from lesion.methods.adaptation.drift import Drift
-from lesion.methods.adaptation.mending import Fits
-from lesion.methods.common.fidelity import Estimate, HeldOut
+from lesion.methods.common.fidelity import Estimates, HeldOut, table_row
 from lesion.methods.common.part import PartialResult
 from lesion.progress import Progress
-from lesion.stats.bootstrap import Floats
+from lesion.stats.estimate import Estimate
 
-
-@dataclass(frozen=True)
-class Comparison:
-    part: PartialResult
-    estimates: dict[str, Estimate]
-    """In the order of the table's rows."""
-    chosen: Decoder
-    by_feature: dict[str, Any]
-    """Columns for the table of features."""
+_FIRST = ("fvu", "delta_ce", "kl", "naopc", "ncomp", "nsuff", "cosine")
 
 
 def compare(
-    fits: Fits, test: HeldOut, encoded: Encoded, rank: int, encoder: Encoder, progress: Progress
-) -> Comparison:
-    """`rank` is the gap's."""
+    fits: Fits, test: HeldOut, encoded: Encoded, rank: int, progress: Progress
+) -> tuple[PartialResult, Estimates, Decoder]:
+    """Also gives the estimates, in the order of the table's rows, and the chosen decoder.
+
+    `rank` is the gap's. The table `features` has only the columns that the refit adds to the diagnosis's.
+    """
     distinct, chosen = list(dict.fromkeys(fits.settings.values())), fits.refitter.original
     drift, active = Drift(chosen, encoded), geometry.active_axes(encoded.targets)
     values, explanations, weighted, facts = [], [], [], []
@@ -41,55 +35,46 @@ def compare(
         explanations.append(causal.explain(test, encoded, decoder))
         weighted.append(drift.by_token(cosines))
         gap = geometry.gap(geometry.decoder_axes(decoder.directions), active, rank)
-        facts.append({"cosine_p5": drift.fifth_percentile(cosines), "gap": gap})
+        facts.append({"cosine_p5": drift.fifth_percentile(cosines), "gap": gap} | asdict(setting))
     found = test.measure(values, progress.at("Measuring on the third part of the text"))
     found |= causal.causal_metrics(test, explanations, progress.at("Removing the leading features"))
     sums = test.by_window(np.stack(weighted))
     found["cosine"] = test.ratio(sums, sums[0])
     rows = [distinct.index(setting) for setting in fits.settings.values()]
-    found = {name: Estimate(own.value[rows], own.draws[rows]) for name, own in found.items()}
-    order = ["fvu", "delta_ce", "kl", "naopc", "ncomp", "nsuff", "cosine"]
-    about = pd.DataFrame([facts[row] | asdict(distinct[row]) for row in rows]).drop(columns="method")
-    columns = test.columns({name: found[name] for name in order} | found)
-    table = pd.concat([pd.DataFrame({"method": list(fits.settings)}), columns, about], axis=1)
-    moved = drift.most_moved(chosen, test.runner.model, test.site.point, encoder)
-    fired = np.isin(np.arange(len(chosen.directions)), fits.refitter.sample.live)
-    part = PartialResult(
-        _summarise(fits, table, found, test) | {"silent_in_fit": float(1 - fired.mean())},
-        {"comparison": table, "candidates": fits.candidates, "moved": moved},
-        [] if fits.refitter.solver.converged else ["The solver did not converge. Raise --penalty."],
-    )
-    return Comparison(part, found, chosen, {"cosine": drift.cosines(chosen), "fired_in_fit": fired})
+    found = {name: [found[name][row] for row in rows] for name in (*_FIRST, *found)}
+    table = pd.DataFrame([table_row(found, place) | facts[row] for place, row in enumerate(rows)])
+    table = table.drop(columns="method")
+    table.insert(0, "method", list(fits.settings))
+    fired = np.isin(np.arange(len(chosen.directions)), fits.refitter.statistics.live)
+    tables = {
+        "features": pd.DataFrame({"cosine": drift.cosines(chosen), "fired_in_fit": fired}),
+        "comparison": table,
+        "candidates": fits.candidates,
+        "moved": drift.most_moved(chosen, test.runner.model, test.site.point),
+    }
+    summary = _summarise(fits, table, found, test) | {"silent_in_fit": float(1 - fired.mean())}
+    warnings = [] if fits.refitter.solver.converged else ["The solver did not converge. Raise --penalty."]
+    return PartialResult(summary, tables, warnings), found, chosen
 
 
-def _summarise(
-    fits: Fits, table: pd.DataFrame, estimates: dict[str, Estimate], test: HeldOut
-) -> dict[str, Any]:
-    names, (rise, kl) = list(fits.settings), (estimates[name] for name in ("delta_ce", "kl"))
-    chosen, last = fits.settings["chosen"], table.iloc[-1]
-
-    def interval(name: str, value: float, draws: Floats) -> dict[str, float]:
-        low, high = test.bootstrap.interval(draws)
-        return {name: float(value), f"{name}_low": float(low), f"{name}_high": float(high)}
+def _summarise(fits: Fits, table: pd.DataFrame, estimates: Estimates, test: HeldOut) -> dict[str, Any]:
+    kl, last = dict(zip(fits.settings, estimates["kl"], strict=True)), table.iloc[-1]
 
     def kl_change(name: str, base: str) -> dict[str, float]:
-        a, b = names.index(name), names.index(base)
-        return interval("kl_change", kl.value[a] - kl.value[b], kl.draws[a] - kl.draws[b])
+        change = Estimate.of(kl[name].value - kl[base].value, kl[name].draws - kl[base].draws, test.bootstrap)
+        return change.columns("kl_change")
 
-    summary: dict[str, Any] = asdict(chosen)
-    summary |= {
+    summary: dict[str, Any] = asdict(fits.settings["chosen"]) | {
         name: None if np.isnan(last[name]) else float(last[name])
         for name in ("fvu", "delta_ce", "kl", "cosine", "cosine_p5")
     }
-    # A share of a rise that may be zero means nothing.
-    if test.bootstrap.interval(rise.draws[0])[0] > 0:
-        summary |= interval(
-            "reduction", 1 - rise.value[-1] / rise.value[0], 1 - rise.draws[-1] / rise.draws[0]
-        )
-    else:
-        summary |= dict.fromkeys(("reduction", "reduction_low", "reduction_high"))
+    summary |= dict.fromkeys(("reduction", "reduction_low", "reduction_high"))
+    before, *_, after = estimates["delta_ce"]
+    if before.low > 0:  # A share of a rise that may be zero means nothing.
+        share = Estimate.of(1 - after.value / before.value, 1 - after.draws / before.draws, test.bootstrap)
+        summary |= share.columns("reduction")
     return {
         "chosen": summary | kl_change("chosen", "fixed"),
         "rotation": kl_change("gae", "ridge"),
-        "n_tokens": fits.refitter.sample.codes.shape[0],
+        "n_tokens": fits.refitter.statistics.codes.shape[0],
     }

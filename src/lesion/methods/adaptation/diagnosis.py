@@ -1,4 +1,4 @@
-"""Does a dictionary hold on new text as well as on its own?"""
+"""Does a dictionary hold on new text as well as on the text that it was trained on?"""
 
 import json
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ from scipy.special import stdtrit
 from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries.codes import Decoder, Encoded, Values
 from lesion.methods.adaptation import geometry
-from lesion.methods.common.fidelity import Estimate, HeldOut
+from lesion.methods.common.fidelity import Estimates, HeldOut, table_row
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import LEVEL, Floats
+from lesion.stats.estimate import Estimate
 
 MARGIN = 1.25
 """The error or the KL must grow by this factor to count as a loss of fidelity."""
@@ -21,6 +22,8 @@ USELESS = 0.8
 """With this much of the reference's variance unexplained, a dictionary has no fidelity to keep."""
 POOR_PROXY = 0.25
 """With this KL on a proxy, in nats, the proxy may be as far from the dictionary's domain as the new text."""
+# Below this, an error or a KL is rounding.
+_ROUNDING = 1e-6
 _GROUPS = 8
 _WORST = 20
 _CONTEXT = 10
@@ -30,53 +33,51 @@ _CONTEXT = 10
 class Domain:
     held_out: HeldOut
     encoded: Encoded
-    fidelity: dict[str, Estimate]
+    fidelity: Estimates
     """The unchanged dictionary's comes first."""
 
 
 def diagnose(text: Domain, reference: Domain, decoder: Decoder, rank: int, *, proxy: bool) -> PartialResult:
     domains, axes = {"text": text, "reference": reference}, geometry.decoder_axes(decoder.directions)
     # Sampling noise widens a gap, so both are measured on equally many tokens.
-    count, width = min(len(own.held_out.windows) for own in domains.values()), len(decoder.bias)
+    count, width = min(len(domain.held_out.windows) for domain in domains.values()), len(decoder.bias)
     targets = [
-        own.encoded.targets.reshape(len(own.held_out.windows), -1, width)[:count] for own in domains.values()
+        domain.encoded.targets.reshape(len(domain.held_out.windows), -1, width)[:count]
+        for domain in domains.values()
     ]
     rows = [
         {"domain": name}
-        | own.held_out.columns(own.fidelity).to_dict("records")[0]
+        | table_row(domain.fidelity, 0)
         | _gap(values, axes, rank)
-        | {"active": float(own.encoded.firing_rates().sum())}
-        for (name, own), values in zip(domains.items(), targets, strict=True)
+        | {"active": float(domain.encoded.firing_rates().sum())}
+        for (name, domain), values in zip(domains.items(), targets, strict=True)
     ]
     summary: dict[str, Any] = {"rank": rank, "gap": rows[0]["gap"], "gap_reference": rows[1]["gap"]}
     summary |= {"gap_chance": geometry.chance_gap(rank, width)} | _shift(*targets)
     for name in ("fvu", "delta_ce", "kl"):
         summary |= {name: rows[0][name], f"{name}_reference": rows[1][name]}
-    fewer = min(domains.values(), key=lambda own: own.held_out.n_independent).held_out.bootstrap
-    ratios = {}
-    for name in ("fvu", "kl"):
-        above, below = (own.fidelity[name] for own in domains.values())
-        low, high = fewer.interval(_ratio(above.draws[0], below.draws[0]))
-        ratios[name] = float(_ratio(above.value[0], below.value[0])), float(low), float(high)
-        summary |= dict(
-            zip((f"{name}_ratio{end}" for end in ("", "_low", "_high")), ratios[name], strict=True)
-        )
-    alike = all(high < MARGIN for _, _, high in ratios.values())
+    ratios = {name: _growth(text, reference, name) for name in ("fvu", "kl")}
+    for name, ratio in ratios.items():
+        summary |= ratio.columns(f"{name}_ratio")
+    alike = all(ratio.high < MARGIN for ratio in ratios.values())
     at_home = summary["fvu_reference"] < USELESS and not (proxy and summary["kl_reference"] > POOR_PROXY)
     verdict = "holds" if alike and at_home else "inconclusive"
-    if any(value > MARGIN and low > 1 for value, low, _ in ratios.values()):
+    if any(ratio.value > MARGIN and ratio.low > 1 for ratio in ratios.values()):
         verdict = "degraded"
     features = pd.DataFrame({"feature": [f"F{index}" for index in range(len(decoder.directions))]}).assign(
-        **{f"rate_{name}": own.encoded.firing_rates() for name, own in domains.items()}
+        **{f"rate_{name}": domain.encoded.firing_rates() for name, domain in domains.items()}
     )
     return PartialResult(
         {"verdict": verdict, "diagnosis": summary}, {"diagnosis": pd.DataFrame(rows), "features": features}
     )
 
 
-def _ratio(above: Floats, below: Floats) -> Floats:
-    """Below a millionth, an error or a KL is rounding."""
-    return np.maximum(above, 1e-6) / np.maximum(below, 1e-6)
+def _growth(text: Domain, reference: Domain, name: str) -> Estimate:
+    """The text's value over the reference's. The side with less evidence decides the interval's width."""
+    above, below = text.fidelity[name][0], reference.fidelity[name][0]
+    fewer = min(text.held_out, reference.held_out, key=lambda held_out: held_out.n_independent)
+    value = max(above.value, _ROUNDING) / max(below.value, _ROUNDING)
+    return Estimate.of(value, above.draws.clip(_ROUNDING) / below.draws.clip(_ROUNDING), fewer.bootstrap)
 
 
 def _gap(targets: Values, axes: Floats, rank: int) -> dict[str, float]:
@@ -99,7 +100,7 @@ def _shift(text: Values, reference: Values) -> dict[str, float]:
         return geometry.second_moment(rows) / len(rows)
 
     size = np.linalg.norm(base := moment(reference))
-    halves = [np.linalg.norm(moment(own[::2]) - moment(own[1::2])) for own in (text, reference)]
+    halves = [np.linalg.norm(moment(side[::2]) - moment(side[1::2])) for side in (text, reference)]
     return {
         "shift": float(np.linalg.norm(moment(text) - base) / size),
         "shift_floor": float(np.linalg.norm(halves) / 2 / size),

@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pandas as pd
 
-from lesion.data.tokens.encoder import Encoder
 from lesion.dictionaries import site_values
 from lesion.dictionaries.codes import Decoder, Encoded
 from lesion.engine.model.model import Model
+from lesion.methods.common.text import encoder_of
 from lesion.stats.bootstrap import Floats
 from lesion.units import HookPoint
 
@@ -46,9 +46,9 @@ class Drift:
         sums: Floats = self._codes @ (cosines * self._lengths)
         return sums
 
-    def most_moved(self, decoder: Decoder, model: Model, point: HookPoint, encoder: Encoder) -> pd.DataFrame:
+    def most_moved(self, decoder: Decoder, model: Model, point: HookPoint) -> pd.DataFrame:
         """Among those that fire."""
-        cosines = self.cosines(decoder)
+        cosines, encoder = self.cosines(decoder), encoder_of(model)
         moved = np.flatnonzero((self.weights > 0) & (cosines < 1))
         moved = moved[np.argsort(cosines[moved], kind="stable")[:_MOVED]]
         table = pd.DataFrame({"feature": pd.Series([f"F{index}" for index in moved], dtype=str)}).assign(
@@ -58,7 +58,7 @@ class Drift:
             for name, directions in (("before", self._original), ("after", decoder.directions)):
                 logits = site_values.direct_logits(model, point, directions[moved])
                 # Some models have spare rows that no token uses.
-                tops = np.argsort(-logits[:, : len(encoder.tokenizer)], axis=1, kind="stable")[:, :_PROMOTED]
+                tops = np.argsort(-logits[:, : len(model.tokenizer)], axis=1, kind="stable")[:, :_PROMOTED]
                 pieces = [[encoder.pieces((token,))[0] for token in top] for top in tops.tolist()]
-                table[f"promotes_{name}"] = [json.dumps(own, ensure_ascii=False) for own in pieces]
+                table[f"promotes_{name}"] = [json.dumps(words, ensure_ascii=False) for words in pieces]
         return table

@@ -1,10 +1,10 @@
-"""Say in plain words whether a dictionary holds, what mending it gave, and what to be careful about."""
+"""Say in plain words whether a dictionary holds, what refitting it gave, and what to be careful about."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from lesion.methods.adaptation import diagnosis
-from lesion.methods.adaptation.request import Request
+from lesion.methods.adaptation.options import AdaptOptions
 
 _VERDICTS = {
     "holds": "holds on this text",
@@ -54,7 +54,7 @@ def describe(summary: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def cautions(summary: dict[str, Any], request: Request) -> Iterator[str]:
+def cautions(summary: dict[str, Any], options: AdaptOptions) -> Iterator[str]:
     if summary["diagnosis"]["fvu_reference"] >= diagnosis.USELESS:
         yield (
             "The dictionary explains little even of the reference text, so it cannot be said to hold "
@@ -70,22 +70,21 @@ def cautions(summary: dict[str, Any], request: Request) -> Iterator[str]:
             "The comparison is with the model's own text. For one with the dictionary's training text, on "
             "which it may do better, give such text with --reference."
         )
-    if (count := min(summary["n_eval_windows"], summary["n_reference_windows"])) < min(
-        request.eval_windows, 8
-    ):
+    count = min(summary["n_eval_windows"], summary["n_reference_windows"])
+    if count < min(options.eval_windows, 8):
         yield f"There was text for only {count} windows to measure on, so the intervals are wide."
     if (chosen := summary["chosen"]) is None:
         return
-    if summary["n_tokens"] < 0.9 * request.tokens:
+    if summary["n_tokens"] < 0.9 * options.tokens:
         yield (
-            f"The text gave only {summary['n_tokens']:,} of the {request.tokens:,} tokens that were asked "
+            f"The text gave only {summary['n_tokens']:,} of the {options.tokens:,} tokens that were asked "
             "for."
         )
     if chosen["kl_change"] > 0:
         yield (
             "The saved dictionary has a higher KL than the input on the held-out text, by "
             f"{chosen['kl_change']:.3g} "
-            "nats. Keep the input" + (", or leave out --method." if request.method != "auto" else ".")
+            "nats. Keep the input" + (", or leave out --method." if options.method != "auto" else ".")
         )
     if chosen["cosine"] is not None and chosen["cosine"] < 0.7:
         yield (

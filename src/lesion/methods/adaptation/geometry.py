@@ -43,12 +43,12 @@ def chance_gap(rank: int, width: int) -> float:
     return float(np.sqrt(2 * rank * (1 - rank / width)))
 
 
-def rotation(scatter: Floats, own: Floats, active: Floats) -> Floats:
-    """The [width, width] map that takes a decoder's rows from its subspace `own` into `active`.
+def rotation(scatter: Floats, source: Floats, active: Floats) -> Floats:
+    """The [width, width] map that takes a decoder's rows from its subspace `source` into `active`.
 
     Of all such maps that keep angles, it moves the rows least. `scatter` is the decoder's second moment, and
     both bases are [width, rank].
     """
-    turn, _ = linalg.polar(active.T @ scatter @ own)
-    mapping: Floats = own @ turn.T @ active.T
+    turn, _ = linalg.polar(active.T @ scatter @ source)
+    mapping: Floats = source @ turn.T @ active.T
     return mapping

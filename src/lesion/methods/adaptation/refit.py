@@ -7,8 +7,7 @@ import numpy as np
 
 from lesion.dictionaries.codes import Decoder, Values
 from lesion.methods.adaptation import geometry
-from lesion.methods.adaptation.sample import Sample
-from lesion.methods.adaptation.solver import DIRECT, Solver
+from lesion.methods.adaptation.solver import DIRECT, CodeStatistics, Solver
 from lesion.stats.bootstrap import Floats
 
 
@@ -32,8 +31,8 @@ FIXED, BIAS = Setting("fixed"), Setting("bias")
 
 
 class Refitter:
-    def __init__(self, original: Decoder, sample: Sample, direct: int = DIRECT) -> None:
-        self.original, self.sample, self.solver = original, sample, Solver(sample, direct)
+    def __init__(self, original: Decoder, statistics: CodeStatistics, direct: int = DIRECT) -> None:
+        self.original, self.statistics, self.solver = original, statistics, Solver(statistics, direct)
         self._kept: dict[Setting, Decoder] = {}
 
     def fit(self, setting: Setting) -> Decoder:
@@ -45,39 +44,40 @@ class Refitter:
     def _fit(self, setting: Setting) -> Decoder:
         if setting == FIXED:
             return self.original
-        sample, directions = self.sample, self.original.directions
+        statistics, directions = self.statistics, self.original.directions
         if setting.method == "rotation":
             return Decoder(self._rotated(setting.rank), self.original.bias)
         if setting.method == "ridge":
             directions = directions.copy()
-            directions[sample.live] += self.solver.solve(self._pull, setting.penalty)
+            directions[statistics.live] += self.solver.solve(self._pull, setting.penalty)
         elif setting.method == "gae":
             directions = self._rotated(setting.rank)
             inside, outside = np.hsplit(self._active, [setting.rank])
             # The rotated decoder has nothing outside the subspace, so the two penalties simply add there.
-            pull = sample.cross @ inside - self.solver.times(directions[sample.live] @ inside)
+            pull = statistics.cross @ inside - self.solver.times(directions[statistics.live] @ inside)
             within = self.solver.solve(pull, setting.penalty)
-            beyond = self.solver.solve(sample.cross @ outside, setting.penalty + setting.geometry_penalty)
-            directions[sample.live] += np.hstack([within, beyond]) @ self._active.T
-        bias = sample.mean - sample.code_mean @ directions[sample.live]
+            beyond = self.solver.solve(statistics.cross @ outside, setting.penalty + setting.geometry_penalty)
+            directions[statistics.live] += np.hstack([within, beyond]) @ self._active.T
+        bias = statistics.mean - statistics.code_mean @ directions[statistics.live]
         return Decoder(directions, bias.astype(np.float32))
 
     def _rotated(self, rank: int) -> Values:
-        scatter, own = self._own
-        mapping = geometry.rotation(scatter, own[:, :rank], self._active[:, :rank])
+        scatter, axes = self._decoder_spread
+        mapping = geometry.rotation(scatter, axes[:, :rank], self._active[:, :rank])
         return self.original.directions @ mapping.astype(np.float32)
 
     @cached_property
     def _pull(self) -> Floats:
         """[L, width] the centred codes times the original decoder's errors."""
-        live = self.original.directions[self.sample.live].astype(np.float64)
-        return self.sample.cross - self.solver.times(live)
+        live = self.original.directions[self.statistics.live].astype(np.float64)
+        return self.statistics.cross - self.solver.times(live)
 
     @cached_property
     def _active(self) -> Floats:
-        return geometry.principal_axes(self.sample.scatter)
+        return geometry.principal_axes(self.statistics.scatter)
 
     @cached_property
-    def _own(self) -> tuple[Floats, Floats]:
+    def _decoder_spread(self) -> tuple[Floats, Floats]:
+        """The original directions' second moment, and its principal axes."""
         scatter = geometry.second_moment(self.original.directions)
         return scatter, geometry.principal_axes(scatter)

@@ -1,178 +1,126 @@
-"""The entry point: cut the text, diagnose, mend, and gather the result."""
+"""The entry point: cut the text, diagnose, refit, and gather the result."""
 
 import math
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Literal
 
-from lesion.data.corpus import windows as cutting
-from lesion.data.corpus.corpus import Corpus, TextLike, read_pair
-from lesion.data.tokens.encoder import Encoder
+import pandas as pd
+
+from lesion.data.corpus.windows import check_enough
+from lesion.data.tokens.examples import Tokens
 from lesion.dictionaries import files, placing
 from lesion.dictionaries.codes import Decoder, encode
-from lesion.dictionaries.files import DictionaryLike, Opened
+from lesion.dictionaries.placing import Placed
 from lesion.engine.forward.runner import running
-from lesion.engine.loading.loading import refreshed
-from lesion.engine.measure.sampling import own_text
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
-from lesion.methods.adaptation import comparison, finding, mending
+from lesion.methods.adaptation import choice, comparison, finding
 from lesion.methods.adaptation.diagnosis import Domain, diagnose, worst_tokens
-from lesion.methods.adaptation.request import read_request
-from lesion.methods.common import privacy, rounding
-from lesion.methods.common.fidelity import HeldOut
+from lesion.methods.adaptation.options import AdaptOptions
+from lesion.methods.common import rounding
+from lesion.methods.common.entry import entry_point
+from lesion.methods.common.fidelity import HeldOut, dictionary_part
 from lesion.methods.common.part import PartialResult
+from lesion.methods.common.text import cut_text, encoder_of, window_length, with_text
 from lesion.progress import Progress
-from lesion.results.provenance import provenance
 from lesion.results.result import Result
 
 _PAPERS_RANK = 64
 
 
-def adapt_dictionary(
-    model: Model,
-    dictionary: DictionaryLike | Opened,
-    text: TextLike | Corpus,
-    *,
-    reference: TextLike | Corpus | None = None,
-    site: str | None = None,
-    diagnose_only: bool = False,
-    method: Literal["auto", "gae", "ridge", "bias"] = "auto",
-    rank: int | None = None,
-    penalty: float | None = None,
-    geometry_penalty: float | None = None,
-    tokens: int = 8192,
-    text_column: str | None = None,
-    group_by: str | None = None,
-    length: int = 128,
-    eval_windows: int = 32,
-    keep_text: bool = True,
-    seed: int = 0,
-    progress: bool = True,
-) -> Result:
+@entry_point(AdaptOptions)
+def adapt_dictionary(model: Model, options: AdaptOptions) -> Result:
     """Test whether an SAE or a transcoder holds on new text, and refit its decoder there.
 
     The encoder is frozen, so every feature fires where it did. What it writes may change, and the result says
     by how much. Saving the result writes the adapted dictionary to `dictionary/`. The input is never changed.
-
-    Args:
-        model: From `lesion.load` or `lesion.wrap`.
-        dictionary: A folder in the format of SAELens, sparsify, Gemma Scope or dictionary_learning; or
-            `OWNER/REPOSITORY/SUBFOLDER` on the hub; or a result that holds a dictionary.
-        text: From the new domain: a file, a folder, a DataFrame, or an iterable of strings or records.
-        reference: Text like the dictionary's training text. By default the model writes some, as a proxy.
-        site: Where the dictionary sits, such as `6.resid_pre`, if its file does not say.
-        diagnose_only: Measure the loss of fidelity, and fit nothing.
-        method: What to save. `auto` chooses on held-out text, and may leave the dictionary as it is.
-        rank: Of the subspaces, for the gap and for GAE. By default 64 for the gap, and chosen for GAE.
-        penalty: The pull towards the old directions, against a sum of squared errors. By default chosen.
-        geometry_penalty: GAE's pull towards the active subspace. By default half of `penalty`.
-        tokens: How many to fit on. The paper uses 2,048.
-        text_column: The column that holds the text, if it is a table with none named `text`.
-        group_by: A column of `text` whose groups must each stay in one of the three splits.
-        length: Tokens in a window, at most the model's context.
-        eval_windows: How many give the final figures. Half as many are used for choosing.
-        keep_text: False keeps the text's tokens, and the features that fire on them, out of the result.
-        seed: Fixes the splits and every random draw.
-        progress: Report progress on stderr.
-
-    Raises:
-        LesionError: For bad input, with its cause.
+    `keep_text=False` also leaves out which features fire on the text.
     """
-    model = refreshed(model)
-    request = read_request(
-        method=method,
-        rank=rank,
-        penalty=penalty,
-        geometry_penalty=geometry_penalty,
-        tokens=tokens,
-        diagnose_only=diagnose_only,
-        length=length,
-        eval_windows=eval_windows,
-        seed=seed,
-    )
-    corpus, ordinary = read_pair(text, reference, text_column, group_by)
-    opened = files.open_dictionary(dictionary, site)
+    opened, progress = options.opened, options.progress
     placing.check_place(model, opened)
-    if not (keep_text or request.diagnose_only):
-        privacy.check_site(opened.site)
-    original, seed, shown = Decoder.of(opened.dictionary), request.seed, Progress(shown=progress)
-    most = min(original.directions.shape)
-    if (gap_rank := request.rank or min(_PAPERS_RANK, max(1, most // 4))) > most:
-        raise LesionError(f"The rank is {gap_rank:,}, but the dictionary spans at most {most:,} dimensions.")
-    size = min(request.length, model.max_tokens or request.length)
-    encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
-    counts = math.ceil(request.tokens / (size - 1)), max(2, request.eval_windows // 2), request.eval_windows
-    if request.diagnose_only:
-        fitted = choosing = tested = cutting.windows(corpus, encoder, size, request.eval_windows)
-    else:
-        fitted, choosing, tested = cutting.split_windows(corpus, encoder, size, counts, seed, floor=0.1)
-    cutting.check_enough(corpus, [choosing, tested], size)
-    familiar = ordinary and cutting.windows(ordinary, encoder, size, request.eval_windows)
-    if ordinary and familiar:
-        cutting.check_enough(ordinary, [familiar], size)
-
+    rank = _gap_rank(options)
+    *fitting, tested, ordinary = _cut(model, options)
     with running(model) as runner:
-        stage = shown.at("Sampling reference text from the model")
-        home = HeldOut(
-            runner, opened.site, familiar or own_text(runner, size, counts[2], seed, stage), seed, counts[2]
-        )
-        placed = placing.place(runner, opened, home.windows, home.pair)
-        test = HeldOut(runner, opened.site, tested, seed)
-        known, new = (encode(placed.dictionary, *own.pair) for own in (home, test))
-        at_home = home.measure([known.reconstruct(original)], shown.at("Measuring on the reference text"))
-        mended, noise = None, rounding.on_text(runner, tested)
-        if request.diagnose_only:
-            fidelity = test.measure([new.reconstruct(original)], shown.at("Measuring on the new text"))
+        home = HeldOut(runner, opened.site, ordinary, options.seed, first_row=options.eval_windows)
+        placed = placing.place(runner, opened, ordinary, home.pair)
+        test = HeldOut(runner, opened.site, tested, options.seed)
+        reference = _measure(placed, home, progress.at("Measuring on the reference text"))
+        if options.diagnose_only:
+            text = _measure(placed, test, progress.at("Measuring on the new text"))
+            refit = PartialResult(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
         else:
-            fits = mending.fit(placed, fitted, HeldOut(runner, opened.site, choosing, seed), request, shown)
-            mended = comparison.compare(fits, test, new, gap_rank, encoder, shown)
-            fidelity = {name: mended.estimates[name] for name in at_home}
-    domain, attachments = Domain(test, new, fidelity), {}
-    part = diagnose(domain, Domain(home, known, at_home), original, gap_rank, proxy=not ordinary)
-    part |= PartialResult(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
-    if mended:
-        features = part.tables["features"].assign(**mended.by_feature)
-        part |= mended.part | PartialResult(tables={"features": features})
-        adapted = mended.chosen.put_in(replace(opened.dictionary, centred=placed.dictionary.centred))
-        attachments[files.FOLDER] = partial(files.write_dictionary, adapted)
-    if keep_text:
-        part |= PartialResult(
-            tables={
-                "worst_tokens": worst_tokens(domain, original, encoder),
-                "text": cutting.shown(tested, encoder),
-            }
-        )
-    else:  # What a feature stands for can be looked up.
-        tables = {name: table for name, table in part.tables.items() if name not in ("features", "moved")}
-        refitted = mended and part.summary["chosen"]["method"] != "fixed"
-        part = replace(part, tables=tables) | PartialResult(
-            warnings=[privacy.caution(files.FOLDER)] * bool(refitted)
-        )
+            text, refit = _refit(placed, fitting, test, rank, options)
+        refit |= PartialResult(warnings=rounding.on_text(runner, tested))
+    part = _gather(placed, text, reference, refit, rank, options)
+    fitted = not options.diagnose_only and part.summary["chosen"]["method"] != "fixed"
+    part = with_text(part, model, options, tested, fitted=fitted)
+    return part.finish(options, model.describe(), finding.describe(part.summary))
 
-    summary = part.summary | {
-        "dictionary": placed.describe(),
-        "reference": "given" if ordinary else "proxy",
-        "n_eval_windows": len(tested),
-        "n_reference_windows": len(home.windows),
-        "length": size,
-    }
-    corpora = {"text": corpus} | ({"reference": ordinary} if ordinary else {})
-    inputs = {"dictionary": opened.dictionary.digest()} | {role: own.digest for role, own in corpora.items()}
-    return Result(
-        kind="adapt",
-        summary={"finding": finding.describe(summary)} | summary,
-        settings={"dictionary": opened.path, "text": corpus.path, "reference": ordinary and ordinary.path}
-        | {"site": opened.site_given, **asdict(request)}
-        | {"text_column": text_column, "group_by": group_by, "keep_text": bool(keep_text)},
-        provenance=provenance(model.describe(), inputs, seed) | opened.provenance,
-        warnings=[
-            *dict.fromkeys(warning for own in corpora.values() for warning in own.warnings),
-            *placed.warnings,
-            *finding.cautions(summary, request),
-            *part.warnings,
-            *noise,
-        ],
-        tables=part.tables,
-        _attachments=dict(attachments),
+
+def _gap_rank(options: AdaptOptions) -> int:
+    most = min(options.opened.dictionary.decoder.shape)
+    if (rank := options.rank or min(_PAPERS_RANK, max(1, most // 4))) > most:
+        raise LesionError(f"The rank is {rank:,}, but the dictionary spans at most {most:,} dimensions.")
+    return rank
+
+
+def _cut(model: Model, options: AdaptOptions) -> list[list[Tokens]]:
+    """Windows to fit on and to choose on (unless only diagnosing), to test on, and of the reference."""
+    length, counts = window_length(options, model), [options.eval_windows]
+    fitting = [math.ceil(options.tokens / (length - 1)), max(2, options.eval_windows // 2)]
+    parts: list[list[Tokens]] = []
+    for name, wanted in (
+        ("text", counts if options.diagnose_only else fitting + counts),
+        ("reference", counts),
+    ):
+        parts += cut_text(model, corpus := options.corpora.get(name), length, wanted, options, floor=0.1)
+        if corpus:
+            check_enough(corpus, parts[-1:], length)
+    return parts
+
+
+def _measure(placed: Placed, held_out: HeldOut, progress: Progress) -> Domain:
+    encoded = encode(placed.dictionary, *held_out.pair)
+    values = encoded.reconstruct(Decoder.of(placed.dictionary))
+    return Domain(held_out, encoded, held_out.measure([values], progress))
+
+
+def _refit(
+    placed: Placed, windows: Sequence[list[Tokens]], test: HeldOut, rank: int, options: AdaptOptions
+) -> tuple[Domain, PartialResult]:
+    """Fit on the first set of windows and choose on the second. The test measures the input as well."""
+    fitted, choosing = windows
+    encoded = encode(placed.dictionary, *test.pair)
+    fits = choice.fit_and_choose(
+        placed, fitted, HeldOut(test.runner, test.site, choosing, options.seed), options
     )
+    part, estimates, chosen = comparison.compare(fits, test, encoded, rank, options.progress)
+    adapted = chosen.put_in(replace(options.opened.dictionary, centred=placed.dictionary.centred))
+    part |= PartialResult(subfolders={files.FOLDER: partial(files.write_dictionary, adapted)})
+    return Domain(test, encoded, {name: estimates[name] for name in ("fvu", "delta_ce", "kl")}), part
+
+
+def _gather(
+    placed: Placed, text: Domain, reference: Domain, refit: PartialResult, rank: int, options: AdaptOptions
+) -> PartialResult:
+    """The diagnosis beside the refit, with their cautions."""
+    original, proxy = Decoder.of(options.opened.dictionary), options.reference is None
+    part = diagnose(text, reference, original, rank, proxy=proxy)
+    summary = part.summary | refit.summary
+    summary |= {
+        "dictionary": placed.describe(),
+        "reference": "proxy" if proxy else "given",
+        "n_eval_windows": len(text.held_out.windows),
+        "n_reference_windows": len(reference.held_out.windows),
+        "length": len(text.held_out.windows[0]),
+    }
+    tables = part.tables | refit.tables
+    if options.keep_text:
+        tables["features"] = pd.concat([part.tables["features"], refit.tables.get("features")], axis=1)
+        tables["worst_tokens"] = worst_tokens(text, original, encoder_of(text.held_out.runner.model))
+    else:  # What a feature stands for can be looked up.
+        tables = {name: table for name, table in tables.items() if name not in ("features", "moved")}
+    warnings = [*finding.cautions(summary, options), *refit.warnings]
+    part = replace(refit, summary=summary, tables=tables, warnings=warnings)
+    return dictionary_part("dictionary", options.opened, placed) | part

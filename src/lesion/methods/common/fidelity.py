@@ -1,33 +1,26 @@
 """How faithful reconstructions of one site are, on held-out windows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from lesion.data.corpus.windows import resampling
 from lesion.data.tokens.examples import Tokens
 from lesion.dictionaries.codes import Values, centred, squares
+from lesion.dictionaries.files import Opened
+from lesion.dictionaries.placing import Placed
 from lesion.dictionaries.site_values import read_site
 from lesion.dictionaries.splicing import spliced_losses
 from lesion.engine.forward.runner import Runner
 from lesion.errors import LesionError
+from lesion.methods.common.part import PartialResult
 from lesion.progress import Progress
 from lesion.sites import Site
 from lesion.stats.bootstrap import Floats
+from lesion.stats.estimate import Estimate
 
-MEASURES = ("fvu", "delta_ce", "kl")
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Of one quantity for several reconstructions. All share their draws, so differences are paired."""
-
-    value: Floats
-    """[reconstructions]."""
-    draws: Floats
-    """[reconstructions, DRAWS]."""
+Estimates = dict[str, list[Estimate]]
+"""By quantity, one for each reconstruction."""
 
 
 class HeldOut:
@@ -48,15 +41,18 @@ class HeldOut:
         means: Floats = values.reshape(*values.shape[:-1], len(self.windows), -1).mean(-1)
         return means
 
-    def mean(self, values: Floats) -> Estimate:
+    def mean(self, values: Floats) -> list[Estimate]:
         """Of [reconstructions, windows] values."""
-        return Estimate(values.mean(-1), self.bootstrap.means(values))
+        return self._estimates(values.mean(-1), self.bootstrap.means(values))
 
-    def ratio(self, above: Floats, below: Floats) -> Estimate:
+    def ratio(self, above: Floats, below: Floats) -> list[Estimate]:
         """Of two means over windows. NaN where the second is zero."""
-        top, bottom = self.mean(above), self.mean(below)
         with np.errstate(divide="ignore", invalid="ignore"):
-            return Estimate(top.value / bottom.value, top.draws / bottom.draws)
+            draws = self.bootstrap.means(above) / self.bootstrap.means(below)
+            return self._estimates(above.mean(-1) / below.mean(-1), draws)
+
+    def _estimates(self, values: Floats, draws: Floats) -> list[Estimate]:
+        return [Estimate.of(*row, self.bootstrap) for row in zip(values, draws, strict=True)]
 
     def losses(self, reconstructions: Sequence[Values], progress: Progress) -> tuple[Floats, Floats]:
         """[reconstructions, windows] the rise in cross-entropy and the KL when each is spliced in."""
@@ -67,23 +63,21 @@ class HeldOut:
             )
         return found
 
-    def measure(self, reconstructions: Sequence[Values], progress: Progress) -> dict[str, Estimate]:
+    def measure(self, reconstructions: Sequence[Values], progress: Progress) -> Estimates:
         """The unexplained variance, and the two `losses`."""
         outputs = self.pair[1].numpy()
-        errors = self.by_window(np.stack([squares(own - outputs) for own in reconstructions]))
+        errors = self.by_window(np.stack([squares(values - outputs) for values in reconstructions]))
         spread = self.by_window(squares(centred(outputs)))
         rises, divergences = self.losses(reconstructions, progress)
-        return dict(
-            zip(MEASURES, (self.ratio(errors, spread), self.mean(rises), self.mean(divergences)), strict=True)
-        )
+        return {"fvu": self.ratio(errors, spread), "delta_ce": self.mean(rises), "kl": self.mean(divergences)}
 
-    def columns(self, estimates: dict[str, Estimate]) -> pd.DataFrame:
-        """A row for each reconstruction, with 95% intervals in `NAME_low` and `NAME_high`."""
-        columns: dict[str, Floats] = {}
-        for name, own in estimates.items():
-            low, high = self.bootstrap.interval(own.draws)
-            columns |= {name: own.value, f"{name}_low": low, f"{name}_high": high}
-        return pd.DataFrame(columns)
 
-    def table(self, reconstructions: Sequence[Values], progress: Progress) -> pd.DataFrame:
-        return self.columns(self.measure(reconstructions, progress))
+def table_row(estimates: Estimates, row: int) -> dict[str, float]:
+    """One reconstruction's values, with 95% intervals in `NAME_low` and `NAME_high`."""
+    return {key: value for name, each in estimates.items() for key, value in each[row].columns(name).items()}
+
+
+def dictionary_part(option: str, opened: Opened, placed: Placed) -> PartialResult:
+    """What a result records of the dictionary that this option named."""
+    inputs = {option: opened.dictionary.digest()}
+    return PartialResult(warnings=placed.warnings, inputs=inputs, provenance=opened.provenance)

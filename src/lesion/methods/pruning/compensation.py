@@ -45,7 +45,7 @@ class Compensation:
 
     def edits(self, removed: Collection[Target]) -> Edits:
         return frozenset(
-            UnitEdit(Target(layer, Kind.HEADS), own) for layer, own in self.maps(removed).items()
+            UnitEdit(Target(layer, Kind.HEADS), linear) for layer, linear in self.maps(removed).items()
         )
 
     def further(self, removed: Collection[Target], head: Target) -> Edits:
@@ -78,8 +78,10 @@ class Compensation:
             # One inverse gives every head's regression on the others.
             precision = np.linalg.inv(_penalised(self.moments(layer)[np.ix_(kept, kept)]))
             for head in np.unique(self._owners[kept]):
-                own = self._owners[kept] == head
-                slopes = -np.linalg.solve(precision[np.ix_(own, own)], precision[np.ix_(own, ~own)]).T
+                inside = self._owners[kept] == head
+                slopes = -np.linalg.solve(
+                    precision[np.ix_(inside, inside)], precision[np.ix_(inside, ~inside)]
+                ).T
                 matrix[np.ix_(kept & (self._owners != head), self._owners == head)] = slopes
         return matrix
 

@@ -17,14 +17,16 @@ from lesion.stats.bootstrap import Floats
 from lesion.units import Target
 
 OURS = "sequential"
-_POINTS = 3
+_SPARSITIES = 3
 
 
 class Curves:
     def __init__(self, runner: Runner, windows: Sequence[Tokens], count: int, progress: Progress) -> None:
         """`count` is the most heads that are removed."""
         self._runner, self._windows, self._progress = runner, windows, progress
-        self._counts = sorted({max(1, round(count * point / _POINTS)) for point in range(1, _POINTS + 1)})
+        self._counts = sorted(
+            {max(1, round(count * step / _SPARSITIES)) for step in range(1, _SPARSITIES + 1)}
+        )
         self.dense = losses(runner, windows, [INTACT], progress.at("Measuring the dense model"))[0]
         """[windows] in nats a token."""
         check_finite(self.dense)
@@ -32,12 +34,12 @@ class Curves:
         """[windows] by method, compensation and number of heads removed."""
 
     def add(self, method: str, compensation: Compensation, order: Sequence[Target]) -> None:
-        stage = self._progress.at(f"Measuring {method} pruning, compensation {compensation.name}")
+        progress = self._progress.at(f"Measuring {method} pruning, compensation {compensation.name}")
         edit_sets = [compensation.edits(order[:count]) for count in self._counts]
-        found = losses(self._runner, self._windows, edit_sets, stage)
+        found = losses(self._runner, self._windows, edit_sets, progress)
         check_finite(found)
         self.losses |= {
-            (method, compensation.name, n): own for n, own in zip(self._counts, found, strict=True)
+            (method, compensation.name, n): row for n, row in zip(self._counts, found, strict=True)
         }
 
     def table(self, seed: int) -> pd.DataFrame:

@@ -24,7 +24,7 @@ def summarise(curve: pd.DataFrame, compensation: str) -> dict[str, Any]:
     summary = {"perplexity_pruned": ours["perplexity"]}
     summary |= {name: ours[name] for name in ("sparsity", "ratio", "ratio_low", "ratio_high")}
     summary |= {"ratio_uncompensated": bare and bare["ratio"], "best_baseline": None}
-    if rivals := [row for (method, own), row in rows.items() if method != OURS and own == compensation]:
+    if rivals := [row for (method, used), row in rows.items() if method != OURS and used == compensation]:
         best = min(rivals, key=lambda row: row["ratio"])
         verdict = "worse" if best["over_sequential_low"] > 1 else "tied"
         verdict = "better" if best["over_sequential_high"] < 1 else verdict
@@ -32,8 +32,8 @@ def summarise(curve: pd.DataFrame, compensation: str) -> dict[str, Any]:
     return summary
 
 
-def describe(summary: dict[str, Any], compensation: str, *, own_text: bool) -> str:
-    what = "perplexity on the model's own text" if own_text else "held-out perplexity"
+def describe(summary: dict[str, Any], compensation: str, *, sampled: bool) -> str:
+    what = "perplexity on the model's own text" if sampled else "held-out perplexity"
     sentences = [
         f"Removing {len(summary['removed'])} of {summary['n_heads']} heads {_HELP[compensation]} takes "
         f"{what} from {summary['perplexity_dense']:.1f} to {summary['perplexity_pruned']:.1f}, "

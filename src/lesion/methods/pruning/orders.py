@@ -26,8 +26,8 @@ _STEP_TOKENS = 1536
 # are measured exactly, on this share of its windows.
 _SHORTLIST = 3
 _VERIFIED_SHARE = 1 / 4
-# Each trial holds a square matrix as wide as the layer.
-_TRIALS_AT_ONCE = 24
+# Each intervention holds a square matrix as wide as the layer.
+_VERIFIED_AT_ONCE = 24
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Orders:
             "magnitude": np.concatenate(magnitude),
             "random": stream(self._seed, "random order").random(len(self._heads)),
         }
-        return {name: self._ranked(own) for name, own in scores.items()}
+        return {name: self._ranked(by_head) for name, by_head in scores.items()}
 
     def _ranked(self, scores: Floats) -> list[Target]:
         return [self._heads[i] for i in np.argsort(scores, kind="stable")]
@@ -91,12 +91,14 @@ class Orders:
     def _verify(self, heads: list[Target], removed: list[Target], step: int) -> Iterator[Removal]:
         examples = self._examples(step)[: math.ceil(_VERIFIED_SHARE * self._batch)]
         state = self._compensation.edits(removed)
-        for start in range(0, len(heads), _TRIALS_AT_ONCE):
-            some = heads[start : start + _TRIALS_AT_ONCE]
-            trials = [Intervention(self._compensation.further(removed, head), state) for head in some]
-            energies = sweep.measure(self._runner, examples, trials).energy.mean(1)
+        for start in range(0, len(heads), _VERIFIED_AT_ONCE):
+            some = heads[start : start + _VERIFIED_AT_ONCE]
+            interventions = [Intervention(self._compensation.further(removed, head), state) for head in some]
+            energies = sweep.measure(self._runner, examples, interventions).energy.mean(1)
             check_finite(energies)
-            yield from (Removal(head, step + 1, float(own)) for head, own in zip(some, energies, strict=True))
+            yield from (
+                Removal(head, step + 1, float(energy)) for head, energy in zip(some, energies, strict=True)
+            )
 
     def _screen(self, removed: list[Target], step: int) -> Floats:
         """[heads] estimated energies, over all positions."""

@@ -24,7 +24,9 @@ def obstacle(model: Model) -> str | None:
     hf_model = model.hf_model
     if not isinstance(hf_model, PreTrainedModel) or getattr(hf_model, "peft_config", None):
         return "it has an adapter. Merge that into the weights first"
-    if any(own.is_meta for own in hf_model.parameters()) and not getattr(hf_model, "hf_device_map", None):
+    if any(parameter.is_meta for parameter in hf_model.parameters()) and not getattr(
+        hf_model, "hf_device_map", None
+    ):
         return "its weights were offloaded by hand. Load it whole, or with a device map"
     if any(type(layer.projection) not in (nn.Linear, Conv1D) for layer in model.anatomy.layers):
         return "its output projections are not plain linear layers. Load it without quantisation"
@@ -48,10 +50,10 @@ def save_folded(model: Model, maps: Mapping[int, Linear], folder: Path) -> None:
     """Save the model and its tokenizer, with each layer's map of its heads folded into the projection."""
     names = {module: name for name, module in model.hf_model.named_modules()}
     state = model.hf_model.state_dict()
-    for layer, own in maps.items():
+    for layer, head_map in maps.items():
         module = model.anatomy.layers[layer].projection
         name, old = names[module], _weight(module)
-        matrix, offset = (x.to(old.device) @ old.float() for x in (own.matrix, own.offset))
+        matrix, offset = (x.to(old.device) @ old.float() for x in (head_map.matrix, head_map.offset))
         state[f"{name}.weight"] = (matrix if isinstance(module, Conv1D) else matrix.T).to(old).contiguous()
         if f"{name}.bias" in state:
             state[f"{name}.bias"] = (fetch(module, "bias").to(old.device) + offset).to(old)

@@ -1,6 +1,6 @@
 """The entry point: cut the text, choose heads, measure, and gather the result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -8,17 +8,16 @@ import numpy as np
 import pandas as pd
 
 from lesion.data.corpus import windows as cutting
-from lesion.data.tokens.encoder import Encoder
 from lesion.data.tokens.examples import Example, Tokens
 from lesion.engine.forward.edits import Linear
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure import activity
-from lesion.engine.measure.sampling import own_text
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
-from lesion.methods.common import privacy, rounding
+from lesion.methods.common import rounding
 from lesion.methods.common.entry import entry_point
 from lesion.methods.common.part import PartialResult
+from lesion.methods.common.text import cut_text, encoder_of, window_length, with_text
 from lesion.methods.pruning import finding, projections
 from lesion.methods.pruning.compensation import Compensation
 from lesion.methods.pruning.curves import OURS, Curves
@@ -35,20 +34,15 @@ def prune(model: Model, options: PruneOptions) -> Result:
     checkpoint. Its removed heads are zeroed, not cut out, so it is no smaller and no faster.
     """
     count = _check_model(model, options.sparsity, options.compensation)
-    encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
+    used, held_out = _cut(model, options)
     with running(model) as runner:
-        used, held_out = _cut(runner, options, encoder)
         part, maps = _remove_heads(runner, options, count, used, held_out)
         part |= PartialResult(warnings=rounding.on_text(runner, held_out))
-    about_model, corpora = model.describe(), options.corpora
-    fitted_to_text = "text" in corpora and options.compensation != "none"
-    part |= PartialResult(
-        tables={"text": cutting.shown(held_out, encoder)} if options.keep_text else {},
-        warnings=[privacy.caution("model")] * (fitted_to_text and not options.keep_text),
-        subfolders={"model": partial(_save, model, about_model["weights"], maps)},
-    )
-    found = finding.describe(part.summary, options.compensation, own_text=not corpora)
-    return (PartialResult.of_text(corpora) | part).finish(options, about_model, found)
+    about_model = model.describe()
+    part |= PartialResult(subfolders={"model": partial(_save, model, about_model["weights"], maps)})
+    fitted = "text" in options.corpora and options.compensation != "none"
+    found = finding.describe(part.summary, options.compensation, sampled=not options.corpora)
+    return with_text(part, model, options, held_out, fitted=fitted).finish(options, about_model, found)
 
 
 def _remove_heads(
@@ -75,7 +69,7 @@ def _remove_heads(
         "text": "given" if "text" in options.corpora else "sampled",
         "n_windows": len(used),
         "n_eval_windows": len(held_out),
-        "length": min(options.length, model.max_tokens or options.length),
+        "length": window_length(options, model),
     }
     steps = [(str(removal.head), removal.step, removal.energy) for removal in removals[compensation]]
     return PartialResult(
@@ -103,24 +97,16 @@ def _check_model(model: Model, sparsity: float, compensation: str) -> int:
     return count
 
 
-def _cut(runner: Runner, options: PruneOptions, encoder: Encoder) -> tuple[list[Tokens], list[Tokens]]:
+def _cut(model: Model, options: PruneOptions) -> Sequence[list[Tokens]]:
     """Windows to calibrate on, and windows to measure on."""
-    corpora, counts, seed = options.corpora, (options.windows, options.eval_windows), options.seed
-    length = min(options.length, runner.model.max_tokens or options.length)
-    used: list[Tokens]
-    held_out: list[Tokens]
-    if corpora.keys() == {"text"}:
-        used, held_out = cutting.split_windows(corpora["text"], encoder, length, counts, seed)
-    else:
-        used = cutting.windows(corpora["text"], encoder, length, counts[0]) if "text" in corpora else []
-        given = corpora.get("eval_text")
-        held_out = cutting.windows(given, encoder, length, counts[1], apart_from=used) if given else []
-        if not used:
-            stage = options.progress.at("Sampling text from the model")
-            sampled = own_text(runner, length, counts[0] if given else sum(counts), seed, stage)
-            used, held_out = sampled[: counts[0]], held_out or sampled[counts[0] :]
-    if len(held_out) < 2:
-        raise LesionError(f"The held-out text fills only one window of {length:,} tokens. Give more text.")
+    text, length = options.corpora.get("text"), window_length(options, model)
+    if (eval_text := options.corpora.get("eval_text")) is None:
+        return cut_text(model, text, length, [options.windows, options.eval_windows], options)
+    (used,) = cut_text(model, text, length, [options.windows], options)
+    held_out = cutting.windows(
+        eval_text, encoder_of(model), length, options.eval_windows, used if text else ()
+    )
+    cutting.check_enough(eval_text, [held_out], length)
     return used, held_out
 
 

@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.dictionaries.codes import Values
 from lesion.engine.forward.runner import running
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
-from lesion.methods.spectrum import transitions
+from lesion.methods.common.part import PartialResult
 from lesion.methods.spectrum.layer import discs
-from lesion.methods.spectrum.lifting import Values
-from lesion.methods.spectrum.measuring import Builder, Measured, measure
+from lesion.methods.spectrum.moments import BuildObservables, MeasuredLayer, measure, read
 from lesion.methods.spectrum.observables import Observables
-from lesion.methods.spectrum.request import CONTROLS, Request
-from lesion.methods.spectrum.text import Text
-from lesion.progress import Progress
+from lesion.methods.spectrum.options import CONTROLS, SpectrumOptions
+from lesion.methods.spectrum.text import BlockedText, split_text
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes
-from lesion.stats.koopman.halves import Halves, noise_floor
+from lesion.stats.koopman.halves import TOKENS_A_REGRESSOR, Halves, noise_floor
 from lesion.stats.koopman.matching import eigenvalues, matched
 from lesion.units import HookPoint, Kind
 
@@ -31,7 +30,33 @@ _SAME_INPUT = 1e-5
 
 
 @dataclass(frozen=True)
-class Side:
+class OtherModel:
+    """The model of `--compare`. A copy shares the first model's windows and observables."""
+
+    model: Model
+    text: BlockedText
+    why_unrelated: str | None
+
+    @classmethod
+    def of(cls, other: Model, model: Model, text: BlockedText, options: SpectrumOptions) -> "OtherModel":
+        """`text` is that of `model`."""
+        if (cause := _why_unrelated(model, other, text)) is None:
+            return cls(other, text, None)
+        if options.opened:
+            raise LesionError(f"The two models cannot share an SAE, since {cause}. Leave out --dictionary.")
+        try:
+            text = split_text(other, options.corpora.get("text") or text.decoded(model), text.length, options)
+        except LesionError as error:
+            raise LesionError(
+                f"{other.name} cannot be fitted. {error} Both models read --text and --windows."
+            ) from None
+        if options.dictionary == "random":
+            _check_sizes(min(options.size, model.anatomy.width), min(options.size, other.anatomy.width))
+        return cls(other, text, cause)
+
+
+@dataclass(frozen=True)
+class ComparedLayer:
     """What a comparison needs of one model's layer."""
 
     layer: int
@@ -43,13 +68,15 @@ class Side:
     """For each convention, the distance to the spectrum under a second draw of the observables, or 0."""
 
     @classmethod
-    def of(cls, draws: Sequence[Measured], halves: Mapping[str, Halves]) -> "Side":
+    def of(cls, draws: Sequence[MeasuredLayer], halves: Mapping[str, Halves]) -> "ComparedLayer":
         redrawn = dict.fromkeys(CONTROLS, 0.0)
         for other in draws[1:]:
-            fit = other.sample.fit()
+            fit = other.moments.fit()
             redrawn = {name: distance(halves[name].whole, fit.transition(name)) for name in CONTROLS}
-        own = draws[0]
-        return cls(own.frame.layer, own.frame.observables, halves, own.inputs.values, own.outputs, redrawn)
+        first, coordinates = draws[0], draws[0].coordinates
+        return cls(
+            coordinates.layer, coordinates.observables, halves, first.inputs.values, first.outputs, redrawn
+        )
 
     def eigenvalues(self, control: str) -> pd.DataFrame:
         return discs(self.layer, modes.decompose(self.halves[control].whole)[0], self.halves[control])
@@ -60,27 +87,26 @@ def distance(first: Floats, second: Floats) -> float:
     return float(matched(eigenvalues(first), eigenvalues(second)).mean())
 
 
-def why_unrelated(model: Model, other: Model, text: Text) -> str | None:
+def _why_unrelated(model: Model, other: Model, text: BlockedText) -> str | None:
     """None for a copy, whose residual stream has the same coordinates, so that observables can be shared."""
     if (model.n_layers, model.anatomy.width) != (other.n_layers, other.anatomy.width):
         return "they differ in depth or width"
-    windows = [*text.calibration, *(window for block in text.blocks for window in block)]
-    used = sorted({token for window in windows for token in window})
-    spellings = [own.tokenizer.convert_ids_to_tokens(used) for own in (model, other)]
-    # A fine-tuned copy may add tokens of its own. Padding rows of the embedding have no spelling.
+    used = sorted({token for window in text.windows for token in window})
+    spellings = [either.tokenizer.convert_ids_to_tokens(used) for either in (model, other)]
+    # A fine-tuned copy may add tokens. Padding rows of the embedding have no spelling.
     if used[-1] >= other.anatomy.vocabulary or any(a and a != b for a, b in zip(*spellings, strict=True)):
         return "their tokenizers differ"
     point, embedded = HookPoint(0, Kind.RESID_PRE), []
-    for own in (model, other):
-        with running(own) as runner:
-            values = transitions.read(runner, windows[:_PROBE_WINDOWS], [point])[point]
+    for either in (model, other):
+        with running(either) as runner:
+            values = read(runner, text.windows[:_PROBE_WINDOWS], [point])[point]
         embedded.append((values - values.mean(0)).astype(float))
     first, second = embedded
     alike = np.vdot(first, second) >= _SAME_COORDINATES * np.linalg.norm(first) * np.linalg.norm(second)
     return None if alike else "their embeddings are unrelated"
 
 
-def check_sizes(ours: int, theirs: int) -> None:
+def _check_sizes(ours: int, theirs: int) -> None:
     """With eigenvalues to spare on one side, each of the other's finds too close a match."""
     if ours != theirs:
         raise LesionError(
@@ -102,9 +128,9 @@ def judge(
     }
 
 
-def _row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str, Any]:
+def _row(first: ComparedLayer, second: ComparedLayer, n_layers: int, *, related: bool) -> dict[str, Any]:
     """Of the table `comparison`. Its first columns are those of the convention further over its floor."""
-    check_sizes(first.observables.size, second.observables.size)
+    _check_sizes(first.observables.size, second.observables.size)
     found = judge(first.halves, second.halves, n_layers)
     redrawn = {name: max(first.redrawn[name], second.redrawn[name]) for name in CONTROLS}
     floors = {name: max(found[name][1], redrawn[name]) for name in CONTROLS}
@@ -116,7 +142,7 @@ def _row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str
             float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours - ours.mean(0))) if related else np.nan
         )
 
-    own = {
+    row = {
         "layer": first.layer,
         "distance": apart,
         "floor": floor,
@@ -128,40 +154,49 @@ def _row(first: Side, second: Side, n_layers: int, *, related: bool) -> dict[str
         "input_distance": moved(first.inputs, second.inputs),
     }
     for name in CONTROLS:
-        own |= {f"distance_{name}": found[name][0], f"floor_{name}": found[name][1]}
-        own[f"redrawn_{name}"] = np.nan if related else redrawn[name]
-    return own
+        row |= {f"distance_{name}": found[name][0], f"floor_{name}": found[name][1]}
+        row[f"redrawn_{name}"] = np.nan if related else redrawn[name]
+    return row
 
 
 def compare(
-    other: Model,
-    text: Text,
-    paired: Sequence[tuple[Side, int]],
-    builders: Sequence[Builder] | None,
-    request: Request,
-    progress: Progress,
-) -> dict[str, pd.DataFrame]:
-    """`paired` gives each of our layers one of the other's. A copy has no builders, and shares ours."""
-    shared = {place: side.observables for side, place in paired}
-    own, rows, spectra = builders or [lambda layer, _: shared[layer]], [], []
-    for draws in measure(other, text, sorted(shared), own, request, progress):
-        theirs = Side.of(draws, Halves.of(draws[0].sample, CONTROLS))
-        spectra.append(theirs.eigenvalues(request.control))
-        ours = [side for side, place in paired if place == theirs.layer]
-        rows += [_row(side, theirs, len(paired), related=not builders) for side in ours]
-    return {"comparison": pd.DataFrame(rows), "other_eigenvalues": pd.concat(spectra, ignore_index=True)}
+    other: OtherModel,
+    paired: Sequence[tuple[ComparedLayer, int]],
+    builders: Sequence[BuildObservables],
+    options: SpectrumOptions,
+) -> PartialResult:
+    """`paired` gives each of our layers one of the other's. `builders` serve only an unrelated model."""
+    model, text, related = other.model, other.text, other.why_unrelated is None
+    shared = {place: ours.observables for ours, place in paired}
+    builders = [lambda layer, _: shared[layer]] if related else builders
+    rows, spectra = [], []
+    for draws in measure(model, text, sorted(shared), builders, options):
+        theirs = ComparedLayer.of(draws, Halves.of(draws[0].moments, CONTROLS))
+        spectra.append(theirs.eigenvalues(options.control))
+        rows += [
+            _row(ours, theirs, len(paired), related=related) for ours, at in paired if at == theirs.layer
+        ]
+    table = pd.DataFrame(rows)
+    needed = 4 * TOKENS_A_REGRESSOR * (1 + model.anatomy.width + max(map(len, spectra)))
+    short = (
+        f"There is too little text for {model.name}: it has {text.n_tokens:,} tokens, and needs {needed:,}."
+    )
+    return PartialResult(
+        {"comparison": _summarise(table, model, other.why_unrelated)},
+        {"comparison": table, "other_eigenvalues": pd.concat(spectra, ignore_index=True)},
+        [short] * (not related and text.n_tokens < needed),
+    )
 
 
-def summarise(table: pd.DataFrame, other: Model, unrelated: str | None) -> dict[str, Any]:
+def _summarise(table: pd.DataFrame, other: Model, unrelated: str | None) -> dict[str, Any]:
     differing = table[table["differs"].eq(True)]
+    inheriting = differing[differing["input_distance"] > _SAME_INPUT]
     return {
         "model": other.name,
         "related": unrelated is None,
         "why_unrelated": unrelated,
         "differing_layers": None if unrelated else differing["layer"].tolist(),
-        "inheriting_layers": None
-        if unrelated
-        else differing["layer"][differing["input_distance"] > _SAME_INPUT].tolist(),
+        "inheriting_layers": None if unrelated else inheriting["layer"].tolist(),
         "ranking": table.sort_values("ratio", ascending=False, kind="stable")["layer"].tolist(),
         "distance": float(table[[f"distance_{name}" for name in CONTROLS]].to_numpy().mean()),
         "ratio": float(table["ratio"].mean()),

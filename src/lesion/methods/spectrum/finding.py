@@ -7,23 +7,22 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.methods.spectrum.layer import Layer, with_interval
-from lesion.methods.spectrum.text import Text
+from lesion.methods.spectrum.layer import LayerSpectrum
+from lesion.methods.spectrum.text import BlockedText
+from lesion.stats.estimate import Estimate
 from lesion.stats.koopman.halves import TOKENS_A_REGRESSOR, Convergence
 from lesion.units import join
 
 
-def summarise(layers: Sequence[Layer], eigenvalues: pd.DataFrame) -> dict[str, Any]:
-    slope = with_interval(
-        "exponent", Convergence.pooled([own.convergence for own in layers]).exponent()[:, 0]
-    )
+def summarise(layers: Sequence[LayerSpectrum], eigenvalues: pd.DataFrame) -> dict[str, Any]:
+    slope = Estimate(*Convergence.pooled([layer.convergence for layer in layers]).exponent()[:, 0].tolist())
     return {
-        "layers": [own.number for own in layers],
+        "layers": [layer.number for layer in layers],
         "n_eigenvalues": len(eigenvalues),
         "n_resolved": int(eigenvalues["resolved"].sum()),
         "median_error": float(eigenvalues["error"].median()),
-        **{name: None if math.isnan(value) else value for name, value in slope.items()},
-        **{name: fmean(own.row[name] for own in layers) for name in ("residual", "residual_identity")},
+        **{name: None if math.isnan(value) else value for name, value in slope.columns("exponent").items()},
+        **{name: fmean(layer.row[name] for layer in layers) for name in ("residual", "residual_identity")},
     }
 
 
@@ -80,20 +79,23 @@ def _layers(numbers: list[int]) -> str:
     return f"layer{'s' * (len(numbers) > 1)} {join(numbers)}"
 
 
-def cautions(summary: dict[str, Any], text: Text, layers: Sequence[Layer], size: int) -> Iterator[str]:
+def cautions(
+    summary: dict[str, Any], text: BlockedText, layers: Sequence[LayerSpectrum], size: int
+) -> Iterator[str]:
     if summary["text"] == "sampled":
         yield "The model wrote the text itself. A spectrum depends on the text, so use --text for yours."
     if text.n_windows < text.asked:
         yield f"The text gave only {text.n_windows:,} of the {text.asked:,} windows."
     if summary["exponent"] is None:
-        needed = 4 * TOKENS_A_REGRESSOR * (1 + max(sum(own.system.B.shape) for own in layers))
+        needed = 4 * TOKENS_A_REGRESSOR * (1 + max(sum(layer.system.B.shape) for layer in layers))
         yield (
             f"There is too little text: with {text.n_tokens:,} tokens the errors are rough, and convergence "
             f"cannot be measured. Fit at least {needed:,}."
         )
-    if short := [own for own in layers if own.row["size"] < size]:
+    if short := [layer for layer in layers if layer.row["size"] < size]:
+        least = min(layer.row["size"] for layer in short)
         yield (
-            f"At {_layers([own.number for own in short])}, as few as {min(own.row['size'] for own in short)} "
+            f"At {_layers([layer.number for layer in short])}, as few as {least} "
             f"of the {size} observables are independent. The others were left out."
         )
     if crowded := summary["n_eigenvalues"] - summary["n_resolved"]:
@@ -101,10 +103,3 @@ def cautions(summary: dict[str, Any], text: Text, layers: Sequence[Layer], size:
             f"{crowded:,} of the {summary['n_eigenvalues']:,} eigenvalues are too close to a neighbour to "
             "tell apart, so their single modes mean little. More text or a smaller --size parts them."
         )
-
-
-def cautions_of_other(name: str, width: int, text: Text, tables: dict[str, pd.DataFrame]) -> Iterator[str]:
-    """For a model with text and observables of its own."""
-    theirs = tables["other_eigenvalues"].groupby("layer").size()
-    if text.n_tokens < (needed := 4 * TOKENS_A_REGRESSOR * (1 + width + int(theirs.max()))):
-        yield f"There is too little text for {name}: it has {text.n_tokens:,} tokens, and needs {needed:,}."

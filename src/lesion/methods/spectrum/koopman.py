@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -19,17 +18,17 @@ from lesion.engine.forward.runner import running
 from lesion.engine.loading.loading import refreshed
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
-from lesion.methods.common import old as options
-from lesion.methods.common.dataset import check_finite, prepare
+from lesion.methods.common.dataset import check_finite, read_dataset
+from lesion.methods.common.options import PromptOptions
 from lesion.methods.interventions.edit import Edit
 from lesion.methods.spectrum import shifts
-from lesion.methods.spectrum.observables import Map, on_device
+from lesion.methods.spectrum.observables import on_device
 from lesion.methods.spectrum.system import System
 from lesion.results.result import Result
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes as algebra
 from lesion.stats.koopman.reduction import balance
-from lesion.units import Kind, Target, join, parse_place
+from lesion.units import Kind, Place, Target, join, parse_place, spell_place
 
 Modes = int | Iterable[int]
 
@@ -79,24 +78,15 @@ class Koopman:
             raise LesionError(f"The layer is {quote(layer)}. Name one that was fitted: {join(fitted)}.")
         self.layer = int(layer)
         try:
-            self._system = own = System.read(result.arrays, self.layer, result.summary["dictionary"])
+            self._system = system = System.read(result.arrays, self.layer, result.summary["dictionary"])
         except KeyError as error:
             raise LesionError(f"The result lacks the array {error}. Fit the spectrum again.") from None
-        self.A, self.B, self.C, self.K, self.offset, self.mean = (
-            own.A,
-            own.B,
-            own.C,
-            own.K,
-            own.offset,
-            own.mean,
-        )
-        self.eigenvalues, self.modes, self.components = (
-            own.eigenvalues,
-            own.C @ own.eigenvectors,
-            own.components,
-        )
+        self.A, self.B, self.C, self.K = system.A, system.B, system.C, system.K
+        self.offset, self.mean, self.components = system.offset, system.mean, system.components
+        self.eigenvalues = system.eigenvalues
+        self.modes = system.C @ system.eigenvectors
         self._control, self._model = result.settings["control"], result.provenance["model"]
-        self._lift = own.observables.on
+        self._lift = system.observables.on
 
     def lift(self, x: Any) -> Floats:
         """Ψ: [..., width] values of the residual stream, as an array or a tensor, → [..., size]."""
@@ -165,58 +155,46 @@ class Koopman:
             if it moves just as its input did, which is the baseline to beat. `predicted_error` and
             `carried_error` are those two moves' distances from the real one, over its size.
         """
-        model, place = refreshed(model), parse_place(at)
-        options.check_shared(seed=seed, metric=metric)
-        options.check_choice("attention", attention, ("live", "frozen"))
+        model = refreshed(model)
+        options = PromptOptions(prompts, task=task, metric=metric, chat=chat, bos=bos, seed=seed)
         self._check_model(model)
-        part = (_checked(factor) - 1) * self.projector(modes)
-        # Frozen attention is the raw convention, and attention that answers as usual is the residual one.
-        response = self.B @ self.K * ((attention == "live") - (self._control == "residual"))
-        change = partial(
-            _change, self._lift(model.device), self.C @ part, self.C @ (self.A + response) @ part
+        shift = self._shift(
+            model, modes, factor, parse_place(at), patch, attention, self._receiver(to, model)
         )
-        shift = shifts.Shift(
-            self.layer, place, change, bool(patch), attention == "frozen", self._receiver(to, model)
-        )
-        ablation = "resample" if patch else "zero"
-        dataset = prepare(
-            model,
-            prompts,
-            task,
-            ablation=ablation,
-            holdout=0,
-            bos=bos,
-            seed=seed,
-            chat=chat,
-            metric=metric,
-            every_row=True,
-        )
-        dataset.check_target(Target(self.layer, Kind.RESID_PRE, at=place))
-        if not any(any(example.positions(place)) for example in dataset.search):
-            raise LesionError(f"Position {quote(at)} is each prompt's first token, which the fit leaves out.")
-        for message in dataset.warnings:
-            warnings.warn(message, stacklevel=2)
-        with running(model) as runner:
-            found = shifts.outcomes(runner, dataset.search, shift)
-        check_finite(found[:, :4])
-        return pd.DataFrame(found, columns=shifts.OUTCOMES)
+        return _outcomes(model, options, shift)
 
     def reduce(self, order: int) -> Reduced:
         """A model with at most `order` coordinates, and a bound on its error.
 
         The bound is against this linear model, applied again and again, and not against the transformer.
         """
-        options.check_count("order", order)
         weighted = balance(self.A, self._system.drive, self.C)
-        if not weighted.n_unstable <= order <= len(self.A):
+        if not isinstance(order, Integral) or not max(weighted.n_unstable, 1) <= order <= len(self.A):
             raise LesionError(
-                f"The order is {order}. Give one from {max(weighted.n_unstable, 1)} to {len(self.A)}: "
+                f"The order is {quote(order)}. Give one from {max(weighted.n_unstable, 1)} to {len(self.A)}: "
                 f"{weighted.n_unstable} of the {len(self.A)} modes do not decay, and must be kept."
             )
         left, right = weighted.left[:order], weighted.right[:, :order]
         unweighted = balance(self.A, self.B @ self.B.T, self.C).bound(order) * self._system.write_scale.item()
         matrices = left @ self.A @ right, left @ self.B, self.C @ right
         return Reduced(*matrices, weighted.n_unstable, weighted.hankel, weighted.bound(order), unweighted)
+
+    def _shift(
+        self, model: Model, modes: Modes, factor: float, at: Place, patch: bool, attention: str, receiver: Any
+    ) -> shifts.Shift:
+        if attention not in ("live", "frozen"):
+            raise LesionError(f"There is no attention {quote(attention)}. Use one of: live, frozen.")
+        part = (_checked(factor) - 1) * self.projector(modes)
+        # Frozen attention is the raw convention, and attention that answers as usual is the residual one.
+        response = self.B @ self.K * ((attention == "live") - (self._control == "residual"))
+        inward, outward = self.C @ part, self.C @ (self.A + response) @ part
+        lift = self._lift(model.device)
+
+        def change(values: Tensor, donors: Tensor | None) -> tuple[Tensor, Tensor]:
+            lifted = lift(values) if donors is None else lift(values) - lift(donors)
+            return _times(inward, lifted), _times(outward, lifted)
+
+        return shifts.Shift(self.layer, at, change, bool(patch), attention == "frozen", receiver)
 
     def _receiver(self, to: Any, model: Model) -> Any:
         if to is None:
@@ -261,8 +239,16 @@ def _times(matrix: Floats, lifted: Tensor) -> Tensor:
     return torch.matmul(lifted, on_device(matrix.T, lifted.device))
 
 
-def _change(
-    lift: Map, inward: Floats, outward: Floats, values: Tensor, donors: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    lifted = lift(values) if donors is None else lift(values) - lift(donors)
-    return _times(inward, lifted), _times(outward, lifted)
+def _outcomes(model: Model, options: PromptOptions, shift: shifts.Shift) -> pd.DataFrame:
+    dataset = read_dataset(model, options, every_row=True).split("resample" if shift.patched else "zero")
+    dataset.check_target(Target(shift.layer, Kind.RESID_PRE, at=shift.at))
+    if not any(any(example.positions(shift.at)) for example in dataset.search):
+        raise LesionError(
+            f"Position {spell_place(shift.at)} is each prompt's first token, which the fit leaves out."
+        )
+    for message in dataset.warnings:
+        warnings.warn(message, stacklevel=3)
+    with running(model) as runner:
+        found = shifts.outcomes(runner, dataset.search, shift)
+    check_finite(found[:, :4])
+    return pd.DataFrame(found, columns=shifts.OUTCOMES)

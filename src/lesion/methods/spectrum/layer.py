@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.methods.spectrum.lifting import Cloud
-from lesion.methods.spectrum.measuring import Measured
-from lesion.methods.spectrum.request import Request
-from lesion.methods.spectrum.system import System, realise
+from lesion.methods.spectrum.moments import MeasuredLayer
+from lesion.methods.spectrum.observables import Vectors
+from lesion.methods.spectrum.options import SpectrumOptions
+from lesion.methods.spectrum.system import System, system_of
+from lesion.stats.estimate import Estimate
 from lesion.stats.koopman import modes
 from lesion.stats.koopman.halves import MEASURES, Convergence, Halves, invariance_residual
 from lesion.stats.koopman.matching import Complexes
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSpectrum:
     number: int
     system: System
     eigenvalues: pd.DataFrame
@@ -29,10 +30,10 @@ class Layer:
         return pd.DataFrame({"layer": self.number, "tokens": self.convergence.tokens} | means)
 
 
-def analyse(measured: Measured, halves: Halves, request: Request) -> Layer:
-    number, sample = measured.frame.layer, measured.sample
-    fit = sample.fit()
-    system = realise(measured, fit, request.control)
+def analyse(measured: MeasuredLayer, halves: Halves, options: SpectrumOptions) -> LayerSpectrum:
+    number, moments = measured.coordinates.layer, measured.moments
+    fit = moments.fit()
+    system = system_of(measured, fit, options.control)
     values, vectors = system.eigenvalues, system.eigenvectors
     table = discs(number, values, halves)
     errors, gaps = table["error"].to_numpy(), modes.gaps(values)
@@ -40,19 +41,19 @@ def analyse(measured: Measured, halves: Halves, request: Request) -> Layer:
     table["resolved"] = (gaps - errors).min(1) > errors
     table["component"], table["angle"] = modes.nearest_components(system.C @ vectors, system.components)
 
-    convergence = Convergence.of(sample, halves, request.control, request.seed)
-    *residual, identity = invariance_residual(sample, fit)
+    convergence = Convergence.of(moments, halves, options.control, options.seed)
+    value, low, high, identity = invariance_residual(moments, fit)
     slopes = convergence.exponent()
-    lifted = Cloud(measured.frame.observables(measured.inputs.values).astype(np.float32))
+    lifted = Vectors(measured.coordinates.observables(measured.inputs.values).astype(np.float32))
     row = {
         "layer": number,
         "size": len(values),
         "n_resolved": int(table["resolved"].sum()),
         "n_unstable": int((np.abs(values) > 1).sum()),
         "median_error": float(np.median(errors)),
-        **with_interval("exponent", slopes[:, 0]),
+        **Estimate(*slopes[:, 0].tolist()).columns("exponent"),
         **{f"exponent_{name}": slopes[0, place] for place, name in enumerate(MEASURES) if place},
-        **with_interval("residual", residual),
+        **Estimate(value, low, high).columns("residual"),
         "residual_identity": identity,
         "condition": float(np.linalg.cond(vectors)),
         "departure": modes.departure(system.A, values),
@@ -62,14 +63,11 @@ def analyse(measured: Measured, halves: Halves, request: Request) -> Layer:
         "kurtosis": measured.inputs.kurtosis(),
         "kurtosis_lifted": lifted.kurtosis(),
     }
-    return Layer(number, system, table, convergence, row)
+    return LayerSpectrum(number, system, table, convergence, row)
 
 
 def discs(layer: int, values: Complexes, halves: Halves) -> pd.DataFrame:
+    """Each eigenvalue, with the radius of its 95% disc as `error`."""
     return pd.DataFrame(
         {"layer": layer, "real": values.real, "imag": values.imag, "error": halves.radii(values)}
     )
-
-
-def with_interval(name: str, values: Any) -> dict[str, float]:
-    return {f"{name}{end}": float(value) for end, value in zip(("", "_low", "_high"), values, strict=True)}

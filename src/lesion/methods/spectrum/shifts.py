@@ -42,12 +42,11 @@ def outcomes(runner: Runner, examples: Sequence[Example], shift: Shift) -> Float
     two's distances from the real change, over its size, or NaN if it is zero.
     """
     found = np.zeros((len(examples), len(OUTCOMES)))
-    layers = range(runner.model.n_layers)
-    kept = [HookPoint(shift.layer, Kind.RESID_PRE)] * 8 + [
-        HookPoint(layer, Kind.RESID_PRE) for layer in layers
-    ]
+    # For a batch's size: it holds eight tensors like this layer's input, and each layer's cached input.
+    layers = [shift.layer] * 8 + list(range(runner.model.n_layers))
+    kept = [HookPoint(layer, Kind.RESID_PRE) for layer in layers]
     batches = Batches(runner, examples, kept=kept)
-    for indices, values in batches.each(lambda own: (own, _batch(runner, batches.of(own), shift))):
+    for indices, values in batches.each(lambda rows: (rows, _batch(runner, batches.of(rows), shift))):
         found[indices] = values.cpu().numpy()
     return found
 
@@ -61,7 +60,7 @@ def _batch(runner: Runner, examples: Sequence[Example], shift: Shift) -> Tensor:
     intact = hooks.record([before, write, after])
     logits = runner.forward(batch, hooks, cache=cache)
     inside = (batch.inside(shift.at) & (batch.positions > 0))[:, None]
-    carried, predicted = (own.where(inside, 0) for own in shift.change(intact[before], donors))
+    carried, predicted = (move.where(inside, 0) for move in shift.change(intact[before], donors))
 
     hooks = Hooks({before: [partial(_add, carried)]})
     if shift.frozen:
@@ -85,7 +84,7 @@ def _batch(runner: Runner, examples: Sequence[Example], shift: Shift) -> Tensor:
         return change.new_zeros(len(examples)).index_add(0, batch.owners, change.square().sum(1)).sqrt()
 
     errors = [
-        (size(own - real) / size(real)).where(size(carried) > 0, torch.nan) for own in (predicted, carried)
+        (size(move - real) / size(real)).where(size(carried) > 0, torch.nan) for move in (predicted, carried)
     ]
     return torch.stack([readout.value(logits), *metrics, *errors], dim=1)
 

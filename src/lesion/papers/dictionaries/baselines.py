@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 
 from lesion.data.tokens.examples import Tokens
-from lesion.dictionaries.activations import Lesson
+from lesion.dictionaries.activations import Objective
 from lesion.dictionaries.codes import Decoder, Encoded, encode
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.site_values import Pair, read_sites
@@ -41,9 +41,9 @@ class Teacher:
     device: torch.device
     progress: Progress
 
-    def train(self, name: str, pair: Pair, lesson: Lesson | None = None, **changes: Any) -> Dictionary:
-        lesson = lesson or Lesson(self.site)
-        pieces = [lesson.pose(*own) for own in zip(*(x.split(8192) for x in pair), strict=True)]
+    def train(self, name: str, pair: Pair, lesson: Objective | None = None, **changes: Any) -> Dictionary:
+        lesson = lesson or Objective(self.site)
+        pieces = [lesson.inputs_and_targets(*own) for own in zip(*(x.split(8192) for x in pair), strict=True)]
         inputs, targets = (torch.cat(own).cpu().numpy() for own in zip(*pieces, strict=True))
         trainer = Trainer(replace(self.recipe, **changes), inputs, targets, self.device, lesson.start)
         for _ in self.progress.at(f"Training at {self.site}: {name}").track(
@@ -58,10 +58,10 @@ class Teacher:
             "features": max(self.recipe.features // 4, 1),
             "k": max(self.recipe.k // 4, 1),
         }
-        booster = self.train("SAEBoost", pair, Lesson(self.site, boosted=fixed), **small)
+        booster = self.train("SAEBoost", pair, Objective(self.site, boosted=fixed), **small)
         (first, one), (second, two) = coded(fixed, test), coded(booster, test)
         return {
-            "fine-tuned": coded(self.train("fine-tuned", pair, Lesson(self.site, start=fixed)), test),
+            "fine-tuned": coded(self.train("fine-tuned", pair, Objective(self.site, start=fixed)), test),
             "retrained": coded(self.train("retrained", pair), test),
             "SAEBoost": (
                 replace(first, codes=sparse.hstack([first.codes, second.codes], format="csr")),

@@ -11,10 +11,10 @@ from lesion.dictionaries.site_values import check_site
 from lesion.dictionaries.training import Recipe
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure.sampling import own_text
-from lesion.methods.adaptation import causal, mending
+from lesion.methods.adaptation import causal, choice
+from lesion.methods.adaptation.options import RefitOptions
 from lesion.methods.adaptation.refit import Setting
-from lesion.methods.adaptation.request import Request
-from lesion.methods.common.fidelity import HeldOut
+from lesion.methods.common.fidelity import HeldOut, table_row
 from lesion.papers.dictionaries import texts
 from lesion.papers.dictionaries.baselines import TILT, Coded, Teacher, activations, coded
 from lesion.papers.dictionaries.case_study import measure_classes
@@ -102,10 +102,8 @@ def measure(run: Run) -> None:
 def _refits(
     run: Run, runner: Runner, placed: Placed, parts: Sequence[Sequence[Tokens]], rank: int
 ) -> dict[str, Decoder]:
-    request = Request("auto", None, None, None, FITTED, False, len(parts[0][0]), len(parts[2]), run.seed)
-    fits = mending.fit(
-        placed, parts[0], HeldOut(runner, placed.site, parts[1], run.seed), request, run.progress
-    )
+    options = RefitOptions(tokens=FITTED, seed=run.seed, progress=run.progress.shown)
+    fits = choice.fit_and_choose(placed, parts[0], HeldOut(runner, placed.site, parts[1], run.seed), options)
     settings = {"GAE": Setting("gae", rank, 0.2, 0.1), "tuned GAE": fits.settings["gae"]}
     settings |= {name: fits.settings[name] for name in ("ridge", "chosen")}
     return {name: fits.refitter.fit(setting) for name, setting in settings.items()}
@@ -116,7 +114,8 @@ def _compare(run: Run, kind: str, shift: str, test: HeldOut, methods: Mapping[st
     found = test.measure([encoded.reconstruct(decoder) for encoded, decoder in methods.values()], stage)
     found |= causal.causal_metrics(test, [causal.explain(test, *own) for own in methods.values()], stage)
     judged = shift == "domain" and "eval_text" in run.texts and not run.model
-    for name, row in zip(names, test.columns(found).to_dict("records"), strict=True):
+    for place, name in enumerate(names):
+        row = table_row(found, place)
         for key in found:
             for label in [shift] + ["finance"] * (judged and kind == "SAE" and key in ("naopc", "ncomp")):
                 run.log.add(
@@ -124,13 +123,14 @@ def _compare(run: Run, kind: str, shift: str, test: HeldOut, methods: Mapping[st
                 )
 
     def log(key: str, quantity: str, first: str, second: str, *, share: bool = False) -> None:
-        (a, b), own = map(names.index, (first, second)), found[quantity]
-        value, draws = ((x[a] - x[b]) / (x[a] if share else 1) for x in (own.value, own.draws))
+        a, b = (found[quantity][names.index(name)] for name in (first, second))
+        value = (a.value - b.value) / (a.value if share else 1)
+        draws = (a.draws - b.draws) / (a.draws if share else 1)
         run.log.add(f"{kind} {shift} {key}", run.seed, value, *test.bootstrap.interval(draws))
 
     best = max(
         (name for name in _TRAINED if name in methods),
-        key=lambda name: found["naopc"].value[names.index(name)],
+        key=lambda name: found["naopc"][names.index(name)].value,
     )
     log("GAE over fixed", "naopc", "GAE", "fixed")
     log("GAE over trained", "naopc", "GAE", best)

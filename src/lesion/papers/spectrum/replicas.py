@@ -9,7 +9,7 @@ from lesion import fit_spectrum, wrap
 from lesion.data.corpus.corpus import Corpus
 from lesion.data.corpus.windows import windows
 from lesion.engine.model.model import Model
-from lesion.methods.spectrum.text import encoder_of
+from lesion.methods.common.text import encoder_of
 from lesion.papers.protocol import Run
 from lesion.stats.seeds import stream
 

@@ -5,7 +5,7 @@ from scipy.linalg import block_diag
 
 from lesion.papers.protocol import Run
 from lesion.stats.bootstrap import Floats
-from lesion.stats.koopman.estimate import Sample
+from lesion.stats.koopman.estimate import BlockMoments
 from lesion.stats.koopman.halves import BLOCKS, Convergence, Halves
 from lesion.stats.koopman.matching import eigenvalues, matched
 
@@ -39,17 +39,17 @@ class System:
 
     def sample(
         self, seed: int, count: int, robust: bool = False, noise: float = 0.3, tails: float | None = None
-    ) -> Sample:
+    ) -> BlockMoments:
         return summed(*self.steps(np.random.default_rng([1, seed]), count, noise, tails), robust)
 
-    def error(self, sample: Sample) -> float:
+    def error(self, sample: BlockMoments) -> float:
         """The largest in any eigenvalue."""
         return float(matched(eigenvalues(self.A), eigenvalues(sample.fit().transition("raw"))).max())
 
 
-def summed(write: Floats, state: Floats, after: Floats, robust: bool = False) -> Sample:
+def summed(write: Floats, state: Floats, after: Floats, robust: bool = False) -> BlockMoments:
     z = np.hstack([np.ones((len(state), 1)), write, state, after])
-    return Sample(np.array([own.T @ own for own in np.array_split(z, BLOCKS)]), state.shape[1], robust)
+    return BlockMoments(np.array([own.T @ own for own in np.array_split(z, BLOCKS)]), state.shape[1], robust)
 
 
 def measure(run: Run) -> None:

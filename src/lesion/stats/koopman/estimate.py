@@ -67,7 +67,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Sample:
+class BlockMoments:
     """Steps of a system, summed in blocks that are independent of each other."""
 
     sums: Floats

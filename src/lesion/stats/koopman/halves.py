@@ -13,7 +13,7 @@ from scipy.linalg import hadamard
 from scipy.special import stdtrit
 
 from lesion.stats.bootstrap import LEVEL, Floats
-from lesion.stats.koopman.estimate import Fit, Sample, whitening
+from lesion.stats.koopman.estimate import BlockMoments, Fit, whitening
 from lesion.stats.koopman.matching import Complexes, bottleneck, eigenvalues, matched, offsets
 from lesion.stats.seeds import stream
 
@@ -37,13 +37,13 @@ class Halves:
     """[splits, 2, size, size] that of each half."""
 
     @classmethod
-    def of(cls, sample: Sample, controls: Sequence[str]) -> dict[str, "Halves"]:
+    def of(cls, sample: BlockMoments, controls: Sequence[str]) -> dict[str, "Halves"]:
         """For each convention."""
         fits = map(sample.fit, [None, *(half for split in _SPLITS for half in split)])
         found = np.array([[fit.transition(control) for control in controls] for fit in fits]).swapaxes(0, 1)
         return {
-            control: cls(own[0], own[1:].reshape(-1, 2, *own[0].shape))
-            for control, own in zip(controls, found, strict=True)
+            control: cls(matrices[0], matrices[1:].reshape(-1, 2, *matrices[0].shape))
+            for control, matrices in zip(controls, found, strict=True)
         }
 
     @cached_property
@@ -94,7 +94,7 @@ class Convergence:
     """[pairs, MEASURES] for each size."""
 
     @classmethod
-    def of(cls, sample: Sample, halves: Halves, control: str, seed: int) -> "Convergence":
+    def of(cls, sample: BlockMoments, halves: Halves, control: str, seed: int) -> "Convergence":
         block, distances = float(sample.counts.mean()), {}
         for size in (1, 2, 4):
             if size * block >= TOKENS_A_REGRESSOR * (sample.sums.shape[1] - sample.size):
@@ -111,13 +111,13 @@ class Convergence:
         """The geometric mean, pair by pair, of curves from one set of blocks, at their common sizes."""
         sizes = range(-min(len(curve.tokens) for curve in curves), 0)
         logs = [np.log(np.maximum([curve.distances[size] for curve in curves], 1e-12)) for size in sizes]
-        return cls([curves[0].tokens[size] for size in sizes], [np.exp(own.mean(0)) for own in logs])
+        return cls([curves[0].tokens[size] for size in sizes], [np.exp(log.mean(0)) for log in logs])
 
     def curve(self) -> tuple[Floats, Floats]:
         """[sizes, MEASURES] the mean of the distances' logs, and its standard error."""
-        logs = [np.log(np.maximum(own, 1e-12)) for own in self.distances]
-        errors = [own.std(0, ddof=1) / np.sqrt(len(own)) for own in logs]
-        return np.array([own.mean(0) for own in logs]), np.array(errors)
+        logs = [np.log(np.maximum(at_size, 1e-12)) for at_size in self.distances]
+        errors = [at_size.std(0, ddof=1) / np.sqrt(len(at_size)) for at_size in logs]
+        return np.array([at_size.mean(0) for at_size in logs]), np.array(errors)
 
     def exponent(self) -> Floats:
         """[3, MEASURES] the slope of log distance in log tokens, and its interval. NaN with one size."""
@@ -136,7 +136,7 @@ def _distances(matrices: Floats, spectra: Complexes) -> Floats:
     return np.column_stack([gaps.max(1), gaps.mean(1), [bottleneck(*pair) for pair in spectra], apart])
 
 
-def invariance_residual(sample: Sample, whole: Fit) -> tuple[float, float, float, float]:
+def invariance_residual(sample: BlockMoments, whole: Fit) -> tuple[float, float, float, float]:
     """‖Ψ' − AΨ − Bu‖ / ‖Ψ' − its mean‖, whitened, with each half predicted from the other.
 
     Also its interval over blocks, and the same ratio for the guess Ψ' = Ψ.
