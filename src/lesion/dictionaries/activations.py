@@ -61,11 +61,8 @@ def collect(
     # A piece is what a kill can lose, so it is at most one pass of the model.
     piece = [Example(row, window) for row, window in enumerate(windows[: max(1, _PIECE // each)])]
     step, n_parts = len(split_batches(runner, piece)[0]), 1 if objective.copies else 2
-    further = (
-        []
-        if objective.next_layer is None
-        else [Site(HookPoint(objective.next_layer, kind)) for kind in TRANSITION[1:]]
-    )
+    layer = objective.next_layer
+    further = [] if layer is None else [Site(HookPoint(layer, kind)) for kind in TRANSITION[1:]]
 
     def make(number: int) -> Values:
         batches = read_sites(runner, [objective.site, *further], windows[number * step : (number + 1) * step])

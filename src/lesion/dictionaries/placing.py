@@ -39,10 +39,10 @@ class Placed:
     def describe(self) -> dict[str, object]:
         """What a result records."""
         dictionary = self.dictionary
+        kind = "transcoder" if dictionary.transcoder else "SAE"
         return {
             "site": str(self.site),
-            "kind": "skip " * (dictionary.skip is not None)
-            + ("transcoder" if dictionary.transcoder else "SAE"),
+            "kind": "skip " * (dictionary.skip is not None) + kind,
             "activation": dictionary.activation,
             "n_features": len(dictionary),
             "width": len(dictionary.bias),
@@ -76,9 +76,8 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
     if dictionary.centred is None and not dictionary.by_module and site_values.can_be_centred(model, site):
         centring = {"plain": _fvu(dictionary, pair), "centred": _fvu(replace(dictionary, centred=True), pair)}
         # Centring gives each token's mean back for free, so it must win by more than that one dimension.
-        dictionary = replace(
-            dictionary, centred=centring["centred"] < (1 - 3 / len(dictionary.bias)) * centring["plain"]
-        )
+        margin = 1 - 3 / len(dictionary.bias)
+        dictionary = replace(dictionary, centred=centring["centred"] < margin * centring["plain"])
     dictionary = replace(dictionary, centred=bool(dictionary.centred))
     error = centring["centred" if dictionary.centred else "plain"] if centring else _fvu(dictionary, pair)
     warnings = list(dictionary.notes)

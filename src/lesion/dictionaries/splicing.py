@@ -120,9 +120,8 @@ def last_token_scores(
     """
     # For the size of a batch, a variant costs what an answer of two tokens does.
     answers = tuple((variant, 0) for variant in range(most))
-    batches = Batches(
-        runner, [Example(row, prompt, answers) for row, prompt in enumerate(prompts)], ordered=True
-    )
+    sized = [Example(row, prompt, answers) for row, prompt in enumerate(prompts)]
+    batches = Batches(runner, sized, ordered=True)
 
     def work(indices: list[int]) -> Arrays:
         batched = [prompts[index] for index in indices]

@@ -26,6 +26,8 @@ _FORMAT_ERRORS = (SafetensorError, zipfile.BadZipFile, zlib.error)
 
 
 class Config:
+    """A JSON file of settings. Its methods check a value, and name the file if it is wrong."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:

@@ -23,7 +23,7 @@ _LEAST = 0.1
 
 @dataclass(frozen=True)
 class Explanation:
-    """One dictionary's account of the last token of P prompts."""
+    """One dictionary's reconstruction of the last token of P prompts, split by feature."""
 
     whole: Values
     """[P, width] the reconstruction."""

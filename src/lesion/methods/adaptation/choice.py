@@ -1,7 +1,7 @@
 """Fit decoders on one part of the text, and choose a method, a rank and penalties on a second."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 
 import numpy as np
@@ -75,8 +75,8 @@ class Candidate:
     cosine: float
     reconstruction: Values | None
     """Kept until its KL is measured."""
-    kl: Floats | None = None
-    """[windows]."""
+    kl: Floats = field(default_factory=lambda: np.array([np.nan]))
+    """[windows], once it is measured."""
 
 
 class Chooser:
@@ -92,11 +92,8 @@ class Chooser:
     def search(self) -> dict[str, Setting]:
         """The most faithful `ridge` and `gae`, found alike so that they can be compared, and the `chosen`."""
         width, shortlist, bests = len(self._refitter.original.bias), [FIXED, BIAS], []
-        ranks = (
-            [self._options.rank]
-            if self._options.rank
-            else sorted({max(1, width * n // 12) for n in (1, 4, 8)})
-        )
+        usual = sorted({max(1, width * twelfths // 12) for twelfths in (1, 4, 8)})
+        ranks = [self._options.rank] if self._options.rank else usual
         for rank in self._options.progress.at("Fitting decoders").track([0, *ranks], 1 + len(ranks)):
             at = partial(self._setting, rank)
             power = self._descend(at)
@@ -107,7 +104,7 @@ class Chooser:
                 if candidate.setting not in shortlist:
                     candidate.reconstruction = None
         chosen = self.choose(shortlist)
-        gae = min(bests[1:], key=lambda setting: _kl(self._tried[setting]).mean())
+        gae = min(bests[1:], key=lambda setting: self._tried[setting].kl.mean())
         return {"ridge": bests[0], "gae": gae, "chosen": chosen}
 
     def choose(self, settings: Sequence[Setting]) -> Setting:
@@ -125,13 +122,14 @@ class Chooser:
         rows = [
             asdict(candidate.setting)
             | {"n_tokens": self._refitter.statistics.codes.shape[0], "fvu": candidate.fvu}
-            | {"kl": np.nan if candidate.kl is None else candidate.kl.mean(), "cosine": candidate.cosine}
+            | {"kl": candidate.kl.mean(), "cosine": candidate.cosine}
             | {"chosen": candidate.setting == chosen}
             for candidate in self._tried.values()
         ]
         return pd.DataFrame(rows).sort_values(["method", "rank", "penalty"], ignore_index=True)
 
     def _setting(self, rank: int, power: int) -> Setting:
+        """A rank of 0 stands for ridge."""
         penalty = self._options.penalty or self._refitter.statistics.unit * 2.0**power
         if not rank:
             return Setting("ridge", penalty=penalty)
@@ -164,21 +162,17 @@ class Chooser:
     def _improves(self, candidate: Candidate) -> bool:
         """Whether it is clearly better than no change."""
         fixed = self._tried[FIXED]
-        _, _, high = self._held_out.bootstrap.summarise(_kl(candidate) - _kl(fixed))
+        _, _, high = self._held_out.bootstrap.summarise(candidate.kl - fixed.kl)
         return bool(high < 0) and candidate.fvu <= fixed.fvu
 
     def _closest(self, among: Iterable[Candidate]) -> Setting:
         """Of those that are about as good as the best, the one that moves features least."""
         candidates = list(among)
-        best, slack = min(map(_kl, candidates), key=np.mean), _SLACK * _kl(self._tried[FIXED]).mean()
+        best = min((candidate.kl for candidate in candidates), key=np.mean)
+        slack = _SLACK * self._tried[FIXED].kl.mean()
 
         def good(candidate: Candidate) -> bool:
-            excess = _kl(candidate) - best
+            excess = candidate.kl - best
             return bool(excess.mean() <= max(slack, excess.std(ddof=1) / np.sqrt(len(excess))))
 
         return max(filter(good, candidates), key=lambda candidate: candidate.cosine).setting
-
-
-def _kl(candidate: Candidate) -> Floats:
-    assert candidate.kl is not None
-    return candidate.kl

@@ -31,6 +31,8 @@ _CONTEXT = 10
 
 @dataclass(frozen=True)
 class Domain:
+    """The new text or the reference, with the dictionary's codes and fidelity on it."""
+
     held_out: HeldOut
     encoded: Encoded
     fidelity: Estimates

@@ -17,7 +17,7 @@ _PROMOTED = 6
 
 
 class Drift:
-    """A feature weighs as much as it wrote, with the original decoder, on some held-out tokens."""
+    """Averages weight each feature by its summed activation on held-out tokens, times its decoder norm."""
 
     def __init__(self, original: Decoder, encoded: Encoded) -> None:
         self._original, self._codes = original.directions, encoded.codes

@@ -5,6 +5,7 @@ from typing import Any
 
 from lesion.methods.adaptation import diagnosis
 from lesion.methods.adaptation.options import AdaptOptions
+from lesion.methods.common.text import too_few_tokens
 
 _VERDICTS = {
     "holds": "holds on this text",
@@ -17,13 +18,10 @@ _FITS = {"bias": "A new bias", "ridge": "A ridge refit of the decoder", "gae": "
 
 def describe(summary: dict[str, Any]) -> str:
     found, about = summary["diagnosis"], summary["dictionary"]
-    other = (
-        "the reference text"
-        if summary["reference"] == "given"
-        else "the model's own text, a proxy for its domain"
-    )
+    proxy = summary["reference"] == "proxy"
+    other = "the model's own text, a proxy for its domain" if proxy else "the reference text"
     verdict = _VERDICTS[summary["verdict"]]
-    if summary["verdict"] == "holds" and summary["reference"] == "proxy":
+    if summary["verdict"] == "holds" and proxy:
         verdict = "is as faithful on this text as on the model's own"
     sentences = [
         f"The {about['kind']} at {about['site']} {verdict}: it leaves "
@@ -75,16 +73,12 @@ def cautions(summary: dict[str, Any], options: AdaptOptions) -> Iterator[str]:
         yield f"There was text for only {count} windows to measure on, so the intervals are wide."
     if (chosen := summary["chosen"]) is None:
         return
-    if summary["n_tokens"] < 0.9 * options.tokens:
-        yield (
-            f"The text gave only {summary['n_tokens']:,} of the {options.tokens:,} tokens that were asked "
-            "for."
-        )
+    yield from too_few_tokens(summary["n_tokens"], options.tokens)
     if chosen["kl_change"] > 0:
+        remedy = "" if options.method == "auto" else ", or leave out --method"
         yield (
             "The saved dictionary has a higher KL than the input on the held-out text, by "
-            f"{chosen['kl_change']:.3g} "
-            "nats. Keep the input" + (", or leave out --method." if options.method != "auto" else ".")
+            f"{chosen['kl_change']:.3g} nats. Keep the input{remedy}."
         )
     if chosen["cosine"] is not None and chosen["cosine"] < 0.7:
         yield (

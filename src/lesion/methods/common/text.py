@@ -70,6 +70,11 @@ def with_text(
     return part | PartialResult(warnings=cautions * fitted)
 
 
+def too_few_tokens(got: int, asked: int) -> list[str]:
+    """A warning, or none."""
+    return [f"The text gave only {got:,} of the {asked:,} tokens that were asked for."] * (got < 0.9 * asked)
+
+
 def check_private(site: Site) -> None:
     """Refuse `--no-text` in and around the first layer, where an activation is little more than its token."""
     if site.point.layer == 0 or site.depth == 1:

@@ -73,15 +73,14 @@ class Compensation:
         return spread.covariance + (0 if self._centred else np.outer(spread.mean, spread.mean))
 
     def _stand_ins(self, layer: int, removed: Collection[Target]) -> Floats:
+        """The square matrix that predicts each surviving head's output from the other survivors'."""
         matrix, kept = np.zeros((len(self._owners),) * 2), self._kept(layer, removed)
         if self.name == "refit" and kept.any():
             # One inverse gives every head's regression on the others.
             precision = np.linalg.inv(_penalised(self.moments(layer)[np.ix_(kept, kept)]))
             for head in np.unique(self._owners[kept]):
-                inside = self._owners[kept] == head
-                slopes = -np.linalg.solve(
-                    precision[np.ix_(inside, inside)], precision[np.ix_(inside, ~inside)]
-                ).T
+                rows = self._owners[kept] == head
+                slopes = -np.linalg.solve(precision[np.ix_(rows, rows)], precision[np.ix_(rows, ~rows)]).T
                 matrix[np.ix_(kept & (self._owners != head), self._owners == head)] = slopes
         return matrix
 

@@ -17,16 +17,15 @@ from lesion.stats.bootstrap import Floats
 from lesion.units import Target
 
 OURS = "sequential"
-_SPARSITIES = 3
+# The curves are measured at this many sparsities.
+_STEPS = 3
 
 
 class Curves:
     def __init__(self, runner: Runner, windows: Sequence[Tokens], count: int, progress: Progress) -> None:
         """`count` is the most heads that are removed."""
         self._runner, self._windows, self._progress = runner, windows, progress
-        self._counts = sorted(
-            {max(1, round(count * step / _SPARSITIES)) for step in range(1, _SPARSITIES + 1)}
-        )
+        self._counts = sorted({max(1, round(count * step / _STEPS)) for step in range(1, _STEPS + 1)})
         self.dense = losses(runner, windows, [INTACT], progress.at("Measuring the dense model"))[0]
         """[windows] in nats a token."""
         check_finite(self.dense)

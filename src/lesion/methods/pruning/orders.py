@@ -49,7 +49,7 @@ class Orders:
         self._first: Floats | None = None
 
     def sequential(self, count: int, progress: Progress) -> list[Removal]:
-        """Remove the heads of least conditional energy, a few at a time. Steps take turns with the text."""
+        """Remove the heads of least conditional energy, a few at a time. Each step reads other windows."""
         removals: list[Removal] = []
         steps = math.ceil(count / max(1, round(_STEP * len(self._heads))))
         for step in progress.track(range(steps), steps):
@@ -96,9 +96,8 @@ class Orders:
             interventions = [Intervention(self._compensation.further(removed, head), state) for head in some]
             energies = sweep.measure(self._runner, examples, interventions).energy.mean(1)
             check_finite(energies)
-            yield from (
-                Removal(head, step + 1, float(energy)) for head, energy in zip(some, energies, strict=True)
-            )
+            for head, energy in zip(some, energies.tolist(), strict=True):
+                yield Removal(head, step + 1, energy)
 
     def _screen(self, removed: list[Target], step: int) -> Floats:
         """[heads] estimated energies, over all positions."""

@@ -102,12 +102,11 @@ def _cut(model: Model, options: PruneOptions) -> Sequence[list[Tokens]]:
     text, length = options.corpora.get("text"), window_length(options, model)
     if (eval_text := options.corpora.get("eval_text")) is None:
         return cut_text(model, text, length, [options.windows, options.eval_windows], options)
-    (used,) = cut_text(model, text, length, [options.windows], options)
-    held_out = cutting.windows(
-        eval_text, encoder_of(model), length, options.eval_windows, used if text else ()
-    )
+    used = cut_text(model, text, length, [options.windows], options)[0] if text else []
+    held_out = cutting.windows(eval_text, encoder_of(model), length, options.eval_windows, apart_from=used)
     cutting.check_enough(eval_text, [held_out], length)
-    return used, held_out
+    # Sampling is slow, so it comes after all that can be refused.
+    return used or cut_text(model, None, length, [options.windows], options)[0], held_out
 
 
 def _save(model: Model, weights: str, maps: Mapping[int, Linear], folder: Path) -> None:

@@ -107,7 +107,7 @@ def _why_unrelated(model: Model, other: Model, text: BlockedText) -> str | None:
 
 
 def _check_sizes(ours: int, theirs: int) -> None:
-    """With eigenvalues to spare on one side, each of the other's finds too close a match."""
+    """If one model had more eigenvalues, the other's would each find too close a match."""
     if ours != theirs:
         raise LesionError(
             f"The two models have {ours} and {theirs} independent observables, so their spectra cannot be "

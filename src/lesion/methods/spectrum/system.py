@@ -59,7 +59,7 @@ class System:
 
     @classmethod
     def read(cls, arrays: Arrays, layer: int, sae: Mapping[str, Any] | None) -> "System":
-        """`sae` is the summary's account of it. Raises `KeyError` if an array is missing."""
+        """`sae` is the summary's `dictionary`. Raises `KeyError` if an array is missing."""
         if not arrays:
             raise LesionError(
                 "This spectrum was fitted with --no-text (keep_text=False), which leaves out its matrices, "

@@ -26,7 +26,7 @@ from lesion.methods.common import rounding
 from lesion.methods.common.entry import entry_point
 from lesion.methods.common.fidelity import HeldOut, dictionary_part, table_row
 from lesion.methods.common.part import PartialResult
-from lesion.methods.common.text import cut_text, window_length, with_text
+from lesion.methods.common.text import cut_text, too_few_tokens, window_length, with_text
 from lesion.methods.training.options import TrainOptions
 from lesion.results.result import Result
 from lesion.sites import Site
@@ -162,18 +162,12 @@ def _next_layer(model: Model, site: Site, features: int) -> int:
 
 
 def _labelled(trained: Dictionary, objective: Objective, model: Model) -> Dictionary:
+    """With what its file must say of where it belongs."""
     if objective.start:  # The features are no longer those that were published under this name.
         return replace(trained, config={k: v for k, v in trained.config.items() if k != "neuronpedia_id"})
     about = {"model_name": model.name, "model_from_pretrained_kwargs": {"center_writing_weights": False}}
-    boosts = objective.boosted and objective.boosted.digest()
-    return replace(
-        trained,
-        site=objective.site,
-        transcoder=not objective.copies,
-        centred=False,
-        config=about,
-        boosts=boosts or None,
-    )
+    trained = replace(trained, site=objective.site, transcoder=not objective.copies, centred=False)
+    return replace(trained, config=about, boosts=objective.boosted.digest() if objective.boosted else None)
 
 
 def _history(steps: Values, seen: int) -> pd.DataFrame:
@@ -202,8 +196,7 @@ def _describe(summary: dict[str, Any], objective: Objective) -> str:
 
 
 def _cautions(summary: dict[str, Any], tokens: int, recipe: Recipe) -> Iterator[str]:
-    if summary["n_tokens"] < 0.9 * tokens:
-        yield f"The text gave only {summary['n_tokens']:,} of the {tokens:,} tokens that were asked for."
+    yield from too_few_tokens(summary["n_tokens"], tokens)
     if summary["fvu"] > 1.5 * summary["fvu_training"] and not summary["before"]:
         yield (
             f"The unexplained variance is {summary['fvu_training']:.0%} on the training text and "

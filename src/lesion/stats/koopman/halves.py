@@ -19,7 +19,7 @@ from lesion.stats.seeds import stream
 
 BLOCKS = 16
 MEASURES = ("largest", "mean", "bottleneck", "matrix")
-"""Three distances between spectra, and the matrices' own, which no pairing can flatter."""
+"""Three distances between spectra, and one between the matrices, which needs no pairing of eigenvalues."""
 # With fewer tokens for each regressor, error is inflated beyond M^−1/2, and the curve looks too steep.
 TOKENS_A_REGRESSOR = 4
 # Distances below this come from float32 alone.
@@ -31,6 +31,8 @@ _SPLITS = [
 
 @dataclass(frozen=True)
 class Halves:
+    """The fit on all blocks, and on each half of every split."""
+
     whole: Floats
     """[size, size] the transition matrix of the whole sample."""
     parts: Floats
@@ -38,7 +40,7 @@ class Halves:
 
     @classmethod
     def of(cls, sample: BlockMoments, controls: Sequence[str]) -> dict[str, "Halves"]:
-        """For each convention."""
+        """For each control, `raw` or `residual`."""
         fits = map(sample.fit, [None, *(half for split in _SPLITS for half in split)])
         found = np.array([[fit.transition(control) for control in controls] for fit in fits]).swapaxes(0, 1)
         return {

@@ -48,9 +48,9 @@ def separate(matrix: Floats, first: Callable[[complex], bool]) -> tuple[Floats, 
     triangle, basis, count = linalg.schur(matrix, sort=lambda real, imag: first(complex(real, imag)))
     shear = np.zeros_like(matrix)
     if 0 < count < len(matrix):
-        front, rest = slice(count), slice(count, None)
-        shear[front, rest] = linalg.solve_sylvester(
-            triangle[front, front], -triangle[rest, rest], triangle[front, rest]
+        top, rest = slice(count), slice(count, None)
+        shear[top, rest] = linalg.solve_sylvester(
+            triangle[top, top], -triangle[rest, rest], triangle[top, rest]
         )
     identity = np.eye(len(matrix))
     return (identity + shear) @ basis.T, basis @ (identity - shear), int(count)
