@@ -13,6 +13,7 @@ from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.report.repeat import command
 from tests import tiny
 from tests.dictionaries import samples
+from tests.dictionaries.samples import no_report
 
 MARKER = "zanzibar"
 SMALL = ["--length", "16", "--tokens", "600", "--eval-windows", "8"]
@@ -47,7 +48,8 @@ def test_train_adapt_and_sweep_each_repeat_and_keep_text_out(cli, inputs):
         result = lesion.load_result(str(number))
         assert (status, json.loads(out)) == (0, result.summary)
         assert not holds_marker(str(number))
-        assert cli(*shlex.split(command(result))[1:], "--out", f"again{number}")[0] == 0
+        with no_report():
+            assert cli(*shlex.split(command(result))[1:], "--out", f"again{number}")[0] == 0
         assert Path(f"{number}/result.json").read_text() == Path(f"again{number}/result.json").read_text()
     assert cli(*adapt, "--out", "open")[0] == 0
     assert {"report.html", "text.csv"} <= holds_marker("open")
@@ -74,6 +76,7 @@ def test_bad_input_exits_2_before_the_model_is_loaded(cli, inputs, arguments, me
 
 
 @pytest.mark.parametrize("change", ["config", "damage"])
+@no_report()
 def test_stale_or_damaged_training_is_done_again(cli, inputs, monkeypatch, change):
     def stop(*_):
         raise KeyboardInterrupt
@@ -96,6 +99,7 @@ def test_stale_or_damaged_training_is_done_again(cli, inputs, monkeypatch, chang
     assert lesion.load_result("resumed").summary == lesion.load_result("fresh").summary
 
 
+@no_report()
 def test_training_is_kept_until_its_result_is_saved(cli, inputs, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

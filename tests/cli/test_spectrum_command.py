@@ -9,6 +9,7 @@ import lesion
 from lesion.papers.planted import word_tokenizer
 from lesion.report.repeat import command
 from tests import tiny
+from tests.dictionaries.samples import no_report
 from tests.spectra import TEXT
 
 
@@ -58,3 +59,11 @@ def test_bad_input_exits_2_before_the_model_is_loaded(spectrum, arguments, messa
     status, out, err = spectrum(*arguments)
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert message in err
+
+
+def test_the_compared_model_is_never_replaced(spectrum, cli):
+    small = ["--length", "8", "--windows", "4", "--eval-windows", "2", "--sparsity", "0.1", "--no-baselines"]
+    with no_report():
+        assert cli("prune", "base", *small, "--out", "a")[0] == 0
+    status, _, err = spectrum("--compare", "a/model", "--out", "a", "--overwrite")
+    assert (status, "its own input" in err, "Loading" in err) == (2, True, False)

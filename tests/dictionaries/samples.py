@@ -1,10 +1,12 @@
 """Small dictionaries, and text for the tiny models."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
 
+import lesion
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.files import write_dictionary
 from lesion.papers.planted import WORDS
@@ -39,6 +41,11 @@ def identity(site, width=32):
 def saved(dictionary, folder):
     write_dictionary(dictionary, folder)
     return folder
+
+
+def no_report():
+    """Drawing takes longer than most runs here. For a `with` block, or as a decorator of a test."""
+    return mock.patch.object(lesion.Result, "to_html", return_value="")
 
 
 def with_new_decoder(dictionary):

@@ -6,6 +6,7 @@ import torch
 
 import lesion
 from tests import tiny
+from tests.dictionaries.samples import no_report
 from tests.spectra import fit, plain, steps
 
 PROMPTS = [
@@ -26,6 +27,7 @@ def model():
 
 
 @pytest.fixture(scope="module")
+@no_report()
 def saved(model, tmp_path_factory):
     return lesion.load_result(fit(model).save(tmp_path_factory.mktemp("spectrum")))
 

@@ -14,7 +14,7 @@ from lesion.methods.adaptation import diagnosis
 from lesion.papers.planted import word_tokenizer
 from tests import tiny
 from tests.dictionaries import samples
-from tests.dictionaries.samples import AWAY, HOME, saved
+from tests.dictionaries.samples import AWAY, HOME, no_report, saved
 
 SMALL = {"length": 16, "progress": False}
 
@@ -216,7 +216,7 @@ def test_doing_as_badly_as_on_a_proxy_is_not_holding(monkeypatch):
     options = {"diagnose_only": True, "eval_windows": 48}
     given = adapt(reference=AWAY, **options).summary
     monkeypatch.setattr(
-        "lesion.methods.common.text.own_text", lambda *_: [window for part in parts() for window in part]
+        "lesion.methods.common.text.own_text", lambda *_: [window for part in parts() for window in part][:48]
     )
     for factor, verdict in ((2, "holds"), (0.5, "inconclusive")):
         monkeypatch.setattr(diagnosis, "POOR_PROXY", factor * given["diagnosis"]["kl_reference"])
@@ -266,6 +266,7 @@ def test_a_module_before_a_norm_is_refused(tmp_path):
         adapt(folder, model=tiny.model("gemma2"), site="layers.2.mlp")
 
 
+@no_report()
 def test_a_result_never_replaces_its_input(tmp_path):
     before = {path: path.read_bytes() for path in trained().save(tmp_path).rglob("*.*")}
     for source in (tmp_path, lesion.load_result(tmp_path)):

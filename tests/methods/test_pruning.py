@@ -14,6 +14,7 @@ from lesion.papers.planted import WORDS, key_prompts, planted_model, word_tokeni
 from lesion.report.repeat import command
 from lesion.units import parse_units
 from tests import tiny
+from tests.dictionaries.samples import no_report
 
 
 def documents(n, seed=0):
@@ -40,6 +41,7 @@ def perplexity(network, texts):
         ("llama", "none"),
     ],
 )
+@no_report()
 def test_plain_transformers_loads_the_pruned_model_and_gives_its_perplexity(family, how, tmp_path):
     model, held_out = tiny.model(family), documents(8, seed=1)
     before = copy.deepcopy(model.hf_model.state_dict())
@@ -83,9 +85,11 @@ def test_measuring_again_spares_the_second_of_two_heads_that_cover_for_each_othe
     result = prune(lesion.wrap(network, word_tokenizer()), text, compensation="none", sparsity=34 / 36)
     assert "L5H2" not in result.summary["removed"]
     assert len({"L1H0", "L3H1"} & set(result.summary["removed"])) == 1
+    assert "by zeroing" in result.to_html()
 
 
 @pytest.mark.parametrize("how", ["none", "mean", "refit"])
+@no_report()
 def test_each_energy_is_that_of_plain_passes_with_the_head_and_without(how, tmp_path):
     # Two layers, so that the third step at the latest meets a layer that has already lost a head.
     network = tiny.network("gpt2")
@@ -131,6 +135,7 @@ def test_with_no_text_the_model_writes_its_own_and_the_result_says_so():
     assert command(result).startswith("lesion.prune(model, sparsity=0.5")
 
 
+@no_report()
 def test_the_model_travels_with_its_result(tmp_path):
     first, second = (prune(tiny.model("gpt2"), sparsity=share) for share in (0.25, 0.5))
     weights = (first.save(tmp_path / "a") / "model/model.safetensors").read_bytes()
@@ -150,12 +155,14 @@ def test_the_model_travels_with_its_result(tmp_path):
         lesion.load_result(tmp_path / "b")
 
 
-def test_another_kind_of_result_replaces_the_model_too(result, tmp_path):
+@no_report()
+def test_another_kind_of_result_replaces_the_model_too(tmp_path):
     prune(tiny.model("gpt2")).save(tmp_path)
-    result.save(tmp_path, overwrite=True)
+    lesion.sweep(tiny.model("gpt2"), ["k1 w2"], progress=False).save(tmp_path, overwrite=True)
     assert not (tmp_path / "model").exists()
 
 
+@no_report()
 def test_a_result_never_replaces_the_model_that_it_was_made_from(tmp_path):
     prune(tiny.model("gpt2")).save(tmp_path)
     swept = lesion.sweep(lesion.load(tmp_path / "model"), ["k1 w2"], progress=False)
@@ -164,6 +171,7 @@ def test_a_result_never_replaces_the_model_that_it_was_made_from(tmp_path):
     assert (tmp_path / "model/model.safetensors").exists()
 
 
+@no_report()
 def test_weights_that_changed_since_are_not_saved(tmp_path):
     network = tiny.network("gpt2")
     result = prune(lesion.wrap(network, word_tokenizer()))

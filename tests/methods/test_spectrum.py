@@ -112,7 +112,8 @@ def test_a_changed_copy_differs_at_that_layer_and_not_before(model, change, cont
     )
     assert table[f"distance_{control}"][2] > table[f"floor_{control}"][2]
     assert table[["distance", "activation_distance"]][:2].to_numpy() == pytest.approx(0, abs=1e-9)
-    assert "differs by more than sampling noise at layer 2" in result.to_html()
+    shown = result.to_html() if control == "raw" else result.summary["finding"]
+    assert "differs by more than sampling noise at layer 2" in shown
     assert result.summary["comparison"]["inheriting_layers"] == []
 
 
@@ -152,7 +153,9 @@ def test_a_slightly_rounded_copy_does_not_differ(model, tmp_path):
     ],
 )
 def test_unrelated_models_get_a_ranking_and_no_verdict(model, other, cause, paired, tmp_path):
-    result = lesion.load_result(fit(model, None, compare=other(), layers="0,1,3").save(tmp_path))
+    result = fit(model, None, compare=other(), layers="0,1,3")
+    if cause == "embeddings":  # A ranking leaves gaps in the table, which saving and the report must take.
+        result = lesion.load_result(result.save(tmp_path))
     table, found = result.tables["comparison"], result.summary["comparison"]
     assert cause in found["why_unrelated"]
     assert (found["differing_layers"], table["differs"].isna().all()) == (None, True)

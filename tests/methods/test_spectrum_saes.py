@@ -12,6 +12,7 @@ from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.invariance import Invariance
 from lesion.dictionaries.training import Recipe, Trainer
 from tests import tiny
+from tests.dictionaries.samples import no_report
 from tests.spectra import TEXT, fit, steps
 
 CPU = torch.device("cpu")
@@ -28,6 +29,7 @@ def sae():
 
 
 @pytest.mark.parametrize("select", ["variance", "firing-rate"])
+@no_report()
 def test_the_observables_are_the_chosen_codes_also_after_saving(sae, select, tmp_path):
     model, folder = tiny.model("gpt2"), sae.save(tmp_path / "sae")
     result = lesion.load_result(fit(model, dictionary=folder, select=select).save(tmp_path / "spectrum"))
