@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lesion
-from lesion.methods.spectrum import measuring
+from lesion.methods.spectrum import moments
 from lesion.papers.planted import word_tokenizer
 from lesion.stats.koopman.matching import matched
 from tests import tiny
@@ -81,7 +81,7 @@ def test_a_layer_planted_to_be_linear_gives_its_own_eigenvalues(estimator):
 def test_layers_together_or_in_separate_passes_agree(model, monkeypatch):
     together = fit(model)
     assert together.summary["layers"] == [1, 2, 3]
-    monkeypatch.setattr(measuring, "_MEMORY", 1)
+    monkeypatch.setattr(moments, "_MEMORY", 1)
     for name, table in fit(model).tables.items():
         pd.testing.assert_frame_equal(table, together.tables[name])
 
@@ -112,7 +112,8 @@ def test_a_changed_copy_differs_at_that_layer_and_not_before(model, change, cont
     )
     assert table[f"distance_{control}"][2] > table[f"floor_{control}"][2]
     assert table[["distance", "activation_distance"]][:2].to_numpy() == pytest.approx(0, abs=1e-9)
-    assert "differs by more than sampling noise at layer 2" in result.to_html()
+    shown = result.to_html() if control == "raw" else result.summary["finding"]
+    assert "differs by more than sampling noise at layer 2" in shown
     assert result.summary["comparison"]["inheriting_layers"] == []
 
 
@@ -152,7 +153,9 @@ def test_a_slightly_rounded_copy_does_not_differ(model, tmp_path):
     ],
 )
 def test_unrelated_models_get_a_ranking_and_no_verdict(model, other, cause, paired, tmp_path):
-    result = lesion.load_result(fit(model, None, compare=other(), layers="0,1,3").save(tmp_path))
+    result = fit(model, None, compare=other(), layers="0,1,3")
+    if cause == "embeddings":  # A ranking leaves gaps in the table, which saving and the report must take.
+        result = lesion.load_result(result.save(tmp_path))
     table, found = result.tables["comparison"], result.summary["comparison"]
     assert cause in found["why_unrelated"]
     assert (found["differing_layers"], table["differs"].isna().all()) == (None, True)
@@ -165,10 +168,10 @@ def test_unrelated_models_get_a_ranking_and_no_verdict(model, other, cause, pair
     ("options", "message"),
     [
         ({"layers": 4}, "has layers 0 to 3"),
-        ({"layers": []}, "list of layers is empty"),
-        ({"size": 1}, "observables is 1"),
-        ({"control": "none"}, "no control 'none'"),
-        ({"windows": 8}, "windows is 8"),
+        ({"layers": []}, "The list is empty"),
+        ({"size": 1}, "--size cannot be 1"),
+        ({"control": "none"}, "--control cannot be 'none'"),
+        ({"windows": 8}, "--windows cannot be 8"),
         ({"windows": 16, "length": 4}, "Give --windows 55 or more"),
         ({"text": TEXT[0].split()[:100]}, "needs at least 21"),
         ({"compare": 3}, "must come from lesion.load"),

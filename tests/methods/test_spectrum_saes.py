@@ -12,6 +12,7 @@ from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.invariance import Invariance
 from lesion.dictionaries.training import Recipe, Trainer
 from tests import tiny
+from tests.dictionaries.samples import no_report
 from tests.spectra import TEXT, fit, steps
 
 CPU = torch.device("cpu")
@@ -28,6 +29,7 @@ def sae():
 
 
 @pytest.mark.parametrize("select", ["variance", "firing-rate"])
+@no_report()
 def test_the_observables_are_the_chosen_codes_also_after_saving(sae, select, tmp_path):
     model, folder = tiny.model("gpt2"), sae.save(tmp_path / "sae")
     result = lesion.load_result(fit(model, dictionary=folder, select=select).save(tmp_path / "spectrum"))
@@ -95,7 +97,7 @@ def test_what_does_not_fit_is_refused(sae):
         (lambda: spectrum(dictionary=sae, compare=unrelated), "cannot share an SAE"),
         (lambda: spectrum(dictionary=train(site="2.mlp_out", epochs=1)), "needs one for resid_pre"),
         (lambda: spectrum(select="variance"), "are for an SAE"),
-        (lambda: train(invariance=-1), "penalty is -1"),
+        (lambda: train(invariance=-1), "--invariance cannot be -1"),
         (lambda: train(invariance=1, site="3.resid_post"), "needs a layer's input"),
         (lambda: train(invariance=1, features=20_000), "at most 16,384"),
     ):

@@ -5,24 +5,19 @@ import sys
 import typer
 
 from lesion._version import __version__
-from lesion.cli import (
-    adapt,
-    audit,
-    inspect,
-    probe,
-    report,
-    reproduce,
-    retrieval,
-    spectrum,
-    train_dictionary,
-)
+from lesion.cli import audit, inspect, report, reproduce
 from lesion.cli.flags import command
 from lesion.cli.running import LoadFlags, RunFlags, run_method, say
 from lesion.errors import LesionError
+from lesion.methods.adaptation.options import AdaptOptions
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.backups.options import BackupOptions
+from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.pruning.options import PruneOptions
+from lesion.methods.retrieval.options import RetrievalOptions
+from lesion.methods.spectrum.options import SpectrumOptions
 from lesion.methods.sweep.options import SweepOptions
+from lesion.methods.training.options import TrainOptions
 
 app = typer.Typer(
     add_completion=False,
@@ -35,14 +30,14 @@ app.command("audit")(command("audit", audit.audit, AuditOptions, audit.AuditFlag
 for options in (
     BackupOptions,
     SweepOptions,
+    RetrievalOptions,
+    ProbeOptions,
+    SpectrumOptions,
     PruneOptions,
+    AdaptOptions,
+    TrainOptions,
 ):
     app.command(options.command)(command(options.command, run_method, options, RunFlags))
-app.command("retrieval")(retrieval.retrieval)
-app.command("probe")(probe.probe)
-app.command("spectrum")(spectrum.spectrum)
-app.command("adapt")(adapt.adapt)
-app.command("train-dictionary")(train_dictionary.train_dictionary)
 app.command("reproduce")(reproduce.reproduce)
 app.command("report")(report.report)
 app.command("inspect")(command("inspect", inspect.inspect, LoadFlags))

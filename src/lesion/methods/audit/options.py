@@ -20,7 +20,7 @@ from lesion.methods.common.declaring import (
     switch,
 )
 from lesion.methods.common.options import ABLATIONS, DictionaryOptions, PromptOptions, TextOptions
-from lesion.methods.probes.request import KINDS as TARGET_KINDS
+from lesion.methods.probes.options import TARGET_KINDS
 from lesion.units import HOLDERS, NOUNS, UNITS, Kind
 
 if TYPE_CHECKING:

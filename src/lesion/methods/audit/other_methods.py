@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from lesion.methods.common.controls import beside_controls
 from lesion.methods.common.dataset import Dataset, check_finite
 from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import verdicts
-from lesion.methods.probes.run import probe
+from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.retrieval.contributions import summarise
 from lesion.methods.retrieval.scoring import of_trial
 from lesion.stats.estimate import Estimate
@@ -30,19 +29,19 @@ from lesion.units import Kind, join
 
 def probed(model: Model, dataset: Dataset, circuit: Units, options: AuditOptions) -> Check:
     """From `lesion.probe` on the circuit's layers. The effect is that of the site that decided."""
+    from lesion.methods.probes.run import probe_dataset  # scipy.stats takes a second to import.
+
     band, layers = options.bands["probe"], [unit.layer for unit in circuit]
-    shared = ("task", "target", "kind", "metric", "chat", "bos", "keep_text", "seed")
-    asked: dict[str, Any] = {name: getattr(options, name) for name in shared} | {
-        "progress": options.progress.shown
-    }
-    result = probe(
-        model,
-        options.source,
+    shared = {name: getattr(options, name) for name in ("target", "kind", "metric", "keep_text", "seed")}
+    asked = ProbeOptions(
+        dataset.source,
         layers=range(min(layers), max(layers) + 1),
         margin=band[0],
         untrained=False,
-        **asked,
+        progress=options.progress.shown,
+        **shared,
     )
+    result = probe_dataset(model, dataset, asked)
     summary = result.summary
     verdict = {verdicts.USED: PASS, verdicts.INCONCLUSIVE: INCONCLUSIVE}.get(summary["verdict"], FAIL)
     effect = control = Estimate()
