@@ -40,7 +40,7 @@ def prepare(folder: Path) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-    from lesion.data.prompts.tasks.ioi import ioi
+    from lesion.data.prompts.tasks import ioi
 
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.save_pretrained(folder / "model")

@@ -14,7 +14,7 @@ from transformer_lens.model_bridge import TransformerBridge
 import lesion
 from lesion.data.prompts.prompt import Prompt
 from lesion.data.prompts.sources import PromptSet
-from lesion.data.prompts.tasks.ioi import TEMPLATES, ioi
+from lesion.data.prompts.tasks import TEMPLATES, ioi
 
 PROMPTS = 32
 

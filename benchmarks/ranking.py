@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import lesion
 from lesion.data.prompts.sources import PromptSet
-from lesion.data.prompts.tasks.ioi import ioi
+from lesion.data.prompts.tasks import ioi
 from lesion.units import parse_head
 
 PRIMARY = ["L9H9", "L9H6", "L10H0"]

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 
 import lesion
 from lesion.data.prompts.sources import PromptSet
-from lesion.data.prompts.tasks.ioi import ioi
+from lesion.data.prompts.tasks import ioi
 
 SWEEPS = {"MLPs, exact": {"units": "mlps"}, "Neurons, screened": {"units": "neurons", "at": -1}}
 

@@ -1,8 +1,36 @@
-"""Errors meant for users, and safe ways to show their values."""
+"""Errors meant for users, limits on their input, and safe ways to show their values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
 class LesionError(Exception):
     """Bad input, or a model that lesion cannot treat exactly. The message names the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that an input may hold."""
+
+    most: int
+    what: str
+    """What is counted, in the plural."""
+    remedy: str = "Use a sample of it."
+
+    def check(self, count: int, source: object) -> None:
+        if count > self.most:
+            amount = f"{self.most / 2**20:g} MB" if self.what == "bytes" else f"{self.most:,} {self.what}"
+            raise LesionError(f"There are more than {amount} in {source}. {self.remedy}")
+
+    def take(self, items: Iterable[_T], source: object) -> list[_T]:
+        """All the items. It stops reading past the limit, so an endless iterable is refused too."""
+        taken = list(islice(items, self.most + 1))
+        self.check(len(taken), source)
+        return taken
 
 
 def quote(value: object, limit: int = 60) -> str:

@@ -28,7 +28,7 @@ class Site:
         return f"{self.point.layer}.{self.input or self.point.kind.word}"
 
     def coincides(self, other: "Site") -> bool:
-        """One block's output is the next one's input."""
+        """Whether both are the same activation. One block's output is the next one's input."""
         return self == other or (self.depth is not None and self.depth == other.depth)
 
     @property
@@ -50,12 +50,13 @@ class Site:
     @property
     def hook(self) -> str:
         """TransformerLens's name for what is read."""
-        own = self.input or self.point.kind
-        return f"blocks.{self.point.layer}.{next(name for name, what in _HOOKS.items() if what is own)}"
+        read = self.input or self.point.kind
+        return f"blocks.{self.point.layer}.{next(name for name, what in _HOOKS.items() if what is read)}"
 
 
 KINDS = (*SITES, Kind.HEADS, Kind.NEURONS)
-_WORDS: dict[str, Kind | Input] = {**{kind.word: kind for kind in KINDS}, **{own.value: own for own in Input}}
+_WORDS: dict[str, Kind | Input] = {kind.word: kind for kind in KINDS}
+_WORDS |= {word.value: word for word in Input}
 _HOOKS: dict[str, Kind | Input] = {
     **{f"hook_{kind.word}": kind for kind in SITES},
     "attn.hook_z": Kind.HEADS,
@@ -65,14 +66,13 @@ _HOOKS: dict[str, Kind | Input] = {
     "mlp.hook_in": Input.MLP,
     "mlp.hook_out": Kind.MLP_OUT,
 }
-_MODULES = {"": Kind.RESID_POST, ".mlp": Kind.MLP_OUT} | dict.fromkeys(
-    (".attn", ".attention", ".self_attn"), Kind.ATTN_OUT
-)
+_MODULES = {"": Kind.RESID_POST, ".mlp": Kind.MLP_OUT}
+_MODULES |= dict.fromkeys((".attn", ".attention", ".self_attn"), Kind.ATTN_OUT)
 _MODULE = re.compile(r"(?:[a-z_]+\.)*(?:layers|h)\.([0-9]{1,7})(\.\w+|)")
 
 
 def names_module(name: str) -> bool:
-    """Whether it is a Hugging Face module's name, and so means that module's own output."""
+    """Whether it is a Hugging Face module's name, and so means that module's output."""
     return _MODULE.fullmatch(name.strip().lower()) is not None
 
 
@@ -85,12 +85,9 @@ def find_site(name: str) -> Site | None:
     )
     for pattern, names in spellings:
         if (found := re.fullmatch(pattern, name.strip().lower())) and (what := names.get(found[2])):
-            layer = int(found[1])
-            return (
-                Site(HookPoint(layer, Kind.MLP_OUT), what)
-                if isinstance(what, Input)
-                else Site(HookPoint(layer, what))
-            )
+            if isinstance(what, Input):
+                return Site(HookPoint(int(found[1]), Kind.MLP_OUT), what)
+            return Site(HookPoint(int(found[1]), what))
     return None
 
 

@@ -150,10 +150,10 @@ def test_code_in_a_file_is_not_run(tmp_path):
 @pytest.mark.parametrize(
     ("start", "piece", "count", "message"),
     [
-        ("", "L9H9 ", 10**6, "over 4 MB"),
+        ("", "L9H9 ", 10**6, "more than 4 MB"),
         ("", "9.9 ", 10**5 + 1, "100,000 units"),
         ("unit\n", "9.9\n", 2 * 10**5, "100,000 lines"),
-        ("[", "(9, 9),", 10**5, "Python literal it is over 0.5 MB"),
+        ("[", "(9, 9),", 10**5, "more than 0.5 MB .* Python literal"),
     ],
 )
 def test_a_huge_file_is_refused_before_its_units_are_built(tmp_path, start, piece, count, message):
@@ -175,7 +175,7 @@ def test_a_huge_file_is_refused_before_its_units_are_built(tmp_path, start, piec
         ("c.csv", "unit,role\nL9H9,a\n,b\n", "no unit at line 3"),
         ("c.csv", "layer,unit\n3,5\n", "without a column 'type'"),
         ("c.csv", "layer,head,type\n3,5,key\n", "type 'key' is not"),
-        ("c.csv", "layer,head,type\n3,5,mlp\n", "An MLP has no number"),
+        ("c.csv", "layer,head,type\n3,5,mlp\n", "MLP has no number"),
         ("c.csv", "layer,head,type\n3,,attn\n", "no single unit"),
         ("c.csv", "unit,type\nL3H5,neuron\n", "not of the type 'neuron'"),
         ("c.csv", "unit,layer\nL3H5,4\n", "not in layer 4"),

@@ -9,6 +9,7 @@ from lesion import LesionError
 from lesion.data.corpus.corpus import read_text
 from lesion.data.corpus.windows import split_windows, windows
 from lesion.data.tokens.encoder import Encoder
+from lesion.errors import Limit
 from lesion.papers.planted import FILLER, word_tokenizer
 
 TEXTS = ['One, "two".', "Très\nbien"]
@@ -82,7 +83,7 @@ def test_no_other_column_stands_in_for_a_missing_one(tmp_path, name, content):
         (TABLE.assign(Id=["a", None]), {"column": "body text", "group_by": "id"}, "'id' at item 2"),
         ([" ", ""], {}, "is empty"),
         ([[1, 2]], {}, "Expected text at item 1"),
-        (["\ud83d"], {}, "half of a character"),
+        (["\ud83d"], {}, "half of a Unicode character"),
         ("Some words to use", {}, "put a single text in a list"),
         (3, {}, "must be a path"),
     ],
@@ -151,7 +152,7 @@ def test_a_result_under_the_folder_is_not_text(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "times", "message"),
-    [(b"text\n" + b"a\n" * 600_000, 2, "1,000,000 lines"), (None, 3, "larger than 256 MB")],
+    [(b"text\n" + b"a\n" * 600_000, 2, "1,000,000 lines"), (None, 3, "more than 256 MB")],
     ids=["lines", "bytes"],
 )
 def test_files_past_a_limit_are_refused_before_any_is_parsed(tmp_path, monkeypatch, content, times, message):
@@ -164,10 +165,10 @@ def test_files_past_a_limit_are_refused_before_any_is_parsed(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("row", "message"), [("", "more than 500 rows"), ("a" * 2**20, "larger than")], ids="ab"
+    ("row", "message"), [("", "more than 500 rows"), ("a" * 2**20, "more than 256 MB")], ids="ab"
 )
 def test_an_endless_iterable_is_refused(monkeypatch, row, message):
-    monkeypatch.setattr("lesion.data.corpus.text_files.MAX_ROWS", 500)
+    monkeypatch.setattr("lesion.data.corpus.text_files.ROW_LIMIT", Limit(500, "rows"))
     with pytest.raises(LesionError, match=message):
         read_text(itertools.repeat(row))
 

@@ -12,7 +12,7 @@ import lesion
 from lesion import LesionError
 from lesion.data.prompts.prompt import JOINS, Prompt
 from lesion.data.prompts.sources import read_prompts
-from lesion.data.prompts.tasks.ioi import ioi
+from lesion.data.prompts.tasks import ioi
 from lesion.data.tokens.encoder import Encoder
 from lesion.papers.planted import word_tokenizer
 from tests.plain import TOKENIZERS, plain

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from lesion.data.tokens.examples import ACCURACY_LABELS, Metric
+from lesion.data.tokens.examples import Metric
 from lesion.report.record import Record
 
 
@@ -56,7 +56,7 @@ def share_labels(result: Record) -> dict[str, str]:
     """What the columns `accuracy` and `top_choice` count. The second is left out where it is the first."""
     summary = result.summary
     metric = Metric(summary.get("answer_metric", summary["metric"]))
-    labels = {"accuracy": ACCURACY_LABELS.get(metric, "accuracy")}
+    labels = {"accuracy": metric.accuracy_label}
     if metric is Metric.LOGIT_DIFFERENCE and "answer_metric" in summary:
-        labels["top_choice"] = ACCURACY_LABELS[Metric.LOG_PROBABILITY]
+        labels["top_choice"] = Metric.LOG_PROBABILITY.accuracy_label
     return labels

@@ -31,20 +31,13 @@ def from_graph(graph: Mapping[Any, Any], name: str) -> Circuit:
     # With no edge kept, the file is a circuit of nodes alone.
     for node, kept in joined.items() if n_edges else ():
         if node not in _ENDS and inside.setdefault(node, kept) != kept:
-            how = (
-                "out of the circuit, but one of its edges in"
-                if kept
-                else "in the circuit, but none of its edges"
-            )
+            how = "out of the circuit, but not its edges" if kept else "in the circuit, but none of its edges"
             raise LesionError(f"{name} marks {quote(node)} {how}. Call the graph's prune() before saving it.")
+    limited(inside)
     with at(f"a node of {name}"):
-        members = [
-            as_member(node) for node in map(str, limited(inside)) if inside[node] and node not in _ENDS
-        ]
+        members = [as_member(node) for node, kept in inside.items() if kept and node not in _ENDS]
     if not members:
-        raise LesionError(
-            f"No head or MLP of {name} is marked 'in_graph'. Choose a circuit from its scores first."
-        )
+        raise LesionError(f"No node of {name} is marked 'in_graph'. Choose a circuit from its scores first.")
     return Circuit(members, name, shape, n_edges)
 
 
@@ -52,8 +45,7 @@ def _is_inside(part: object, entry: object, name: str) -> bool:
     mark = entry.get("in_graph") if isinstance(entry, Mapping) else entry
     if mark not in (True, False):
         raise LesionError(f"{quote(part)} in {name} has no 'in_graph' that is true or false.")
-    if mark and isinstance(entry, Mapping) and isinstance(own := entry.get("neurons"), list) and not all(own):
-        raise LesionError(
-            f"{name} keeps only some dimensions of {quote(part)}, and lesion audits whole units."
-        )
+    dimensions = entry.get("neurons") if isinstance(entry, Mapping) else None
+    if mark and isinstance(dimensions, list) and not all(dimensions):
+        raise LesionError(f"{name} keeps some dimensions of {quote(part)}, but lesion audits whole units.")
     return bool(mark)

@@ -4,22 +4,30 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
 from lesion.data.files.columns import normalise
-from lesion.errors import LesionError, quote
-from lesion.units import NOUNS, Kind, Target, parse_units, split_list
+from lesion.errors import LesionError, Limit, quote
+from lesion.units import NOUNS, UNIT_KINDS, WHOLE, Kind, Target, parse_units, split_list
 
 Roles = dict[Target, str]
 """Each member's role, or an empty string."""
 
-MAX_UNITS = 100_000
-_KINDS = {
-    **dict.fromkeys(("head", "attn", "attention", "attn_head", "attention_head", "z", "hook_z"), Kind.HEADS),
-    **dict.fromkeys(("mlp", "mlp_out", "hook_mlp_out", "mlp_layer", "ffn"), Kind.MLP_OUT),
-    **dict.fromkeys(("neuron", "mlp_neuron"), Kind.NEURONS),
-    **dict.fromkeys(("feature", "latent", "sae_feature", "sae_latent"), Kind.FEATURES),
+UNIT_LIMIT = Limit(100_000, "units", "List only the circuit's members.")
+EXAMPLES = ", ".join(row.name.format(layer=3, index=5) for row in UNIT_KINDS)
+LAYERLESS = tuple(row.kind for row in UNIT_KINDS if "{layer}" not in row.name)
+"""Kinds of unit that are named by their number alone."""
+
+_OTHER_TOOLS = {
+    Kind.HEADS: "attn attention attn_head attention_head z hook_z",
+    Kind.MLP_OUT: "hook_mlp_out mlp_layer ffn",
+    Kind.NEURONS: "mlp_neuron",
+    Kind.FEATURES: "latent sae_feature sae_latent",
 }
+_KINDS = {
+    normalise(word).removesuffix("s"): row.kind
+    for row in UNIT_KINDS
+    for word in (row.noun, row.plural, row.kind.word)
+} | {word: kind for kind, words in _OTHER_TOOLS.items() for word in words.split()}
 
 
 class Number(str):
@@ -33,25 +41,26 @@ class Member:
     decimal: str = ""
     """A head's spelling, where a program may have written it as a number."""
     layer: int | None = None
-    """A feature's, if it was given."""
+    """The layer that was given for a feature, whose name has none."""
 
 
 @dataclass(frozen=True)
 class Circuit:
     members: list[Member]
     name: str
-    """For messages."""
+    """What messages call it."""
     shape: Mapping[str, object] = field(default_factory=dict)
     """What the file says of its model, under TransformerLens's names."""
     n_edges: int = 0
-    """Those of a graph, whose nodes are the members."""
+    """How many edges it has, if it was given as a graph. The nodes are then the members."""
 
     @property
     def roles(self) -> Roles:
         """A unit that is named at several places becomes one member, at all of them."""
         found: dict[Target, Member] = {}
         limited(self.members)
-        for member in (replace(own, role=" ".join(own.role.split())) for own in self.members):
+        for written in self.members:
+            member = replace(written, role=" ".join(written.role.split()))
             first = found.setdefault(whole := replace(member.unit, at=None), member)
             if first.role and member.role and first.role != member.role:
                 raise LesionError(
@@ -72,17 +81,17 @@ class Circuit:
         written = [member for member in self.members if member.decimal]
         if any(member.unit.index and member.decimal.endswith("0") for member in written):
             return None
-        return next(
-            (own for own in written if ".0" not in own.decimal and 10 * (own.unit.index or 0) < n_heads), None
-        )
+        short = (member for member in written if ".0" not in member.decimal)
+        return next((member for member in short if 10 * (member.unit.index or 0) < n_heads), None)
 
 
 def kind_of(word: object) -> Kind | None:
+    """The kind of unit that a word such as `heads` or `MLP` names."""
     return _KINDS.get(normalise(word).removesuffix("s"))
 
 
 def whole(value: object) -> int | None:
-    """pandas writes whole numbers as 9.0 once a column has held a gap."""
+    """The value as an integer, or None. pandas writes 9 as 9.0 once a column has held a gap."""
     found = re.fullmatch(r"(-?[0-9]{1,7})(\.0+)?", str(value).strip())
     return int(found[1]) if found else None
 
@@ -91,17 +100,18 @@ def as_member(item: object, role: str = "", kind: Kind | None = None, *, cell: b
     """One unit. `kind` says what bare numbers mean. A table's `cell` may have been saved as a number."""
     if isinstance(item, str) and "->" in item:
         raise LesionError(f"{quote(item)} is an edge, and lesion audits whole units. List its two ends.")
-    if kind in (Kind.MLP_OUT, Kind.FEATURES) and (number := whole(item)) is not None and "." not in str(item):
-        item = f"L{number}MLP" if kind is Kind.MLP_OUT else f"F{number}"
+    if kind in (*WHOLE, *LAYERLESS) and (number := whole(item)) is not None and "." not in str(item):
+        item = str(Target(number, kind) if kind in WHOLE else Target(0, kind, number))
     (unit,) = parse_units([tuple(item) if isinstance(item, list) else item], places=True)
     decimal = str(item).strip() if cell or isinstance(item, Number) else ""
     decimal = decimal if re.fullmatch(r"[0-9]+\.[0-9]+", decimal) else ""
     if kind not in (None, Kind.HEADS) and not (isinstance(item, str) and re.match(r"\s*[A-Za-z]", item)):
-        if kind is Kind.MLP_OUT or decimal:
-            raise LesionError(f"{quote(item)} is no clear {NOUNS[kind]}. Write L3MLP, L3N120 or F1234.")
-        if kind is Kind.FEATURES:
+        # A pair of numbers was read as a head.
+        if kind in WHOLE or decimal:
+            raise LesionError(f"{quote(item)} is no clear {NOUNS[kind]}. Write names, as in {EXAMPLES}.")
+        if kind in LAYERLESS:
             return Member(replace(unit, layer=0, kind=kind), role, layer=unit.layer)
-        unit = replace(unit, kind=Kind.NEURONS)
+        unit = replace(unit, kind=kind)
     return Member(unit, role, decimal)
 
 
@@ -112,13 +122,12 @@ def as_members(value: object, role: str = "", kind: Kind | None = None) -> list[
 
 
 def limited(items: Iterable[object]) -> list[object]:
-    if len(listed := list(islice(items, MAX_UNITS + 1))) > MAX_UNITS:
-        raise LesionError(f"A circuit may list {MAX_UNITS:,} units at most, and this one lists more.")
-    return listed
+    return UNIT_LIMIT.take(items, "the circuit")
 
 
 @contextmanager
 def at(place: str) -> Iterator[None]:
+    """Start any error's message with this place."""
     try:
         yield
     except LesionError as error:

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
@@ -15,7 +15,8 @@ import pandas as pd
 
 from lesion.data.circuits.graphs import from_graph, is_graph
 from lesion.data.circuits.members import (
-    MAX_UNITS,
+    EXAMPLES,
+    UNIT_LIMIT,
     Circuit,
     Member,
     Number,
@@ -27,14 +28,15 @@ from lesion.data.circuits.members import (
     whole,
 )
 from lesion.data.circuits.tables import check_header, field_of, from_records, names_units
-from lesion.data.files import decoding, tables
+from lesion.data.files import decoding, json_files, tables
 from lesion.data.files.columns import Record, normalise
-from lesion.errors import LesionError, quote
+from lesion.errors import LesionError, Limit, quote
 from lesion.units import Kind, split_list
 
-# Parsing takes up to 25 times a file's size in memory, and for Python's own parser 600 times.
-_MAX_GRAPH, _MAX_LIST, _MAX_LITERAL = 32 * 2**20, 4 * 2**20, 2**19
-_HEADER_LINES = 20
+# Parsing takes up to 25 times a file's size in memory, and as a Python literal 600 times.
+_GRAPH_LIMIT = Limit(32 * 2**20, "bytes", UNIT_LIMIT.remedy)
+_LIST_LIMIT = Limit(4 * 2**20, "bytes", UNIT_LIMIT.remedy)
+_LITERAL_LIMIT = Limit(2**19, "bytes", "That is too much for a Python literal, and it is not valid JSON.")
 _LITERAL = re.compile(r"(?:\s|#.*\n)*+(?:\w+\s*=\s*)?(?=[\[{]|\(\s*[('\"])")
 _WRAPPERS = ("circuit", "unit", "units", "nodes", "members", "roles")
 _NOTES = ("model", "model_name", "task", "name", "title", "description", "note", "notes", "comment", "source")
@@ -45,40 +47,27 @@ def read_file(path: Path, warnings: list[str]) -> Circuit:
     name, ending = path.name, path.suffix.lower()
     if ending in (".pt", ".pth", ".pkl"):
         raise LesionError(f"{name} is a pickle, which lesion does not open. Save a graph with its to_json.")
-    data = decoding.read_bytes(path, _MAX_GRAPH)
-    _check_size(len(data), _MAX_GRAPH if b'"in_graph"' in data else _MAX_LIST, name)
+    data = decoding.read_bytes(path, _GRAPH_LIMIT)
+    if b'"in_graph"' not in data:
+        _LIST_LIMIT.check(len(data), name)
     content = decoding.decode(data, name)
     if ending in (".json", ".jsonl") or _LITERAL.match(content):
         return from_object(_document(content, name), name)
-    _check_size(len(content), _MAX_LIST, name)
-    if content.count("\n") > MAX_UNITS + _HEADER_LINES:
-        raise LesionError(f"{name} has over {MAX_UNITS:,} lines, which is too many for a circuit.")
-    if (records := _table(content, name, warnings)) is not None:
-        return Circuit(from_records(records, name), name)
-    return Circuit(_lines(content, name, cells=ending in (".csv", ".tsv")), name)
-
-
-def _check_size(size: int, limit: int, name: str) -> None:
-    if size > limit:
-        raise LesionError(
-            f"{name} is over {limit / 2**20:g} MB, too large for a circuit. List only its members."
-        )
-
-
-def _table(content: str, name: str, warnings: list[str]) -> list[Record] | None:
-    top = re.split(r"\n(?:[\s,;]*\n)?", content, maxsplit=_HEADER_LINES)[:_HEADER_LINES]
-    rows = [[cell.strip(' "') for cell in re.split(r"[,;\t|]", line[:2000])] for line in top]
+    _LIST_LIMIT.check(len(content), name)
+    replace(UNIT_LIMIT, what="lines").check(content.count("\n") - tables.TITLE_LINES, name)
     # A title can be named like a column, but a header has more such names.
-    header = max(rows, key=lambda cells: sum(bool(field_of(cell)) for cell in cells))
+    headers = (cells for *_, cells in tables.possible_headers(tables.top_lines(data, name), name))
+    header = max(headers, key=lambda cells: sum(bool(field_of(cell)) for cell in cells), default=[])
     for column in filter(names_units, header):
         check_header(header, name)
         with suppress(tables.MissingColumnError):
-            return list(tables.parse(content.encode(), name, warnings, normalise(column)))
-    return None
+            records = list(tables.parse(data, name, warnings, normalise(column)))
+            return Circuit(from_records(records, name), name)
+    return Circuit(_lines(content, name, cells=ending in (".csv", ".tsv")), name)
 
 
 def _lines(content: str, name: str, *, cells: bool) -> list[Member]:
-    """A role alone on its line holds until the next, or until an indented list ends."""
+    """Read lines of `ROLE: UNITS`. A role alone holds until the next, or until its indented list ends."""
     members, last = list[Member](), 0
     heading, depth, indented, carried = "", 0, False, False
     limited(re.finditer(r"\([^()]*\)|[^\s,;]+", re.sub(r"(?m)#.*|^.*:", "", content)))
@@ -93,18 +82,13 @@ def _lines(content: str, name: str, *, cells: bool) -> list[Member]:
                 members[last:] = [replace(member, role=units) for member in members[last:]]
                 continue
             if colon and _are_units(role) and units:
-                if (
-                    _are_units(units)
-                    or not re.search(r"[^\W\d]", units)
-                    or units.lower() in ("true", "false")
-                ):
+                is_value = not re.search(r"[^\W\d]", units) or units.lower() in ("true", "false")
+                if is_value or _are_units(units):
                     raise LesionError(f"{quote(units)} is no role for {quote(role)}. Write ROLE: UNITS.")
                 role, units, heading, carried = units, role, "", False
             elif colon:
-                if (
-                    any(_are_units(word) and word[0].isalpha() for word in re.split("[,;]", role)[:-1])
-                    or ":" in role
-                ):
+                words = re.split("[,;]", role)[:-1]
+                if ":" in role or any(_are_units(word) and word[0].isalpha() for word in words):
                     raise LesionError("It has several roles. Start a new line for each.")
                 heading, depth, indented, carried = role, indent, False, not units or line.endswith(",")
             else:
@@ -148,24 +132,23 @@ def _listed(value: object, name: str, role: str = "", kind: Kind | None = None) 
         (f"item {number} of {name}", item if "type" in map(field_of, item) else {**item, **typed})
         for number, item in enumerate(items, 1)
     ]
-    return [replace(own, role=own.role or role) for own in from_records(records, name)]
+    return [replace(member, role=member.role or role) for member in from_records(records, name)]
 
 
 def _from_mapping(mapping: Mapping[Any, Any], name: str) -> Circuit:
     limited(mapping)
     fields = {field_of(key) for key in mapping}
-    if "layer" in fields or (
-        any(map(names_units, mapping)) and fields & {"type", "position", "in_circuit", "role"}
-    ):
+    describes_units = fields & {"type", "position", "in_circuit", "role"}
+    if "layer" in fields or (describes_units and any(map(names_units, mapping))):
         return Circuit(_listed(_rows(mapping, name), name), name)
-    mapping = {key: own for key, own in mapping.items() if not _is_note(normalise(key), own)}
+    mapping = {key: value for key, value in mapping.items() if not _is_note(normalise(key), value)}
     if len(mapping) == 1 and normalise(only := next(iter(mapping))) in (*_WRAPPERS, "head", "heads"):
         return from_object(mapping[only], name)
     members: list[Member] = []
     for key, value in mapping.items():
         with at(f"the role {quote(key)} of {name}"):
             members += _entry(key, value, name)
-        if len(members) > MAX_UNITS:
+        if len(members) > UNIT_LIMIT.most:
             break
     return Circuit(members, name)
 
@@ -180,54 +163,44 @@ def _entry(key: object, value: object, name: str) -> list[Member]:
         raise LesionError(f"It holds the number {value}. Give a list of units: scores are no circuit.")
     if isinstance(key, tuple) or (isinstance(key, str) and _are_units(key)):
         if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
-            raise LesionError(
-                "It is a unit with a list of values, and scores are no circuit. List the members."
-            )
-        said = (
-            value
-            if isinstance(value, Mapping)
-            else {"in_circuit" if isinstance(value, bool) else "role": value}
-        )
+            raise LesionError("It is a unit with a list of values. List the members: scores are no circuit.")
+        field = "in_circuit" if isinstance(value, bool) else "role"
+        said = value if isinstance(value, Mapping) else {field: value}
         return from_records([("its value", {**said, "unit": key})], name)
     listed = limited(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else None
     if whole(key) is not None and listed and all(isinstance(head, int | np.integer) for head in listed):
         return [as_member((whole(key), head)) for head in listed]
     if isinstance(value, Mapping):
         inner = _from_mapping(value, name).members
-        if kind_of(key) not in (None, Kind.HEADS) and any(own.unit.kind is Kind.HEADS for own in inner):
-            raise LesionError("Write these units by name, as in L3MLP or L3N120.")
-        return [replace(own, role=own.role or str(key)) for own in inner]
+        if kind_of(key) not in (None, Kind.HEADS) and any(member.unit.kind is Kind.HEADS for member in inner):
+            raise LesionError(f"Write these units by name, as in {EXAMPLES}.")
+        return [replace(member, role=member.role or str(key)) for member in inner]
     return _listed(value if listed is None else listed, name, str(key), kind_of(key))
 
 
-def _rows(mapping: Mapping[Any, Any], name: str) -> Iterator[dict[Any, Any]]:
-    """Of one record, or of a record of columns. pandas writes each column as row label → value."""
-    cells = {key: list(own.values()) if isinstance(own, Mapping) else own for key, own in mapping.items()}
-    lists = {key: own for key, own in cells.items() if isinstance(own, list | np.ndarray | pd.Series)}
-    if not any(map(names_units, lists)):
-        return iter([cells])
-    if len({len(own) for own in lists.values()}) > 1:
-        raise LesionError(f"The lists of {name} differ in length, so they are not the columns of a table.")
-    return (cells | dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
+def _rows(mapping: Mapping[Any, Any], name: str) -> Iterable[object]:
+    """The rows of one record, or of a record of columns. pandas writes each column as row label → value."""
+    row = {key: list(cell.values()) if isinstance(cell, Mapping) else cell for key, cell in mapping.items()}
+    lists = {key: cell for key, cell in row.items() if isinstance(cell, list | np.ndarray | pd.Series)}
+    return json_files.from_columns(row, lists, name) if any(map(names_units, lists)) else [row]
 
 
 def _document(content: str, name: str) -> object:
+    """The value of JSON, JSON Lines or a Python literal."""
     decoder = json.JSONDecoder(parse_float=Number, object_pairs_hook=lambda pairs: _unique(pairs, name))
     try:
         with suppress(json.JSONDecodeError):
             return decoder.decode(content)
-        _check_size(len(content), _MAX_LIST, name)
+        _LIST_LIMIT.check(len(content), name)
         with suppress(json.JSONDecodeError):
             lines = limited(line for line in content.split("\n") if line.strip())
             return [decoder.decode(str(line)) for line in lines]
-        _check_size(len(content), _MAX_LITERAL, f"{name} is not valid JSON, and as a Python literal it")
+        _LITERAL_LIMIT.check(len(content), name)
         start = found.end() if (found := _LITERAL.match(content)) else 0
         source = "\n" * content.count("\n", 0, start) + content[start:]
         return _literal(ast.parse(source, mode="eval").body, source.encode().split(b"\n"), name)
     except SyntaxError as error:
-        raise LesionError(
-            f"Line {error.lineno} of {name} is not valid JSON, nor a plain Python list."
-        ) from None
+        raise _not_plain(error.lineno, name) from None
     except (RecursionError, MemoryError):
         raise LesionError(f"{name} is nested too deeply to be a circuit.") from None
     except (ValueError, TypeError) as error:
@@ -247,16 +220,17 @@ def _literal(node: ast.expr | None, lines: list[bytes], name: str) -> object:
             items = [_literal(item, lines, name) for item in node.elts]
             return tuple(items) if isinstance(node, ast.Tuple) else items
         case ast.Dict():
-            keys, values = ([_literal(own, lines, name) for own in part] for part in (node.keys, node.values))
+            keys, values = ([_literal(n, lines, name) for n in nodes] for nodes in (node.keys, node.values))
             return _unique(list(zip(keys, values, strict=True)), name)
         case ast.Name(id="true" | "false" | "null" as constant):  # JSON with a trailing comma.
             return json.loads(constant)
         case ast.Name() | ast.Attribute() if _are_units(word := ast.unparse(node)):
             return word
-    raise LesionError(
-        f"Line {getattr(node, 'lineno', 1)} of {name} is not valid JSON, nor a plain Python list. "
-        "Code is never run."
-    )
+    raise _not_plain(getattr(node, "lineno", 1), name)
+
+
+def _not_plain(line: int | None, name: str) -> LesionError:
+    return LesionError(f"Line {line} of {name} is not valid JSON, nor a Python literal. Code is never run.")
 
 
 def _unique(pairs: list[tuple[Any, object]], name: str) -> dict[Any, object]:

@@ -6,21 +6,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from lesion.data.circuits.members import Member, as_member, at, kind_of, limited, whole
-from lesion.data.files.columns import Record, is_blank, normalise
+from lesion.data.circuits.members import EXAMPLES, LAYERLESS, Member, as_member, at, kind_of, limited, whole
+from lesion.data.files.columns import Record, Row, check_distinct, filled, normalise
 from lesion.errors import LesionError, quote
-from lesion.units import NOUNS, Kind, Place, Target, parse_place, split_list
+from lesion.units import HOLDERS, NOUNS, UNIT_KINDS, WHOLE, Kind, Place, Target, parse_place, split_list
 
-Row = dict[str, object]
-
+_OTHER_TOOLS = {Kind.HEADS: "attn_head attention_head", Kind.FEATURES: "latent"}
+# Each kind of unit has a column for its numbers.
+_NUMBERED = {
+    normalise(row.noun): f"{normalise(row.noun)} {row.plural} {_OTHER_TOOLS.get(row.kind, '')}"
+    for row in UNIT_KINDS
+}
 # Each field's names. Of several that name the unit or the role, the first is read.
 _NAMES = {
     "layer": "layer layers block",
     "unit": "unit units node nodes component",
-    "head": "head heads attn_head attention_head",
-    "neuron": "neuron neurons",
-    "feature": "feature features latent",
-    "mlp": "mlp mlps",
+    **_NUMBERED,
     "number": "name number index idx",
     "type": "type kind unit_type node_type component_type module sublayer",
     "position": "position positions pos at span token token_position token_pos seq_pos",
@@ -29,17 +30,18 @@ _NAMES = {
     "role": "role roles group class category label",
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
-_UNITS = ("unit", "head", "neuron", "feature", "mlp")
+_UNITS = ("unit", *_NUMBERED)
 # A column with one of these words says something about which units are meant.
 _MEANINGFUL = re.compile(
     r"(^|_)(types?|kind|pos|positions?|qkv|kv|hook|site|stream|edges?|src|dst|from|to|sender|receiver|parent"
     r"|child|upstream|downstream)(_|$)"
 )
 _COUNTERS = ("column_1", "unnamed:_0", "id", "row", "rank", "step")
+# What tables put in place of the number of a unit that has none.
+_NO_NUMBER = ("-1", "-1.0", "-", "none", "na")
 _OF_ONE_CIRCUIT = ("circuit", "circuit_name", "task", "model")
-_MARKS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
-    ("false", "f", "no", "n", "0", "0.0"), False
-)
+_MARKS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True)
+_MARKS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
 
 
 def field_of(name: object) -> str | None:
@@ -51,9 +53,7 @@ def names_units(name: object) -> bool:
 
 
 def check_header(names: Iterable[object], source: str) -> None:
-    known = [normalise(name) for name in names if field_of(name)]
-    if twice := [name for name in dict.fromkeys(known) if known.count(name) > 1]:
-        raise LesionError(f"{source} has two columns named {twice[0]!r}. Remove or rename one.")
+    check_distinct(filter(field_of, names), source)
 
 
 def from_records(records: Sequence[Record], source: str) -> list[Member]:
@@ -61,7 +61,7 @@ def from_records(records: Sequence[Record], source: str) -> list[Member]:
     rows = []
     for place, fields in records:
         check_header(fields, source)
-        if row := {normalise(key): value for key, value in fields.items() if not is_blank(value)}:
+        if row := filled(fields):
             rows.append((place, row))
     present = list(dict.fromkeys(name for _, row in rows for name in row))
     columns = _columns(present, source)
@@ -72,20 +72,21 @@ def from_records(records: Sequence[Record], source: str) -> list[Member]:
 
     members, outside = [], set()
     for place, row in rows:
-        own = {field: row[name] for field, name in columns.items() if name in row}
-        if not {*_UNITS, "number", "type"} & own.keys():
+        cells = {field: row[name] for field, name in columns.items() if name in row}
+        if not {*_UNITS, "number", "type"} & cells.keys():
             raise LesionError(f"There is no unit at {place}. Give a column 'unit', or 'layer' and 'head'.")
         with at(place):
-            if all(_mark(own.get(field), columns[field]) == (field == "in_circuit") for field in marks):
-                members += _members(own)
+            if all(_mark(cells.get(field), columns[field]) == (field == "in_circuit") for field in marks):
+                members += _members(cells)
             else:
-                outside |= _left_out(own)
+                outside |= _left_out(cells)
     if both := [member.unit for member in members if member.unit in outside]:
         raise LesionError(f"{source} marks {both[0]} as both in and out of the circuit. Remove one row.")
     return members
 
 
 def _columns(present: list[str], source: str) -> dict[str, str]:
+    """Each field's column."""
     columns: dict[str, str] = {}
     order = {name: place for place, name in enumerate(_FIELDS)}
     for name in sorted(present, key=lambda name: order.get(name, len(order))):
@@ -113,9 +114,8 @@ def _check_unread(name: str, cells: list[object], source: str, *, marked: bool) 
 
 def _mark(value: object, column: str) -> bool:
     if (mark := _MARKS.get(str(value).strip().lower())) is None:
-        raise LesionError(
-            f"Its {column!r} is {'empty' if value is None else quote(value)}. Write True or False."
-        )
+        shown = "empty" if value is None else quote(value)
+        raise LesionError(f"Its {column!r} is {shown}. Write True or False.")
     return mark
 
 
@@ -132,31 +132,25 @@ def _members(row: Row) -> list[Member]:
     kind, layer = kind_of(row.get("type")), whole(row.get("layer"))
     if "type" in row and kind is None:
         raise LesionError(
-            f"The type {quote(row['type'])} is not a head, an MLP, a neuron or a feature. If it is a "
-            "role, name that column 'role'."
+            f"The type {quote(row['type'])} is not one of: {', '.join(_NUMBERED)}. If it is a role, name "
+            "that column 'role'."
         )
     if "layer" in row and (layer is None or layer < 0):
         raise LesionError(f"The layer {quote(row['layer'])} is not a whole number, counted from 0.")
     given = [field for field in _UNITS if field in row] or [*{"number"} & row.keys()]
-    # Tables fill the number of a unit that has none with -1 or a dash.
-    given = [
-        field for field in given if str(row[field]).strip().lower() not in ("-1", "-1.0", "-", "none", "na")
-    ]
+    given = [field for field in given if str(row[field]).strip().lower() not in _NO_NUMBER]
     first, *others = [_cell(row, field, kind, layer) for field in given or [""]]
     if any([replace(m.unit, at=None) for m in first] != [m.unit for m in other] for other in others):
         raise LesionError(f"Its {' and '.join(map(repr, given))} name different units. Keep one.")
 
     place, role = _place(row["position"]) if "position" in row else None, str(row.get("role", "")).strip()
-    for member in first:
-        if (own := member.unit).kind is not (kind or own.kind) and (kind, own.kind) != (
-            Kind.MLP_OUT,
-            Kind.NEURONS,
-        ):
-            raise LesionError(f"{own} is not of the type {quote(row['type'])}.")
-        if layer not in (None, own.layer) and own.kind is not Kind.FEATURES:
-            raise LesionError(f"{own} is not in layer {layer}.")
-        if "position" in row and own.at not in (None, place):
-            raise LesionError(f"{own} is not at the position {quote(row['position'])}.")
+    for unit in (member.unit for member in first):
+        if kind not in (None, unit.kind, HOLDERS.get(unit.kind)):
+            raise LesionError(f"{unit} is not of the type {quote(row['type'])}.")
+        if layer not in (None, unit.layer) and unit.kind not in LAYERLESS:
+            raise LesionError(f"{unit} is not in layer {layer}.")
+        if "position" in row and unit.at not in (None, place):
+            raise LesionError(f"{unit} is not at the position {quote(row['position'])}.")
     return [
         Member(replace(m.unit, at=m.unit.at or place), role, m.decimal, layer if m.layer is None else m.layer)
         for m in first
@@ -166,28 +160,28 @@ def _members(row: Row) -> list[Member]:
 def _cell(row: Row, field: str, kind: Kind | None, layer: int | None) -> list[Member]:
     """The units of one cell. With no `field`, the row has only a type and a layer."""
     cell = row.get(field, 0)
-    own, text = kind_of(field), str(cell).strip()
-    if kind_of(text) is Kind.MLP_OUT and layer is not None:
-        return [Member(Target(layer, Kind.MLP_OUT))]
+    column_kind, text = kind_of(field), str(cell).strip()
+    if (written := kind_of(text)) and written in WHOLE and layer is not None:
+        return [Member(Target(layer, written))]
     # A table of several kinds often keeps every number under `head`.
-    kind = (kind or own) if own in (None, Kind.HEADS) else own
-    if not field and (kind is not Kind.MLP_OUT or layer is None):
+    kind = (kind or column_kind) if column_kind in (None, Kind.HEADS) else column_kind
+    if not field and (kind not in WHOLE or layer is None):
         raise LesionError("It names no single unit. Give a layer, and the number of a head or a neuron.")
     if (number := whole(cell)) is None or (layer is None and "." in text and kind in (None, Kind.HEADS)):
         items = split_list(cell) if isinstance(cell, str) else [cell]
         return [as_member(item, kind=kind, cell=len(items) == 1) for item in items]
-    if kind is Kind.FEATURES or (kind is Kind.MLP_OUT and layer is None):
+    if kind in LAYERLESS or (kind in WHOLE and layer is None):
         return [as_member(number, kind=kind)]
     if layer is None or kind is None:
         lacking = "layer" if layer is None else "type"
         raise LesionError(
             f"The number {quote(text)} names no unit without a column {lacking!r}. "
-            "Add one, or write it as in L9H6 or L3N120."
+            f"Add one, or write names, as in {EXAMPLES}."
         )
-    if kind is Kind.MLP_OUT:
-        if number not in (0, layer if field == "mlp" else 0):
+    if kind in WHOLE:
+        if number not in (0, layer if column_kind is kind else 0):
             raise LesionError(
-                f"An MLP has no number, but this has {number}. Empty that cell, or give the type neuron."
+                f"A whole {NOUNS[kind]} has no number. Remove the {number}, or change the type."
             )
         return [Member(Target(layer, kind))]
     if layer and kind is Kind.HEADS and isinstance(cell, str) and text == f"{row['layer']}.0".strip():

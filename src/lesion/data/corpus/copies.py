@@ -1,4 +1,4 @@
-"""Tell text that was given before, so that it counts once and never stands on both sides of a split."""
+"""Find text that was given before, so that it counts once and never stands on both sides of a split."""
 
 import io
 import unicodedata
@@ -28,12 +28,10 @@ class Lines:
         self._seen: set[int] = set()
 
     def new(self, text: str) -> str:
-        """The text without its copies, which is empty if it is one."""
+        """The text without the lines that were seen before. It is empty if all of it was."""
         pieces = (text[start : start + _CHUNK] for start in range(0, len(text), _CHUNK))
-        bare = b"".join(
-            [unicodedata.normalize("NFKC", own).encode().translate(None, b" \t\r") for own in pieces]
-        )
-        bare = bare.lower()
+        encoded = (unicodedata.normalize("NFKC", piece).encode() for piece in pieces)
+        bare = b"".join([piece.translate(None, b" \t\r") for piece in encoded]).lower()
         if (whole := hash(joined := bare.replace(b"\n", b""))) in self._seen:
             return ""
         copied, long = bytearray(), bytearray()
@@ -53,8 +51,8 @@ class Lines:
         return _without(text, long) if sizes["long"] >= _LONG_SHARE * len(joined) else text
 
 
-def _without(text: str, lines: bytearray) -> str:
-    return "\n".join(compress(text.split("\n"), (not own for own in lines)))
+def _without(text: str, marks: bytearray) -> str:
+    return "\n".join(compress(text.split("\n"), (not marked for marked in marks)))
 
 
 class Runs:
@@ -66,11 +64,11 @@ class Runs:
         self._admitted: set[int] = set()
 
     def give(self, windows: Sequence[Tokens]) -> None:
-        """Note windows of one length, whatever they hold."""
+        """Remember these windows, which have one length, without checking them."""
         self._given = np.sort(np.concatenate([self._given, _hashes(np.array(windows, np.uint64)).ravel()]))
 
     def admit(self, window: Tokens) -> bool:
-        """Whether it is no copy. If so, it is noted too."""
+        """Whether the window is mostly new. If so, it is remembered too."""
         hashes = _hashes(np.array(window, np.uint64))
         given = self._given.take(self._given.searchsorted(hashes), mode="clip") == hashes
         fresh = set(hashes[~given].tolist()) - self._admitted

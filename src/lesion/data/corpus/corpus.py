@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +14,9 @@ import pandas as pd
 
 from lesion.data.corpus import text_files
 from lesion.data.corpus.copies import Lines
-from lesion.data.files import arrow, decoding, json_files
-from lesion.data.files import tables as files
-from lesion.data.files.columns import Record, is_blank, normalise
-from lesion.data.prompts.sources import is_sentence
+from lesion.data.files import arrow, decoding, reading, tables
+from lesion.data.files.columns import Record, check_unicode, is_blank, normalise
+from lesion.data.files.json_files import as_record
 from lesion.errors import LesionError, quote
 
 TextLike = str | os.PathLike[str] | pd.DataFrame | Iterable[str | Mapping[str, Any]]
@@ -36,7 +35,7 @@ class Document:
 class Corpus:
     documents: list[Document]
     name: str
-    """For messages."""
+    """What messages call it."""
     path: str | None = None
     warnings: tuple[str, ...] = ()
     """They go into results, so they quote none of the text."""
@@ -53,33 +52,36 @@ class Corpus:
 
 
 def read_text(source: TextLike | Corpus, column: str | None = None, group_by: str | None = None) -> Corpus:
-    """A string is a path. Anything else is a table, or an iterable of strings or records.
+    """Read a path, a table, or an iterable of strings or records. A string is a path.
 
-    Copies stay, as filler needs. Text to fit or to measure on comes from `read_texts` or `read_pair`.
+    Repeated text stays, as a haystack needs. `read_texts` and `read_pair` leave it out.
     """
     if isinstance(source, Corpus):
         return source
     for name in (column, group_by):
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise LesionError(f"{quote(name)} cannot name a column.")
-    reader, path = _Reader(column, group_by), None
-    if isinstance(source, str | os.PathLike):
-        if isinstance(source, str) and (is_sentence(source) or not source):
-            raise LesionError(f"There is no file {quote(source)}. From Python, put a single text in a list.")
-        path, place = os.fspath(source), Path(source).expanduser()
-        name, found = path, reader.folder(place) if os.path.isdir(place) else reader.single(place)  # noqa: PTH112
-    else:
-        name, found = "The text", reader.objects(source)
-
+    if isinstance(source, str) and (_is_sentence(source) or not source):
+        raise LesionError(f"There is no file {quote(source)}. From Python, put a single text in a list.")
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    reader, name = _Reader(column, group_by), path or "The text"
     documents, size = [], 0
-    for document in found:
-        if (size := size + len(document.text)) > decoding.MAX_BYTES:
-            raise text_files.too_large(name)
-        if document.text and not document.text.isspace():
-            documents.append(document)
+    try:
+        for document in reader.read(source):
+            decoding.BYTE_LIMIT.check(size := size + len(document.text), path or "the text")
+            if document.text and not document.text.isspace():
+                documents.append(document)
+    except tables.MissingColumnError as error:
+        plain = "" if path is None else ", or give a plain .txt file"
+        raise LesionError(f"{error} Name it with --text-column{plain}.") from None
     if not documents:
         raise LesionError(" ".join([f"{name} is empty: it holds no text.", *reader.warnings[-1:]]))
     return Corpus(documents, name, path, tuple(reader.warnings))
+
+
+def _is_sentence(source: str) -> bool:
+    # Path.exists would raise on a long one.
+    return " " in source and not Path(source).suffix[1:].isalnum() and not os.path.exists(source)  # noqa: PTH110
 
 
 def read_texts(
@@ -88,11 +90,11 @@ def read_texts(
     column: str | None,
     group_by: str | None,
 ) -> dict[str, Corpus]:
-    """Those of the two that are given, by their names. What is given twice is kept where it first stands."""
+    """The corpora that were given, under the keys `text` and `eval_text`. Repeated text is kept once."""
     if (group_by is not None and text is None) or (column is not None and text is None and eval_text is None):
         raise LesionError("A column was named, but no text was given. Add --text FILE.")
-    roles = {"text": (text, group_by), "eval_text": (eval_text, None)}
-    found = {role: read_text(own, column, groups) for role, (own, groups) in roles.items() if own is not None}
+    given = (("text", text, group_by), ("eval_text", eval_text, None))
+    found = {role: read_text(source, column, groups) for role, source, groups in given if source is not None}
     if len(found) == 1:
         return {role: _distinct(corpus) for role, corpus in found.items()}
     seen = Lines()
@@ -125,7 +127,7 @@ def _without_copies(corpus: Corpus, seen: Lines) -> Corpus:
             "The two texts are the same, or the second is a part of the first, but for their order and "
             "spacing. Leave out --eval-text, and a part will be held out."
         )
-    before, after = (sum(len(own.text) for own in listed) for listed in (corpus.documents, documents))
+    before, after = (sum(len(document.text) for document in kept) for kept in (corpus.documents, documents))
     warning = (
         f"{corpus.name} repeats text that was given before. Each row or line was used once, which left "
         f"{after:,} of its {before:,} characters."
@@ -136,51 +138,47 @@ def _without_copies(corpus: Corpus, seen: Lines) -> Corpus:
 
 
 class _Reader:
+    """Documents from files or objects, with the warnings and the count of rows so far."""
+
     def __init__(self, column: str | None, group_by: str | None) -> None:
         self._column, self._group_by = column, group_by
         self._key, self._n_rows = normalise(column or "text"), 0
         self.warnings: list[str] = []
 
-    def _open(self, path: Path) -> str | Iterable[Record]:
-        """A table's records, or a text file's text."""
-        if arrow.is_columnar(path):
-            return arrow.records(path)
-        data = decoding.read_bytes(path)
-        if not (text_files.is_table(path) or self._column):
-            return decoding.decode(data, path.name)
-        if files.is_json(data, path.name) and json_files.holds_more(data, path.name, text_files.MAX_ROWS):
-            raise _too_many()
-        return files.parse(data, path.name, self.warnings, self._key)
+    def read(self, source: object) -> Iterator[Document]:
+        if not isinstance(source, str | os.PathLike):
+            rows = enumerate(reading.object_rows(source, "the text", self._key, text_files.ROW_LIMIT), 1)
+            return self._rows(as_record(row, f"item {number} of the text", self._key) for number, row in rows)
+        if os.path.isdir(path := Path(source).expanduser()):  # noqa: PTH112
+            return self._folder(path)
+        text_files.check_size(path, [path], all_tables=bool(self._column))
+        return self._file(path)
 
     def _file(self, path: Path) -> Iterator[Document]:
         """A text file is one document, and a table has one in each row."""
-        if not isinstance(content := self._open(path), str):
-            yield from self._rows(content)
-        elif self._group_by:
+        if arrow.is_columnar(path):
+            return self._rows(arrow.records(path))
+        if text_files.is_table(path) or self._column:
+            data = reading.read_table(path, text_files.ROW_LIMIT)
+            return self._rows(tables.parse(data, path.name, self.warnings, self._key))
+        text = decoding.decode(decoding.read_bytes(path), path.name)
+        if self._group_by:
             raise LesionError(f"{path.name} is plain text, so it has no column to group by.")
-        else:
-            yield Document(content)
+        return iter([Document(text)])
 
-    def single(self, path: Path) -> Iterator[Document]:
-        text_files.check_size(path, [path], all_tables=bool(self._column))
-        try:
-            yield from self._file(path)
-        except files.MissingColumnError as error:
-            raise LesionError(f"{error} Name it with --text-column, or give a plain .txt file.") from None
-
-    def folder(self, root: Path) -> Iterator[Document]:
+    def _folder(self, root: Path) -> Iterator[Document]:
         """Only files that hold none of the text are skipped. One that is damaged is refused."""
         paths, binary = text_files.list_files(root)
-        tables = list(filter(text_files.is_table, paths))
+        tabular = list(filter(text_files.is_table, paths))
         plain = [path for path in paths if not text_files.is_table(path)]
         named = self._column or self._group_by
-        text_files.check_size(root, tables if named else paths, all_tables=False)
+        text_files.check_size(root, tabular if named else paths, all_tables=False)
         skipped, read = dict.fromkeys(binary, "is not text"), []
-        for path in tables:
+        for path in tabular:
             before = self._n_rows
             try:
                 yield from self._file(path)
-            except files.MissingColumnError as error:
+            except tables.MissingColumnError as error:
                 if self._n_rows > before:
                     raise LesionError(f"{error} Every row needs it.") from None
                 skipped[path] = f"has no column named {quote(self._column or 'text')}"
@@ -201,59 +199,29 @@ class _Reader:
                 f"For example, {'; '.join(f'{name} {why}' for why, name in examples.items())}."
             )
 
-    def objects(self, source: object) -> Iterator[Document]:
-        rows: Iterable[object]
-        if isinstance(source, Sized) and len(source) > text_files.MAX_ROWS:
-            raise _too_many()
-        if isinstance(source, pd.DataFrame):
-            rows = (dict(zip(source, row, strict=True)) for row in source.itertuples(index=False, name=None))
-        elif isinstance(source, Mapping):
-            rows = json_files.from_mapping(source, "the text", self._key)
-        elif isinstance(source, Iterable) and not isinstance(source, bytes):
-            rows = source
-        else:
-            raise LesionError(f"Text must be a path, a DataFrame or an iterable, not {quote(source)}.")
-        try:
-            yield from self._rows(
-                (f"item {number} of the text", row if isinstance(row, Mapping) else {self._key: row})
-                for number, row in enumerate(rows, 1)
-            )
-        except files.MissingColumnError as error:
-            raise LesionError(f"{error} Name it with --text-column.") from None
-
     def _rows(self, records: Iterable[Record]) -> Iterator[Document]:
         for count, (place, fields) in enumerate(records, self._n_rows + 1):
-            if count > text_files.MAX_ROWS:
-                raise _too_many()
-            row = {normalise(name): value for name, value in fields.items()}
-            if is_blank(value := row.get(self._key)) and all(map(is_blank, row.values())):
+            text_files.ROW_LIMIT.check(count, "the text")
+            row = {normalise(name): cell for name, cell in fields.items()}
+            if is_blank(text := row.get(self._key)) and all(map(is_blank, row.values())):
                 continue
             if self._key not in row:
-                raise files.MissingColumnError(_lacking(self._column or "text", place, fields))
+                raise tables.MissingColumnError(_lacking(self._column or "text", place, fields))
             self._n_rows = count
             if self._group_by and normalise(self._group_by) not in row:
                 raise LesionError(f"{_lacking(self._group_by, place, fields)} Name it with --group-by.")
-            if is_blank(value):
+            if is_blank(text):
                 continue
-            if not isinstance(value, str):
-                raise LesionError(f"Expected text at {place}, but found {quote(value)}.")
+            if not isinstance(text, str):
+                raise LesionError(f"Expected text at {place}, but found {quote(text)}.")
             if self._group_by and is_blank(row[normalise(self._group_by)]):
                 raise LesionError(f"The {quote(self._group_by)} at {place} is empty. Give every row a group.")
-            try:
-                value.encode()
-            except UnicodeEncodeError:
-                raise LesionError(
-                    f"The text at {place} holds half of a character. Save it as UTF-8."
-                ) from None
-            yield Document(value, _group(row[normalise(self._group_by)]) if self._group_by else None)
+            check_unicode(text, self._key, place)
+            yield Document(text, _group(row[normalise(self._group_by)]) if self._group_by else None)
 
 
 def _lacking(column: str, place: str, fields: Iterable[object]) -> str:
     return f"There is no column {quote(column)} at {place}, which has {quote(list(fields), 200)}."
-
-
-def _too_many() -> LesionError:
-    return LesionError(f"The text has more than {text_files.MAX_ROWS:,} rows. Use a sample of it.")
 
 
 def _size(paths: Iterable[Path]) -> int:

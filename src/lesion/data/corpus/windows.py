@@ -66,35 +66,35 @@ def split_windows(
         parts_wanted = "no part of it can" if len(counts) == 2 else f"{len(counts) - 1} parts of it cannot"
         raise LesionError(f"{corpus.name} {cause}, so {parts_wanted} be held out. Give more text.")
     parts = list(groups.values())
-    sizes, sides = [_size(passages) for passages in parts], [0] * len(parts)
-    shuffled = stream(seed, "text split").permutation(len(parts)).tolist()
-    for side in range(len(counts) - 1, 0, -1):
-        least = min(floor * sum(sizes), counts[side] * length * _CHARACTERS_PER_TOKEN)
-        wanted, size = max(sum(sizes) * counts[side] / sum(counts), least), 0
-        # Groups too large for the share come last. One is left for each side that is still to be filled.
-        order = sorted((sizes[i] > wanted, place, i) for place, i in enumerate(shuffled) if not sides[i])
-        for *_, index in order[:-side]:
-            if size < wanted:
-                sides[index] = side
-                size += sizes[index]
+    splits = _share_out([_size(passages) for passages in parts], length, counts, seed, floor)
     found, seen = [], Runs()
-    for side, count in enumerate(counts):
-        passages = [
-            passage for own, taken in zip(parts, sides, strict=True) if taken == side for passage in own
-        ]
-        name = (
-            f"The held-out part of {corpus.name}"
-            if side
-            else f"The part of {corpus.name} that is not held out"
-        )
-        found.append(_cut(passages, encoder, length, count, name, seen if side else None))
-        if not side:
+    held_out_name = f"The held-out part of {corpus.name}"
+    for split, count in enumerate(counts):
+        passages = list(chain(*(part for part, taken in zip(parts, splits, strict=True) if taken == split)))
+        name = held_out_name if split else f"The part of {corpus.name} that is not held out"
+        found.append(_cut(passages, encoder, length, count, name, seen if split else None))
+        if not split:
             seen.give(found[0])
     return found
 
 
+def _share_out(sizes: list[int], length: int, counts: Sequence[int], seed: int, floor: float) -> list[int]:
+    """For each part of a text, given its characters, the index in `counts` of the split that gets it."""
+    splits, shuffled = [0] * len(sizes), stream(seed, "text split").permutation(len(sizes)).tolist()
+    for split in range(len(counts) - 1, 0, -1):
+        least = min(floor * sum(sizes), counts[split] * length * _CHARACTERS_PER_TOKEN)
+        wanted, size = max(sum(sizes) * counts[split] / sum(counts), least), 0
+        # Groups too large for the share come last. One is left for each split that is still to be filled.
+        order = sorted((sizes[i] > wanted, place, i) for place, i in enumerate(shuffled) if not splits[i])
+        for *_, index in order[:-split]:
+            if size < wanted:
+                splits[index] = split
+                size += sizes[index]
+    return splits
+
+
 def check_enough(corpus: Corpus, held_out: Sequence[Sequence[Tokens]], length: int) -> None:
-    """One window gives no interval."""
+    """Refuse a held-out set of one window, which gives no interval."""
     if min(map(len, held_out)) < 2:
         raise LesionError(
             f"{corpus.name} is too short: the part to measure on fills only one window of {length:,} tokens. "
@@ -107,9 +107,8 @@ def resampling(held_out: Sequence[Tokens], seed: int, first_row: int = 0) -> tup
 
     Sets of windows that are compared must have different rows, or their draws would be tied.
     """
-    sources, groups = np.unique(
-        held_out.sources if isinstance(held_out, Windows) else [], return_inverse=True
-    )
+    labels = held_out.sources if isinstance(held_out, Windows) else []
+    sources, groups = np.unique(labels, return_inverse=True)
     if _ENOUGH <= len(sources) < len(held_out):
         return Grouped(groups, seed + first_row), len(sources)
     return Bootstrap(range(first_row, first_row + len(held_out)), seed), len(held_out)
@@ -117,9 +116,8 @@ def resampling(held_out: Sequence[Tokens], seed: int, first_row: int = 0) -> tup
 
 def shown(held_out: Sequence[Tokens], encoder: Encoder) -> pd.DataFrame:
     """The first windows as the model saw them, for a report."""
-    return pd.DataFrame(
-        {"tokens": [json.dumps(encoder.pieces(own), ensure_ascii=False) for own in held_out[:3]]}
-    )
+    tokens = [json.dumps(encoder.pieces(window), ensure_ascii=False) for window in held_out[:3]]
+    return pd.DataFrame({"tokens": tokens})
 
 
 def to_predict(tokens: Sequence[Tokens]) -> list[Example]:
@@ -128,13 +126,13 @@ def to_predict(tokens: Sequence[Tokens]) -> list[Example]:
 
 
 def _passages(corpus: Corpus, length: int) -> Iterator[tuple[int, _Passage]]:
-    """Each with a number that it shares with those that a split must not part it from."""
+    """Each passage with a number. Those with the same number stay on one side of a split."""
     numbers: dict[object, int] = {}
     for place, document in enumerate(corpus.documents):
         whole = document.group is not None or len(corpus.documents) >= _MANY
-        own = place if document.group is None else document.group
+        owner = place if document.group is None else document.group
         for part, piece in enumerate(_pieces(document.text, length)):
-            number = numbers.setdefault(own if whole else (place, part), len(numbers))
+            number = numbers.setdefault(owner if whole else (place, part), len(numbers))
             yield number, _Passage(piece, number if whole else 0)
 
 
@@ -156,7 +154,7 @@ def _size(passages: Sequence[_Passage]) -> int:
 def _cut(
     passages: list[_Passage], encoder: Encoder, length: int, count: int, name: str, seen: Runs | None
 ) -> Windows:
-    """With `seen`, a copy is passed over, and another window takes its place."""
+    """Up to `count` evenly spaced windows. One that `seen` takes for a copy is replaced by another."""
     room = length - len(encoder.prefix)
     # Tokenising all of a large corpus would take minutes.
     passages = passages[:: max(1, _size(passages) // max(2**21, 8 * count * length * _CHARACTERS_PER_TOKEN))]
@@ -168,7 +166,7 @@ def _cut(
             f"{name} has {len(tokens):,} tokens, which is less than one window of {length:,}. Give more text."
         )
     if max(tokens) >= encoder.vocabulary:
-        raise LesionError(f"{name} holds tokens that the model lacks. Use the model's own tokenizer.")
+        raise LesionError(f"{name} holds tokens that the model lacks. Use the model's tokenizer.")
     count = min(count, available)
     spaced = [place * available // count for place in range(count)]
     spare = stream(0, "spare windows").permutation(np.setdiff1d(range(available), spaced)).tolist()
@@ -186,7 +184,6 @@ def _cut(
         )
     starts = sorted(chosen)
     found, ends = Windows(chosen[start] for start in starts), list(accumulate(map(len, pieces)))
-    found.sources = [
-        passages[own].source for own in np.searchsorted(ends, np.add(starts, room // 2), "right")
-    ]
+    middles = np.searchsorted(ends, np.add(starts, room // 2), "right")
+    found.sources = [passages[index].source for index in middles]
     return found

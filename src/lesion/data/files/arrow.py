@@ -53,7 +53,7 @@ def dataset_files(folder: Path) -> list[Path]:
 
 
 def is_split(path: Path) -> bool:
-    """Whether it has no file of its own but may name a split, as `facts/test` does on the hub."""
+    """Whether a path that does not exist may name a split, as `facts/test` does on the hub."""
     marks = ("README.md", "dataset_dict.json", "data")
     return not path.exists() and not path.suffix and any((path.parent / mark).exists() for mark in marks)
 
@@ -77,7 +77,7 @@ def _batches(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
 
 
 def measure(path: Path, most_rows: int, most_bytes: int) -> tuple[int, int]:
-    """Its rows, and their bytes once unpacked. Counting stops past either limit."""
+    """The number of rows, and their bytes once unpacked. Counting stops past either limit."""
     with _batches(path) as (rows, batches):
         size = 0
         while rows <= most_rows and size <= most_bytes and (batch := next(batches, None)) is not None:
@@ -86,7 +86,7 @@ def measure(path: Path, most_rows: int, most_bytes: int) -> tuple[int, int]:
 
 
 def records(path: Path) -> Iterator[Record]:
-    """A class label, which `datasets` saves as a number, is read as its name."""
+    """The file's rows. A class label, which `datasets` saves as a number, is read as its name."""
     number = 0
     with _batches(path) as (_, batches):
         for batch in batches:

@@ -18,6 +18,9 @@ from lesion.errors import LesionError, quote
 Record = tuple[str, Mapping[object, object]]
 """Where a row stands, and its fields."""
 
+Row = dict[str, object]
+"""The filled cells of a row, by their normalised names."""
+
 Roles = dict[str, str]
 """A role, such as `answer` or `span:subject` → its column's normalised name. Empty means no column."""
 
@@ -34,7 +37,7 @@ def _either(stems: str, nouns: str) -> list[str]:
 
 _TEXTS, _CHANGED = "prompt prompts text input sentence", "counterfactual corrupted corrupt cf"
 _ANSWERS = "answer answers label target completion"
-# Each role's own name, then those that other tools use. The first one present wins.
+# Each role's name in lesion, then those that other tools use. The first one present wins.
 NAMES = {
     "prompt": ["prompt", "prompts", *CHAT_NAMES, "clean", *_either("clean", _TEXTS), "text", "question"],
     "answer": [
@@ -77,12 +80,12 @@ def role_of(name: object) -> str | None:
 
 def contrast(names: Iterable[object]) -> tuple[str, str] | None:
     """The columns of a prompt and its counterfactual, such as `positive_prompts` and `negative_prompts`."""
-    stems = {re.sub("_(prompt|text|example|sentence)s?$", "", own): own for own in map(normalise, names)}
+    stems = {re.sub("_(prompt|text|example|sentence)s?$", "", name): name for name in map(normalise, names)}
     return next(((stems[a], stems[b]) for a, b in CONTRASTS if a in stems and b in stems), None)
 
 
 def read_roles(given: object) -> Roles:
-    """From `prompt=question,answer=target`, or a mapping of the same."""
+    """Read `prompt=question,answer=target`, or a mapping of the same."""
     if isinstance(given, str) and all("=" in item for item in given.split(",")):
         pairs: list[tuple[object, object]] = [item.partition("=")[::2] for item in given.split(",")]
     elif isinstance(given, Mapping):
@@ -118,14 +121,24 @@ def is_blank(value: object) -> bool:
     return value is None or value is pd.NA or (isinstance(value, Real) and value != value)
 
 
+def filled(fields: Mapping[object, object]) -> Row:
+    return {normalise(name): cell for name, cell in fields.items() if not is_blank(cell)}
+
+
 def as_text(value: object, column: str, place: str) -> str:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return str(value)
     if not isinstance(value, str) or is_blank(value):
         raise LesionError(f"The {column!r} at {place} is {quote(value)}. Write it as text, in quotes.")
-    if re.search(r"[\ud800-\udfff]", value):
-        raise LesionError(f"The {column!r} at {place} holds half of a Unicode character: {quote(value)}.")
+    check_unicode(value, column, place)
     return str(value)
+
+
+def check_unicode(text: str, column: str, place: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise LesionError(f"The {column!r} at {place} holds half of a Unicode character.") from None
 
 
 def unpacked(value: object) -> object:
@@ -133,7 +146,7 @@ def unpacked(value: object) -> object:
     if isinstance(value, str) and re.match(r"""\s*[\[({][\s{]*['"]""", value):
         # numpy prints no commas, and Python would join its items.
         with_commas = re.sub(r"""(?<=[^\s,:\[]['"])\s+(?=['"])""", ", ", value.strip())
-        # Python's own parser takes hundreds of times a text's size in memory.
+        # Python's parser takes hundreds of times a text's size in memory.
         literals: Any = [(ast.literal_eval, with_commas)] if len(value) < 2**17 else []
         for parse, cell in [(json.loads, value), *literals]:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):

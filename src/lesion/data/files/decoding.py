@@ -1,26 +1,32 @@
-"""Bytes to text."""
+"""Bytes to text. The standard library tells UTF-8 from UTF-16, and other encodings are refused."""
 
 import io
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from lesion.errors import LesionError
+from lesion.errors import LesionError, Limit
 
-MAX_BYTES = 256 * 2**20
+BYTE_LIMIT = Limit(256 * 2**20, "bytes")
 
 
-def read_bytes(path: Path, limit: int = MAX_BYTES) -> bytes:
+@contextmanager
+def opening(path: Path) -> Iterator[None]:
+    """Turn the system's errors about this file or folder into messages."""
     try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except FileNotFoundError:
-        raise LesionError(f"The file {path} does not exist.") from None
+        yield
+    except FileNotFoundError as error:
+        raise LesionError(f"The file {error.filename or path} does not exist.") from None
     except OSError as error:
-        raise LesionError(f"The file {path} cannot be read: {error.strerror}.") from None
-    if len(data) > limit:
-        raise LesionError(f"The file {path} is larger than {limit >> 20} MB. Use a smaller one.")
+        raise LesionError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
+
+
+def read_bytes(path: Path, limit: Limit = BYTE_LIMIT) -> bytes:
+    with opening(path), path.open("rb") as file:
+        data = file.read(limit.most + 1)
+    limit.check(len(data), path)
     return data
 
 

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +30,10 @@ def is_conversation(value: object) -> bool:
 
 
 def holds_more(data: bytes, name: str, most: int) -> bool:
-    """Whether the file, or a list of rows in it, has more than `most` members."""
+    """Whether the file, or a list of rows in it, has more than `most` members.
+
+    `json` cannot stop partway through a list. So it is given one member at a time here, and keeps none.
+    """
     # One emoji would make Python spend four bytes on every character.
     skeleton = (
         data if json.detect_encoding(data).startswith("utf-8") else decoding.decode(data, name).encode()
@@ -62,8 +67,8 @@ def parse(content: str, name: str, column: str | None) -> Iterator[Record]:
         rows = from_mapping(whole, name, column) if isinstance(whole, dict) else whole
         yield from items(rows if isinstance(rows, list) else [rows], name, column)
         return
-    for own in ([first, second], documents):
-        yield from (_record(value, f"line {line} of {name}", column) for line, value in own)
+    for line, value in chain([first, second], documents):
+        yield as_record(value, f"line {line} of {name}", column)
 
 
 def _documents(content: str, name: str) -> Iterator[tuple[int, object]]:
@@ -110,11 +115,15 @@ def from_mapping(mapping: Mapping[str, object], name: str, column: str | None = 
     if not isinstance(prompts, list | tuple):
         return [mapping]
     lists = {key: value for key, value in mapping.items() if isinstance(value, list | tuple)}
+    return list(from_columns(mapping, lists, name))
+
+
+def from_columns(mapping: Mapping[Any, Any], lists: Mapping[Any, Any], name: str) -> Iterator[object]:
+    """The rows of a record whose columns are `lists`. Its other fields go into every row."""
+    if len(set((lengths := {key: len(cells) for key, cells in lists.items()}).values())) > 1:
+        raise LesionError(f"The columns of {name} differ in length: {quote(lengths, 200)}.")
     shared = {key: value for key, value in mapping.items() if key not in lists}
-    for key, cells in lists.items():
-        if len(cells) != len(prompts):
-            raise LesionError(f"{name} has {len(prompts)} rows but {len(cells)} values of {quote(key)}.")
-    return [shared | dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    return (shared | dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
 
 
 def items(values: list[object], name: str, column: str | None = None) -> Iterator[Record]:
@@ -123,19 +132,22 @@ def items(values: list[object], name: str, column: str | None = None) -> Iterato
         values = [values]
     elif not column and _are_two_lists(values):
         values = from_mapping({"prompt": values[0], "counterfactual": values[1]}, name)
-    return (_record(value, f"item {number} of {name}", column) for number, value in enumerate(values, 1))
+    return (as_record(value, f"item {number} of {name}", column) for number, value in enumerate(values, 1))
 
 
 def _are_two_lists(values: list[object]) -> bool:
-    """Two lists of two might be two pairs, and single words or much shorter texts might be answers."""
-    lists = [own for own in values[:3] if isinstance(own, list | tuple) and len(own) > 2]
-    if len(values) != 2 or len(lists) != 2 or not all(isinstance(x, str) for own in lists for x in own):
+    """Whether these are clearly a list of prompts and a list of their counterfactuals.
+
+    Two lists of two might be two pairs, and single words or much shorter texts might be answers.
+    """
+    lists = [value for value in values[:3] if isinstance(value, list | tuple) and len(value) > 2]
+    if len(values) != 2 or len(lists) != 2 or not all(isinstance(text, str) for text in chain(*lists)):
         return False
-    first, second = (sum(map(len, own)) / len(own) for own in lists)
-    return second > first / 2 and all(len(x.split()) > 1 or not x.isascii() for own in lists for x in own)
+    first, second = (sum(map(len, texts)) / len(texts) for texts in lists)
+    return second > first / 2 and all(len(text.split()) > 1 or not text.isascii() for text in chain(*lists))
 
 
-def _record(value: object, place: str, column: str | None) -> Record:
+def as_record(value: object, place: str, column: str | None) -> Record:
     if isinstance(value, Mapping):
         return place, value
     if column or isinstance(value, str) or is_conversation(value):

@@ -7,7 +7,7 @@ from lesion.units import RESERVED_NAMES, SPAN_NAME
 
 
 def span_name(column: str) -> str | None:
-    """From a normalised column name, if it is `span:NAME`."""
+    """The NAME of a normalised column `span:NAME`, or None for any other column."""
     found = re.fullmatch("span:(.*)", column)
     if found and (not SPAN_NAME.fullmatch(found[1]) or found[1] in RESERVED_NAMES):
         raise LesionError(
@@ -44,7 +44,7 @@ def locate(text: str, cell: str, where: str) -> tuple[int, int]:
 
 
 def occurrences(text: str, wanted: str) -> list[int]:
-    """As a whole word if it ever is one, so that `Ann` is not found again in `Anna`."""
+    """Where `wanted` starts. Whole words are preferred, so that `Ann` is not found again in `Anna`."""
     escaped = re.escape(wanted)
     whole = [found.start() for found in re.finditer(rf"(?<!\w)(?={escaped}(?!\w))", text)]
     return whole or [found.start() for found in re.finditer(f"(?={escaped})", text)]

@@ -1,23 +1,33 @@
 """A file's records, read as they are asked for: CSV and TSV, JSON, JSON Lines, or one prompt a line.
 
-Other tables use the same readers. They pass `column`, the normalised name that marks their header.
+Tables of other things than prompts pass `column`, the normalised name that marks their header.
 """
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from functools import partial
+from itertools import islice, product
 
 from lesion.data.files import decoding, json_files
 from lesion.data.files.columns import MAX_PROMPTS, Record, check_distinct, contrast, normalise, role_of
 from lesion.errors import LesionError, quote
 
-_TITLE_LINES = 20
+TITLE_LINES = 20
+"""The header must be among this many lines, not counting blank ones."""
+
+_NumberedRows = Iterator[tuple[int, list[str]]]
+"""Each row's line, from 1, and its cells."""
 
 
 class MissingColumnError(LesionError):
-    """The caller knows the remedy."""
+    """A table lacks the column that was asked for. The caller adds the remedy."""
+
+
+class _QuotesError(LesionError):
+    """A table's quotation marks do not match."""
 
 
 def is_json(data: bytes, name: str) -> bool:
@@ -36,30 +46,28 @@ def parse(data: bytes, name: str, warnings: list[str], column: str | None = None
     """The records of a file called `name`. Its content decides the format where the ending does not."""
     if is_json(data, name):
         return json_files.parse(decoding.decode(data, name), name, column)
-    filled = (
-        (number, line.rstrip("\n")) for number, line in enumerate(decoding.lines(data, name)) if line.strip()
-    )
-    if not (top := list(islice(filled, _TITLE_LINES))):
+    if not (top := top_lines(data, name)):
         return iter(())
-    is_table = _ending(name) in ("csv", "tsv", "tab")
-    if header := _find_header(top, is_table, "\t,;|" if _ending(name) in ("tsv", "tab") else ",\t;|", column):
+    is_table, first = _ending(name) in ("csv", "tsv", "tab"), quote(top[min(top)])
+    if header := _find_header(top, name, is_table, column):
         start, delimiter = header
-        if any(line.strip(f" {delimiter}") and not line.startswith("sep=") for n, line in top if n < start):
+        titles = (line for number, line in top.items() if number < start and not line.startswith("sep="))
+        if any(title.strip(f" {delimiter}") for title in titles):
             warnings.append(
-                f"Line {start + 1} of {name} was taken as the header, and what is above it was skipped."
+                f"Line {start} of {name} was taken as the header, and what is above it was skipped."
             )
         # Spaces after a delimiter are data, unless the header shows that they are layout.
-        return _table(_Rows(data, name, start, delimiter, f"{delimiter} " in dict(top)[start]), warnings)
+        rows = _rows(data, name, start, delimiter, padded=f"{delimiter} " in top[start])
+        # Only a program that quotes its cells doubles a quotation mark.
+        return _records(rows, name, delimiter, warnings, surely_quoted=delimiter != "\t" or b'""' in data)
     if column is not None:
-        raise MissingColumnError(
-            f"{name} has no column named {quote(column)}: it starts with {quote(top[0][1])}."
-        )
+        raise MissingColumnError(f"{name} has no column named {quote(column)}: it starts with {first}.")
     if is_table:
         raise LesionError(
-            f"{name} has no column named 'prompt': it starts with {quote(top[0][1])}. Say which holds the "
+            f"{name} has no column named 'prompt': it starts with {first}. Say which holds the "
             "prompts with --columns prompt=NAME, or end its name in .txt for one prompt a line."
         )
-    if all("\t" in line.strip() for _, line in top):
+    if all("\t" in line.strip() for line in top.values()):
         raise LesionError(
             f"{name} looks like a table, since its lines hold tabs, but has no column named 'prompt'. Add a "
             "header row or pass --columns prompt=NAME. For prompts that hold tabs, use JSON."
@@ -68,27 +76,42 @@ def parse(data: bytes, name: str, warnings: list[str], column: str | None = None
     return ((f"line {n} of {name}", {"prompt": line.rstrip("\n")}) for n, line in numbered if line != "\n")
 
 
+def top_lines(data: bytes, name: str) -> dict[int, str]:
+    """The lines that may be the header, by their numbers from 1."""
+    numbered = enumerate(decoding.lines(data, name), 1)
+    return dict(islice(((n, line.rstrip("\n")) for n, line in numbered if line.strip()), TITLE_LINES))
+
+
+def possible_headers(top: dict[int, str], name: str) -> Iterator[tuple[int, str, list[str]]]:
+    """(line, delimiter, cells) for each line under each delimiter.
+
+    The right delimiter is the one that gives known names. `csv.Sniffer` counts characters instead, and so is
+    misled by the commas in prompts.
+    """
+    for number, delimiter in product(top, "\t,;|" if _ending(name) in ("tsv", "tab") else ",\t;|"):
+        with suppress(csv.Error):
+            cells = next(csv.reader([top[number]], delimiter=delimiter, skipinitialspace=True))
+            yield number, delimiter, cells
+
+
 def _find_header(
-    top: list[tuple[int, str]], is_table: bool, delimiters: str, column: str | None
+    top: dict[int, str], name: str, is_table: bool, column: str | None
 ) -> tuple[int, str] | None:
-    """The header's line (from 0) and the delimiter. Titles and Excel's `sep=` line may come first."""
-    found, widest = [], dict.fromkeys(delimiters, 0)
-    for place, (number, line) in enumerate(top):
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                width, above = sum(bool(cell.strip()) for cell in cells), widest[delimiter]
-                widest[delimiter] = max(width, above)
-                if column:
-                    # A word such as "text" also occurs as data. Only narrow titles come above a header.
-                    named = column in map(normalise, cells) and above < max(width, 2)
-                else:
-                    is_first = place == 0 or (place == 1 and top[0][1].startswith("sep="))
-                    as_table = is_table or (delimiter == "\t" and width > 1)
-                    named = _is_header(cells, as_table, is_first, as_prose=f"{delimiter} " in line)
-                if named:
-                    # A title such as "Prompts" looks like a header of one column. Prefer a wider one.
-                    found.append(((width > 1, -number, len(cells)), (number, delimiter)))
+    """The header's line and the delimiter. Titles and Excel's `sep=` line may come first."""
+    firsts = list(top)[: 2 if top[min(top)].startswith("sep=") else 1]
+    found, widest = [], Counter[str]()
+    for number, delimiter, cells in possible_headers(top, name):
+        width = sum(bool(cell.strip()) for cell in cells)
+        if column:
+            # A word such as "text" also occurs as data. Only narrow titles come above a header.
+            named = column in map(normalise, cells) and widest[delimiter] < max(width, 2)
+        else:
+            as_table = is_table or (delimiter == "\t" and width > 1)
+            named = _is_header(cells, as_table, number in firsts, as_prose=f"{delimiter} " in top[number])
+        widest[delimiter] = max(width, widest[delimiter])
+        if named:
+            # A title such as "Prompts" looks like a header of one column. Prefer a wider one.
+            found.append(((width > 1, -number, len(cells)), (number, delimiter)))
     return max(found, key=lambda match: match[0])[1] if found else None
 
 
@@ -107,58 +130,40 @@ def _is_header(cells: list[str], is_table: bool, is_first: bool, *, as_prose: bo
     return is_first and (len(roles) > 1 or bool({"prompt", "prompts"} & set(names)))
 
 
-class _Rows:
-    """Each row's line, from 1, and its cells."""
+def _rows(data: bytes, name: str, start: int, delimiter: str, *, padded: bool) -> _NumberedRows:
+    """The rows from line `start` on. Many programs write TSV with no quoting, and then quotes are text."""
+    quoted = partial(_quoted_rows, data, name, start, delimiter, padded)
+    with suppress(_QuotesError):
+        # A huge file is judged by its start. A later mismatch is then refused.
+        n_judged = MAX_PROMPTS * 2**25 // max(len(data), 2**25)
+        if delimiter != "\t" or (b'"' in data and all(islice(quoted(), n_judged))):
+            return quoted()
+    lines = islice(decoding.lines(data, name), start - 1, None)
+    return enumerate((line.rstrip("\n").split("\t") for line in lines), start)
 
-    def __init__(self, data: bytes, name: str, start: int, delimiter: str, padded: bool) -> None:
-        self._data, self.name, self._start, self.delimiter = data, name, start, delimiter
-        self._padded = padded
-        self.may_be_unquoted = delimiter == "\t" and b'""' not in data
-        """Only a program that quotes its cells doubles a quotation mark."""
 
-    def _lines(self) -> Iterator[str]:
-        return islice(decoding.lines(self._data, self.name), self._start, None)
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        if self.delimiter == "\t" and not self._is_quoted():
-            return enumerate((line.rstrip("\n").split("\t") for line in self._lines()), self._start + 1)
-        return self._quoted()
-
-    def _is_quoted(self) -> bool:
-        """Many programs write TSV with no quoting at all."""
-        if b'"' not in self._data:
-            return False
-        with suppress(_QuotesError):  # A huge file is judged by its start. A later mismatch is then refused.
-            return all(islice(self._quoted(), MAX_PROMPTS * 2**25 // max(len(self._data), 2**25)))
-        return False
-
-    def _quoted(self) -> Iterator[tuple[int, list[str]]]:
-        reader = csv.reader(
-            self._lines(), delimiter=self.delimiter, strict=True, skipinitialspace=self._padded
-        )
-        number = self._start + 1
-        try:
-            for cells in reader:
-                yield number, cells
-                number = self._start + reader.line_num + 1
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise LesionError(
-                    f"A cell at line {number} of {self.name} is longer than {csv.field_size_limit():,} "
-                    "characters. Close its quotation mark, or use JSON Lines for text this long."
-                ) from None
-            raise _QuotesError(
-                f"The quotation marks at line {number} of {self.name} do not match. "
-                'Put the whole cell in quotes, and double each " inside it.'
+def _quoted_rows(data: bytes, name: str, start: int, delimiter: str, padded: bool) -> _NumberedRows:
+    lines = islice(decoding.lines(data, name), start - 1, None)
+    reader, number = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=padded), start
+    try:
+        for cells in reader:
+            yield number, cells
+            number = start + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise LesionError(
+                f"A cell at line {number} of {name} is longer than {csv.field_size_limit():,} "
+                "characters. Close its quotation mark, or use JSON Lines for text this long."
             ) from None
+        raise _QuotesError(
+            f"The quotation marks at line {number} of {name} do not match. "
+            'Put the whole cell in quotes, and double each " inside it.'
+        ) from None
 
 
-class _QuotesError(LesionError):
-    pass
-
-
-def _table(table: _Rows, warnings: list[str]) -> Iterator[Record]:
-    rows, name = iter(table), table.name
+def _records(
+    rows: _NumberedRows, name: str, delimiter: str, warnings: list[str], *, surely_quoted: bool
+) -> Iterator[Record]:
     header = [cell.strip() for cell in next(rows)[1]]
     check_distinct(header, name)
     # A last column with no name may number the rows. Any other text there has spilled from its cell.
@@ -173,9 +178,9 @@ def _table(table: _Rows, warnings: list[str]) -> Iterator[Record]:
         if any(map(str.strip, spare)) and not (len(cells) == numbered and spare[0].isdigit()):
             raise LesionError(
                 f"Line {number} of {name} has {len(cells)} cells, but the header has {len(header)}. "
-                f"Put quotes around any cell that holds {table.delimiter!r}."
+                f"Put quotes around any cell that holds {delimiter!r}."
             )
-        if table.may_be_unquoted and _may_be_rows(cells):
+        if not surely_quoted and _may_be_rows(cells):
             raise LesionError(
                 f"The quotation mark at line {number} of {name} may start a cell of several lines, or be "
                 "part of the text. Save the table as CSV or JSON Lines."

@@ -67,7 +67,7 @@ def all_templated(prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
             )
         if plain and not is_written(prompt.text) and {"system", "system_prompt"} & set(prompt.labels):
             raise LesionError(
-                f"The system message at {prompt.place} is in a column of its own, and would be left out. "
+                f"The system message at {prompt.place} is in a separate column, and would be left out. "
                 "Write each prompt as a list of messages, or rename that column."
             )
         if not plain or not is_written(prompt.text):
@@ -78,8 +78,8 @@ def all_templated(prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
             text=lead + prompt.text,
             counterfactual=other and bos + other.removeprefix(bos),
             spans={
-                n: own if own == LAST_TOKEN else (own[0] + shift, own[1] + shift)
-                for n, own in prompt.spans.items()
+                name: span if span == LAST_TOKEN else (span[0] + shift, span[1] + shift)
+                for name, span in prompt.spans.items()
             },
         )
 
@@ -102,7 +102,7 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
         index = 0
         while start > (size := len(messages[index][1])):
             start, end, index = start - size - 1, end - size - 1, index + 1
-        # Searching for the words themselves might find them in the template's own text.
+        # Searching for the words themselves might find them in the text that the template adds.
         content = messages[index][1]
         offset = _render(tokenizer, _with_content(messages, index, _MARK), prompt).find(_MARK)
         if not text.startswith(content.rstrip(), offset):  # The template trims its messages.
@@ -125,7 +125,7 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
 
 
 def _replying(prompt: Prompt) -> Prompt:
-    """The space that would part an answer from plain text has no place at the start of a reply."""
+    """Drop the space before each answer, since a reply starts with none."""
     return prompt.respelled(lambda answer: answer.removeprefix(" ")) if prompt.join == "auto" else prompt
 
 
@@ -134,7 +134,7 @@ def _with_content(messages: Messages, index: int, content: str) -> Messages:
 
 
 def _render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
-    """A last message of the assistant's is the start of its reply."""
+    """The messages as text. If the last is the assistant's, its reply is left open."""
     if not getattr(tokenizer, "chat_template", None):
         remedy = "Give the prompts as plain text" if prompt.messages else "Leave out --chat"
         raise LesionError(f"This model's tokenizer has no chat template. {remedy}, or use a chat model.")
@@ -147,7 +147,7 @@ def _render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
             continue_final_message=started,
             **({"enable_thinking": False} if prompt.at_once else {}),
         )
-    except Exception as error:  # Templates raise their own kinds.
+    except Exception as error:  # A template may raise any kind.
         raise LesionError(
             f"The chat template refused the messages at {prompt.place}: {first_line(error)}"
         ) from error

@@ -1,6 +1,7 @@
-"""Prompts as text, before tokenising."""
+"""Prompts as text, before tokenising, and whether a space stands before an answer."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,10 +12,11 @@ Answers = tuple[str | int, ...]
 """Each is text, or one token's id."""
 
 LAST_TOKEN = (-1, -1)
-"""A span that is the last token that the model sees, even after a chat template's own text."""
+"""A span that is the last token that the model sees, even after the text that a chat template adds."""
 
 JOINS = ("auto", "space", "none")
 
+_UNSPACED = re.compile("CJK|HIRAGANA|KATAKANA|THAI|LAO|KHMER|MYANMAR|TIBETAN|IDEOGRAPHIC|FULLWIDTH|HALFWIDTH")
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\xa0\xad\u200b\u202f\u2060\ufeff]")
 
 
@@ -45,14 +47,14 @@ class Prompt:
 
     @property
     def written_answers(self) -> list[str]:
-        """Those, right or wrong, that are text."""
+        """The right and wrong answers that are text, and not token ids."""
         return [answer for answer in self.answers + self.wrong_answers if isinstance(answer, str)]
 
     def respelled(self, spell: Callable[[str], str]) -> "Prompt":
-        """With each written answer changed. Token ids stay."""
+        """The prompt with `spell` applied to each written answer. Token ids stay."""
         right, wrong = (
-            tuple(spell(answer) if isinstance(answer, str) else answer for answer in own)
-            for own in (self.answers, self.wrong_answers)
+            tuple(spell(answer) if isinstance(answer, str) else answer for answer in answers)
+            for answers in (self.answers, self.wrong_answers)
         )
         return replace(self, answers=right, wrong_answers=wrong)
 
@@ -71,3 +73,31 @@ def cautions(prompts: Sequence[Prompt]) -> Iterator[str]:
             f"A space ends {len(spaced)} of the prompts (first at {spaced[0].place}). It was kept, and most "
             "tokenizers make it a token of its own."
         )
+
+
+def spellings(prompt: str, answer: str, join: str = "auto") -> tuple[str, ...]:
+    """The answer as it follows the prompt. If the text leaves it open: the usual spelling, then the other."""
+    if not prompt or prompt[-1].isspace() or answer[0].isspace() or join == "none":
+        return (answer,)
+    spaced = f" {answer}"
+    last, first, end = prompt[-1], answer[0], prompt[-40:]
+    if join == "space" or (re.search(r"[^\W\d_][:?!]\Z", end) and first.isalpha() and first.isascii()):
+        return (spaced,)
+    unspaced = [_UNSPACED.match(unicodedata.name(char, "")) for char in (last, first)]
+    if (
+        unicodedata.category(last) in ("Ps", "Pi")  # After an opening bracket.
+        or (first == '"' and prompt.count('"') % 2 == 1)
+        or unicodedata.category(first) in ("Pe", "Pf")
+        or (first in ".,;:!?%" and not answer[1:2].isalnum())
+        or all(unspaced)
+    ):
+        return (answer,)
+    joined = (
+        last in "-/_@#"
+        or unicodedata.category(last) == "Sc"
+        or any(unspaced)
+        or (first in ".,;:!?%'" and not answer[1:2].isdigit())
+        or re.search(r"""(\A|[\s(\[{=:])(["']|\*+|`+)\Z""", end)  # An opening quotation mark or emphasis.
+        or (first.isdigit() and re.search(r"\d\.?\Z", end))
+    )
+    return (answer, spaced) if joined else (spaced, answer)

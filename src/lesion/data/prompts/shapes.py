@@ -1,21 +1,32 @@
-"""Which column plays which role, also in the files of other tools."""
+"""Which column plays which role, also in the files of other tools. Where that is unclear, the user says."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from difflib import SequenceMatcher, get_close_matches
 
 from lesion.data.files import columns, spans
-from lesion.data.files.columns import Roles
+from lesion.data.files.columns import Roles, Row
+from lesion.data.prompts.prompt import Prompt
 from lesion.errors import LesionError, quote
-
-Row = dict[str, object]
-"""The filled cells of a row, by their normalised names."""
 
 YEAR = "year"
 """The role of the year that a greater-than prompt's span starts in."""
 ID_PAIR = "id_pair"
 """The role of a column that holds the ids of the right and the wrong answer."""
+_RIGHT_ANSWERS = ("answer", "answer_id", YEAR, ID_PAIR)
 _MOST_CHOICES = 5
+N_INSPECTED = 16
+"""How many prompts are looked at to judge a column."""
+# A label with one of these words in its name may have been meant for the role.
+_WORDS = {
+    "wrong_answer": "wrong|incorrect|distractors?|foils?|rejected|negative$|"
+    "(false|bad|alt|other|new)_(answer|target)s?|(answer|target)s?_(false|bad|alt|other|new)",
+    "counterfactual": "counterfactuals?|corrupt(ed|ion)?|cf",
+    "answer": "answers?|correct|targets?|labels?|outputs?|completions?|continuations?|expected|responses?|"
+    "gold|truth|solutions?|attribute|chosen|next",
+}
+_PARTS = {"question": ("context", "passage", "choices", "options"), "text": ("question",)}
 
 
 def flattened(row: Row, given: Roles) -> Row:
@@ -51,7 +62,7 @@ def assign(rows: Sequence[Row], given: Roles, source: str) -> Roles:
     roles = _by_content(rows, known | texts, free) | {name: name for name in free if spans.span_name(name)}
     for text, ids in (("answer", "answer_id"), ("wrong_answer", "wrong_answer_id")):
         if text in given or ids in given:
-            replaced = (text, ids, YEAR, ID_PAIR) if text == "answer" else (text, ids)
+            replaced = _RIGHT_ANSWERS if text == "answer" else (text, ids)
             roles = {role: name for role, name in roles.items() if role not in replaced}
         elif text in roles:
             roles.pop(ids, None)
@@ -59,9 +70,8 @@ def assign(rows: Sequence[Row], given: Roles, source: str) -> Roles:
         roles = {role: name for role, name in roles.items() if "answer" not in role}
     roles = {role: name for role, name in (roles | given).items() if name}
 
-    if {"sentence_good", "sentence_bad"} <= set(roles) and (
-        "prompt" not in roles or "sentence_good" in given
-    ):
+    has_pairs = "sentence_good" in roles and "sentence_bad" in roles
+    if has_pairs and ("prompt" not in roles or "sentence_good" in given):
         return {role: name for role, name in roles.items() if role not in columns.NAMES or "sentence" in role}
     roles = {role: name for role, name in roles.items() if not role.startswith("sentence")}
     if "prompt" not in roles:
@@ -69,9 +79,7 @@ def assign(rows: Sequence[Row], given: Roles, source: str) -> Roles:
             f"{source} has no column named 'prompt'. Its columns are {quote(present, 200)}. "
             "Say which holds the prompts with --columns prompt=NAME."
         )
-    if {"wrong_answer", "wrong_answer_id"} & set(roles) and not {"answer", "answer_id", YEAR, ID_PAIR} & set(
-        roles
-    ):
+    if {"wrong_answer", "wrong_answer_id"} & set(roles) and not set(_RIGHT_ANSWERS) & set(roles):
         raise LesionError(
             f"{source} has wrong answers but no right ones. Name them with --columns answer=NAME."
         )
@@ -83,7 +91,7 @@ def assign(rows: Sequence[Row], given: Roles, source: str) -> Roles:
 
 
 def _by_content(rows: Sequence[Row], roles: Roles, names: list[str]) -> Roles:
-    """Mend the roles that the names suggest, where a name's meaning depends on the other columns."""
+    """Correct the roles that the names suggest, where a name's meaning depends on the other columns."""
 
     def cells(name: str) -> list[object]:
         return [row[name] for row in rows if name in row]
@@ -107,17 +115,17 @@ def _by_content(rows: Sequence[Row], roles: Roles, names: list[str]) -> Roles:
     name = roles.get("answer_id", "label" if "counterfactual" in roles else "")
     if name in names and "answer" not in roles and not has("wrong_answer"):
         if all(_starts_span(row.get(roles.get("prompt", "")), row.get(name)) for row in rows):
-            return {role: own for role, own in roles.items() if role != "answer_id"} | {YEAR: name}
+            return {role: column for role, column in roles.items() if role != "answer_id"} | {YEAR: name}
         if name == "label" and roles.get("prompt") == "clean":
             ids = list(map(columns.as_ids, cells(name)))
             if not any(ids):
                 roles["answer"] = name
-            elif all(own and len(own) == 2 for own in ids):
+            elif all(pair and len(pair) == 2 for pair in ids):
                 roles[ID_PAIR] = name
     for role in ("answer_id", "wrong_answer_id"):
         ids = list(map(columns.as_ids, cells(roles.get(role, ""))))
         # Numbers this small are more likely to count the choices of a question.
-        if role in roles and (not all(ids) or max(max(own or ()) for own in ids) < _MOST_CHOICES):
+        if role in roles and (not all(ids) or max(max(row_ids or ()) for row_ids in ids) < _MOST_CHOICES):
             del roles[role]
     return roles
 
@@ -141,3 +149,52 @@ def split_pair(good: str, bad: str) -> tuple[str, str, str]:
     if " " in good or " " in bad:
         shared = re.sub(r"\s*\S*\Z", "", shared)
     return shared, good[len(shared) :], bad[len(shared) :]
+
+
+def candidates(prompts: Sequence[Prompt], roles: Roles, used: Collection[str]) -> list[str]:
+    """The labels that play no role, and that the caller has no other use for."""
+    return [name for name in prompts[0].labels if name not in (*roles.values(), *used, columns.TEMPLATE)]
+
+
+def suspects(prompts: Sequence[Prompt], roles: Roles, used: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each role that no column fills, with a label that looks like it by its name or its text."""
+    first = prompts[0]
+    filled = {
+        "answer": first.answers,
+        "wrong_answer": first.wrong_answers,
+        "counterfactual": first.counterfactual or first.whole_sentences,
+    }
+    for name in candidates(prompts, roles, used):
+        named = [role for role, words in _WORDS.items() if re.search(f"(^|_)({words})(_|$)", name)]
+        named += get_close_matches(name, list(_WORDS), cutoff=0.8)
+        if all(_is_variant(prompt.labels.get(name, ""), prompt.text) for prompt in prompts[:N_INSPECTED]):
+            named = ["counterfactual"]
+        if named and not filled[named[0]]:
+            yield named[0], name
+
+
+def _is_variant(other: str, text: str) -> bool:
+    """Whether it is the text with a few words changed. A template, or the text with its answer, is not."""
+    a, b = text.split()[:200], other.split()[:200]
+    if len(a) < 3 or text.strip() in other or other.strip() in text or re.search(r"[{\[<]\w*[}\]>]", other):
+        return False
+    return SequenceMatcher(None, a, b, autojunk=False).ratio() >= 0.5
+
+
+def refusal(role: str, name: str) -> LesionError:
+    ids = f", or {role}_id={name} for token ids" * ("answer" in role)
+    return LesionError(
+        f"The column {quote(name)} may hold the {role.replace('_', ' ')}s. If it does, pass --columns "
+        f"{role}={name}{ids}. If it is only a label, pass --columns {role}= with no name. From Python, pass "
+        "columns to lesion.read_prompts."
+    )
+
+
+def check_whole(first: Prompt, roles: Roles, given: Roles, source: str) -> None:
+    """Refuse a prompt that needs another column to make sense."""
+    parts = [name for name in _PARTS.get(roles.get("prompt", ""), ()) if name in first.labels]
+    if parts and "prompt" not in given:
+        raise LesionError(
+            f"{source} has {roles['prompt']!r} and {parts[0]!r} apart. Join them in a column named "
+            f"'prompt', or pass --columns prompt={roles['prompt']} to use that alone."
+        )

@@ -4,20 +4,20 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from lesion.data.files import arrow, decoding, json_files, tables
-from lesion.data.files.columns import MAX_PROMPTS, Record, Roles, check_distinct, read_roles
-from lesion.data.prompts import records, unread
+from lesion.data.files.columns import MAX_PROMPTS, Roles, read_roles
+from lesion.data.files.reading import read_records
+from lesion.data.files.tables import MissingColumnError
+from lesion.data.prompts import records, shapes
 from lesion.data.prompts.prompt import JOINS, Prompt, cautions
 from lesion.data.prompts.tasks import TASKS, Encode
-from lesion.errors import LesionError, quote
+from lesion.errors import LesionError, Limit, quote
 
 PromptsLike = (
     str
@@ -47,30 +47,23 @@ class PromptSet:
     @property
     def digest(self) -> str:
         """SHA-256 of the prompts themselves, however the file spelled them."""
-        rows = [
-            (
-                p.messages or p.text,
-                p.answers,
-                p.wrong_answers,
-                p.counterfactual_messages or p.counterfactual,
-                p.spans,
-            )
-            for p in self.prompts
-        ]
+        rows = []
+        for prompt in self.prompts:
+            text = prompt.messages or prompt.text
+            other = prompt.counterfactual_messages or prompt.counterfactual
+            rows.append((text, prompt.answers, prompt.wrong_answers, other, prompt.spans))
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
     def is_open(self, role: str) -> bool:
         """Whether the prompts came in columns, and the user has not said which plays this role."""
-        settled = {role, f"{role}_id"} & set(self.given) or (
-            "answer" in role and self.given.get("answer") == ""
-        )
-        return bool(self.roles) and not settled
+        unanswered = "answer" in role and self.given.get("answer") == ""
+        return bool(self.roles) and not ({role, f"{role}_id"} & set(self.given) or unanswered)
 
     def check_read(self, roles: Collection[str], used: Collection[str] = ()) -> None:
         """Refuse to go on without one of these roles if a label, other than those `used`, may be it."""
-        for role, name in unread.suspects(self.prompts, self.roles, used):
+        for role, name in shapes.suspects(self.prompts, self.roles, used):
             if role in roles and self.is_open(role):
-                raise unread.refusal(role, name)
+                raise shapes.refusal(role, name)
 
 
 def check_choice(prompts: object, task: str | None) -> None:
@@ -104,80 +97,20 @@ def read_prompts(
         return source
     given = {} if columns is None else read_roles(columns)
     column = given.get("prompt") or given.get("sentence_good") or None
-    path, warnings = None, list[str]()
     if isinstance(source, str) and not _is_path(source):
         source = [source]
-    if isinstance(source, str | os.PathLike):
-        path, place = os.fspath(source), Path(source).expanduser()
-        if isinstance(source, str) and " " in source and not place.exists():
-            raise LesionError(f"There is no file {quote(source)}. If it is a prompt, put it in a list.")
-        name, rows = place.name, _from_path(place, column, warnings)
-    else:
-        name, rows = "The input", _from_objects(source, column)
-    prompts, roles = records.to_prompts(rows, name, given, join)
-    unread.check_whole(prompts[0], roles, given, name)
+    if isinstance(source, str) and " " in source and not Path(source).expanduser().exists():
+        raise LesionError(f"There is no file {quote(source)}. If it is a prompt, put it in a list.")
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    name, warnings = "the input" if path is None else Path(path).expanduser().name, list[str]()
+    try:
+        rows = read_records(source, name, column, Limit(MAX_PROMPTS, "prompts"), warnings)
+        prompts, roles = records.to_prompts(rows, "The input" if path is None else name, given, join)
+    except MissingColumnError as error:
+        raise LesionError(f"{error} Check --columns.") from None
     return PromptSet(prompts, path, (*warnings, *cautions(prompts)), roles, given, join)
 
 
 def _is_path(source: str) -> bool:
     # Path.exists would raise on a long one.
     return len(source) < 4096 and (os.path.exists(source) or bool(_FILE_NAME.fullmatch(source)))  # noqa: PTH110
-
-
-def _from_path(place: Path, column: str | None, warnings: list[str]) -> Iterator[Record]:
-    """Every limit is checked before any row is kept."""
-    paths = arrow.dataset_files(place) if place.is_dir() or arrow.is_split(place) else [place]
-    too_large = LesionError(
-        f"{place.name} holds more than {decoding.MAX_BYTES >> 20} MB. Use a sample of it."
-    )
-    rows = size = 0
-    if arrow.is_columnar(paths[0]):
-        for path in paths:
-            own = arrow.measure(path, MAX_PROMPTS - rows, decoding.MAX_BYTES - size)
-            rows, size = rows + own[0], size + own[1]
-            if rows > MAX_PROMPTS or size > decoding.MAX_BYTES:
-                raise records.too_many(place.name) if rows > MAX_PROMPTS else too_large
-        return chain.from_iterable(map(arrow.records, paths))
-
-    if sum(path.stat().st_size for path in paths if path.is_file()) > decoding.MAX_BYTES:
-        raise too_large
-    contents = [(decoding.read_bytes(path), path.name) for path in paths]
-    if any(tables.is_json(*own) and json_files.holds_more(*own, MAX_PROMPTS) for own in contents):
-        raise records.too_many(place.name)
-
-    def read(notes: list[str]) -> Iterator[Record]:
-        try:
-            for data, name in contents:
-                yield from tables.parse(data, name, notes, column)
-        except tables.MissingColumnError as error:
-            raise LesionError(f"{error} Check --columns.") from None
-
-    breaks = (max(data.count(b"\n"), data.count(b"\r")) for data, _ in contents)
-    if len(contents) > 1 or (not tables.is_json(*contents[0]) and sum(breaks) >= MAX_PROMPTS):
-        records.check_count(read([]), place.name)
-    return read(warnings)
-
-
-def _from_objects(source: object, column: str | None) -> Iterator[Record]:
-    name = "the input"
-    lists = source.values() if isinstance(source, Mapping) else [source]
-    if any(isinstance(own, Sized) and not isinstance(own, str) and len(own) > MAX_PROMPTS for own in lists):
-        raise records.too_many("The input")
-    rows: list[object]
-    if isinstance(source, pd.DataFrame):
-        check_distinct(source.columns, name)
-        rows = list(source.to_dict("records"))
-    elif isinstance(source, Mapping):
-        rows = json_files.from_mapping(source, name, column)
-    elif isinstance(source, Iterable) and not isinstance(source, bytes):
-        rows = list(islice(source, MAX_PROMPTS + 1))
-    else:
-        raise LesionError(f"Prompts must be text, a path, a DataFrame or an iterable, not {quote(source)}.")
-    if len(rows) > MAX_PROMPTS:
-        raise records.too_many("The input")
-    return json_files.items(rows, name, column)
-
-
-def is_sentence(source: str) -> bool:
-    # Path.exists would raise on a long one.
-    return " " in source and not Path(source).suffix[1:].isalnum() and not os.path.exists(source)  # noqa: PTH110

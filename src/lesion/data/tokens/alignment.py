@@ -16,15 +16,15 @@ Stretch = tuple[str, range]
 def stretches(example: Example) -> list[Stretch]:
     """The prompt, cut at the ends of its outermost spans."""
     names = [""] * len(example.context)
-    for name, own in sorted(example.spans, key=lambda span: len(span[1])):
-        for position in own:
+    for name, positions in sorted(example.spans, key=lambda span: len(span[1])):
+        for position in positions:
             names[position] = name
     runs = ((name, list(run)) for name, run in groupby(range(len(names)), names.__getitem__))
     return [(name, range(run[0], run[-1] + 1)) for name, run in runs]
 
 
 def aligned(example: Example) -> Example | None:
-    """The example with its alignment. None if they do not line up, or nothing shows how."""
+    """The example with its alignment. None if it is unclear which tokens of the donor stand for which."""
     donor = example.donor
     if donor is None:
         return example
@@ -36,9 +36,9 @@ def aligned(example: Example) -> Example | None:
         return example
     # Even at equal lengths one span may have grown and another shrunk, as when two names swap.
     if pieces := _pieces(example, donor):
-        own, other = pieces[0]
+        here, there = pieces[0]
         # Only a first token can stand for a first token, whose activations are outliers.
-        if (len(own) == 1) == (len(other) == 1):
+        if (len(here) == 1) == (len(there) == 1):
             return replace(example, alignment=_positions(pieces))
         return None
     return example if level else None
@@ -52,8 +52,8 @@ def swapped(example: Example) -> Example:
         return other
     back = _positions([(b, a) for a, b in _pieces(example, example.donor) or ()])
     spans = []
-    for name, own in example.spans:
-        there = {example.alignment[p] for p in own} | {q for q, p in enumerate(back) if p in own}
+    for name, here in example.spans:
+        there = {example.alignment[p] for p in here} | {q for q, p in enumerate(back) if p in here}
         spans.append((name, tuple(sorted(there))))
     return replace(other, alignment=back, spans=tuple(spans))
 
@@ -62,10 +62,10 @@ def borrowing(example: Example, other: Example) -> Example:
     """The example with another prompt as its donor. Each span takes that prompt's span of the same name."""
     paired = replace(example, donor=other.context)
     by_ends = paired.donor_positions()[: len(example.context)]
-    own, theirs = stretches(example), stretches(other)
-    alike = [name for name, _ in own] == [name for name, _ in theirs]
+    ours, theirs = stretches(example), stretches(other)
+    alike = [name for name, _ in ours] == [name for name, _ in theirs]
     positions = list(
-        _positions([(a, b) for (_, a), (_, b) in zip(own, theirs, strict=True)]) if alike else by_ends
+        _positions([(a, b) for (_, a), (_, b) in zip(ours, theirs, strict=True)]) if alike else by_ends
     )
     kept = shared_start(example.context[:-1], other.context[:-1])
     positions[:kept] = range(kept)
@@ -78,12 +78,13 @@ def borrowing(example: Example, other: Example) -> Example:
 
 
 def _pieces(example: Example, donor: Tokens) -> Pieces | None:
+    """Match stretches by all spans, or else by the outermost ones, or else by shared text."""
     context, outer = example.context, stretches(example)
-    names = [frozenset(name for name, own in example.spans if p in own) for p in range(len(context))]
+    names = [frozenset(name for name, span in example.spans if p in span) for p in range(len(context))]
     runs = ((inside, list(run)) for inside, run in groupby(range(len(context)), names.__getitem__))
-    if pieces := _cut(context, donor, [(bool(own), range(run[0], run[-1] + 1)) for own, run in runs]):
+    if pieces := _cut(context, donor, [(bool(inside), range(run[0], run[-1] + 1)) for inside, run in runs]):
         return pieces
-    pieces = _cut(context, donor, [(bool(name), own) for name, own in outer])
+    pieces = _cut(context, donor, [(bool(name), part) for name, part in outer])
     if not pieces and len(donor) != len(context):
         pieces = _by_text(context, donor, outer)
     return pieces and [part for piece in pieces for part in _lead_apart(example, *piece)]
@@ -96,15 +97,15 @@ def _cut(context: Tokens, donor: Tokens, parts: list[tuple[bool, range]]) -> Pie
     """
     # Donor tokens used so far → the most tokens kept unchanged, and the cut if only one achieves that.
     best: dict[int, tuple[int, Pieces | None]] = {0: (0, [])}
-    for free, own in parts:
-        text = context[own.start : own.stop]
+    for free, part in parts:
+        text = context[part.start : part.stop]
         reached: dict[int, tuple[int, Pieces | None]] = {}
         for start, (kept, pieces) in best.items():
-            same = start + len(own) if donor[start : start + len(own)] == text else None
+            same = start + len(part) if donor[start : start + len(part)] == text else None
             for end in range(start + 1, len(donor) + 1) if free else filter(None, [same]):
-                score = kept + len(own) * (end == same)
+                score = kept + len(part) * (end == same)
                 if score > reached.get(end, (-1,))[0]:
-                    reached[end] = score, None if pieces is None else [*pieces, (own, range(start, end))]
+                    reached[end] = score, None if pieces is None else [*pieces, (part, range(start, end))]
                 elif score == reached[end][0]:
                     reached[end] = score, None
         best = reached
@@ -124,31 +125,33 @@ def _by_text(context: Tokens, donor: Tokens, outer: list[Stretch]) -> Pieces | N
         steps = SequenceMatcher(None, a, b, autojunk=False).get_opcodes()
         middle = [(range(head + i, head + j), range(head + k, head + m)) for _, i, j, k, m in steps]
         kept = head + tail + sum(j - i for kind, i, j, _, _ in steps if kind == "equal")
-        uneven = [own for own, other in middle if len(own) != len(other)]
-        inside = all(any(own and own[0] in part and own[-1] in part for _, part in outer) for own in uneven)
-        if not inside or not all(other for _, other in middle):
+        uneven = [here for here, there in middle if len(here) != len(there)]
+        inside = all(
+            any(here and here[0] in part and here[-1] in part for _, part in outer) for here in uneven
+        )
+        if not inside or not all(there for _, there in middle):
             return None
     ends = range(len(context) - tail, len(context)), range(len(donor) - tail, len(donor))
     pieces = [(range(head), range(head)), *middle, ends]
     return [piece for piece in pieces if piece[0]] if 2 * kept >= shortest else None
 
 
-def _lead_apart(example: Example, own: range, other: range) -> Pieces:
+def _lead_apart(example: Example, here: range, there: range) -> Pieces:
     """A span that opens a longer one, such as a first name, is counted from the start."""
-    leads = [len(span) for _, span in example.spans if span[0] == own.start and len(span) < len(own)]
-    if not (lead := min(min(leads, default=0), len(other) - 1)):
-        return [(own, other)]
-    return [(own[: min(leads)], other[:lead]), (own[min(leads) :], other[lead:])]
+    leads = [len(span) for _, span in example.spans if span[0] == here.start and len(span) < len(here)]
+    if not (lead := min(min(leads, default=0), len(there) - 1)):
+        return [(here, there)]
+    return [(here[: min(leads)], there[:lead]), (here[min(leads) :], there[lead:])]
 
 
 def _positions(pieces: Pieces) -> tuple[int, ...]:
-    """Last token to last token. A longer stretch repeats the other's first token.
+    """The donor's position for each of the prompt's, from the ends. A longer stretch repeats the first.
 
     A prompt's first token has outlying activations, so it goes to the other's first and to no other.
     """
     positions = []
-    for own, other in pieces:
-        opening = own.start == other.start == 0 and min(len(own), len(other)) > 1
-        for i in range(len(own)):
-            positions.append(0 if opening and i == 0 else other[max(len(other) - len(own) + i, opening)])
+    for here, there in pieces:
+        opening = here.start == there.start == 0 and min(len(here), len(there)) > 1
+        for i in range(len(here)):
+            positions.append(0 if opening and i == 0 else there[max(len(there) - len(here) + i, opening)])
     return tuple(positions)

@@ -1,16 +1,16 @@
-"""Prompts to token ids. A prompt's tokens are its own, whatever its answers are."""
+"""Prompts to token ids. A prompt's tokens never depend on its answers."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from lesion.data.files.columns import TEMPLATE
 from lesion.data.prompts import chat
-from lesion.data.prompts.prompt import LAST_TOKEN, Answers, Prompt
-from lesion.data.tokens import joins
+from lesion.data.prompts.prompt import LAST_TOKEN, Answers, Prompt, spellings
 from lesion.data.tokens.examples import Example, Tokens
 from lesion.errors import LesionError, quote
 
@@ -46,7 +46,7 @@ class Encoder:
         return pieces
 
     def text_after(self, context: Tokens, tokens: Tokens) -> str:
-        """Decoded together, since some tokenizers drop the space that starts a text."""
+        """The text of `tokens`, decoded after the context since some tokenizers drop a first space."""
         before, whole = self._decode(context), self._decode(context + tokens)
         return whole[len(before) :] if whole.startswith(before) else self._decode(tokens)
 
@@ -79,21 +79,21 @@ class Encoder:
 
         Only first tokens are compared, so that a spelling gains nothing from being shorter.
         """
-        trials = []
+        rivals = []  # The other spelling as the answer, and the usual one as the wrong answer.
         for prompt, example in zip(prompts, examples, strict=True):
             text, endings = self._parted(prompt)
-            if open_ := [own for own in endings if len(own) == 2 and not self._is_name(text, own[1])]:
+            if open_ := [pair for pair in endings if len(pair) == 2 and not self._is_name(text, pair[1])]:
                 usual, other = (
-                    {tail[:1] for tail in self._tails(text, example.context, own)}
-                    for own in zip(*open_, strict=True)
+                    {tail[:1] for tail in self._tails(text, example.context, spelled)}
+                    for spelled in zip(*open_, strict=True)
                 )
                 if () not in usual | other and not usual & other and max(other)[0] < self.vocabulary:
-                    trials.append(Example(example.row, example.context, (*sorted(other),), (*sorted(usual),)))
-        odds = judge(trials) if trials else []
-        return [trial.row for trial, own in zip(trials, odds, strict=True) if own > math.log(ODDS)]
+                    rivals.append(Example(example.row, example.context, (*sorted(other),), (*sorted(usual),)))
+        log_odds = judge(rivals) if rivals else []
+        return [rival.row for rival, odds in zip(rivals, log_odds, strict=True) if odds > math.log(ODDS)]
 
     def _is_name(self, text: str, answer: str) -> bool:
-        """`to` + `Mary` needs no model. `Mc` + `Donald` and `i` + `Phone` do."""
+        """Whether the answer clearly starts a word, as in `to` + `Mary` but not in `i` + `Phone`."""
         word = re.search(r"(?:\A|\s)([a-z]+)\Z", text[-40:])
         if not word or not answer[0].isupper():
             return False
@@ -104,7 +104,7 @@ class Encoder:
         if self.max_tokens is None or not prompts:
             return
         texts = ((t, p.place) for p in prompts for t in (p.text, p.counterfactual or "", *p.written_answers))
-        text, place = max(texts, key=lambda own: len(own[0]))
+        text, place = max(texts, key=lambda placed: len(placed[0]))
         size = _CHARACTERS_A_TOKEN * self.max_tokens
         while size < len(text):
             if len(self.raw(text[:size])) > self.max_tokens + 1:
@@ -126,7 +126,7 @@ class Encoder:
                 raise LesionError(f"{cause} An answer that it cannot write cannot be scored.")
             if not notes and any(unknown in self.raw(t) for t in (prompt.text, prompt.counterfactual or "")):
                 if built_in:
-                    raise LesionError(f"{cause} Use prompts in the model's own language instead.")
+                    raise LesionError(f"{cause} Use prompts in the model's language instead.")
                 notes.append(f"{cause} The model sees its unknown token there.")
         warnings += notes
 
@@ -137,11 +137,11 @@ class Encoder:
     def prefix(self) -> Tokens:
         """What the tokenizer puts before a text. What it puts after would end the prompt."""
         bare, full = self.raw("a"), tuple(self.tokenizer.encode("a"))
-        own = next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), ())
+        added = next((full[:i] for i in range(len(full)) if full[i : i + len(bare)] == bare), ())
         if self.chat and not self.bos:
             return ()
-        if own or not self.bos:
-            return own
+        if added or not self.bos:
+            return added
         if self.tokenizer.bos_token_id is None:
             raise LesionError("This model's tokenizer has no BOS token. Leave out --bos.")
         return (self.tokenizer.bos_token_id,)
@@ -164,7 +164,7 @@ class Encoder:
             return text[:-1], [(f" {answer.removeprefix(' ')}",) for answer in answers]
         # A reply starts right after a template's last marker.
         join = "none" if prompt.join == "auto" and text.endswith(self._markers) else prompt.join
-        return text, [joins.spellings(text, answer, join) for answer in answers]
+        return text, [spellings(text, answer, join) for answer in answers]
 
     def _tails(self, text: str, context: Tokens, endings: Sequence[str]) -> list[Tokens]:
         """Each ending's tokens after the context: as in the whole text, unless one would span the join."""
@@ -176,7 +176,7 @@ class Encoder:
         return tails
 
     def _apart(self, context: Tokens, ending: str) -> Tokens:
-        """The ending's own tokens. Some tokenizers put a space before a text, but not after a line break."""
+        """The ending tokenised alone. Some tokenizers add a space before a text, but none after a newline."""
         for anchor in ("", "\n", "0", "!"):
             before, whole = self.raw(anchor), self.raw(anchor + ending)
             tail = whole[len(before) :]
@@ -187,7 +187,7 @@ class Encoder:
     def _example(self, row: int, prompt: Prompt, *, usual: bool = True) -> Example:
         text, endings = self._parted(prompt)
         context = self._encode(text) or (self._opening if prompt.whole_sentences else ())
-        written = iter(self._tails(text, context, [own[0 if usual else -1] for own in endings]))
+        written = iter(self._tails(text, context, [ending[0 if usual else -1] for ending in endings]))
 
         def tokens(answers: Answers) -> list[Tokens]:
             return [next(written) if isinstance(answer, str) else (answer,) for answer in answers]
@@ -198,8 +198,8 @@ class Encoder:
             donor = self._encode(other if stays else other.removesuffix(" "))
         if not context or not all(right + wrong) or donor == ():
             raise LesionError(
-                f"The prompt at {prompt.place}, {quote(prompt.text)}, or a text beside it leaves no token "
-                "of its own. Lengthen it, or start the answer with a space."
+                f"The prompt at {prompt.place}, {quote(prompt.text)}, or a text beside it gets no separate "
+                "token. Lengthen it, or start the answer with a space."
             )
         if set(right) & set(wrong) and not prompt.whole_sentences:  # Two equal sentences score 0.
             raise LesionError(f"The answer and the wrong answer at {prompt.place} are the same tokens.")
@@ -210,7 +210,7 @@ class Encoder:
 
     @cached_property
     def _opening(self) -> Tokens:
-        """What a sentence's first word is predicted from."""
+        """The token that a sentence's first word is predicted from."""
         marks = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
         return tuple(mark for mark in marks if mark is not None)[:1]
 
@@ -223,20 +223,18 @@ class Encoder:
         if not prompt.spans:
             return ()
         try:
-            encoded = self.tokenizer(
-                text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )
-            offsets = encoded["offset_mapping"]
+            options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+            offsets = self.tokenizer(text, **options)["offset_mapping"]
         except (NotImplementedError, KeyError):
             raise LesionError("This tokenizer gives no character offsets, so spans cannot be used.") from None
         found, shift = [], n_tokens - len(offsets)
         for name, (start, end) in prompt.spans.items():
-            own = [i + shift for i, (a, b) in enumerate(offsets) if a < end and b > start]
+            positions = [i + shift for i, (a, b) in enumerate(offsets) if a < end and b > start]
             if (start, end) == LAST_TOKEN:
-                own = [n_tokens - 1]
-            if not own:
+                positions = [n_tokens - 1]
+            if not positions:
                 raise LesionError(f"The span {quote(name)} at {prompt.place} covers no token.")
-            found.append((name, tuple(range(own[0], own[-1] + 1))))
+            found.append((name, tuple(range(positions[0], positions[-1] + 1))))
         return tuple(found)
 
     def _check_fits(self, example: Example, place: str) -> None:
@@ -246,16 +244,12 @@ class Encoder:
                     f"The {what} at {place} needs {length:,} tokens, which is longer than the model's "
                     f"context of {self.max_tokens:,}. Shorten it or remove it."
                 )
-        top = max(_all_tokens(example))
+        top = max(chain(example.context, example.donor or (), *example.answers, *example.wrong_answers))
         if top >= self.vocabulary:
             raise LesionError(
                 f"The row at {place} holds token {top}, but the model has only {self.vocabulary:,}. "
                 "Use the tokenizer that belongs to the model."
             )
-
-
-def _all_tokens(example: Example) -> set[int]:
-    return set(example.context).union(example.donor or (), *example.answers, *example.wrong_answers)
 
 
 def _disjoint(answers: list[Tokens]) -> tuple[Tokens, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from lesion.units import CONTINUATION, Place
 
@@ -13,38 +13,29 @@ Scorer = Callable[[Any, Any], Any]
 
 
 class Metric(StrEnum):
-    """What is measured on a prompt. The answers that it comes with decide which."""
+    """What is measured on a prompt. `Example.metric` says which applies, and `Readout` computes it."""
 
-    LOGIT_DIFFERENCE = "logit_difference"
+    label: str
+    """Its name in a sentence or on an axis."""
+    better: int
+    """+1 where a larger value means that more of the behaviour is left, else −1."""
+    accuracy_label: str
+    """What `accuracy` counts, where the prompts' answers call for this metric."""
+
+    LOGIT_DIFFERENCE = "logit_difference", "logit difference", +1, "answer beats the wrong one"
     """log P(answer) − log P(wrong answer), which for single tokens is the difference of their logits."""
-    LOG_PROBABILITY = "log_probability"
+    LOG_PROBABILITY = "log_probability", "answer's log-probability", +1, "answer is the top choice"
     """log P(answer)."""
-    KL = "kl"
+    KL = "kl", "KL from the intact model", -1, "top token is unchanged"
     """KL(intact ‖ edited) of the next token, in nats."""
-    CUSTOM = "custom"
-    """The user's own. Larger is taken to be better."""
+    CUSTOM = "custom", "custom metric", +1
+    """A function that the user gave."""
 
-    @property
-    def label(self) -> str:
-        return {
-            Metric.LOGIT_DIFFERENCE: "logit difference",
-            Metric.LOG_PROBABILITY: "answer's log-probability",
-            Metric.KL: "KL from the intact model",
-            Metric.CUSTOM: "custom metric",
-        }[self]
-
-    @property
-    def better(self) -> int:
-        """+1 where a larger value means that more of the behaviour is left, else −1."""
-        return -1 if self is Metric.KL else 1
-
-
-ACCURACY_LABELS = {
-    Metric.LOGIT_DIFFERENCE: "answer beats the wrong one",
-    Metric.LOG_PROBABILITY: "answer is the top choice",
-    Metric.KL: "top token is unchanged",
-}
-"""What `accuracy` counts, by the metric that the prompts' answers call for."""
+    def __new__(cls, value: str, label: str = "", better: int = 1, accuracy_label: str = "accuracy") -> Self:
+        metric = str.__new__(cls, value)
+        metric._value_ = value
+        metric.label, metric.better, metric.accuracy_label = label, better, accuracy_label
+        return metric
 
 
 @dataclass(frozen=True)
@@ -90,7 +81,7 @@ class Example:
 
     @property
     def energy_positions(self) -> range:
-        """A prompt of one token has no earlier one, and is read at that."""
+        """Where the energy is read. A prompt of one token has no earlier one, so that token is used."""
         last = len(self.context) + len(self.after) - 1
         if self.reading.positions == "last":
             return range(last, last + 1)
@@ -102,14 +93,14 @@ class Example:
 
     @property
     def answer_metric(self) -> Metric:
-        """What the answers alone call for. It also decides when the example counts as right."""
+        """The metric that the answers call for, whatever the scorer. It decides what counts as right."""
         if self.wrong_answers:
             return Metric.LOGIT_DIFFERENCE
         return Metric.LOG_PROBABILITY if self.answers else Metric.KL
 
     @property
     def stems(self) -> list[Tokens]:
-        """What must be appended for all answers to be scored: each but its last token."""
+        """Each answer without its last token: what must follow the prompt for all answers to be scored."""
         stems = dict.fromkeys(answer[:-1] for answer in self.answers + self.wrong_answers)
         return [stem for stem in stems if stem] or [()]
 

@@ -11,18 +11,19 @@ from lesion.data.tokens.examples import Example, Tokens, shared_start
 FEWEST = 4
 """Prompts in a slot. A mean over fewer would keep much of what it is meant to remove."""
 MOST_TEMPLATES = 64
-"""Each costs a table of its own."""
+"""Each costs a separate table of means."""
 
 Frame = tuple[tuple[bool, ...], frozenset[int]]
 """Whether each stretch of a prompt is a span, and the tokens of those that are not."""
+_Key = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
 class Slots:
-    """A token takes the finest slot that enough prompts filled: its place in its template, or else in or
-    near a span, or else its distance from the prompt's end.
+    """Groups of tokens that share one mean in the mean ablation.
 
-    The first token has a slot of its own, since its activations are outliers.
+    A token takes the finest slot that enough prompts filled: its place in its template, or else in or near a
+    span, or else its distance from the end. The first token has a separate slot, since it is an outlier.
     """
 
     distances: int
@@ -53,9 +54,8 @@ class Slots:
         if self.finer:
             there = _in_reference(example, paired)
             for position, keys in _keys(example, self.frames, self.starts):
-                pairs += [
-                    (there[position], self.finer[k]) for k in keys if k in self.finer and there[position]
-                ]
+                if there[position]:
+                    pairs += [(there[position], self.finer[key]) for key in keys if key in self.finer]
         return pairs
 
 
@@ -88,13 +88,13 @@ def fit(examples: Sequence[Example], paired: bool) -> Slots:
             for key in keys if there[position] else ():
                 if (key[0] != "template" or key[1] in common) and len(members[key]) < FEWEST:
                     members[key].add(example.context)
-    keys_kept = [key for key, own in members.items() if len(own) >= enough]
+    keys_kept = [key for key, contexts in members.items() if len(contexts) >= enough]
     return Slots(distances, {key: distances + i for i, key in enumerate(keys_kept)}, frames, starts)
 
 
 def _frame(example: Example) -> Frame:
     parts = stretches(example)
-    between = frozenset(example.context[p] for name, own in parts if not name for p in own)
+    between = frozenset(example.context[p] for name, part in parts if not name for p in part)
     return tuple(bool(name) for name, _ in parts), between
 
 
@@ -106,12 +106,12 @@ def _like(frame: Frame, frames: Mapping[Frame, int]) -> Iterator[int]:
 
 
 def _frames(examples: Sequence[Example]) -> dict[Frame, int]:
-    """A prompt that is like two templates joins them. Parting one would let its mean keep a variable."""
-    own, frames = list(dict.fromkeys(map(_frame, examples))), dict[Frame, int]()
-    for frame in own:
+    """Each frame's template. Two that one prompt resembles are merged, lest a mean keep a variable."""
+    distinct, frames = list(dict.fromkeys(map(_frame, examples))), dict[Frame, int]()
+    for frame in distinct:
         if len(frames) < 4 * MOST_TEMPLATES and next(_like(frame, frames), None) is None:
             frames[frame] = len(frames)
-    for frame in own:
+    for frame in distinct:
         if len(found := set(_like(frame, frames))) > 1:
             frames = {other: min(found) if number in found else number for other, number in frames.items()}
     return frames
@@ -124,27 +124,22 @@ def _template(example: Example, frames: Mapping[Frame, int]) -> Hashable:
 
 def _keys(
     example: Example, frames: Mapping[Frame, int], starts: Mapping[Hashable, Tokens]
-) -> Iterator[tuple[int, list[tuple[Hashable, ...]]]]:
+) -> Iterator[tuple[int, list[_Key]]]:
     """Each position but the first, with its keys from fine to coarse."""
     template, parts = _template(example, frames), stretches(example)
-    by_all, by_template = (
-        shared_start(starts.get(name, ()), example.context[:-1]) for name in (None, template)
-    )
-    for number, (name, own) in enumerate(parts):
-        for position in filter(None, own):
+    by_all = shared_start(starts.get(None, ()), example.context[:-1])
+    by_template = shared_start(starts.get(template, ()), example.context[:-1])
+    for number, (name, part) in enumerate(parts):
+        for position in filter(None, part):
             if position < max(by_all, by_template):
-                yield (
-                    position,
-                    [("start", position) if position < by_all else ("template", template, position)],
-                )
+                key = ("start", position) if position < by_all else ("template", template, position)
+                yield position, [key]
                 continue
-            distance = min(own[-1] - position, 1) if name else own[-1] - position
-            keys: list[tuple[Hashable, ...]] = [("template", template, number, distance)] * (
-                template is not None
-            )
+            distance = min(part[-1] - position, 1) if name else part[-1] - position
+            keys: list[_Key] = [] if template is None else [("template", template, number, distance)]
             if name:
                 keys.append(("in", name, distance))
-            elif number and position == own[0] and position < len(example.context) - 1:
+            elif number and position == part[0] and position < len(example.context) - 1:
                 keys.append(("after", parts[number - 1][0]))
             elif len(parts) > 1:
                 keys.append(("before", parts[number + 1][0] if number + 1 < len(parts) else "", distance))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lesion.data.tokens.examples import ACCURACY_LABELS, Metric
+from lesion.data.tokens.examples import Metric
 from lesion.stats.bootstrap import Floats
 
 
@@ -18,7 +18,7 @@ def top_share(answer_metric: Metric, top_choice: Floats) -> float | None:
 
 def in_words(answer_metric: str, accuracy: float, top_choice: float | None) -> str:
     """A clause."""
-    text = f"the {ACCURACY_LABELS[Metric(answer_metric)]} on {accuracy:.0%} of the prompts"
+    text = f"the {Metric(answer_metric).accuracy_label} on {accuracy:.0%} of the prompts"
     return f"{text} and is the top choice on {top_choice:.0%}" if _both(answer_metric) else text
 
 

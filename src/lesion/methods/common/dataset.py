@@ -13,7 +13,7 @@ from lesion.data.prompts.chat import any_messages
 from lesion.data.prompts.prompt import Prompt
 from lesion.data.tokens import alignment, split
 from lesion.data.tokens.encoder import Encoder
-from lesion.data.tokens.examples import ACCURACY_LABELS, Example, Metric, Scorer
+from lesion.data.tokens.examples import Example, Metric, Scorer
 from lesion.engine.forward.edits import Mean, Replacement, Resample, Zero
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.means import mean_outputs
@@ -147,7 +147,7 @@ class Dataset:
         """What every result records about its prompts. `accuracy` is the intact model's."""
         metric = self.search[0].answer_metric
         poor = (
-            f"In the intact model, the {ACCURACY_LABELS[metric]} on only {accuracy:.0%} of these prompts, "
+            f"In the intact model, the {metric.accuracy_label} on only {accuracy:.0%} of these prompts, "
             "so there may be no behaviour to explain."
         )
         return PartialResult(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
-from lesion.data.prompts import unread
+from lesion.data.prompts import shapes
 from lesion.data.prompts.prompt import Prompt
 from lesion.data.prompts.sources import PromptSet
 from lesion.data.tokens.encoder import Encoder, Judge
@@ -26,6 +26,8 @@ _ROW_NUMBER = re.compile(r"(.*_)?(id|idx|index|row)|column_[0-9]+|unnamed.*")
 
 
 def judge(model: Model) -> Judge:
+    """A function that scores examples on the intact model."""
+
     def scores(examples: Sequence[Example]) -> list[float]:
         with running(model) as runner:
             return capture.score(runner, examples, INTACT, keep_logits=False)[0].tolist()
@@ -41,34 +43,34 @@ def check_labels(
     floor = math.log(max(_LIKELY, 100 / encoder.vocabulary))
     if examples[0].answers or not encoder.judge or not source.is_open("answer") or floor >= 0:
         return
-    for name in filterfalse(_ROW_NUMBER.fullmatch, unread.candidates(source.prompts, source.roles, used)):
-        trials = [
+    for name in filterfalse(_ROW_NUMBER.fullmatch, shapes.candidates(source.prompts, source.roles, used)):
+        as_answers = [
             Example(example.row, example.context, firsts)
-            for example in examples[: unread.SAMPLE]
+            for example in examples[: shapes.N_INSPECTED]
             if (firsts := _first_tokens(encoder, source.prompts[example.row], name))
         ]
-        if trials and statistics.median(encoder.judge(trials)) > floor:
-            raise unread.refusal("answer", name)
+        if as_answers and statistics.median(encoder.judge(as_answers)) > floor:
+            raise shapes.refusal("answer", name)
 
 
 def _first_tokens(encoder: Encoder, prompt: Prompt, name: str) -> tuple[Tokens, ...]:
-    """Those that the label would start with as an answer, with a space and without."""
+    """The tokens that the label would start with as an answer, with a space and without."""
     cell = prompt.labels.get(name, "").strip()[:40]
     if prompt.text.strip().startswith(cell):
         return ()
     firsts = {encoder.raw(spelled)[:1] for spelled in (cell, f" {cell}")}
-    return tuple(sorted(own for own in firsts if "".join(encoder.pieces(own)).strip()))
+    return tuple(sorted(first for first in firsts if "".join(encoder.pieces(first)).strip()))
 
 
 def check_ids(encoder: Encoder, source: PromptSet, examples: Sequence[Example]) -> None:
     """Refuse another tokenizer's ids: answers far less likely than a blind guess, or stray parts of words."""
     if not encoder.judge or not any(isinstance(answer, int) for answer in source.prompts[0].answers):
         return
-    sample, guess = examples[: unread.SAMPLE], -math.log(encoder.vocabulary)
-    right = encoder.judge([replace(example, wrong_answers=()) for example in sample])
+    inspected, guess = examples[: shapes.N_INSPECTED], -math.log(encoder.vocabulary)
+    right = encoder.judge([replace(example, wrong_answers=()) for example in inspected])
     glued = [
         Example(example.row, example.context, (answer,))
-        for example in sample
+        for example in inspected
         for answer in example.answers[:1] + example.wrong_answers[:1]
         if re.fullmatch(
             r"[a-z][a-z]",
@@ -76,10 +78,9 @@ def check_ids(encoder: Encoder, source: PromptSet, examples: Sequence[Example]) 
         )
     ]
     stray = sum(score < guess + _MARGIN for score in encoder.judge(glued)) if glued else 0
-    if statistics.median(right) < guess - _MARGIN or stray > len(sample) / 2:
-        first = [
-            "".join(encoder.pieces(answer)) for answer in sample[0].answers[:1] + sample[0].wrong_answers[:1]
-        ]
+    if statistics.median(right) < guess - _MARGIN or stray > len(inspected) / 2:
+        answers = examples[0].answers[:1] + examples[0].wrong_answers[:1]
+        first = ["".join(encoder.pieces(answer)) for answer in answers]
         raise LesionError(
             "The answers' token ids seem to be another tokenizer's: the model hardly predicts them, and "
             f"reads those at {source.prompts[0].place} as {quote(first)}. Use the model that the file was "
