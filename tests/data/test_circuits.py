@@ -8,6 +8,7 @@ import lesion
 from lesion import LesionError
 from lesion.methods.audit.claim import read_claim
 from lesion.papers.planted import word_tokenizer
+from lesion.units import UNIT_KINDS
 from tests import circuits, tiny
 
 PLAIN = {"L9H9": "", "L9H10": "", "L8MLP@end": ""}
@@ -90,6 +91,14 @@ def test_python_objects():
     assert read("[(9, 9), 9.10, 'L8MLP@end']") == PLAIN
     table = pd.DataFrame({"layer": [9, 3, 3, 1], "unit": [9, None, 5, 1], "in_circuit": [1, 1, 1, 0]})
     assert read(table.assign(type=["head", "mlp", "neuron", "head"]).set_index("layer")) == KINDS
+
+
+@pytest.mark.parametrize("row", UNIT_KINDS, ids=lambda row: row.plural)
+def test_every_kind_of_unit_is_read_by_its_words_in_the_unit_table(row):
+    name, index = row.name.format(layer=3, index=5), 5 if "{index}" in row.name else None
+    for word in (row.noun, row.plural):
+        assert read([{"layer": 3, "type": word, "index": index}]) == {name: ""}
+        assert read([{"layer": 3, word: index or 3}]) == {name: ""}
 
 
 def test_a_unit_at_several_places_is_one_member():

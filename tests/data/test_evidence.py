@@ -7,19 +7,16 @@ import torch
 import lesion
 from lesion.data.tokens import split
 from lesion.data.tokens.examples import Example
-from lesion.methods.common.dataset import prepare
+from lesion.methods.common.dataset import read_dataset
+from lesion.methods.common.options import PromptOptions
 from lesion.papers.planted import key_prompts
 from lesion.stats.bootstrap import Bootstrap
 from tests import tiny
 
 
-def study(model, rows, ablation="zero", holdout=0.25):
-    return prepare(model, rows, None, ablation=ablation, holdout=holdout, bos=False, seed=0)
-
-
 def test_a_file_given_four_times_gives_the_single_files_result(planted):
     rows = key_prompts(12)
-    once, again = (lesion.sweep(planted, own, units="mlps", progress=False) for own in (rows, rows * 4))
+    once, again = (lesion.sweep(planted, given, units="mlps", progress=False) for given in (rows, rows * 4))
     assert again.tables["scores"].equals(once.tables["scores"])
     assert again.summary["n_prompts"] == 12
 
@@ -34,7 +31,9 @@ def test_one_prompt_is_one_piece_of_evidence_whatever_goes_with_it(planted):
 
 def test_copies_with_other_spaces_stay_on_one_side_and_are_never_each_others_donor(gpt2):
     texts = [f"Prompt number {word}" for word in "abcdefgh"]
-    made = study(gpt2, [*texts, *(f" {text}" for text in texts[::-1])], "resample")
+    made = read_dataset(gpt2, PromptOptions([*texts, *(f" {text}" for text in texts[::-1])])).split(
+        "resample", 0.25
+    )
     assert (len(made.search), len(made.held_out)) == (12, 4)
     pool = {example.context[-1] for example in made.search}
     assert not pool & {example.context[-1] for example in made.held_out}
@@ -66,12 +65,14 @@ def test_the_mean_is_taken_within_a_template(column, paired):
         for number, key in enumerate(KEYS):
             row = {"prompt": frame.format(key), "counterfactual": frame.format(f"k{number + 4}")}
             row |= {"template": name, "span:key": key}
-            rows.append({own: row[own] for own in ("prompt", "counterfactual" * paired, column) if own})
+            rows.append({kept: row[kept] for kept in ("prompt", "counterfactual" * paired, column) if kept})
     references = stream(model, [row["counterfactual" if paired else "prompt"] for row in rows])
     found = stream(model, rows, edits=lesion.Edit.mean("1.resid_post"))
     for part in (slice(0, 4), slice(4, 8)):
-        for own in found[part]:
-            torch.testing.assert_close(own[1:], torch.stack(references[part]).mean(0)[1:], atol=1e-4, rtol=0)
+        for values in found[part]:
+            torch.testing.assert_close(
+                values[1:], torch.stack(references[part]).mean(0)[1:], atol=1e-4, rtol=0
+            )
 
 
 def test_without_a_shared_template_the_mean_at_a_span_is_over_that_span():
@@ -85,16 +86,16 @@ def test_without_a_shared_template_the_mean_at_a_span_is_over_that_span():
     rows = [{"prompt": text, "span:key": key} for text, key in zip(texts, KEYS, strict=True)]
     keys = torch.cat(lesion.capture(model, rows, units="1.resid_post@key")["1.resid_post@key"])
     found = stream(model, rows, edits=lesion.Edit.mean("1.resid_post"))
-    for own, text, key in zip(found, texts, KEYS, strict=True):
-        torch.testing.assert_close(own[text.split().index(key)], keys.mean(0), atol=1e-4, rtol=0)
+    for values, text, key in zip(found, texts, KEYS, strict=True):
+        torch.testing.assert_close(values[text.split().index(key)], keys.mean(0), atol=1e-4, rtol=0)
 
 
 def test_prompts_that_share_a_variable_are_not_taken_for_a_template():
     model = tiny.model("gpt2")
     texts = [f"{a} {b} ?" for a in KEYS for b in ("w0", "w1", "w2", "w3", "w4")]
     mean = torch.stack(stream(model, texts)).mean(0)
-    for own in stream(model, texts, edits=lesion.Edit.mean("1.resid_post")):
-        torch.testing.assert_close(own, mean, atol=1e-4, rtol=0)
+    for values in stream(model, texts, edits=lesion.Edit.mean("1.resid_post")):
+        torch.testing.assert_close(values, mean, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("edit", [lesion.Edit.mean, lesion.Edit.resample])

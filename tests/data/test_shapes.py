@@ -5,10 +5,13 @@ import json
 import pandas as pd
 import pyarrow as pa
 import pytest
+from transformers import AutoTokenizer
 
 import lesion
 from lesion import LesionError
 from lesion.data.prompts.sources import read_prompts
+from lesion.methods.common.dataset import read_dataset
+from lesion.methods.common.options import PromptOptions
 from lesion.papers.planted import key_prompts
 from lesion.report.repeat import command
 from tests.plain import plain
@@ -31,6 +34,7 @@ YEARS = pd.DataFrame(
         "wrong_answer": [[f"{y:02}" for y in range(start + 1)] for start in (42, 4)],
     }
 )
+LISTS = OWN.assign(answer=[[answer, " Europe"] for answer in OWN.answer])
 TRUTHS = pd.DataFrame(
     {
         "prompt": ["Owls fly. True or False? Reply:", "Snow is hot. True or False? Reply:"],
@@ -126,22 +130,21 @@ SHAPES = {
     "truths.csv": (named(TRUTHS, "prompt", "correct", "incorrect").to_csv(), TRUTHS),
     "spreadsheet truths.csv": (TRUTHS.replace({"True": "TRUE", "False": "FALSE"}).to_csv(), TRUTHS),
     "booleans.jsonl": (lines(TRUTHS.assign(answer=[True, False], wrong_answer=[False, True])), TRUTHS),
-    "lists.parquet": (YEARS.to_parquet(), YEARS),
+    "lists.parquet": (LISTS.to_parquet(), LISTS),
 }
 
 
-def scores(model, prompts, paired):
-    edit = lesion.Edit.resample("L0MLP") if paired else lesion.Edit.zero("L0MLP")
-    return lesion.run(model, prompts, edits=edit, keep_logits=False).metric.tolist()
+def tokens(model, prompts):
+    """All that a score depends on, after the checks that need the model."""
+    examples = read_dataset(model, PromptOptions(prompts)).search
+    return [(example.context, example.answers, example.wrong_answers, example.donor) for example in examples]
 
 
-@pytest.mark.filterwarnings("ignore:.*changes length")
 @pytest.mark.parametrize("name", SHAPES)
-def test_another_tools_file_scores_as_lesions_own_columns_do(gpt2, tmp_path, name):
-    content, own = SHAPES[name]
+def test_another_tools_file_gives_the_tokens_of_lesions_columns(gpt2, tmp_path, name):
+    content, usual = SHAPES[name]
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    paired = "counterfactual" in own
-    assert scores(gpt2, tmp_path / name, paired) == scores(gpt2, own, paired)
+    assert tokens(gpt2, tmp_path / name) == tokens(gpt2, usual)
 
 
 def test_a_facts_subject_is_a_span_and_its_frame_a_template(tmp_path):
@@ -208,7 +211,6 @@ def test_wrong_columns_are_refused(columns, message):
         read_prompts(OWN, columns=columns)
 
 
-@pytest.mark.filterwarnings("ignore:.*changes length")
 @pytest.mark.parametrize(
     ("role", "name"),
     [
@@ -220,34 +222,36 @@ def test_wrong_columns_are_refused(columns, message):
     ],
 )
 def test_a_column_that_may_play_a_role_is_not_passed_over(gpt2, role, name):
-    own = OWN.drop(columns="wrong_answer") if role == "answer" else OWN
-    table = own.rename(columns={role: name})
+    usual = OWN.drop(columns="wrong_answer") if role == "answer" else OWN
+    table = usual.rename(columns={role: name})
     with pytest.raises(LesionError, match=f"--columns {role}={name}"):
-        scores(gpt2, table, True)
-    assert scores(gpt2, read_prompts(table, columns={role: name}), True) == scores(gpt2, own, True)
+        lesion.run(gpt2, table, edits=lesion.Edit.resample("L0MLP"))
+    assert tokens(gpt2, read_prompts(table, columns={role: name})) == tokens(gpt2, usual)
     as_label = read_prompts(table, columns={role: None})
-    assert scores(gpt2, as_label, True) == scores(gpt2, own.drop(columns=role), True)
+    as_label.check_read(["counterfactual"])
+    assert tokens(gpt2, as_label) == tokens(gpt2, usual.drop(columns=role))
 
 
 def test_ordinary_labels_stay_labels(gpt2):
     labelled = OWN[["prompt"]].assign(id=[0, 1, 2], topic="geography", subject=SUBJECTS, level=["hard"] * 3)
-    assert scores(gpt2, labelled, False) == scores(gpt2, OWN[["prompt"]], False)
+    assert tokens(gpt2, labelled) == tokens(gpt2, OWN[["prompt"]])
 
 
 @pytest.mark.parametrize(
-    "row",
+    ("prompt", "answers"),
     [
-        {"prompt": "Rome is the capital of", "right": " Italy", "other": " Spain"},
-        {"prompt": "The nurse said that", "right": " she", "other": " he"},
+        ("Rome is the capital of:", (" Italy", " Spain")),  # Pythia's ids are very unlikely tokens of GPT-2.
+        ("The nurse said that", (" she", " he")),  # One is likely enough, but the other is a stray "ce".
     ],
 )
-def test_another_tokenizers_ids_are_refused(gpt2, row):
-    pythia = lesion.load("EleutherAI/pythia-160m")
-    right, wrong = (gpt2.tokenizer.encode(row[name]) for name in ("right", "other"))
-    rows = [{"prompt": row["prompt"], "correct_idx": right, "incorrect_idx": wrong}]
-    assert lesion.run(gpt2, rows).correct.all()
+def test_another_tokenizers_ids_are_refused(gpt2, prompt, answers):
+    def rows(tokenizer):
+        right, wrong = map(tokenizer.encode, answers)
+        return [{"prompt": prompt, "correct_idx": right, "incorrect_idx": wrong}]
+
+    assert lesion.run(gpt2, rows(gpt2.tokenizer)).correct.all()
     with pytest.raises(LesionError, match="another tokenizer's"):
-        lesion.run(pythia, rows)
+        lesion.run(gpt2, rows(AutoTokenizer.from_pretrained("EleutherAI/pythia-160m")))
 
 
 @pytest.mark.parametrize("name", ["eap pair.csv", "eap years as idx.csv"])

@@ -1,5 +1,6 @@
 import json
 import random
+from functools import cache
 
 import pytest
 from transformers import AutoTokenizer
@@ -16,13 +17,16 @@ from tests.plain import TOKENIZERS
 TEXT = "Ann met Anna at 3:15, and Ann left"
 
 
-def encoder(name=TOKENIZERS[0], **options):
-    return Encoder(AutoTokenizer.from_pretrained(name), options.pop("bos", False), None, 10**6, **options)
+load_tokenizer = cache(AutoTokenizer.from_pretrained)
 
 
-def span_texts(own, example):
+def make_encoder(name=TOKENIZERS[0], **options):
+    return Encoder(load_tokenizer(name), options.pop("bos", False), None, 10**6, **options)
+
+
+def span_texts(encoder, example):
     return {
-        name: own.tokenizer.decode([example.context[p] for p in positions])
+        name: encoder.tokenizer.decode([example.context[p] for p in positions])
         for name, positions in example.spans
     }
 
@@ -62,9 +66,9 @@ def test_an_unclear_span_is_refused_with_its_row(fields, message):
 
 @pytest.mark.parametrize("options", [{}, {"bos": True}, {"chat": True}])
 def test_a_span_holds_the_tokens_of_its_characters(options):
-    own = encoder(TOKENIZERS[2], **options)
+    encoder = make_encoder(TOKENIZERS[2], **options)
     row = {"prompt": "A helpful user in 東京 wrote", "span:a": "helpful user", "span:b": "東京"}
-    found = span_texts(own, own.examples(read_prompts([row]).prompts, [])[0])
+    found = span_texts(encoder, encoder.examples(read_prompts([row]).prompts, [])[0])
     assert {name: text.strip() for name, text in found.items()} == {"a": "helpful user", "b": "東京"}
 
 
@@ -73,9 +77,9 @@ def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
     rng, context, donor, named, ends = random.Random(seed), [], [], [], []
     for number in range(rng.randint(1, 3)):
         gap = list(range(10 * number, 10 * number + rng.randint(1, 3)))
-        own, other = ([base + i for i in range(rng.randint(1, 3))] for base in (100, 200))
-        named.append((f"s{number}", tuple(range(len(context + gap), len(context + gap + own)))))
-        context, donor = context + gap + own, donor + gap + other
+        words, other = ([base + i for i in range(rng.randint(1, 3))] for base in (100, 200))
+        named.append((f"s{number}", tuple(range(len(context + gap), len(context + gap + words)))))
+        context, donor = context + gap + words, donor + gap + other
         ends.append(len(donor) - 1)
     tail = [50] * rng.randint(0, 2)
     example = alignment.aligned(Example(0, (*context, *tail), donor=(*donor, *tail), spans=tuple(named)))
@@ -84,10 +88,10 @@ def test_pairs_that_differ_inside_spans_line_up_in_both_directions(seed):
         return
     back = alignment.swapped(example)
     assert [example.alignment[positions[-1]] for _, positions in named] == ends
-    assert {p for _, own in back.spans for p in own} == {p for p, token in enumerate(donor) if token >= 200}
-    for own in (example, back):
-        for token, there in zip(own.context, own.alignment, strict=True):
-            assert own.donor[there] == token or min(token, own.donor[there]) >= 100
+    assert {p for _, span in back.spans for p in span} == {p for p, token in enumerate(donor) if token >= 200}
+    for pair in (example, back):
+        for token, there in zip(pair.context, pair.alignment, strict=True):
+            assert pair.donor[there] == token or min(token, pair.donor[there]) >= 100
 
 
 @pytest.mark.parametrize(
@@ -117,23 +121,23 @@ def test_spans_that_shift_nest_or_touch(donor, named, expected):
 
 
 def test_the_span_end_is_the_last_token_of_a_chat_template():
-    own = encoder(TOKENIZERS[2], chat=True)
-    (example,) = own.examples(task_prompts("ioi", 0, own.raw).prompts[:1], [])
+    encoder = make_encoder(TOKENIZERS[2], chat=True)
+    (example,) = encoder.examples(task_prompts("ioi", 0, encoder.raw).prompts[:1], [])
     assert example.positions(("end",)) == [len(example.context) - 1]
 
 
 @pytest.mark.parametrize("answer", ["Rome", " Rome"])
 def test_a_chat_template_is_applied_once(answer):
-    own, question = encoder(TOKENIZERS[2], chat=True), "Which city is the capital of Italy?"
-    written = own.tokenizer.apply_chat_template(
+    encoder, question = make_encoder(TOKENIZERS[2], chat=True), "Which city is the capital of Italy?"
+    written = encoder.tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
     )
     rows = [{"prompt": question, "answer": answer}, {"prompt": written, "answer": answer}]
-    for example in own.examples(read_prompts([row | {"span:land": "Italy"} for row in rows]).prompts, []):
-        assert list(example.context + example.answers[0]) == own.tokenizer.encode(written + "Rome")
-        assert span_texts(own, example) == {"land": " Italy"}
+    for example in encoder.examples(read_prompts([row | {"span:land": "Italy"} for row in rows]).prompts, []):
+        assert list(example.context + example.answers[0]) == encoder.tokenizer.encode(written + "Rome")
+        assert span_texts(encoder, example) == {"land": " Italy"}
     with pytest.raises(LesionError, match="only one is in the chat template"):
-        own.examples(read_prompts([{"prompt": written, "counterfactual": question}]).prompts, [])
+        encoder.examples(read_prompts([{"prompt": written, "counterfactual": question}]).prompts, [])
 
 
 TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Say "hi"'}]
@@ -171,25 +175,25 @@ def test_a_conversation_needs_a_template_and_may_start_the_reply():
         [{"messages": talk, "answer": "hi", "counterfactual": "Say no", "span:x": "Say"}]
     ).prompts
     with pytest.raises(LesionError, match="no chat template"):
-        encoder().examples(prompts, [])
-    own = encoder(TOKENIZERS[2])
-    (example,) = own.examples(prompts, [])
+        make_encoder().examples(prompts, [])
+    encoder = make_encoder(TOKENIZERS[2])
+    (example,) = encoder.examples(prompts, [])
     text, other = (
-        own.tokenizer.decode(tokens) for tokens in (example.context + example.answers[0], example.donor)
+        encoder.tokenizer.decode(tokens) for tokens in (example.context + example.answers[0], example.donor)
     )
     assert text.endswith('Say "hi"<|im_end|>\n<|im_start|>assistant\nIt is hi')
     assert other == text.replace('"hi"', "no").removesuffix(" hi")
-    assert span_texts(own, example) == {"x": "Say"}
+    assert span_texts(encoder, example) == {"x": "Say"}
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_every_task_has_spans_and_level_pairs_under_every_tokenizer(name, task):
-    own, warnings = encoder(name), []
-    prompts = task_prompts(task, 0, own.raw).prompts[:12]
-    for prompt, example in zip(prompts, own.examples(prompts, warnings, built_in=True), strict=True):
+    encoder, warnings = make_encoder(name), []
+    prompts = task_prompts(task, 0, encoder.raw).prompts[:12]
+    for prompt, example in zip(prompts, encoder.examples(prompts, warnings, built_in=True), strict=True):
         assert example.positions(("end",)) == [len(example.context) - 1]
-        for span, text in span_texts(own, example).items():
+        for span, text in span_texts(encoder, example).items():
             assert span == "end" or text.strip() == prompt.text[slice(*prompt.spans[span])]
         if task != "ioi-coax":
             assert len(example.donor) == len(example.context)
@@ -199,9 +203,9 @@ def test_every_task_has_spans_and_level_pairs_under_every_tokenizer(name, task):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_tokenizer_that_cannot_write_a_task_says_so(task):
-    own = Encoder(word_tokenizer(), False, None, 100)
+    encoder = Encoder(word_tokenizer(), False, None, 100)
     with pytest.raises(LesionError, match="tokenizer has no token"):
-        own.examples(task_prompts(task, 0, own.raw).prompts, [], built_in=True)
+        encoder.examples(task_prompts(task, 0, encoder.raw).prompts, [], built_in=True)
 
 
 def test_a_long_conversation_in_a_cell_is_still_a_conversation():

@@ -131,7 +131,7 @@ PARTS = [
 @pytest.mark.parametrize("name", [*TOKENIZERS, "sentence piece"])
 def test_the_tokens_are_the_users_text_and_positions_are_the_prompts_own(name):
     tokenizer = AutoTokenizer.from_pretrained(name) if "/" in name else sentence_piece()
-    own, rng = Encoder(tokenizer, False, None, 10**6), random.Random(0)
+    encoder, rng = Encoder(tokenizer, False, None, 10**6), random.Random(0)
 
     def text(least):
         return "".join(rng.choices(PARTS, k=rng.randint(least, 3)))
@@ -143,7 +143,7 @@ def test_the_tokens_are_the_users_text_and_positions_are_the_prompts_own(name):
             [text(0) + end for end in ("00", rng.choice(["is", "."]))],
         )
         row = {"prompt": prompt, "answer": answers[0], "wrong_answer": answers[1:], "span:who": word}
-        (example,) = own.examples(read_prompts([row], join=join).prompts, [])
+        (example,) = encoder.examples(read_prompts([row], join=join).prompts, [])
         seen = tokenizer.decode(example.context)
         assert seen in (prompt, prompt.removesuffix(" "))
         assert list(example.context) == tokenizer.encode(seen)

@@ -86,7 +86,7 @@ def possible_headers(top: dict[int, str], name: str) -> Iterator[tuple[int, str,
     """(line, delimiter, cells) for each line under each delimiter.
 
     The right delimiter is the one that gives known names. `csv.Sniffer` counts characters instead, and so is
-    misled by the commas in prompts.
+    misled by titles and by the commas in prompts.
     """
     for number, delimiter in product(top, "\t,;|" if _ending(name) in ("tsv", "tab") else ",\t;|"):
         with suppress(csv.Error):

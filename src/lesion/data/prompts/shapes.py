@@ -26,11 +26,12 @@ _WORDS = {
     "answer": "answers?|correct|targets?|labels?|outputs?|completions?|continuations?|expected|responses?|"
     "gold|truth|solutions?|attribute|chosen|next",
 }
+# Columns that a prompt of this name makes no sense without.
 _PARTS = {"question": ("context", "passage", "choices", "options"), "text": ("question",)}
 
 
 def flattened(row: Row, given: Roles) -> Row:
-    """CounterFact nests its fields, and leaves a gap in the prompt for the subject."""
+    """Unpack a row of CounterFact, which nests its fields and leaves a `{}` for the subject."""
     edit = columns.unpacked(row.get("requested_rewrite"))
     if isinstance(edit, list) and len(edit) == 1:
         (edit,) = edit
