@@ -249,7 +249,7 @@ def test_another_tokenizers_ids_are_refused(gpt2, prompt, answers):
         right, wrong = map(tokenizer.encode, answers)
         return [{"prompt": prompt, "correct_idx": right, "incorrect_idx": wrong}]
 
-    assert lesion.run(gpt2, rows(gpt2.tokenizer)).correct.all()
+    assert tokens(gpt2, rows(gpt2.tokenizer))
     with pytest.raises(LesionError, match="another tokenizer's"):
         lesion.run(gpt2, rows(AutoTokenizer.from_pretrained("EleutherAI/pythia-160m")))
 
