@@ -8,6 +8,7 @@ import lesion
 from lesion import LesionError
 from lesion.methods.audit.claim import read_claim
 from lesion.papers.planted import word_tokenizer
+from lesion.units import UNIT_KINDS
 from tests import circuits, tiny
 
 PLAIN = {"L9H9": "", "L9H10": "", "L8MLP@end": ""}
@@ -92,6 +93,14 @@ def test_python_objects():
     assert read(table.assign(type=["head", "mlp", "neuron", "head"]).set_index("layer")) == KINDS
 
 
+@pytest.mark.parametrize("row", UNIT_KINDS, ids=lambda row: row.plural)
+def test_every_kind_of_unit_is_read_by_its_words_in_the_unit_table(row):
+    name, index = row.name.format(layer=3, index=5), 5 if "{index}" in row.name else None
+    for word in (row.noun, row.plural):
+        assert read([{"layer": 3, "type": word, "index": index}]) == {name: ""}
+        assert read([{"layer": 3, word: index or 3}]) == {name: ""}
+
+
 def test_a_unit_at_several_places_is_one_member():
     assert read("L1H1@io,L1H1@-1,L2H2@io,L2H2") == {"L1H1@io+-1": "", "L2H2": ""}
 
@@ -150,10 +159,10 @@ def test_code_in_a_file_is_not_run(tmp_path):
 @pytest.mark.parametrize(
     ("start", "piece", "count", "message"),
     [
-        ("", "L9H9 ", 10**6, "over 4 MB"),
+        ("", "L9H9 ", 10**6, "more than 4 MB"),
         ("", "9.9 ", 10**5 + 1, "100,000 units"),
         ("unit\n", "9.9\n", 2 * 10**5, "100,000 lines"),
-        ("[", "(9, 9),", 10**5, "Python literal it is over 0.5 MB"),
+        ("[", "(9, 9),", 10**5, "more than 0.5 MB .* Python literal"),
     ],
 )
 def test_a_huge_file_is_refused_before_its_units_are_built(tmp_path, start, piece, count, message):
@@ -175,7 +184,7 @@ def test_a_huge_file_is_refused_before_its_units_are_built(tmp_path, start, piec
         ("c.csv", "unit,role\nL9H9,a\n,b\n", "no unit at line 3"),
         ("c.csv", "layer,unit\n3,5\n", "without a column 'type'"),
         ("c.csv", "layer,head,type\n3,5,key\n", "type 'key' is not"),
-        ("c.csv", "layer,head,type\n3,5,mlp\n", "An MLP has no number"),
+        ("c.csv", "layer,head,type\n3,5,mlp\n", "MLP has no number"),
         ("c.csv", "layer,head,type\n3,,attn\n", "no single unit"),
         ("c.csv", "unit,type\nL3H5,neuron\n", "not of the type 'neuron'"),
         ("c.csv", "unit,layer\nL3H5,4\n", "not in layer 4"),
