@@ -10,6 +10,7 @@ from lesion.data.corpus.corpus import read_text
 from lesion.data.corpus.windows import split_windows, windows
 from lesion.data.tokens.encoder import Encoder
 from lesion.errors import Limit
+from lesion.methods.pruning.options import PruneOptions
 from lesion.papers.planted import FILLER, word_tokenizer
 
 TEXTS = ['One, "two".', "Très\nbien"]
@@ -177,3 +178,14 @@ def test_parquet_is_a_table_of_text_alone_or_in_a_folder(tmp_path):
     pd.DataFrame({"text": ["One", "Two"]}).to_parquet(tmp_path / "train.parquet")
     for source in (tmp_path, tmp_path / "train.parquet"):
         assert [document.text for document in read_text(source).documents] == ["One", "Two"]
+
+
+def test_a_dataframe_with_two_columns_of_text_is_refused():
+    with pytest.raises(LesionError, match="two columns named 'text'"):
+        read_text(pd.DataFrame([["One", "Two"]], columns=["text", "text"]))
+    assert len(read_text(pd.DataFrame([["One", 1, 2]], columns=["text", "id", "id"])).documents) == 1
+
+
+def test_a_column_named_path_is_not_recorded_as_the_file():
+    options = PruneOptions(pd.DataFrame({"text": TEXTS, "path": "a.txt"}))
+    assert options.settings()["text"] is None

@@ -15,7 +15,7 @@ import pandas as pd
 from lesion.data.corpus import text_files
 from lesion.data.corpus.copies import Lines
 from lesion.data.files import arrow, decoding, reading, tables
-from lesion.data.files.columns import Record, check_unicode, is_blank, normalise
+from lesion.data.files.columns import Record, check_distinct, check_unicode, is_blank, normalise
 from lesion.data.files.json_files import as_record
 from lesion.errors import LesionError, quote
 
@@ -146,6 +146,9 @@ class _Reader:
         self.warnings: list[str] = []
 
     def read(self, source: object) -> Iterator[Document]:
+        if isinstance(source, pd.DataFrame):  # Its rows would keep only the last of two such columns.
+            read = {self._key, normalise(self._group_by or self._key)}
+            check_distinct((name for name in source if normalise(name) in read), "The text")
         if not isinstance(source, str | os.PathLike):
             rows = enumerate(reading.object_rows(source, "the text", self._key, text_files.ROW_LIMIT), 1)
             return self._rows(as_record(row, f"item {number} of the text", self._key) for number, row in rows)

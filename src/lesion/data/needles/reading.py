@@ -6,21 +6,23 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lesion.data.files import arrow, columns, decoding, json_files, tables
+from lesion.data.files import columns
+from lesion.data.files.reading import read_records
 from lesion.data.needles.needle import TEMPLATE, Needle
 from lesion.data.needles.trials import linked
-from lesion.errors import LesionError, quote
+from lesion.errors import LesionError, Limit, quote
 from lesion.stats.overlap import words
 
 TableLike = str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]]
 
+_LIMIT = Limit(columns.MAX_PROMPTS, "questions")
 _QUESTION = ("question", "retrieval_question", "query")
 _PREFIX = ("prefix", "answer_prefix", "reply_prefix", "prefill")
 _SYSTEM, _TEMPLATE = ("system", "system_prompt"), ("template", "task_template")
@@ -57,8 +59,7 @@ def read_needles(source: TableLike | NeedleSet, column: str = "needle") -> Needl
     warnings = list[str]()
     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     name = f"the {column}s" if path is None else Path(path).name
-    records = list(islice(_records(source, name, column, warnings), columns.MAX_PROMPTS + 1))
-    _check_count(len(records), name)
+    records = _LIMIT.take(read_records(source, name, column, _LIMIT, warnings), name)
 
     needles, unread = list[Needle](), dict[str, None]()
     for place, fields in records:
@@ -93,29 +94,6 @@ def read_needles(source: TableLike | NeedleSet, column: str = "needle") -> Needl
         if not needle.names:  # Otherwise each trial is checked, once it has its name.
             needle.check_hidden()
     return NeedleSet(needles, path, tuple(warnings))
-
-
-def _records(source: object, name: str, column: str, warnings: list[str]) -> Iterable[columns.Record]:
-    if isinstance(source, str | os.PathLike):
-        if arrow.is_columnar(path := Path(source).expanduser()):
-            return arrow.records(path)
-        data = decoding.read_bytes(path)
-        if tables.is_json(data, name) and json_files.holds_more(data, name, columns.MAX_PROMPTS):
-            _check_count(columns.MAX_PROMPTS + 1, name)
-        return tables.parse(data, name, warnings, column)
-    if isinstance(source, pd.DataFrame):
-        _check_count(len(source), name)
-        return json_files.items(list(source.to_dict("records")), name, column)
-    if isinstance(source, Mapping):
-        return json_files.items(json_files.from_mapping(source, name, column), name, column)
-    if isinstance(source, Iterable):
-        return json_files.items(list(islice(source, columns.MAX_PROMPTS + 1)), name, column)
-    raise LesionError(f"The {column}s must be a path, a DataFrame or an iterable, not {quote(source)}.")
-
-
-def _check_count(count: int, name: str) -> None:
-    if count > columns.MAX_PROMPTS:
-        raise LesionError(f"There are more than {columns.MAX_PROMPTS:,} questions in {name}. Use a sample.")
 
 
 def _content(needle: Needle) -> Needle:
@@ -187,7 +165,7 @@ def _nolima(entry: dict[str, Any], place: str, earlier: int) -> list[Needle]:
         return _checked(tuple(filled(answer, "gold_answers", test) for answer in given), place)
 
     try:
-        _check_count(earlier + len(entry["tests"]) * len(entry["questions"]), f"the entries up to {place}")
+        _LIMIT.check(earlier + len(entry["tests"]) * len(entry["questions"]), f"the entries up to {place}")
         made = [
             Needle(
                 filled(entry["needle"], "needle", test),
