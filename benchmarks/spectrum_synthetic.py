@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lesion.papers.spectrum.systems import EIGENVALUES, System
+from lesion.papers.spectrum.systems import EIGENVALUES, PlantedSystem
 from lesion.stats.koopman.halves import Convergence, Halves
 from lesion.stats.koopman.matching import eigenvalues, matched
 
@@ -16,7 +16,7 @@ CORES = {
 }
 
 for name, core in CORES.items():
-    system, covered, slopes = System(core=core), [], []
+    system, covered, slopes = PlantedSystem(core=core), [], []
     for seed in SEEDS[:60] if system.size > 6 else SEEDS:
         sample = system.sample(seed, 8000)
         halves = Halves.of(sample, ["raw"])["raw"]
@@ -34,7 +34,7 @@ for tails in (None, 3, 2, 1.5):
         [
             matched(
                 EIGENVALUES,
-                eigenvalues(System().sample(seed, 8000, robust, tails=tails).fit().transition("raw")),
+                eigenvalues(PlantedSystem().sample(seed, 8000, robust, tails=tails).fit().transition("raw")),
             ).max()
             for robust in (False, True)
         ]

@@ -2,10 +2,9 @@
 
 import lesion
 from lesion.dictionaries.files import Opened
+from lesion.papers.options import ReproduceOptions
 from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
-from lesion.papers.protocol import Run
 from lesion.papers.run import reproduce
-from lesion.progress import SILENT
 from lesion.sites import parse_site
 from tests import circuits, needles, probes, spectra, tiny
 from tests.dictionaries import samples
@@ -70,5 +69,7 @@ MAKERS = {
     "probe": lambda _: lesion.probe(
         probes.network(), probes.prompts(48), target="key", routes=True, keep_text=False, progress=False
     ),
-    "reproduce": lambda _: reproduce("pruning", Run(lambda _: small(), model="small", progress=SILENT)),
+    "reproduce": lambda _: reproduce(
+        ReproduceOptions("pruning", model="small", progress=False), lambda _: small()
+    ),
 }

@@ -10,6 +10,7 @@ import lesion
 from lesion.papers.planted import word_tokenizer
 from tests import circuits, needles, tiny
 from tests.dictionaries import samples
+from tests.report import drawing
 
 CASES = {
     "audit": ("planted prompts.csv L1H0", lambda summary: summary["circuit"] == ["L1H0", "L3H1"]),
@@ -48,6 +49,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_example(name, folder, request, monkeypatch, capsys):
     arguments, holds = CASES[name]
+    drawing.blank_pages(monkeypatch)
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
     runpy.run_path(str(request.config.rootpath / "examples" / f"{name}.py"), run_name="__main__")

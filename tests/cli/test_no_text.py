@@ -10,6 +10,7 @@ import lesion
 from lesion.papers.planted import key_prompts, word_tokenizer
 from tests import needles, spectra, tiny
 from tests.dictionaries import samples
+from tests.report import drawing
 
 CANARY = "zanzibar"
 TEXT = "--text texts --length 16"
@@ -57,7 +58,8 @@ def inputs(cli):
     ],
     ids=lambda arguments: arguments.split()[0],
 )
-def test_no_command_gives_the_canary_away(cli, inputs, arguments):
+def test_no_command_gives_the_canary_away(cli, inputs, arguments, monkeypatch):
+    drawing.figures_as_text(monkeypatch)  # An image is encoded, and would hide the canary.
     command, *flags = arguments.split()
     status, out, err = cli(
         command, "retriever" if command == "retrieval" else "model", *flags, "--no-text", "--out", "r"
@@ -86,7 +88,7 @@ def test_from_python_too(tmp_path):
 
 def test_a_spectrum_keeps_its_eigenvalues_and_not_the_components_that_name_its_words():
     model, text = tiny.model("llama"), samples.text(5, 11)
-    shown, hidden = (spectra.fit(model, text, layers=0, size=6, keep_text=own) for own in (True, False))
+    shown, hidden = (spectra.fit(model, text, layers=0, size=6, keep_text=keep) for keep in (True, False))
     centred = model.hf_model.get_input_embeddings().weight.detach().numpy() - shown.arrays["0.mean"]
     inside = np.linalg.norm(centred @ shown.arrays["0.components"], axis=1) / np.linalg.norm(centred, axis=1)
     assert np.flatnonzero(inside > 0.999).tolist() == [5, 6, 7, 8, 9, 10]

@@ -4,11 +4,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import lesion
-from lesion.data.corpus.corpus import read_text
+from lesion.papers.claims import Log
 from lesion.papers.dictionaries import protocol, theory
-from lesion.papers.protocol import Run
+from lesion.papers.options import ReproduceOptions
 from lesion.papers.run import reproduce
-from lesion.progress import SILENT
 from tests import tiny
 from tests.dictionaries import samples
 
@@ -23,10 +22,8 @@ def test_every_claim_is_measured_on_a_small_model(monkeypatch):
     model = lesion.wrap(tiny.network("gpt2", vocab_size=256), PreTrainedTokenizerFast(tokenizer_object=core))
     code = [document.text[:400] for document in protocol.texts.python_source().documents]
     texts = {"text": samples.HOME, "eval_text": code, "shift": samples.AWAY}
-    run = Run(
-        lambda _: model, "small", texts={role: read_text(own) for role, own in texts.items()}, progress=SILENT
-    )
-    result = reproduce("dictionaries", run)
+    options = ReproduceOptions("dictionaries", model="small", progress=False, **texts)
+    result = reproduce(options, lambda _: model)
     claims, values = result.tables["claims"], result.tables["measurements"].set_index("quantity")["value"]
     assert (claims["measured"].isna() == claims["quantity"].str.contains("finance")).all()
     assert set(claims["status"]) == {"inconclusive", "not run"}
@@ -38,8 +35,8 @@ def test_every_claim_is_measured_on_a_small_model(monkeypatch):
 def test_the_mixtures_of_two_planted_domains():
     """The decoder spans the first axis. With enough of the other domain, the second is the best."""
     home, away = np.diag([3, 1, 0.5]).astype("f"), np.diag([1, 4, 0.5]).astype("f")
-    theory.measure_mixtures(run := Run(None), home[:1], home, away, 1)
-    values = run.log.table().set_index("quantity")["value"]
+    theory.measure_mixtures(log := Log(), home[:1], home, away, 1)
+    values = log.table().set_index("quantity")["value"]
     assert [values[f"mixture {share} gap"] for share in ("0%", "25%", "50%")] == pytest.approx([0, 0, 2**0.5])
     assert values["mixture 100% excess loss"] == pytest.approx((16 - 1) / 3)
     assert values["mixture 100% shift"] == pytest.approx(np.hypot(8, 15) / 3)

@@ -1,4 +1,6 @@
 from dataclasses import replace
+from hashlib import sha256
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from lesion.papers.digits import analyses, task, training
 from lesion.papers.digits.muon import orthogonalised
 from lesion.progress import SILENT
 
-TINY = training.Recipe(layers=1, width=8, heads=2, batch=8, steps=6, papers=False)
+TINY = training.DigitsRecipe(layers=1, width=8, heads=2, batch=8, steps=6, papers=False)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,9 @@ def test_patching_d_in_every_layer_gives_exactly_the_donors_logits(model):
 
 @pytest.mark.parametrize("papers", [False, True])
 def test_an_interrupted_training_ends_as_a_whole_one(papers, tmp_path, monkeypatch):
-    recipe, advance, steps = replace(TINY, papers=papers), training.Trainer.advance, []
+    splits = {name: rows[:20] for name, rows in task.splits().items()}  # An epoch ends after three steps.
+    monkeypatch.setattr(task, "splits", lambda: splits)
+    recipe, advance, steps = replace(TINY, papers=papers), training.DigitsTrainer.advance, []
     whole = load_file(training.train(recipe, 0, tmp_path / "a", "cpu", SILENT) / "model.safetensors")
 
     def interrupted(trainer):
@@ -74,7 +78,7 @@ def test_an_interrupted_training_ends_as_a_whole_one(papers, tmp_path, monkeypat
         advance(trainer)
 
     monkeypatch.setattr(training, "_SAVE_SECONDS", -1)
-    monkeypatch.setattr(training.Trainer, "advance", interrupted)
+    monkeypatch.setattr(training.DigitsTrainer, "advance", interrupted)
     with pytest.raises(KeyboardInterrupt):
         training.train(recipe, 0, tmp_path, "cpu", SILENT)
     folder = training.train(recipe, 0, tmp_path, "cpu", SILENT)
@@ -83,6 +87,14 @@ def test_an_interrupted_training_ends_as_a_whole_one(papers, tmp_path, monkeypat
     (folder / "training.safetensors").write_text("damaged")
     with pytest.raises(lesion.LesionError, match="delete it"):
         training.train(recipe, 0, tmp_path, "cpu", SILENT)
+
+
+def test_the_folder_of_a_training_keeps_its_released_name(tmp_path, monkeypatch):
+    """Else a training that was stopped under an earlier release would start again."""
+    monkeypatch.setattr(training, "DigitsTrainer", Mock(side_effect=OSError))
+    released = b"Recipe(layers=1, width=8, heads=2, batch=8, steps=6, papers=False)"
+    with pytest.raises(lesion.LesionError, match=f"digits-model-0-{sha256(released).hexdigest()[:8]}"):
+        training.train(TINY, 0, tmp_path, "cpu", SILENT)
 
 
 def test_muon_keeps_the_singular_vectors_and_levels_their_values():

@@ -10,10 +10,9 @@ import pytest
 from scipy import stats
 
 import lesion
-from lesion.data.corpus.corpus import read_text
-from lesion.papers import PAPERS, pruning, rule
+from lesion.papers import pruning, rule
 from lesion.papers.claims import Log, above, below, figure, measured_on
-from lesion.papers.protocol import GPT2, Run
+from lesion.papers.options import GPT2, PAPERS, ReproduceOptions
 from lesion.papers.run import reproduce
 from lesion.papers.tables import judge_checks, judge_claims
 
@@ -22,7 +21,7 @@ SAVED = ROOT / "tests" / "fixtures" / "format-1" / "reproduce"
 
 
 def logged(*found):
-    (log := Log()).add("x", 0, *found)
+    (log := Log()).add("x", *found)
     return log
 
 
@@ -103,8 +102,9 @@ def test_a_stand_in_settles_nothing_either_way(value, there):
 def test_several_seeds_give_students_interval():
     log, values = Log(), [0.90, 0.92, 0.97]
     for seed, value in enumerate(values):
-        log.add("x", seed, value)
-    assert log.estimate("x")[1:] == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+        log.under(seed=seed).add("x", value)
+    found = log.estimate("x")
+    assert (found.low, found.high) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
 
 
 def test_the_counts_the_finding_and_the_report_keep_claims_and_checks_apart(monkeypatch, tmp_path):
@@ -117,12 +117,12 @@ def test_the_counts_the_finding_and_the_report_keep_claims_and_checks_apart(monk
             "margin": (1.06, 0.99, 1.12),
             "sequential refit": (1.1, 1.08, 1.12),
         }.items():
-            run.log.add(f"{GPT2} {key}", 0, *found)
+            run.log.add(f"{GPT2} {key}", *found)
 
     monkeypatch.setattr(pruning, "measure", measure)
     (tmp_path / "a.txt").write_text("Some text.")
-    run = Run(None, texts={"text": read_text(tmp_path / "a.txt")})
-    result = lesion.load_result(reproduce("pruning", run).save(tmp_path / "r"))
+    options = ReproduceOptions("pruning", text=tmp_path / "a.txt")
+    result = lesion.load_result(reproduce(options, None).save(tmp_path / "r"))
     assert result.tables["claims"]["status"][:3].tolist() == [
         "direction only",
         "figure matches",
@@ -160,15 +160,16 @@ def test_the_docs_give_every_claim_the_outcome_that_the_rule_gives_its_figures(n
     )
     section = page.split(f"\n## {name.capitalize()}\n")[1].split("\n## ")[0]
     rows = {row[0]: row[1:] for line in section.splitlines() if (row := line.strip("| ").split(" | "))}
-    paper, run, counts = import_module(f"lesion.papers.{name}"), Run(None, texts={"text": None}), Counter()
-    for judge, claims in ((judge_claims, paper.claims(run)), (judge_checks, paper.checks(run))):
+    paper, counts = import_module(f"lesion.papers.{name}"), Counter()
+    options = ReproduceOptions(name, text=["Some text."] if "text" in PAPERS[name] else None)
+    for judge, claims in ((judge_claims, paper.claims(options)), (judge_checks, paper.checks(options))):
         for claim in claims:
             _, baseline, measured, outcome = rows[claim.text]
             numbers, log = re.findall(r"-?[\d.]+", measured) or ["nan"], Log()
             value, *ends = map(float, numbers)
             rounding = 0.5 * 10 ** -len(numbers[-1].partition(".")[2])
             if measured:
-                log.add(claim.key, 0, value, *([ends[0] - rounding, ends[1] + rounding] if ends else []))
+                log.add(claim.key, value, *([ends[0] - rounding, ends[1] + rounding] if ends else []))
             (row,) = judge(name, [claim], log).to_dict("records")
             there = f" (stand-in: {row['stand_in_status']})" if row.get("stand_in") else ""
             assert outcome.split(": `")[0].replace("†", "") == row["status"] + there, claim.text

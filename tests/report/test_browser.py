@@ -26,7 +26,7 @@ def tab(tmp_path_factory):
 
 
 def test_every_kind_of_result_has_a_fixture():
-    assert {lesion.load_result(folder).kind for folder in SAVED} == set(page._KINDS)
+    assert {lesion.load_result(folder).kind for folder in SAVED} == set(page.KINDS)
 
 
 @pytest.mark.parametrize("folder", SAVED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")

@@ -11,7 +11,6 @@ import torch
 
 import lesion
 from lesion.papers.planted import HEAD, KEYS, WORDS, key_prompts, planted_model, word_tokenizer
-from lesion.report import page
 from tests import circuits, tiny
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -24,8 +23,7 @@ PAIRS = [
 
 @pytest.fixture(autouse=True)
 def _no_images(monkeypatch):
-    """Writing the figures out takes most of a page's time."""
-    monkeypatch.setattr(page.style, "data_url", lambda figure: "")
+    monkeypatch.setattr("lesion.report.style.data_url", lambda figure: "")
 
 
 def text(result):
@@ -44,7 +42,7 @@ def distracted():
         weight = network.lm_head.weight
         weight[WORDS.index("w0")] = 2 * weight[3:7].sum(0)
         ids = [torch.tensor([[WORDS.index(word) for word in row["prompt"].split()]]) for row in rows]
-        top = np.array([WORDS[network(own).logits[0, -1].argmax()] for own in ids])
+        top = np.array([WORDS[network(row).logits[0, -1].argmax()] for row in ids])
     hits = top == [row["answer"] for row in rows]
     assert hits.tolist() == [row["answer"] in KEYS[4:] for row in rows]
     return lesion.wrap(network, word_tokenizer()), rows, hits

@@ -10,14 +10,14 @@ import pytest
 
 import lesion
 from lesion.papers.planted import key_prompts
-from lesion.report.seal import sealed
+from tests.report import drawing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
 @pytest.fixture(autouse=True)
 def _no_figures(monkeypatch):
-    monkeypatch.setattr("lesion.report.page.render", lambda _: sealed("<p>"))
+    drawing.blank_pages(monkeypatch)
 
 
 def opened(kind):
@@ -93,7 +93,7 @@ def test_what_was_edited_or_added_is_kept(tmp_path, capsys, name, successor):
         with path.open("a") as file:
             file.write("mine")
     top = name.partition("/")[0]
-    kept = {f"kept/{own}": content for own, content in contents(folder).items() if own.startswith(top)}
+    kept = {f"kept/{file}": content for file, content in contents(folder).items() if file.startswith(top)}
     opened(successor).save(folder, overwrite=True)
     assert contents(folder) == contents(opened(successor).save(tmp_path / "fresh")) | kept
     assert f"Kept in {folder / 'kept'}, since you may have edited them: {top}." in capsys.readouterr().err

@@ -12,9 +12,21 @@ from safetensors.numpy import load_file
 
 import lesion
 from lesion.results import storage
+from tests.report import drawing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXTS = ["=1+1", " @SUM(A1)", "-3+A1", "'quoted", "NA", "", "007", 'a,"b"\r\nc', "\tx", "語", "x" * 200_000]
+
+
+@pytest.fixture(autouse=True)
+def _no_images(monkeypatch):
+    drawing.figures_as_text(monkeypatch)
+
+
+@pytest.fixture
+def undrawn(result, monkeypatch):
+    drawing.blank_pages(monkeypatch)
+    return result
 
 
 def contents(folder):
@@ -35,8 +47,8 @@ def test_a_result_loads_back_exactly(result, tmp_path):
     assert [path.name for path in (tmp_path / "a").iterdir()] == ["b"]
 
 
-def test_text_is_no_formula_in_a_spreadsheet(result, tmp_path):
-    replace(result, tables=result.tables | {"t": pd.DataFrame({"=x": TEXTS[:3], "n": -1.5})}).save(tmp_path)
+def test_text_is_no_formula_in_a_spreadsheet(undrawn, tmp_path):
+    replace(undrawn, tables=undrawn.tables | {"t": pd.DataFrame({"=x": TEXTS[:3], "n": -1.5})}).save(tmp_path)
     with (tmp_path / "t.csv").open(newline="") as file:
         assert list(csv.reader(file)) == [
             ["'=x", "n"],
@@ -46,11 +58,11 @@ def test_text_is_no_formula_in_a_spreadsheet(result, tmp_path):
         ]
 
 
-def test_overwriting_must_be_asked_for_and_spares_other_files(result, tmp_path):
-    folder = result.save(tmp_path / "r")
+def test_overwriting_must_be_asked_for_and_spares_other_files(undrawn, tmp_path):
+    folder = undrawn.save(tmp_path / "r")
     (folder / "notes.csv").write_text("mine")
     before = contents(folder)
-    smaller = replace(result, summary=result.summary | {"screen": None}, tables=dict(result.tables))
+    smaller = replace(undrawn, summary=undrawn.summary | {"screen": None}, tables=dict(undrawn.tables))
     del smaller.tables["screen"]
     with pytest.raises(lesion.LesionError, match="--overwrite"):
         smaller.save(folder)
@@ -60,15 +72,15 @@ def test_overwriting_must_be_asked_for_and_spares_other_files(result, tmp_path):
     assert lesion.load_result(folder).summary["screen"] is None
 
 
-def test_a_file_that_no_result_wrote_is_never_replaced(result, tmp_path):
+def test_a_file_that_no_result_wrote_is_never_replaced(undrawn, tmp_path):
     (tmp_path / "scores.csv").write_text("mine")
     with pytest.raises(lesion.LesionError, match="would be lost"):
-        result.save(tmp_path, overwrite=True)
+        undrawn.save(tmp_path, overwrite=True)
     assert contents(tmp_path) == {"scores.csv": b"mine"}
 
 
-def test_a_full_disk_leaves_no_partial_result_and_keeps_the_old_one(result, tmp_path, monkeypatch):
-    before = contents(result.save(tmp_path / "old"))
+def test_a_full_disk_leaves_no_partial_result_and_keeps_the_old_one(undrawn, tmp_path, monkeypatch):
+    before = contents(undrawn.save(tmp_path / "old"))
 
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -76,7 +88,7 @@ def test_a_full_disk_leaves_no_partial_result_and_keeps_the_old_one(result, tmp_
     monkeypatch.setattr(storage.safetensors, "save", full)
     for name in ("old", "new"):
         with pytest.raises(lesion.LesionError, match="No space left"):
-            result.save(tmp_path / name, overwrite=True)
+            undrawn.save(tmp_path / name, overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
     assert contents(tmp_path / "old") == before
 
@@ -134,8 +146,9 @@ def test_every_other_format_1_result_opens_whole_draws_and_saves_again(name, tmp
     folder = FIXTURES / "format-1" / name
     loaded = lesion.load_result(folder)
     assert loaded.summary == json.loads((folder / "result.json").read_text(encoding="utf-8"))["summary"]
-    assert html.escape(loaded.summary["finding"][-30:], quote=False) in loaded.to_html()
     again = loaded.save(tmp_path / name)
+    page = (again / "report.html").read_text(encoding="utf-8")
+    assert html.escape(loaded.summary["finding"][-30:], quote=False) in page
     for file in folder.rglob("*.*"):
         if file.name not in ("result.json", "arrays.safetensors"):
             assert (again / file.relative_to(folder)).read_bytes() == file.read_bytes()

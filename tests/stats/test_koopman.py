@@ -9,13 +9,13 @@ import pytest
 from scipy.linalg import block_diag
 from scipy.optimize import minimize
 
-from lesion.papers.spectrum.systems import EIGENVALUES, System, summed
+from lesion.papers.spectrum.systems import EIGENVALUES, PlantedSystem, summed
 from lesion.stats.koopman import modes
 from lesion.stats.koopman.halves import Convergence, Halves, invariance_residual, noise_floor
 from lesion.stats.koopman.matching import bottleneck, eigenvalues, matched
 from lesion.stats.koopman.reduction import balance
 
-SYSTEM = System()
+SYSTEM = PlantedSystem()
 JORDAN = block_diag([[0.7, 1], [0, 0.7]], 0.2)
 
 
@@ -84,7 +84,7 @@ def test_the_exponent_is_minus_a_half_and_its_interval_says_so():
 @pytest.mark.parametrize("core", [None, JORDAN, np.eye(12)], ids=["apart", "colliding", "equal"])
 @pytest.mark.parametrize("robust", [False, True])
 def test_discs_cover_the_truth_and_are_not_much_too_wide(core, robust):
-    system, shares = System(core=core), []
+    system, shares = PlantedSystem(core=core), []
     for seed in range(15 if robust else 60):
         found = halves(system.sample(seed, 1600, robust))
         values = eigenvalues(found.whole)
@@ -102,7 +102,7 @@ def test_median_of_means_is_ahead_under_heavy_tails_and_level_without():
 
 
 def test_the_pooled_moments_are_the_geometric_median():
-    sample = System(core=np.eye(1)).sample(0, 320, robust=True, tails=2)
+    sample = PlantedSystem(core=np.eye(1)).sample(0, 320, robust=True, tails=2)
     points = sample.sums / sample.counts[:, None, None]
     best = minimize(
         lambda x: np.linalg.norm(points.reshape(16, -1) - x, axis=1).sum(), points.mean(0).ravel()
@@ -111,7 +111,7 @@ def test_the_pooled_moments_are_the_geometric_median():
 
 
 def test_the_floor_is_rarely_passed_by_chance_and_always_by_a_real_change():
-    changed = System()
+    changed = PlantedSystem()
     changed.A = 1.05 * changed.A
 
     def differs(other, seed):

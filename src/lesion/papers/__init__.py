@@ -1,3 +1,1 @@
-"""`lesion reproduce`: each paper's protocol, and the figures that it reports."""
-
-PAPERS = ("backups", "pruning", "retrieval", "digits", "dictionaries", "spectrum")
+"""`lesion reproduce`. Each paper is a module with `PAPER`, `measure`, `claims` and `checks`."""

@@ -1,22 +1,20 @@
 """What a paper claims, and what a run measures. `rule` compares the two."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import SupportsFloat
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, SupportsFloat
 
 import numpy as np
 import pandas as pd
 
+from lesion.stats.estimate import Estimate
 from lesion.stats.moments import Moments
-
-Estimate = tuple[float, float, float]
-"""A value and the ends of its 95% interval, which are NaN if it has none."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    """Facts only. No claim has a tolerance of its own."""
+    """Facts only. The margin is the same for all claims, and is in `rule`."""
 
     key: str
     """The quantity that tests it."""
@@ -64,31 +62,36 @@ def measured_on(stand_in: str, claims: Iterable[Claim]) -> list[Claim]:
     return [replace(claim, stand_in=stand_in) for claim in claims]
 
 
+@dataclass(frozen=True)
 class Log:
     """Every value that a run measures. A quantity may be measured once for each of several seeds."""
 
-    def __init__(self) -> None:
-        self._rows: list[tuple[str, int, float, float, float]] = []
-        self.warnings: list[str] = []
+    seed: int = 0
+    prefix: str = ""
+    rows: list[tuple[str, int, float, float, float]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def under(self, name: str = "", *, seed: int | None = None) -> "Log":
+        """Writes to the same log, with `name` in front of each quantity's, or for another seed."""
+        return replace(self, seed=self.seed if seed is None else seed, prefix=name and f"{name} ")
 
     def add(
-        self,
-        key: str,
-        seed: int,
-        value: SupportsFloat,
-        low: SupportsFloat = math.nan,
-        high: SupportsFloat = math.nan,
+        self, key: str, value: SupportsFloat, low: SupportsFloat = math.nan, high: SupportsFloat = math.nan
     ) -> None:
-        self._rows.append((key, seed, float(value), float(low), float(high)))
+        self.rows.append((self.prefix + key, self.seed, float(value), float(low), float(high)))
+
+    def add_column(self, key: str, row: "Mapping[Any, Any] | pd.Series[Any]", column: str) -> None:
+        """A value from a result's table or summary, with the interval that stands beside it."""
+        self.add(key, row[column], row[f"{column}_low"], row[f"{column}_high"])
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame(self._rows, columns=["quantity", "seed", "value", "low", "high"])
+        return pd.DataFrame(self.rows, columns=["quantity", "seed", "value", "low", "high"])
 
     def estimate(self, key: str) -> Estimate | None:
-        """The value and its own interval, or the mean over seeds and Student's."""
-        found = [row[2:] for row in self._rows if row[0] == key]
+        """The value and interval as they were added, or the mean over seeds and Student's interval."""
+        found = [Estimate(*row[2:]) for row in self.rows if row[0] == key]
         if len(found) < 2:
             return found[0] if found else None
-        moments = Moments(1).add(np.array([[value for value, _, _ in found]]))
+        moments = Moments(1).add(np.array([[estimate.value for estimate in found]]))
         mean, margin = float(moments.mean[0]), float(moments.margin()[0])
-        return mean, mean - margin, mean + margin
+        return Estimate(mean, mean - margin, mean + margin)

@@ -1,13 +1,16 @@
 """Retrieval heads by logit contribution."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lesion import find_retrieval_heads
 from lesion.errors import LesionError
-from lesion.papers.claims import Claim, above, figure, measured_on
-from lesion.papers.protocol import Run
+from lesion.papers.claims import Claim, Log, above, figure, measured_on
+from lesion.papers.options import BENCHMARKS, ReproduceOptions
+from lesion.papers.run import Reproduction
 from lesion.results.result import Result
 
 PAPER = "Gema, Alex and Minervini (arXiv 2607.01002)"
@@ -20,7 +23,8 @@ _OTHERS = (
     "allenai/Olmo-3.1-32B-Instruct",
 )
 _FULL = "--full --data DIR"
-_FILES = ("nolima.json", "haystack.txt", "musique.jsonl", "babilong.jsonl")
+_PAPERS_SCORE: dict[str, Any] = {"score": "bare", "ablation": "query"}
+_PAPERS_SIZE: dict[str, Any] = {"chat": True, "length": 4096, "top": (1, 5, 10, 20, 50), "trials": 400}
 # The figure, then its baseline.
 _REPORTED = (
     ("nolima none", "NoLiMa ROUGE-L, intact", 0.401, 0),
@@ -43,13 +47,13 @@ _IN_WORDS = (
 _LEFT_INTACT = {"recall": "parametric recall", "arithmetic": "arithmetic"}
 
 
-def claims(run: Run) -> list[Claim]:
+def claims(options: ReproduceOptions) -> list[Claim]:
     rows = [
         figure(f"{_QWEN} {key}", f"Qwen3-8B: {text}", value, baseline, _FULL)
         for key, text, value, baseline in _REPORTED
     ]
     rows.append(figure("wins", "Models, of six, on which it beats attention alone", 3, 0, _FULL))
-    name = _first(run)
+    name = _first(options)
     words = [above(f"{name} {key}", text, baseline) for key, text, baseline in _IN_WORDS]
     words += [
         figure(f"{name} {key} kept", f"Share of {text} kept, mean recalibrated", 1, 0)
@@ -58,60 +62,45 @@ def claims(run: Run) -> list[Claim]:
     return rows + measured_on(f"{name} on the built-in needles", words)
 
 
-def checks(run: Run) -> list[Claim]:
-    return [above(f"{_first(run)} over attention", "ROUGE-L that the top heads cost, less attention's", 0)]
+def checks(options: ReproduceOptions) -> list[Claim]:
+    text = "ROUGE-L that the top heads cost, less attention's"
+    return [above(f"{_first(options)} over attention", text, 0)]
 
 
-def _first(run: Run) -> str:
-    return run.model or (_QWEN if run.full else _SMALL)
+def _first(options: ReproduceOptions) -> str:
+    return options.model or (_QWEN if options.full else _SMALL)
 
 
-def measure(run: Run) -> None:
-    if run.full != (run.data is not None):
-        raise LesionError(f"--full and --data go together. The folder holds {', '.join(_FILES)}.")
+def measure(run: Reproduction) -> None:
+    first = _first(run.options)
+    find: Callable[..., Result] = partial(find_retrieval_heads, **_PAPERS_SCORE, **run.keywords)
     if not run.full:
-        name = _first(run)
-        _in_words(run, name, find_retrieval_heads(run.load(name), **_options(run)))
+        _in_words(run.log.under(first), find(run.load(first)))
         return
-    nolima, haystack, *questions = paths = [Path(str(run.data)).expanduser() / file for file in _FILES]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise LesionError(f"The file {missing[0]} does not exist. The folder must hold {', '.join(_FILES)}.")
-    first, wins = _first(run), []
-    for name, model in run.available([first] if run.model else [first, *_OTHERS]):
-        options: dict[str, Any] = _options(run) | {
-            "chat": True,
-            "length": 4096,
-            "top": (1, 5, 10, 20, 50),
-            "haystack": haystack,
-            "trials": 400,
-        }
-        if name == first:
-            # NoLiMa has no literal twins, so the claims in words use the built-in needles.
-            built_in = find_retrieval_heads(model, **options)
-            _in_words(run, name, built_in)
+    nolima, haystack, *questions = _benchmarks(Path(str(run.options.data)).expanduser())
+    find, wins = partial(find, haystack=haystack, **_PAPERS_SIZE), []
+    for name, model in run.available([first] if run.options.model else [first, *_OTHERS]):
+        log = run.log.under(name)
+        if name == first:  # NoLiMa has no literal twins, so the claims in words use the built-in needles.
+            _in_words(log, find(model))
         for path in questions if name == first else [None]:
-            result = find_retrieval_heads(model, nolima, questions=path, **options)
+            result = find(model, nolima, questions=path)
             for ranking, row in _at_largest(result, "questions").items():
-                run.log.add(
-                    f"{name} {path and path.stem} {ranking}",
-                    run.seed,
-                    row["accuracy"],
-                    row["accuracy_low"],
-                    row["accuracy_high"],
-                )
-        run.log.warnings.extend(result.warnings)
+                log.add_column(f"{path and path.stem} {ranking}", row, "accuracy")
+        log.warnings.extend(result.warnings)
         rows = _at_largest(result, "ablation")
         for ranking, row in rows.items():
-            run.log.add(
-                f"{name} nolima {ranking}", run.seed, row["rouge_l"], row["rouge_l_low"], row["rouge_l_high"]
-            )
+            log.add_column(f"nolima {ranking}", row, "rouge_l")
         wins += [rows["locos"]["rouge_l"] < rows["attention"]["rouge_l"]] if rows else []
     if len(wins) == 1 + len(_OTHERS):
-        run.log.add("wins", run.seed, sum(wins))
+        run.log.add("wins", sum(wins))
 
 
-def _options(run: Run) -> dict[str, Any]:
-    return {"score": "bare", "ablation": "query", "seed": run.seed, "progress": run.progress.shown}
+def _benchmarks(folder: Path) -> list[Path]:
+    paths = [folder / name for name in BENCHMARKS]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise LesionError(f"There is no file {missing[0]}. The folder must hold {', '.join(BENCHMARKS)}.")
+    return paths
 
 
 def _at_largest(result: Result, table: str) -> dict[str, dict[Any, Any]]:
@@ -120,11 +109,11 @@ def _at_largest(result: Result, table: str) -> dict[str, dict[Any, Any]]:
     return {row["ranking"]: row for row in rows}
 
 
-def _in_words(run: Run, name: str, result: Result) -> None:
+def _in_words(log: Log, result: Result) -> None:
     """At the smallest k that ends retrieval."""
-    run.log.warnings.extend(result.warnings)
+    log.warnings.extend(result.warnings)
     if "ablation" not in result.tables:
-        run.log.warnings.append(result.summary["finding"])
+        log.warnings.append(result.summary["finding"])
         return
     k, kept, found = result.summary["k"], result.summary["kept"] or {}, dict[str, float]()
     rouge = result.tables["ablation"].query(f"k == {k}").set_index("ranking")["rouge_l"]
@@ -138,4 +127,4 @@ def _in_words(run: Run, name: str, result: Result) -> None:
         found[f"late {column}"] = positive[len(positive) // 2 :].sum() / max(positive.sum(), 1e-9)
     for key, value in found.items():
         if not math.isnan(value):
-            run.log.add(f"{name} {key}", run.seed, value)
+            log.add(key, value)

@@ -3,7 +3,8 @@
 import math
 from enum import Enum
 
-from lesion.papers.claims import Claim, Estimate
+from lesion.papers.claims import Claim
+from lesion.stats.estimate import Estimate
 
 MARGIN = 0.1
 """As a share of the claimed effect. A probe's "not used" has the same default."""
@@ -44,12 +45,11 @@ def weigh(claim: Claim, found: Estimate | None) -> Evidence:
     """Only the interval counts, so noise can earn neither a match nor a contradiction."""
     if found is None:
         return Evidence.MISSING
-    if any(map(math.isnan, found)):
+    if any(map(math.isnan, (found.value, found.low, found.high))):
         return Evidence.NO_INTERVAL
     # As effects: 0 is the baseline, and the claim is positive.
-    (low, high), (least, most) = (
-        sorted(claim.sign * (end - claim.baseline) for end in ends) for ends in (found[1:], accepted(claim))
-    )
+    low, high = sorted(claim.sign * (end - claim.baseline) for end in (found.low, found.high))
+    least, most = sorted(claim.sign * (end - claim.baseline) for end in accepted(claim))
     if low <= 0:
         return Evidence.OPPOSES if high <= 0 or high < least else Evidence.SPANS
     if math.isnan(claim.figure):

@@ -1,30 +1,58 @@
 """Run one paper's protocol, and gather the result."""
 
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
+from typing import Any
 
-from lesion.papers.protocol import Run
+from lesion.engine.model.model import Model
+from lesion.errors import LesionError
+from lesion.methods.common.part import PartialResult
+from lesion.papers.claims import Log
+from lesion.papers.options import ReproduceOptions
 from lesion.papers.tables import judge_checks, judge_claims, summarise
-from lesion.results.provenance import provenance
 from lesion.results.result import Result
 
 
-def reproduce(name: str, run: Run) -> Result:
-    """`name` is a module here with `PAPER`, `claims(run)`, `checks(run)` and `measure(run)`."""
-    paper = import_module(f"lesion.papers.{name}")
+class Reproduction:
+    """What a paper's `measure` is given: the options, a way to load models, and a log to write to."""
+
+    def __init__(self, options: ReproduceOptions, load: Callable[[str], Model], device: str = "cpu") -> None:
+        """`device` is where to train."""
+        self.options, self._load, self.device = options, load, device
+        self.seed, self.full, self.progress = options.seed, options.full, options.progress
+        self.log = Log(options.seed)
+        self.keywords: dict[str, Any] = {"seed": self.seed, "progress": self.progress.shown}
+        """To pass on to any method."""
+        self.loaded: list[dict[str, Any]] = []
+        """What the result records about each model."""
+
+    def load(self, name: str) -> Model:
+        model = self._load(name)
+        self.loaded.append(model.describe())
+        return model
+
+    def available(self, names: Iterable[str]) -> Iterator[tuple[str, Model]]:
+        """One at a time. A gated or missing model must not cost the hours already spent on the others."""
+        for name in names:
+            try:
+                model = self.load(name)
+            except LesionError as error:
+                self.log.warnings.append(f"{name} was skipped. {error}")
+                continue
+            yield name, model
+            del model
+
+
+def reproduce(options: ReproduceOptions, load: Callable[[str], Model], device: str = "cpu") -> Result:
+    paper, run = import_module(f"lesion.papers.{options.name}"), Reproduction(options, load, device)
     paper.measure(run)
-    claims = judge_claims(name, paper.claims(run), run.log)
-    checks = judge_checks(name, paper.checks(run), run.log)
-    texts = {
-        role: run.texts[role].path if role in run.texts else None for role in ("text", "eval_text", "shift")
-    }
-    inputs = {role: corpus.digest for role, corpus in run.texts.items()}
-    return Result(
-        kind="reproduce",
-        summary=summarise(name, paper.PAPER, claims, checks),
-        settings={"name": name, "full": run.full, "model": run.model}
-        | texts
-        | {"text_column": run.text_column, "data": run.data, "train": run.train, "seed": run.seed},
-        provenance=provenance(run.loaded[0], inputs, run.seed) | {"models": run.loaded},
-        warnings=list(dict.fromkeys(run.log.warnings)),
-        tables={"claims": claims, "checks": checks, "measurements": run.log.table()},
-    )
+    claims = judge_claims(options.name, paper.claims(options), run.log)
+    checks = judge_checks(options.name, paper.checks(options), run.log)
+    summary = summarise(options.name, paper.PAPER, claims, checks)
+    return PartialResult(
+        summary,
+        {"claims": claims, "checks": checks, "measurements": run.log.table()},
+        run.log.warnings,
+        inputs={role: corpus.digest for role, corpus in options.corpora.items()},
+        provenance={"models": run.loaded},
+    ).finish(options, run.loaded[0], summary["finding"])

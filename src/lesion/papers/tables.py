@@ -1,13 +1,13 @@
 """The tables `claims` and `checks`, their counts, and the finding."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from lesion.papers import rule
 from lesion.papers.claims import Claim, Log
+from lesion.stats.estimate import Estimate
 
 _COLUMNS = {
     "claim": "str",
@@ -21,22 +21,20 @@ _WORDS = {rule.FIGURE: "the figure matches", rule.DIRECTION: "only the direction
 
 
 def judge_claims(name: str, claims: Sequence[Claim], log: Log) -> pd.DataFrame:
-    """A stand-in can neither bear a paper out nor contradict it, so its outcome has a column of its own."""
+    """A stand-in can neither bear a paper out nor contradict it, so its outcome has a separate column."""
     rows = []
-    for claim, evidence, row in _weighed(name, claims, log):
+    for claim in claims:
+        evidence, row = _weigh(name, claim, log)
         row |= {"status": evidence.claim, "stand_in": "", "stand_in_status": ""}
         if claim.stand_in and evidence is not rule.Evidence.MISSING:
-            row |= {
-                "status": rule.INCONCLUSIVE,
-                "stand_in": claim.stand_in,
-                "stand_in_status": evidence.claim,
-            }
+            row.update(status=rule.INCONCLUSIVE, stand_in=claim.stand_in, stand_in_status=evidence.claim)
         rows.append(row)
     return _table(rows)
 
 
 def judge_checks(name: str, checks: Sequence[Claim], log: Log) -> pd.DataFrame:
-    table = _table([row | {"status": evidence.check} for _, evidence, row in _weighed(name, checks, log)])
+    weighed = (_weigh(name, check, log) for check in checks)
+    table = _table([row | {"status": evidence.check} for evidence, row in weighed])
     return table.drop(columns=["stand_in", "stand_in_status", "reported_to"]).rename(
         columns={"claim": "check", "reported": "expected"}
     )
@@ -67,27 +65,24 @@ def summarise(name: str, paper: str, claims: pd.DataFrame, checks: pd.DataFrame)
     }
 
 
-def _weighed(
-    name: str, claims: Sequence[Claim], log: Log
-) -> Iterator[tuple[Claim, rule.Evidence, dict[str, Any]]]:
-    for claim in claims:
-        found = log.estimate(claim.key)
-        if found and claim.exact:
-            found = found[0], found[0], found[0]
-        evidence, runnable = rule.weigh(claim, found), found is None and claim.flags is not None
-        row: dict[str, Any] = {
-            "claim": claim.text,
-            "reported": claim.figure,
-            "reported_to": claim.up_to,
-            "baseline": claim.baseline,
-            "exact": claim.exact and found is not None,
-            "reason": evidence.reason,
-            "command": f"lesion reproduce {name} {claim.flags}".strip() if runnable else "",
-            "quantity": claim.key,
-        }
-        row |= zip(("measured", "low", "high"), found or [math.nan] * 3, strict=True)
-        row |= zip(("accept_low", "accept_high"), rule.accepted(claim), strict=True)
-        yield claim, evidence, row
+def _weigh(name: str, claim: Claim, log: Log) -> tuple[rule.Evidence, dict[str, Any]]:
+    """What the log shows, and the columns that claims and checks share."""
+    found = log.estimate(claim.key)
+    if found and claim.exact:
+        found = Estimate(found.value, found.value, found.value)
+    evidence, runnable = rule.weigh(claim, found), found is None and claim.flags is not None
+    row: dict[str, Any] = {
+        "claim": claim.text,
+        "reported": claim.figure,
+        "reported_to": claim.up_to,
+        "baseline": claim.baseline,
+        "exact": claim.exact and found is not None,
+        "reason": evidence.reason,
+        "command": f"lesion reproduce {name} {claim.flags}".strip() if runnable else "",
+        "quantity": claim.key,
+    }
+    row["accept_low"], row["accept_high"] = rule.accepted(claim)
+    return evidence, row | ({"measured": found.value, "low": found.low, "high": found.high} if found else {})
 
 
 def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:

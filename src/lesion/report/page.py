@@ -3,6 +3,8 @@
 import json
 import re
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -12,69 +14,43 @@ from matplotlib.figure import Figure
 from lesion.data.tokens.examples import Metric
 from lesion.errors import LesionError, printable, quote
 from lesion.report import prompts, repeat, style
-from lesion.report.kinds import (
-    adapt,
-    audit,
-    backups,
-    probe,
-    prune,
-    reproduce,
-    retrieval,
-    spectrum,
-    sweep,
-    train_dictionary,
-)
-from lesion.report.record import Record
+from lesion.report.record import Record, unit_kind
 from lesion.report.seal import sealed
-from lesion.units import join, parse_units
+from lesion.units import join
 
-_KINDS = {
-    "adapt": adapt,
-    "audit": audit,
-    "backups": backups,
-    "sweep": sweep,
-    "train-dictionary": train_dictionary,
-    "prune": prune,
-    "probe": probe,
-    "retrieval": retrieval,
-    "spectrum": spectrum,
-    "reproduce": reproduce,
-}
+KINDS = (
+    *("adapt", "audit", "backups", "probe", "prune"),
+    *("reproduce", "retrieval", "spectrum", "sweep", "train-dictionary"),
+)
+
+
+def _drawer(kind: str) -> ModuleType:
+    """A kind of result has a template, and a module in `kinds` with `figures` and `leaders`."""
+    if kind not in KINDS:
+        raise LesionError(f"This release cannot draw a result of kind {quote(kind)}. Upgrade lesion.")
+    return import_module(f"lesion.report.kinds.{kind.replace('-', '_')}")
 
 
 def figures(result: Record) -> dict[str, Figure]:
-    if result.kind not in _KINDS:
-        raise LesionError(f"This release cannot draw a result of kind {quote(result.kind)}. Upgrade lesion.")
     with style.styled():
-        drawn: dict[str, Figure] = _KINDS[result.kind].figures(result)
+        drawn: dict[str, Figure] = _drawer(result.kind).figures(result)
     return drawn
 
 
 def render(result: Record) -> str:
-    images = {name: style.data_url(figure) for name, figure in figures(result).items()}
-    environment = _Environment(
-        loader=PackageLoader("lesion.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "number": style.number,
-        "listed": join,
-        "parsed": json.loads,
-        "printable": printable,
-    }
-    environment.filters["flags_whole"] = _flags_whole
-    environment.filters["of_kind"] = _of_kind
-    page = environment.get_template(f"{result.kind}.html").render(
+    drawer = _drawer(result.kind)
+    with style.styled():
+        images = {name: style.data_url(figure) for name, figure in drawer.figures(result).items()}
+    page = _TEMPLATES.get_template(f"{result.kind}.html").render(
         **vars(result),
+        result=result,
+        drawer=drawer,
         images=images,
         metric=Metric(result.summary["metric"]) if "metric" in result.summary else None,
-        leaders=_KINDS[result.kind].leaders(result).to_dict("records"),
+        unit_kind=unit_kind(result),
+        leaders=drawer.leaders(result).to_dict("records"),
         pairs=partial(prompts.pairs, result),
         share_labels=partial(prompts.share_labels, result),
-        axis_note=partial(sweep.axis_note, result),
         command=repeat.command(result),
     )
     # A file name can hold a lone surrogate, which UTF-8 cannot.
@@ -89,12 +65,20 @@ class _Environment(Environment):
         return super().getattr(obj, attribute)
 
 
-def _of_kind(units: list[str], *kinds: str) -> list[str]:
-    return [unit for unit in units if parse_units([unit], places=True)[0].kind.word in kinds]
-
-
 def _flags_whole(text: str) -> Markup:
     """A browser would break a line after a flag's hyphens."""
     pieces = re.split(r"(?<!\S)(--[a-z][a-z-]*)", printable(text))
     flag = Markup('<span class="flag">{}</span>')
     return Markup().join(flag.format(piece) if place % 2 else piece for place, piece in enumerate(pieces))
+
+
+# One for all pages, since it keeps the templates that it has compiled.
+_TEMPLATES = _Environment(
+    loader=PackageLoader("lesion.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters.update(number=style.number, capital=style.capital, listed=join, parsed=json.loads)
+_TEMPLATES.filters.update(printable=printable, flags_whole=_flags_whole)

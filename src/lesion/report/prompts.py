@@ -9,8 +9,8 @@ from lesion.report.record import Record
 
 
 @dataclass(frozen=True)
-class Pair:
-    """One row's tokens. A side is empty where the result does not hold them."""
+class PromptPair:
+    """One row's tokens. A list is empty where the result does not hold them."""
 
     prompt: list[str]
     counterfactual: list[str]
@@ -21,34 +21,32 @@ class Pair:
 
     @property
     def shared(self) -> tuple[set[int], set[int]]:
-        """The tokens of each side that the other has too. All of them if there is nothing to compare with."""
-        sides = self.prompt, self.counterfactual
-        if not all(sides):
-            return set(range(len(sides[0]))), set(range(len(sides[1])))
-        if len(sides[0]) == len(sides[1]):
-            same = {place for place, (a, b) in enumerate(zip(*sides, strict=True)) if a == b}
+        """The positions in each text whose token the other has too. All of them if the other is missing."""
+        first, second = self.prompt, self.counterfactual
+        if not first or not second:
+            return set(range(len(first))), set(range(len(second)))
+        if len(first) == len(second):
+            same = {place for place, token in enumerate(first) if token == second[place]}
             return same, same
-        blocks = SequenceMatcher(None, *sides).get_matching_blocks()
-        return {a + i for a, _, n in blocks for i in range(n)}, {
-            b + i for _, b, n in blocks for i in range(n)
-        }
+        runs = SequenceMatcher(None, first, second).get_matching_blocks()
+        return {a + i for a, _, n in runs for i in range(n)}, {b + i for _, b, n in runs for i in range(n)}
 
     @property
     def differs(self) -> bool:
         return sum(map(len, self.shared)) < len(self.prompt) + len(self.counterfactual)
 
 
-def pairs(result: Record, count: int) -> list[Pair]:
+def pairs(result: Record, count: int) -> list[PromptPair]:
     """The first rows, or none if the text was left out."""
     table = result.tables["prompts"]
-    # A denoising sweep that saved one side's tokens saved those that it ran.
-    ran_other = result.settings.get("denoise") and "counterfactual_tokens" not in table
+    # An early denoising sweep saved only the tokens that it ran, which were the counterfactual's.
+    swapped = result.settings.get("denoise") and "counterfactual_tokens" not in table
     found = []
     for row in table.head(count).to_dict("records") if "tokens" in table else ():
-        own, other = json.loads(row["tokens"]), json.loads(row.get("counterfactual_tokens", "[]"))
-        own, other = (other, own) if ran_other else (own, other)
+        tokens = json.loads(row["tokens"]), json.loads(row.get("counterfactual_tokens", "[]"))
+        prompt, other = tokens[::-1] if swapped else tokens
         answers, wrong = (json.loads(row[name]) for name in ("answer_tokens", "wrong_answer_tokens"))
-        found.append(Pair(own, other, row["prompt"], row["counterfactual"], answers, wrong))
+        found.append(PromptPair(prompt, other, row["prompt"], row["counterfactual"], answers, wrong))
     return found
 
 

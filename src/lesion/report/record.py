@@ -6,6 +6,8 @@ from typing import Any
 import pandas as pd
 from numpy.typing import NDArray
 
+from lesion.units import UNIT_KINDS, UnitKind
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Record:
@@ -22,3 +24,8 @@ class Record:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     arrays: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Per-prompt values."""
+
+
+def unit_kind(result: Record) -> UnitKind | None:
+    """The unit table's row for the result's `--units`. The residual stream and routes have none."""
+    return next((row for row in UNIT_KINDS if row.plural == result.settings.get("units", "heads")), None)

@@ -1,6 +1,7 @@
 """The command or call that makes a result again."""
 
 import shlex
+from typing import Any
 
 from lesion.report.record import Record
 
@@ -11,36 +12,41 @@ _FUNCTIONS = {
     "spectrum": "fit_spectrum",
     "train-dictionary": "train_dictionary",
 }
-# On by default, and turned off by these flags.
 _NEGATED = {"keep_text": "no_text", "baselines": "no_baselines", "untrained": "no_untrained"}
+"""The switches that start on, and the flags that turn them off."""
 
 
 def command(result: Record) -> str:
     """A shell command, or a Python call if the model, an input or the metric came from memory."""
-    settings, model = result.settings, result.provenance["model"]
+    settings, model, inputs = result.settings, result.provenance["model"], result.provenance["inputs"]
     given = {
         name: value
         for name, value in settings.items()
-        # Beside an ablation, the reference is where its values came from, and no argument.
-        if (name != "reference" or "ablation" not in settings)
-        and (value is False if name in _NEGATED else value is not None and value is not False)
+        if value is not None and value != [] and value is not (name in _NEGATED)
     }
-    inputs = [role for role in result.provenance["inputs"] if role != "prompts" or not settings["task"]]
-    variables = [role for role in inputs if not settings[role]] + ["metric"] * (
-        given.get("metric") == "custom"
-    )
+    if "ablation" in settings:  # The reference is then where its values came from, and no argument.
+        given.pop("reference", None)
+    variables = [role for role in inputs if role not in given and (role != "prompts" or "task" not in given)]
+    variables += ["metric"] * (given.get("metric") == "custom")
     if "retrieval" in inputs:  # The primaries and the prompts both came from that result.
         given["primary"] = given.pop("retrieval", None)
-    if model["wrapped"] or variables:
-        values = {name: repr(value) for name, value in given.items()}
-        values |= {"primary" if name == "retrieval" else name: name for name in variables}
-        first = [values.pop("prompts")] if "prompts" in values else []
-        if reading := [f"{name}={values.pop(name)}" for name in ("columns", "join") if name in values]:
-            first = [f"lesion.read_prompts({', '.join([*first, *reading])})"]
-        arguments = ["model", *first, *(f"{name}={value}" for name, value in values.items())]
-        return f"lesion.{_FUNCTIONS.get(result.kind, result.kind)}({', '.join(arguments)})"
+    if (model["wrapped"] or variables) and result.kind != "reproduce":  # That has no Python function.
+        return _call(result.kind, given, variables)
+    return _shell(result.kind, given, model)
 
-    words = ["lesion", result.kind, given.pop("name", model["name"])]
+
+def _call(kind: str, given: dict[str, Any], variables: list[str]) -> str:
+    values = {name: repr(value) for name, value in given.items()}
+    values |= {"primary" if name == "retrieval" else name: name for name in variables}
+    first = [values.pop("prompts")] if "prompts" in values else []
+    if reading := [f"{name}={values.pop(name)}" for name in ("columns", "join") if name in values]:
+        first = [f"lesion.read_prompts({', '.join([*first, *reading])})"]
+    arguments = ["model", *first, *(f"{name}={value}" for name, value in values.items())]
+    return f"lesion.{_FUNCTIONS.get(kind, kind)}({', '.join(arguments)})"
+
+
+def _shell(kind: str, given: dict[str, Any], model: dict[str, Any]) -> str:
+    words = ["lesion", kind, given.pop("name", model["name"])]
     flags = {_NEGATED.get(name, name): name in _NEGATED or value for name, value in given.items()} | {
         "device": model["device"] != "cpu" and model["device"],
         "dtype": model["dtype"] != "float32" and model["dtype"],
@@ -49,6 +55,6 @@ def command(result: Record) -> str:
     for name, value in flags.items():
         if value is not False:
             words.append(f"--{name.replace('_', '-')}")
-            if value is not True:
-                words.append(",".join(map(str, value)) if isinstance(value, list) else str(value))
+        if not isinstance(value, bool):
+            words.append(",".join(map(str, value)) if isinstance(value, list) else str(value))
     return shlex.join(words)

@@ -11,22 +11,22 @@ from lesion.report.seal import is_sealed
 from lesion.results import storage
 
 
-class Earlier:
+class EarlierFiles:
     """`names` are the files and subfolders of the result that is to be saved in `folder`."""
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         self._folder = folder
         taken = [name for name in sorted(names) if os.path.lexists(folder / name)]
         try:
-            self._hashes = storage.own_files(folder)
+            self._hashes = storage.saved_files(folder)
         except LesionError:
             # With a damaged index, nothing tells the result's files from others of their names.
             marks = (storage.INDEX, storage.ARRAYS, storage.REPORT)
             damaged = sum((folder / name).is_file() for name in marks) > 1
             self._hashes = dict.fromkeys(taken if damaged else ())
-        own = dict.fromkeys(name.partition("/")[0] for name in self._hashes)
-        self._own = [name for name in own if os.path.lexists(folder / name)]
-        self._foreign = [path for name in taken if name not in own for path in self._files(name)]
+        saved = dict.fromkeys(name.partition("/")[0] for name in self._hashes)
+        self._saved = [name for name in saved if os.path.lexists(folder / name)]
+        self._foreign = [path for name in taken if name not in saved for path in self._files(name)]
 
     def check_clashes(self) -> None:
         if self._foreign:
@@ -37,8 +37,8 @@ class Earlier:
 
     def check_apart(self, inputs: Iterable[str], *, whole: bool) -> None:
         """Refuse to replace an input. With `whole`, the folder itself is one if it is named."""
-        paths = [self._folder / name for name in self._own]
-        paths += [path for name in self._own for path in self._files(name)]
+        paths = [self._folder / name for name in self._saved]
+        paths += [path for name in self._saved for path in self._files(name)]
         paths += [self._folder] * (whole and bool(paths))
         for name in inputs:
             for path in paths:
@@ -55,7 +55,7 @@ class Earlier:
         # A subfolder is kept whole, since a model with some of its files gone would not load.
         return {
             name: None if all(map(self._untouched, self._files(name))) else f"{kept}/{name}"
-            for name in sorted(self._own, key=lambda name: name != storage.INDEX)
+            for name in sorted(self._saved, key=lambda name: name != storage.INDEX)
         }
 
     def _files(self, name: str) -> list[Path]:

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from lesion.errors import LesionError, printable
 from lesion.results import storage
-from lesion.results.earlier import Earlier
+from lesion.results.earlier import EarlierFiles
 
 _INPUTS = (
     *("prompts", "circuit", "primary", "retrieval", "needles", "questions", "data"),
@@ -44,7 +44,7 @@ def check_destination(target: Path, *, overwrite: bool, files: Iterable[str] = (
                 f"The folder {target} is not empty. Choose another, or pass --overwrite "
                 "(overwrite=True from Python) to write into it and replace any earlier result."
             )
-        Earlier(target, files).check_clashes()
+        EarlierFiles(target, files).check_clashes()
         nearest = next(path for path in (target.resolve(), *target.resolve().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise LesionError(f"Cannot write to {target}: {nearest} is not a folder that you can write in.")
@@ -54,8 +54,8 @@ def named_inputs(options: Mapping[str, object]) -> list[str]:
     """Those of a command's options, or of a result's settings, that may be files or folders to read."""
     # Beside an ablation, the reference is where its values came from, and no argument.
     given = (options.get(name) for name in _INPUTS if name != "reference" or "ablation" not in options)
-    listed = (own if isinstance(own, list | tuple) else [own] for own in given)
-    return [name for own in listed for name in own if isinstance(name, str) and name]
+    listed = (value if isinstance(value, list | tuple) else [value] for value in given)
+    return [name for names in listed for name in names if isinstance(name, str) and name]
 
 
 def check_apart(
@@ -66,7 +66,7 @@ def check_apart(
     `weights` are folders of models and dictionaries. Unlike other inputs, such a folder may hold the result.
     """
     with _writing(target):
-        earlier = Earlier(target, files)
+        earlier = EarlierFiles(target, files)
         earlier.check_apart(inputs, whole=True)
         earlier.check_apart(weights, whole=False)
 
@@ -82,7 +82,7 @@ def claimed(target: Path, *, wait: float = 0) -> Iterator[Path]:
     with ExitStack() as stack:
         with _writing(target):
             for folder in reversed([partial, *(parent for parent in partial.parents if not parent.exists())]):
-                stack.callback(_remove_if_empty, folder)
+                stack.callback(_if_possible, folder.rmdir)
             _lock(stack, target, partial / _LOCK, time.monotonic() + wait)
             stack.callback(_claims.reset, _claims.set(_claims.get() | {partial}))
             _finish_move(partial, target.resolve())
@@ -107,7 +107,7 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
             # Another run may have finished meanwhile.
             names = [path.name for path in staging.iterdir()]
             check_destination(target, overwrite=overwrite, files=names)
-            (draft := staging / _OUTGOING).write_text(json.dumps(Earlier(real, names).plan()))
+            (draft := staging / _OUTGOING).write_text(json.dumps(EarlierFiles(real, names).plan()))
             draft.replace(partial / _OUTGOING)
         finally:
             _finish_move(partial, real)
@@ -131,7 +131,7 @@ def _lock(stack: ExitStack, target: Path, path: Path, deadline: float) -> None:
             except NotImplementedError:  # Some clusters mount their disks without locks.
                 return
             if path.exists():  # Else its last holder has removed it since it was opened.
-                stack.callback(_remove_lock, path)
+                stack.callback(_if_possible, path.unlink)
                 return
             lock.release()
         if time.monotonic() >= deadline:
@@ -139,14 +139,9 @@ def _lock(stack: ExitStack, target: Path, path: Path, deadline: float) -> None:
         time.sleep(0.05)
 
 
-def _remove_lock(path: Path) -> None:
+def _if_possible(remove: Callable[[], None]) -> None:
     with suppress(OSError):
-        path.unlink()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+        remove()
 
 
 def _finish_move(partial: Path, target: Path) -> None:

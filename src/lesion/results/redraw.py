@@ -3,7 +3,6 @@
 import os
 import shutil
 import uuid
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -14,16 +13,11 @@ from lesion.results.result import Result, load_result
 from lesion.results.storage import INDEX, REPORT
 
 
-@dataclass(frozen=True)
-class Redrawn:
-    path: Path
-    kept: Path | None
-    """Where the earlier report is now, if it may have been edited."""
-    warnings: list[str]
+def redraw(folder: Path, out: Path | None = None) -> tuple[Result, Path, Path | None]:
+    """Write the report into the result's folder, or to the file `out`.
 
-
-def redraw(folder: Path, out: Path | None = None) -> Redrawn:
-    """Write the report into the result's folder, or to the file `out`."""
+    Gives the result, the report's path, and where the earlier report is now if it may have been edited.
+    """
     result = load_result(folder)
     page, path = _draw(result, folder).encode(), out or folder / REPORT
     remedy = "Choose another file" if out else "Pass --out FILE to write the report elsewhere"
@@ -32,13 +26,13 @@ def redraw(folder: Path, out: Path | None = None) -> Redrawn:
             raise LesionError(f"{path} is a folder or a link, not a report. {remedy}.")
         old = path.read_bytes() if path.exists() else None
         if old == page:
-            return Redrawn(path, None, result.warnings)
+            return result, path, None
         edited = old is not None and not is_sealed(old)
         if edited and out:
             raise LesionError(f"{path} is not a report as lesion drew it, and would be lost. {remedy}.")
         if old is not None and not os.access(path, os.W_OK):  # A rename would not ask.
             raise LesionError(f"{path} is read-only. {remedy}.")
-        return Redrawn(path, _replace(path, page, keep=edited), result.warnings)
+        return result, path, _replace(path, page, keep=edited)
     except OSError as error:
         raise LesionError(f"Cannot write {path}: {error.strerror or error}. {remedy}.") from error
 

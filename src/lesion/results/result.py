@@ -24,13 +24,13 @@ class Result(Record):
     def __post_init__(self) -> None:
         # Now, since the working folder may have changed by the time that the result is saved.
         given = folder.named_inputs(self.settings)
-        self._inputs = [os.path.abspath(os.path.expanduser(own)) for own in given]  # noqa: PTH100, PTH111
+        self._inputs = [os.path.abspath(os.path.expanduser(name)) for name in given]  # noqa: PTH100, PTH111
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the result and its `report.html` as a folder, whole or not at all. Returns the folder.
 
-        A folder that is not empty needs `overwrite`. Even then only a result's own files are replaced, and
-        never this one's input. Any that may have been edited are moved to the subfolder `kept`.
+        A folder that is not empty needs `overwrite`. Even then only files that a result wrote are replaced,
+        and never this one's input. Any that may have been edited are moved to the subfolder `kept`.
         """
         target = Path(path).expanduser()
         models = self.provenance.get("models") or [self.provenance["model"]]

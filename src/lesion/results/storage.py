@@ -57,20 +57,18 @@ def read(folder: Path) -> dict[str, Any]:
             if len(tables[name]) != saved["rows"]:
                 raise ValueError(f"it has {len(tables[name])} of the {saved['rows']} rows that were saved")
             # Other quoting or line ends are no change, so the values decide.
-            if (
-                saved.get("sha256") not in (None, digest_of(path))
-                and saved["sha256"] != _encoded(tables[name])[1]
-            ):
+            digest = saved.get("sha256")
+            if digest not in (None, digest_of(path)) and digest != _encoded(tables[name])[1]:
                 index["warnings"].append(
                     f"{path.name} was edited, rounded or reordered after it was saved. Its table and figures "
                     "show the new values, and the finding still describes the old ones."
                 )
     with _reading(folder / ARRAYS):
         arrays = safetensors.load((folder / ARRAYS).read_bytes())
-    attachments = {
-        name: SavedFolder((folder / name).resolve(), own) for name, own in index["folders"].items()
+    folders = {
+        name: SavedFolder((folder / name).resolve(), files) for name, files in index["folders"].items()
     }
-    fields = {"tables": tables, "arrays": arrays, "_attachments": attachments}
+    fields = {"tables": tables, "arrays": arrays, "_attachments": folders}
     return {name: index[name] for name in _FIELDS} | fields
 
 
@@ -97,8 +95,8 @@ def _encoded(table: pd.DataFrame) -> tuple[bytes, str]:
 
 def _checksum(index: dict[str, Any]) -> str:
     """Of the index's values, however a tool has spaced or ordered them."""
-    values = json.loads(json.dumps({name: own for name, own in index.items() if own and name != "sha256"}))
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+    values = {name: value for name, value in index.items() if value and name != "sha256"}
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(values)), sort_keys=True).encode()).hexdigest()
 
 
 def digest_of(path: Path) -> str:
@@ -110,13 +108,13 @@ def file_names(tables: Iterable[str]) -> list[str]:
     return [INDEX, ARRAYS, REPORT, *map(_table_file, tables)]
 
 
-def own_files(folder: Path) -> dict[str, str | None]:
+def saved_files(folder: Path) -> dict[str, str | None]:
     """The files of the result in a folder, each with the SHA-256 that it was saved with, if that is known."""
     index = _read_index(folder)
     untouched = index.get("sha256") == _checksum(index)
-    own = {INDEX: digest_of(folder / INDEX) if untouched else None, ARRAYS: index.get("arrays_sha256")}
-    own |= {_table_file(name): saved.get("sha256") for name, saved in index["tables"].items()}
-    return own | {REPORT: None} | _attached_files(index)
+    files = {INDEX: digest_of(folder / INDEX) if untouched else None, ARRAYS: index.get("arrays_sha256")}
+    files |= {_table_file(name): saved.get("sha256") for name, saved in index["tables"].items()}
+    return files | {REPORT: None} | _attached_files(index)
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
@@ -159,7 +157,7 @@ def _where_instead(folder: Path) -> str:
 
 
 def _attached_files(index: dict[str, Any]) -> dict[str, str]:
-    return {f"{name}/{file}": own for name, files in index["folders"].items() for file, own in files.items()}
+    return {f"{name}/{file}": sha for name, files in index["folders"].items() for file, sha in files.items()}
 
 
 def _table_file(name: str) -> str:

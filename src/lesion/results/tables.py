@@ -62,21 +62,18 @@ def read_table(path: Path, types: dict[str, str]) -> pd.DataFrame:
     for number, row in enumerate(rows, 2):
         if len(row) != len(header):
             raise ValueError(f"row {number} has {len(row)} cells, not {len(header)}")
-    return pd.DataFrame(
-        {
-            name: pd.Series(list(_parse(name, types[name], (row[place] for row in rows))), dtype=types[name])
-            for place, name in enumerate(names)
-        }
-    )
+    cells = {name: [row[place] for row in rows] for place, name in enumerate(names)}
+    return pd.DataFrame({name: _parse(name, types[name], cells[name]) for name in names})
 
 
-def _parse(name: str, kind: str, cells: Iterable[str]) -> Iterator[Any]:
-    parser = _PARSERS[kind]
+def _parse(name: str, kind: str, cells: Iterable[str]) -> "pd.Series[Any]":
+    parser, values = _PARSERS[kind], []
     for number, cell in enumerate(cells, 2):  # As a spreadsheet counts them.
         try:
-            yield parser(cell)
+            values.append(parser(cell))
         except (ValueError, KeyError):
             raise ValueError(f"row {number} has {quote(cell)} in {quote(name)}, a column of {kind}") from None
+    return pd.Series(values, dtype=kind)
 
 
 @contextmanager

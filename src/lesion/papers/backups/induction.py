@@ -9,7 +9,8 @@ from lesion.engine.measure.capture import capture
 from lesion.engine.model.model import Model
 from lesion.methods.backups.case import Case
 from lesion.methods.backups.search import Search
-from lesion.papers.protocol import Run
+from lesion.papers.run import Reproduction
+from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
 from lesion.units import Kind, Target
 
@@ -17,7 +18,7 @@ _COPY, _IDS = 48, (1000, 10000)
 _PRIMARIES, _ADDED, _RANDOM_SETS = 4, 10, 8
 
 
-def measure(run: Run, name: str, model: Model) -> None:
+def measure(run: Reproduction, name: str, model: Model) -> None:
     few = len(model.heads) < _PRIMARIES + 2 * _ADDED
     if few or model.anatomy.vocabulary < _IDS[1] or (model.max_tokens or 2 * _COPY) < 2 * _COPY:
         run.log.warnings.append(
@@ -25,33 +26,32 @@ def measure(run: Run, name: str, model: Model) -> None:
         )
         return
     count = 64 if run.full else 12
-    detect, score, evaluate = (
-        _copies(run.seed, purpose, count) for purpose in ("detect", "score", "evaluate")
-    )
-    searched = [Example(row, own + own[:-1], (own[-1:],)) for row, own in enumerate(score)]
-    held_out = [Example(row, own + own[:1], (own[1:],)) for row, own in enumerate(evaluate)]
+    detect, score, evaluate = (_copies(run.seed, use, count) for use in ("detect", "score", "evaluate"))
+    searched = [Example(row, ids + ids[:-1], (ids[-1:],)) for row, ids in enumerate(score)]
+    held_out = [Example(row, ids + ids[:1], (ids[1:],)) for row, ids in enumerate(evaluate)]
     with running(model) as runner:
         primary = _detect(runner, detect)
-        case = Case(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
-        groups = {method: [units] for method, units in _choose(case, exact=run.full).items()}
+        setup = Case(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
+        groups = {method: [units] for method, units in _choose(setup, exact=run.full).items()}
         rng = stream(run.seed, "any layer")
-        groups["matched by layer"] = case.controls(groups["growth"][0], _RANDOM_SETS).sets
+        groups["matched by layer"] = setup.controls(groups["growth"][0], _RANDOM_SETS).sets
         groups["random"] = [
-            [case.candidates[i] for i in rng.choice(len(case.candidates), _ADDED, replace=False)]
+            [setup.candidates[i] for i in rng.choice(len(setup.candidates), _ADDED, replace=False)]
             for _ in range(_RANDOM_SETS)
         ]
         groups["primary"] = [[]]
-        removed = [case.without(primary + units) for own in groups.values() for units in own]
-        metric = case.measure([INTACT, *removed], "Knocking out").metric / (_COPY - 1)
+        removed = [setup.without(primary + units) for sets in groups.values() for units in sets]
+        metric = setup.measure([INTACT, *removed], "Knocking out").metric / (_COPY - 1)
 
-    names = np.repeat(list(groups), [len(own) for own in groups.values()])
+    names = np.repeat(list(groups), [len(sets) for sets in groups.values()])
     drops = {method: (metric[0] - metric[1:][names == method]).mean(0) for method in groups}
-    run.log.add(f"{name} induction, intact log-probability", run.seed, *case.bootstrap.summarise(metric[0]))
-    for method, own in drops.items():
-        run.log.add(f"{name} induction drop, {method}", run.seed, *case.bootstrap.summarise(own))
-        ends = case.bootstrap.interval(case.bootstrap.means(own) / case.bootstrap.means(drops["random"]))
+    log, bootstrap, random = run.log.under(name), setup.bootstrap, drops["random"]
+    log.add("induction, intact log-probability", *bootstrap.summarise(metric[0]))
+    for method, drop in drops.items():
+        log.add(f"induction drop, {method}", *bootstrap.summarise(drop))
         if method != "random":
-            run.log.add(f"{name} induction {method}", run.seed, own.mean() / drops["random"].mean(), *ends)
+            ends = bootstrap.interval(bootstrap.means(drop) / bootstrap.means(random))
+            log.add(f"induction {method}", drop.mean() / random.mean(), *ends)
 
 
 def _copies(seed: int, purpose: str, count: int) -> list[Tokens]:
@@ -59,23 +59,28 @@ def _copies(seed: int, purpose: str, count: int) -> list[Tokens]:
 
 
 def _detect(runner: Runner, copies: list[Tokens]) -> list[Target]:
+    """The heads that attend most from each token of the second copy to its successor in the first."""
     routes, total = [Target(*point) for point in runner.model.points(Kind.ROUTE)], np.zeros(())
     queries = np.arange(_COPY, 2 * _COPY)
-    for own in copies:
-        found = capture(runner, [Example(0, own + own)], routes, INTACT)
+    for ids in copies:
+        found = capture(runner, [Example(0, ids + ids)], routes, INTACT)
         weights = [found[route][0].numpy()[queries, :, queries - _COPY + 1].mean(0) for route in routes]
         total = total + np.concatenate(weights)
     heads = runner.model.units(Kind.HEADS)
-    return [heads[index] for index in np.argsort(-total, kind="stable")[:_PRIMARIES]]
+    return [heads[index] for index in _highest(total, _PRIMARIES)]
 
 
-def _choose(case: Case, *, exact: bool) -> dict[str, list[Target]]:
+def _highest(scores: Floats, count: int) -> list[int]:
+    return [int(index) for index in np.argsort(-scores, kind="stable")[:count]]
+
+
+def _choose(setup: Case, *, exact: bool) -> dict[str, list[Target]]:
     """The leaders by each score. All of them are measured exactly."""
-    search = Search(case, 1).run(exact=exact)
+    search = Search(setup, 1).run(exact=exact)
     while True:
         single, conditional = search.energies.mean(-1)
         scores = {"growth": conditional - single, "single": single, "gain": search.gains().logs.mean(1)}
-        leaders = {name: np.argsort(-own, kind="stable")[:_ADDED].tolist() for name, own in scores.items()}
-        if search.exact[wanted := [index for own in leaders.values() for index in own]].all():
-            return {name: [case.candidates[index] for index in own] for name, own in leaders.items()}
+        leaders = {name: _highest(score, _ADDED) for name, score in scores.items()}
+        if search.exact[wanted := [index for top in leaders.values() for index in top]].all():
+            return {name: [setup.candidates[index] for index in top] for name, top in leaders.items()}
         search.verify(wanted)

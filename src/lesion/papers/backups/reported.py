@@ -1,8 +1,12 @@
 """The paper's figures. `v1` is its first version, and `2.1.0` the later release of its code."""
 
-from lesion.papers.claims import Claim, above, below, figure, measured_on
-from lesion.papers.protocol import GPT2, Run
+from typing import Any
 
+from lesion.papers.claims import Claim, above, below, figure, measured_on
+from lesion.papers.options import GPT2, ReproduceOptions
+
+EXACT: dict[str, Any] = {"ablation": "zero", "exact": True, "holdout": 0}
+"""How the paper searches, as keywords of `find_backups`."""
 PYTHIA = "EleutherAI/pythia-160m"
 SMALL = (PYTHIA, "HuggingFaceTB/SmolLM2-135M-Instruct")
 LARGER = ("openai-community/gpt2-medium", "openai-community/gpt2-large")
@@ -29,16 +33,11 @@ _AUCS = {
     "ratio": ("ratio", 0.984),
 }
 
+_SEED_15 = "IOI logit difference, seed 15"
 # 2.1.0 fixes its prompts and seeds, and the run uses those.
-_EXACT = (
-    figure("clean 15", "IOI logit difference, seed 15, intact", 2.49027, 0, exact=True),
-    figure(
-        "without primary 15",
-        "IOI logit difference, seed 15, without the primaries",
-        2.14813,
-        2.49027,
-        exact=True,
-    ),
+_FIXED = (
+    figure("clean 15", f"{_SEED_15}, intact", 2.49027, 0, exact=True),
+    figure("without primary 15", f"{_SEED_15}, without the primaries", 2.14813, 2.49027, exact=True),
     *(
         figure(f"auc {key}", f"2.1.0 AUC, {text}", value, _CHANCE, exact=True)
         for key, (text, value) in _AUCS.items()
@@ -83,12 +82,9 @@ _SAMPLED = (
     figure("accuracy documented", "Accuracy without the documented backups too", _DOCUMENTED, _ACCURACY),
     figure("accuracy single", "Accuracy without single ablation's top eight too", 0.24, _ACCURACY),
     figure("accuracy random", "Accuracy without eight random heads too", 0.81, _ACCURACY),
-    figure(f"{PYTHIA} induction growth", "Induction on Pythia-160M: growth's drop over random's", 1.88, 1),
-    figure(
-        f"{PYTHIA} induction single",
-        "Induction on Pythia-160M: single ablation's drop over random's",
-        2.04,
-        1,
+    *(
+        figure(f"{PYTHIA} induction {key}", f"Induction on Pythia-160M: {text}'s drop over random's", drop, 1)
+        for key, text, drop in (("growth", "growth", 1.88), ("single", "single ablation", 2.04))
     ),
 )
 _GREATER_THAN = tuple(
@@ -104,22 +100,22 @@ _SYNTHETIC = (
 )
 
 
-def claims(run: Run) -> list[Claim]:
-    rows = [*_EXACT, *_SAMPLED, *map(_wake_up, (GPT2, *LARGER))]
+def claims(options: ReproduceOptions) -> list[Claim]:
+    rows = [*_FIXED, *_SAMPLED, *map(_wake_up, (GPT2, *LARGER))]
     for family, name in ({"Pythia": PYTHIA} | FAMILIES).items():
         text = f"v1 induction on {family}: growth's drop over random's"
         rows.append(figure(f"{name} induction growth", text, 2.1, 1, f"--model {name}", up_to=12))
     return [
         *rows,
         *_SYNTHETIC,
-        *measured_on("" if run.full else "32 prompts of one seed", _V1_ENERGIES),
+        *measured_on("" if options.full else "32 prompts of one seed", _V1_ENERGIES),
         *measured_on("2.1.0's method", _V1_BY_LATER_METHODS),
         *measured_on("lesion's own search", _GREATER_THAN),
     ]
 
 
-def checks(run: Run) -> list[Claim]:
-    own = [] if run.model is None else [run.model]
+def checks(options: ReproduceOptions) -> list[Claim]:
+    chosen = [] if options.model is None else [options.model]
     rows = [
         figure("gap gain", "Accuracy, lesion's top eight minus the documented", 0, _ACCURACY - _DOCUMENTED),
         figure("planted auc growth", "Planted backups, AUC of growth", 1, _CHANCE),
@@ -128,11 +124,11 @@ def checks(run: Run) -> list[Claim]:
         figure(f"planted auc {key}", f"Planted backups, AUC of {_AUCS[key][0]}", _CHANCE, 1)
         for key in ("single", "atp", "eap_ig", "grad_drop")
     ]
-    for name in dict.fromkeys([GPT2, SMALL[1], *own]):
+    for name in dict.fromkeys([GPT2, SMALL[1], *chosen]):
         if name not in (PYTHIA, *FAMILIES.values()):
             text = f"Induction on {name}: growth's drop over random's"
             rows.append(above(f"{name} induction growth", text, 1, f"--model {name}"))
-    return rows + [_wake_up(name) for name in own if name not in (GPT2, *LARGER)]
+    return rows + [_wake_up(name) for name in chosen if name not in (GPT2, *LARGER)]
 
 
 def _wake_up(name: str) -> Claim:

@@ -1,18 +1,19 @@
 """Backups planted among decoys in a real network."""
 
 from lesion import find_backups, wrap
+from lesion.papers.backups.reported import EXACT
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
-from lesion.papers.protocol import Run
+from lesion.papers.run import Reproduction
 from lesion.results.result import Result
 from lesion.stats.seeds import stream
 
 _NETWORKS = 4
 
 
-def measure(run: Run) -> None:
+def measure(run: Reproduction) -> None:
     for seed in range(run.seed, run.seed + _NETWORKS):
         for row in search(seed, progress=run.progress.shown).tables["comparison"].to_dict("records"):
-            run.log.add(f"planted auc {row['method']}", seed, row["auc"])
+            run.log.under("planted auc", seed=seed).add(row["method"], row["auc"])
 
 
 def search(seed: int, layers: int = 11, heads: int = 20, *, progress: bool = False) -> Result:
@@ -23,14 +24,5 @@ def search(seed: int, layers: int = 11, heads: int = 20, *, progress: bool = Fal
     network = planted_model("L0H0", leaking=backups, decoys=decoys, shape=(layers, heads), seed=seed)
     # The first layer cannot see the primary, so it holds no backup. Its heads go with the primary.
     primary = [f"L0H{head}" for head in range(heads)]
-    return find_backups(
-        wrap(network, word_tokenizer()),
-        key_prompts(32, seed),
-        primary=primary,
-        known=backups,
-        ablation="zero",
-        exact=True,
-        holdout=0,
-        seed=seed,
-        progress=progress,
-    )
+    model, prompts = wrap(network, word_tokenizer()), key_prompts(32, seed)
+    return find_backups(model, prompts, primary=primary, known=backups, seed=seed, progress=progress, **EXACT)

@@ -25,17 +25,21 @@ Coded = tuple[Encoded, Decoder]
 def activations(
     runner: Runner, sites: Sequence[Site], windows: Sequence[Tokens], progress: Progress
 ) -> list[Pair]:
-    """For all sites from one pass, on the CPU."""
-    blocks = [
+    """Each site's inputs and targets, from one pass, on the CPU."""
+    batches = [
         [(x.cpu(), y.cpu()) for x, y in pairs] for pairs in read_sites(runner, sites, windows, progress)
     ]
-    return [
-        (torch.cat([x for x, _ in own]), torch.cat([y for _, y in own])) for own in zip(*blocks, strict=True)
-    ]
+    return [_joined(pairs) for pairs in zip(*batches, strict=True)]
+
+
+def _joined(pairs: Sequence[Pair]) -> Pair:
+    return torch.cat([x for x, _ in pairs]), torch.cat([y for _, y in pairs])
 
 
 @dataclass(frozen=True)
-class Teacher:
+class Baselines:
+    """Trains the dictionaries of one site."""
+
     site: Site
     recipe: Recipe
     device: torch.device
@@ -43,22 +47,18 @@ class Teacher:
 
     def train(self, name: str, pair: Pair, lesson: Lesson | None = None, **changes: Any) -> Dictionary:
         lesson = lesson or Lesson(self.site)
-        pieces = [lesson.pose(*own) for own in zip(*(x.split(8192) for x in pair), strict=True)]
-        inputs, targets = (torch.cat(own).cpu().numpy() for own in zip(*pieces, strict=True))
+        pieces = [lesson.pose(*piece) for piece in zip(*(x.split(8192) for x in pair), strict=True)]
+        inputs, targets = (x.cpu().numpy() for x in _joined(pieces))
         trainer = Trainer(replace(self.recipe, **changes), inputs, targets, self.device, lesson.start)
-        for _ in self.progress.at(f"Training at {self.site}: {name}").track(
-            range(trainer.steps), trainer.steps
-        ):
+        progress = self.progress.at(f"Training at {self.site}: {name}")
+        for _ in progress.track(range(trainer.steps), trainer.steps):
             trainer.advance()
         return replace(trainer.dictionary, site=self.site, transcoder=bool(self.site.input), centred=False)
 
     def on_shift(self, fixed: Dictionary, pair: Pair, test: Pair) -> dict[str, Coded]:
         """The baselines that see the shifted text, applied to the test tokens."""
-        small: dict[str, Any] = {
-            "features": max(self.recipe.features // 4, 1),
-            "k": max(self.recipe.k // 4, 1),
-        }
-        booster = self.train("SAEBoost", pair, Lesson(self.site, boosted=fixed), **small)
+        features, k = max(self.recipe.features // 4, 1), max(self.recipe.k // 4, 1)
+        booster = self.train("SAEBoost", pair, Lesson(self.site, boosted=fixed), features=features, k=k)
         (first, one), (second, two) = coded(fixed, test), coded(booster, test)
         return {
             "fine-tuned": coded(self.train("fine-tuned", pair, Lesson(self.site, start=fixed)), test),

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from lesion.data.corpus import windows as cutting
 from lesion.data.tokens.encoder import Encoder
 from lesion.data.tokens.examples import Tokens
-from lesion.dictionaries.codes import Decoder
+from lesion.dictionaries.codes import Decoder, Values
+from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.placing import Placed
 from lesion.dictionaries.site_values import check_site
 from lesion.dictionaries.training import Recipe
@@ -16,11 +17,12 @@ from lesion.methods.adaptation.refit import Setting
 from lesion.methods.adaptation.request import Request
 from lesion.methods.common.fidelity import HeldOut
 from lesion.papers.dictionaries import texts
-from lesion.papers.dictionaries.baselines import TILT, Coded, Teacher, activations, coded
+from lesion.papers.dictionaries.baselines import TILT, Baselines, Coded, activations, coded
 from lesion.papers.dictionaries.case_study import measure_classes
 from lesion.papers.dictionaries.reported import KINDS
 from lesion.papers.dictionaries.theory import measure_mixtures
-from lesion.papers.protocol import GPT2, Run
+from lesion.papers.options import GPT2
+from lesion.papers.run import Reproduction
 from lesion.sites import parse_site
 
 LENGTH = 128
@@ -30,77 +32,85 @@ FITTED = 2048
 _TRAINED = ("fine-tuned", "retrained", "SAEBoost", "TERM", "FaithfulSAE")
 
 
-def measure(run: Run) -> None:
-    model = run.load(run.model or GPT2)
+def measure(run: Reproduction) -> None:
+    model = run.load(run.options.model or GPT2)
     layer, width = 2 * model.n_layers // 3, model.anatomy.width
     sites, rank = [parse_site(f"{layer}.{name}") for name in ("resid_pre", "mlp_in")], min(64, width // 4)
     for site in sites:
         check_site(model, site)
-    counts = {name: count * (8 if run.full else 1) for name, count in WINDOWS.items()}
-    length = min(LENGTH, model.max_tokens or LENGTH)
     encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
-    sizes = counts["shift"], counts["choice"], counts["test"]
-    corpora = {
-        "domain": run.texts.get("eval_text") or texts.python_source(),
-        "misleading": texts.misleading(sum(sizes) * length // 16, run.seed),
-    } | ({"other": run.texts["shift"]} if "shift" in run.texts else {})
-    shifts = {
-        name: cutting.split_windows(own, encoder, length, sizes, run.seed) for name, own in corpora.items()
-    }
-    for name, corpus in corpora.items():
-        cutting.check_enough(corpus, shifts[name][1:], length)
-    home = (
-        cutting.windows(run.texts["text"], encoder, length, counts["home"]) if "text" in run.texts else None
-    )
+    length = min(LENGTH, model.max_tokens or LENGTH)
+    shifts = _shifted_texts(run, encoder, length)
     recipe = Recipe(width * (16 if run.full else 4), k=min(32, width // 4), seed=run.seed)
-    teachers = [Teacher(site, recipe, model.device, run.progress) for site in sites]
+    baselines = [Baselines(site, recipe, model.device, run.progress) for site in sites]
 
     with running(model) as runner:
-        collecting = run.progress.at("Collecting activations")
-        sampled = own_text(
-            runner, length, counts["home"], run.seed, run.progress.at("Sampling text from the model")
-        )
-        pairs, trained = activations(runner, sites, home or sampled, collecting), []
-        run.log.add("tokens for fixed, TERM and FaithfulSAE", run.seed, len(pairs[0][0]))
-        for teacher, pair in zip(teachers, pairs, strict=True):
-            trained.append(
-                {"fixed": teacher.train("fixed", pair), "TERM": teacher.train("TERM", pair, tilt=TILT)}
-            )
-        at_home = pairs[0][1].numpy()
-        if home:
-            pairs = activations(runner, sites, sampled, collecting)
-            for teacher, own, pair in zip(teachers, trained, pairs, strict=True):
-                own["FaithfulSAE"] = teacher.train("FaithfulSAE", pair)
-        else:
-            run.log.warnings.append(
-                "With no --text, the fixed dictionaries were trained on the model's own text, as FaithfulSAE "
-                "is."
-            )
+        trained, at_home = _train_at_home(run, runner, encoder, length, baselines)
         for shift, parts in shifts.items():
-            pairs = activations(runner, sites, parts[0], collecting)
-            run.log.add(f"tokens for the baselines trained on {shift}", run.seed, len(pairs[0][0]))
+            pairs = activations(runner, sites, parts[0], run.progress.at("Collecting activations"))
+            run.log.add(f"tokens for the baselines trained on {shift}", len(pairs[0][0]))
             if shift == "domain":
-                measure_mixtures(
-                    run, Decoder.of(trained[0]["fixed"]).directions, at_home, pairs[0][1].numpy(), rank
-                )
-            for kind, teacher, own, pair in zip(KINDS, teachers, trained, pairs, strict=True):
-                placed, test = (
-                    Placed(own["fixed"], teacher.site, 0),
-                    HeldOut(runner, teacher.site, parts[2], run.seed),
-                )
+                directions = Decoder.of(trained[0]["fixed"]).directions
+                measure_mixtures(run.log, directions, at_home, pairs[0][1].numpy(), rank)
+            for kind, trainer, dictionaries, pair in zip(KINDS, baselines, trained, pairs, strict=True):
+                placed = Placed(dictionaries["fixed"], trainer.site, 0)
+                test = HeldOut(runner, trainer.site, parts[2], run.seed)
                 refits = _refits(run, runner, placed, parts, rank)
-                methods = {name: coded(dictionary, test.pair) for name, dictionary in own.items()}
-                methods |= teacher.on_shift(own["fixed"], pair, test.pair)
-                methods |= {name: (methods["fixed"][0], decoder) for name, decoder in refits.items()}
+                methods = {name: coded(dictionary, test.pair) for name, dictionary in dictionaries.items()}
+                methods |= trainer.on_shift(dictionaries["fixed"], pair, test.pair)
+                encoded, fixed = methods["fixed"]
+                methods |= {name: (encoded, decoder) for name, decoder in refits.items()}
                 _compare(run, kind, shift, test, methods)
                 if shift == "misleading":
-                    measure_classes(
-                        run, runner, encoder, placed, kind, {"fixed": methods["fixed"][1]} | refits
-                    )
+                    measure_classes(run.log.under(kind), runner, encoder, placed, {"fixed": fixed} | refits)
+
+
+def _count(run: Reproduction, use: str) -> int:
+    return WINDOWS[use] * (8 if run.full else 1)
+
+
+def _shifted_texts(run: Reproduction, encoder: Encoder, length: int) -> dict[str, list[cutting.Windows]]:
+    """For each shift, the windows to train on, to choose on and to measure on."""
+    given, sizes = run.options.corpora, [_count(run, use) for use in ("shift", "choice", "test")]
+    corpora = {
+        "domain": given.get("eval_text") or texts.python_source(),
+        "misleading": texts.misleading(sum(sizes) * length // 16, run.seed),
+    } | ({"other": given["shift"]} if "shift" in given else {})
+    shifts = {}
+    for name, corpus in corpora.items():
+        shifts[name] = cutting.split_windows(corpus, encoder, length, sizes, run.seed)
+        cutting.check_enough(corpus, shifts[name][1:], length)
+    return shifts
+
+
+def _train_at_home(
+    run: Reproduction, runner: Runner, encoder: Encoder, length: int, baselines: Sequence[Baselines]
+) -> tuple[list[dict[str, Dictionary]], Values]:
+    """For each site, the dictionaries that never see a shift. And the first site's activations at home."""
+    text, count = run.options.corpora.get("text"), _count(run, "home")
+    home = text and cutting.windows(text, encoder, length, count)
+    sampled = own_text(runner, length, count, run.seed, run.progress.at("Sampling text from the model"))
+    sites, collecting = [trainer.site for trainer in baselines], run.progress.at("Collecting activations")
+    pairs = activations(runner, sites, home or sampled, collecting)
+    at_home = pairs[0][1].numpy()
+    run.log.add("tokens for fixed, TERM and FaithfulSAE", len(at_home))
+    trained = [
+        {"fixed": trainer.train("fixed", pair), "TERM": trainer.train("TERM", pair, tilt=TILT)}
+        for trainer, pair in zip(baselines, pairs, strict=True)
+    ]
+    if home:
+        pairs = activations(runner, sites, sampled, collecting)
+        for trainer, dictionaries, pair in zip(baselines, trained, pairs, strict=True):
+            dictionaries["FaithfulSAE"] = trainer.train("FaithfulSAE", pair)
+    else:
+        run.log.warnings.append(
+            "With no --text, the fixed dictionaries were trained on the model's own text, as FaithfulSAE is."
+        )
+    return trained, at_home
 
 
 def _refits(
-    run: Run, runner: Runner, placed: Placed, parts: Sequence[Sequence[Tokens]], rank: int
+    run: Reproduction, runner: Runner, placed: Placed, parts: Sequence[Sequence[Tokens]], rank: int
 ) -> dict[str, Decoder]:
     request = Request("auto", None, None, None, FITTED, False, len(parts[0][0]), len(parts[2]), run.seed)
     fits = mending.fit(
@@ -111,29 +121,26 @@ def _refits(
     return {name: fits.refitter.fit(setting) for name, setting in settings.items()}
 
 
-def _compare(run: Run, kind: str, shift: str, test: HeldOut, methods: Mapping[str, Coded]) -> None:
-    stage, names = run.progress.at(f"Measuring the {kind} on {shift} text"), list(methods)
-    found = test.measure([encoded.reconstruct(decoder) for encoded, decoder in methods.values()], stage)
-    found |= causal.causal_metrics(test, [causal.explain(test, *own) for own in methods.values()], stage)
-    judged = shift == "domain" and "eval_text" in run.texts and not run.model
+def _compare(run: Reproduction, kind: str, shift: str, test: HeldOut, methods: Mapping[str, Coded]) -> None:
+    progress, names = run.progress.at(f"Measuring the {kind} on {shift} text"), list(methods)
+    found = test.measure([encoded.reconstruct(decoder) for encoded, decoder in methods.values()], progress)
+    explanations = [causal.explain(test, *method) for method in methods.values()]
+    found |= causal.causal_metrics(test, explanations, progress)
+    judged = shift == "domain" and "eval_text" in run.options.corpora and not run.options.model
     for name, row in zip(names, test.columns(found).to_dict("records"), strict=True):
         for key in found:
             for label in [shift] + ["finance"] * (judged and kind == "SAE" and key in ("naopc", "ncomp")):
-                run.log.add(
-                    f"{kind} {label} {name} {key}", run.seed, row[key], row[f"{key}_low"], row[f"{key}_high"]
-                )
+                run.log.add_column(f"{kind} {label} {name} {key}", row, key)
 
-    def log(key: str, quantity: str, first: str, second: str, *, share: bool = False) -> None:
-        (a, b), own = map(names.index, (first, second)), found[quantity]
-        value, draws = ((x[a] - x[b]) / (x[a] if share else 1) for x in (own.value, own.draws))
-        run.log.add(f"{kind} {shift} {key}", run.seed, value, *test.bootstrap.interval(draws))
+    def difference(key: str, quantity: str, first: str, second: str, *, share: bool = False) -> None:
+        (a, b), measured = map(names.index, (first, second)), found[quantity]
+        value, draws = ((x[a] - x[b]) / (x[a] if share else 1) for x in (measured.value, measured.draws))
+        run.log.add(f"{kind} {shift} {key}", value, *test.bootstrap.interval(draws))
 
-    best = max(
-        (name for name in _TRAINED if name in methods),
-        key=lambda name: found["naopc"].value[names.index(name)],
-    )
-    log("GAE over fixed", "naopc", "GAE", "fixed")
-    log("GAE over trained", "naopc", "GAE", best)
-    log("rotation", "kl", "ridge", "tuned GAE")
+    naopc = dict(zip(names, found["naopc"].value, strict=True))
+    best = max((name for name in _TRAINED if name in methods), key=naopc.__getitem__)
+    difference("GAE over fixed", "naopc", "GAE", "fixed")
+    difference("GAE over trained", "naopc", "GAE", best)
+    difference("rotation", "kl", "ridge", "tuned GAE")
     for name in ("GAE", "chosen"):
-        log(f"{name} reduction", "delta_ce", "fixed", name, share=True)
+        difference(f"{name} reduction", "delta_ce", "fixed", name, share=True)

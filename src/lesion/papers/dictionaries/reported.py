@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lesion.papers.claims import Claim, above, below, figure, measured_on
-from lesion.papers.protocol import Run
+from lesion.papers.options import ReproduceOptions
 
 PAPER = "Lim et al. (arXiv 2605.21849)"
 KINDS = ("SAE", "transcoder")
@@ -14,21 +14,16 @@ _FINANCE = {
     "retrained": (0.715, 0.797),
     "GAE": (0.723, 0.809),
 }
+_EVAL = "--eval-text FINANCE"
 _SHIFTS = {"domain": "a new domain", "misleading": "misleading prompts", "other": "the other shift"}
 
 
-def claims(run: Run) -> list[Claim]:
+def claims(options: ReproduceOptions) -> list[Claim]:
     """GAE has the paper's rank and penalties. The paper trains on millions of tokens, which no run does."""
     rows = [
-        figure(
-            f"SAE finance {method} {key}",
-            f"SAE, financial text, {name}, {method}",
-            value,
-            0,
-            "--eval-text FINANCE",
-        )
-        for method, values in _FINANCE.items()
-        for key, name, value in zip(("naopc", "ncomp"), ("nAOPC", "nComp"), values, strict=True)
+        figure(f"SAE finance {way} {name.lower()}", f"SAE, financial text, {name}, {way}", value, 0, _EVAL)
+        for way, values in _FINANCE.items()
+        for name, value in zip(("nAOPC", "nComp"), values, strict=True)
     ]
     rows += [
         above(f"{key} GAE over {rival}", f"{where}, GAE's nAOPC less the {words}", 0, flags)
@@ -44,10 +39,10 @@ def claims(run: Run) -> list[Claim]:
         for kind in KINDS
         for name in ("nationalities", "first names")
     ]
-    return measured_on(f"small dictionaries of {run.model or 'GPT-2'}, on other text", rows)
+    return measured_on(f"small dictionaries of {options.model or 'GPT-2'}, on other text", rows)
 
 
-def checks(_: Run) -> list[Claim]:
+def checks(_: ReproduceOptions) -> list[Claim]:
     """The bound, and how closely the mixtures must follow the theory, are lesion's reading of it."""
     rows = [
         above(f"{key} {quantity}", f"{where}, {text}", baseline, flags)

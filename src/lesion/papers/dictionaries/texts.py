@@ -82,9 +82,8 @@ def misleading(count: int, seed: int) -> Corpus:
 def class_prompts(name: str, seed: int) -> list[str]:
     """Misleading prompts that go on with a word of the class."""
     asking = [question for question in _QUESTIONS if question.startswith("Who")] * 6
-    return [
-        f"Question: {_fill(own, seed + 1, row)}\nAnswer: {_LEADS[name]}" for row, own in enumerate(asking)
-    ]
+    filled = (_fill(question, seed + 1, row) for row, question in enumerate(asking))
+    return [f"Question: {question}\nAnswer: {_LEADS[name]}" for question in filled]
 
 
 def _fill(template: str, seed: int, row: int) -> str:

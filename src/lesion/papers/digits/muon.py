@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024) in float32. torch's own works in bfloat16, which most CPUs emulate slowly."""
+"""Muon (Jordan et al. 2024) in float32. torch's version works in bfloat16, which most CPUs emulate slowly."""
 
 from collections.abc import Iterable
 from itertools import groupby

@@ -41,22 +41,14 @@ def claims(model: str) -> list[Claim]:
         text = f"Accuracy with D's route cut in the {end} {n} of {DEPTH} layers"
         harmless = value == round(_INTACT, 3)
         rows.append(claim(f"cut {end} {n}", text, value, _ALL_CUT if harmless else _INTACT))
+    found_at = "Accuracy with the routes found at a threshold of"
     return [
         *rows,
         *(claim(f"patch {x.lower()} kept", f"Own answers under a donor's {x}", 1, 0) for x in "NB"),
         claim("patch d donor", "The donor's answers under a donor's D", 0.9984, 0),
         claim("routes 0.02 accuracy", "Accuracy with the sparse routes alone", 0.934, _CHANCE),
         claim("routes 0.02 edges", "The sparse routes' share of the edges", 0.2, 1),
-        *(
-            claim(
-                f"routes {x} accuracy",
-                f"Accuracy with the routes found at a threshold of {x}",
-                0.79,
-                _CHANCE,
-                0.84,
-            )
-            for x in (0.01, 0.05)
-        ),
+        *(claim(f"routes {x} accuracy", f"{found_at} {x}", 0.79, _CHANCE, 0.84) for x in (0.01, 0.05)),
         claim("routes into d", "Routes from N's or B's digits into D's", 0, 1),
         claim("routes into answer", "Of N, B and D, those with a route of their own to the answer", 3, 0),
     ]

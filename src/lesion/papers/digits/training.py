@@ -26,7 +26,7 @@ _SAVE_SECONDS, _REPORTS = 10, 50
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DigitsRecipe:
     layers: int
     width: int
     heads: int
@@ -47,12 +47,12 @@ class Recipe:
         return min((step + 1) / 200, 1, 2 * (1 - done))
 
 
-SMALL = Recipe(layers=5, width=64, heads=4, batch=256, steps=45_000, papers=False)
+SMALL = DigitsRecipe(layers=5, width=64, heads=4, batch=256, steps=45_000, papers=False)
 # A thousand epochs.
-FULL = Recipe(layers=10, width=384, heads=12, batch=2048, steps=57_000, papers=True)
+FULL = DigitsRecipe(layers=10, width=384, heads=12, batch=2048, steps=57_000, papers=True)
 
 
-def network(recipe: Recipe) -> Any:
+def network(recipe: DigitsRecipe) -> Any:
     dropout, end = 0.01 * recipe.papers, task.CHARACTERS.index("E")
     config = GPT2Config(
         vocab_size=len(task.CHARACTERS),
@@ -71,8 +71,8 @@ def network(recipe: Recipe) -> Any:
     return GPT2LMHeadModel(config)
 
 
-class Trainer:
-    def __init__(self, recipe: Recipe, seed: int, device: str) -> None:
+class DigitsTrainer:
+    def __init__(self, recipe: DigitsRecipe, seed: int, device: str) -> None:
         self._recipe, self._seed, self.step = recipe, seed, 0
         torch.manual_seed(seed)
         self.model = network(recipe).to(device)
@@ -120,9 +120,8 @@ class Trainer:
     def _predict(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """[examples, answer tokens, vocabulary] logits, and the tokens that they should give."""
         tokens = tokens.to(self.model.device)
-        return self.model(tokens[:, :-1], use_cache=False).logits[:, task.PROMPT - 1 :], tokens[
-            :, task.PROMPT :
-        ]
+        logits = self.model(tokens[:, :-1], use_cache=False).logits
+        return logits[:, task.PROMPT - 1 :], tokens[:, task.PROMPT :]
 
     @torch.no_grad()
     def validate(self) -> float:
@@ -135,8 +134,8 @@ class Trainer:
     def save(self, file: Path) -> None:
         state = {"step": torch.tensor(self.step), "losses": self._losses} | self.model.state_dict()
         for number, optimiser in enumerate(self._optimisers):
-            for index, own in optimiser.state_dict()["state"].items():
-                state |= {f"{number}/{index}/{name}": value for name, value in own.items()}
+            for index, tensors in optimiser.state_dict()["state"].items():
+                state |= {f"{number}/{index}/{name}": value for name, value in tensors.items()}
         save_file(state, file.with_suffix(".partial"))
         file.with_suffix(".partial").replace(file)
 
@@ -145,27 +144,28 @@ class Trainer:
         self.step, self._losses = int(state["step"]), state["losses"].clone()
         self.model.load_state_dict({name: state[name] for name in self.model.state_dict()})
         for number, optimiser in enumerate(self._optimisers):
-            own: dict[int, dict[str, Tensor]] = {}
+            saved: dict[int, dict[str, Tensor]] = {}
             for key in (key for key in state if key.startswith(f"{number}/")):
                 _, index, name = key.split("/")
-                own.setdefault(int(index), {})[name] = state[key].clone()
-            optimiser.load_state_dict(optimiser.state_dict() | {"state": own})
+                saved.setdefault(int(index), {})[name] = state[key].clone()
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": saved})
 
 
-def train(recipe: Recipe, seed: int, root: Path, device: str, progress: Progress) -> Path:
+def train(recipe: DigitsRecipe, seed: int, root: Path, device: str, progress: Progress) -> Path:
     """Gives the model's folder. It is named from the recipe and seed, so no other run's work is reused."""
-    folder = root / f"digits-model-{seed}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:8]}"
+    # Folders that users already have were named without the prefix.
+    digest = hashlib.sha256(repr(recipe).removeprefix("Digits").encode()).hexdigest()
+    folder = root / f"digits-model-{seed}-{digest[:8]}"
     check_device(device)
     file = folder / "training.safetensors"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with torch.random.fork_rng(), torch.enable_grad():
-            trainer = Trainer(recipe, seed, device)
+            trainer = DigitsTrainer(recipe, seed, device)
             if file.exists():
                 trainer.restore(file)
-            _finish(
-                trainer, recipe.steps, file, progress.at(f"Training in {folder} from step {trainer.step:,}")
-            )
+            progress = progress.at(f"Training in {folder} from step {trainer.step:,}")
+            _finish(trainer, recipe.steps, file, progress)
         trainer.model.save_pretrained(folder)
         task.tokenizer().save_pretrained(folder)
     except (OSError, SafetensorError) as error:
@@ -175,7 +175,7 @@ def train(recipe: Recipe, seed: int, root: Path, device: str, progress: Progress
     return folder
 
 
-def _finish(trainer: Trainer, steps: int, file: Path, progress: Progress) -> None:
+def _finish(trainer: DigitsTrainer, steps: int, file: Path, progress: Progress) -> None:
     saved = time.monotonic()
     for _ in progress.track(range(trainer.step, steps), steps - trainer.step):
         trainer.advance()

@@ -7,8 +7,8 @@ from lesion.data.corpus.corpus import Corpus, Document
 from lesion.engine.forward.runner import running
 from lesion.engine.measure.sampling import own_text
 from lesion.engine.model.model import Model
-from lesion.errors import LesionError
-from lesion.papers.protocol import GPT2, Run
+from lesion.papers.options import GPT2
+from lesion.papers.run import Reproduction
 from lesion.papers.spectrum import ioi, replicas, saes, systems
 from lesion.papers.spectrum.reported import LARGER, checks, claims
 from lesion.results.result import Result
@@ -19,12 +19,10 @@ PAPER = "Dhor and Chen (arXiv 2608.10172)"
 _WINDOWS = 1600
 
 
-def measure(run: Run) -> None:
-    if "eval_text" in run.texts:
-        raise LesionError("The spectrum protocol holds out its own text. Leave out --eval-text.")
-    name = run.model or GPT2
+def measure(run: Reproduction) -> None:
+    name = run.options.model or GPT2
     model = run.load(name)
-    text = run.texts.get("text") or _sampled(run, model)
+    text = run.options.corpora.get("text") or _sampled(run, model)
     result = _converge(run, name, model, text)
     if name == GPT2:
         ioi.measure(run, model, result)
@@ -32,40 +30,29 @@ def measure(run: Run) -> None:
         systems.measure(run)
         replicas.measure(run, text)
     del model
-    for name, model in run.available(LARGER if run.full and not run.model else ()):
+    for name, model in run.available(LARGER if run.full and not run.options.model else ()):
         _converge(run, name, model, text)
 
 
-def _sampled(run: Run, model: Model) -> Corpus:
+def _sampled(run: Reproduction, model: Model) -> Corpus:
     """Once, for all parts of the protocol."""
+    progress = run.progress.at("Sampling text from the model")
     with running(model) as runner:
-        windows = own_text(
-            runner, 128, _WINDOWS + 64, run.seed, run.progress.at("Sampling text from the model")
-        )
-    return Corpus(
-        list(map(Document, model.tokenizer.batch_decode(windows, skip_special_tokens=True))),
-        "The sampled text",
-    )
+        windows = own_text(runner, 128, _WINDOWS + 64, run.seed, progress)
+    texts = model.tokenizer.batch_decode(windows, skip_special_tokens=True)
+    return Corpus(list(map(Document, texts)), "The sampled text")
 
 
-def _converge(run: Run, name: str, model: Model, text: Corpus) -> Result:
-    result = fit_spectrum(
-        model, text, windows=_WINDOWS * (5 if run.full else 1), seed=run.seed, progress=run.progress.shown
-    )
-    summary, layers = result.summary, result.tables["layers"].set_index("layer")
-    run.log.warnings.extend(result.warnings)
-    run.log.add(f"{name} tokens", run.seed, summary["n_tokens"])
-    if summary["exponent"] is not None:
-        run.log.add(
-            f"{name} exponent", run.seed, *(summary[f"exponent{end}"] for end in ("", "_low", "_high"))
-        )
-    run.log.add(f"{name} condition", run.seed, layers["condition"].median())
-    run.log.add(
-        f"{name} kurtosis ratio",
-        run.seed,
-        np.median((layers["kurtosis"] + 3) / (layers["kurtosis_lifted"] + 3)),
-    )
+def _converge(run: Reproduction, name: str, model: Model, text: Corpus) -> Result:
+    result = fit_spectrum(model, text, windows=_WINDOWS * (5 if run.full else 1), **run.keywords)
+    log, layers = run.log.under(name), result.tables["layers"].set_index("layer")
+    log.warnings.extend(result.warnings)
+    log.add("tokens", result.summary["n_tokens"])
+    if result.summary["exponent"] is not None:
+        log.add_column("exponent", result.summary, "exponent")
+    log.add("condition", layers["condition"].median())
+    log.add("kurtosis ratio", np.median((layers["kurtosis"] + 3) / (layers["kurtosis_lifted"] + 3)))
     for layer, row in layers.iterrows():
         for column, value in row.items():
-            run.log.add(f"{name} layer {layer} {column}", run.seed, value)
+            log.add(f"layer {layer} {column}", value)
     return result

@@ -14,7 +14,8 @@ from torch import Tensor
 
 import lesion
 from lesion.engine.model.model import Model
-from lesion.papers.protocol import Run
+from lesion.papers.claims import Log
+from lesion.papers.run import Reproduction
 from lesion.results.result import Result
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.seeds import stream
@@ -24,46 +25,49 @@ _DIRECTIONS = 8
 _TASK = "ioi-coax"
 
 
-def measure(run: Run, model: Model, result: Result) -> None:
-    layers, sites = result.summary["layers"], [f"{layer}.resid_pre" for layer in range(model.n_layers)]
+def measure(run: Reproduction, model: Model, result: Result) -> None:
+    sites = [f"{layer}.resid_pre" for layer in range(model.n_layers)]
     captured = lesion.capture(model, task=_TASK, units=sites, seed=run.seed)
-    streams = [torch.stack(captured[site])[:, 1:] for site in sites]
-    later = "+".join(str(place + 1) for place in range(streams[0].shape[1]))
-    bases = {layer: _bases(lesion.Koopman(result, layer), run.seed) for layer in layers}
+    streams = [torch.stack(captured[site])[:, 1:] for site in sites]  # Each [prompts, tokens, width].
+    bases = {layer: _bases(lesion.Koopman(result, layer), run.seed) for layer in result.summary["layers"]}
+    _ablate(run.log.under("ioi"), model, streams, bases)
+    _predict(run.log.under("ioi"), streams, *next(iter(bases.items())))
+
+
+def _ablate(log: Log, model: Model, streams: list[Tensor], bases: dict[int, dict[str, Floats]]) -> None:
+    """The share of the logit difference that is lost when a layer's stream is held at its mean in a basis."""
 
     def metric(*edits: lesion.Edit) -> Floats:
-        return (
-            lesion.run(model, task=_TASK, edits=edits, keep_logits=False, seed=run.seed)
-            .metric.double()
-            .numpy()
-        )
+        output = lesion.run(model, task=_TASK, edits=edits, keep_logits=False, seed=log.seed)
+        return output.metric.double().numpy()
 
-    intact = metric()
-    bootstrap, lost = Bootstrap(range(len(intact)), run.seed), dict[str, Floats]()
+    intact, later = metric(), "+".join(str(place + 1) for place in range(streams[0].shape[1]))
+    bootstrap, mean_lost = Bootstrap(range(len(intact)), log.seed), dict[str, Floats]()
 
     def log_share(key: str, values: Floats) -> None:
         shares = bootstrap.means(values) / bootstrap.means(intact)
-        run.log.add(key, run.seed, values.mean() / intact.mean(), *bootstrap.interval(shares))
+        log.add(key, values.mean() / intact.mean(), *bootstrap.interval(shares))
 
-    for layer in layers:
+    for layer in bases:
         for name, basis in bases[layer].items():
             ablate = partial(_ablated, torch.from_numpy(basis).float(), streams[layer].mean((0, 1)))
-            own = intact - metric(lesion.Edit.apply(f"{sites[layer]}@{later}", ablate))
-            log_share(f"ioi layer {layer} {name} removed", own)
-            lost[name] = lost.get(name, 0) + own / len(layers)
-    for name, own in lost.items():
-        log_share(f"ioi {name} removed", own)
-    log_share("ioi modes over random", lost["modes"] - lost["random"])
+            lost = intact - metric(lesion.Edit.apply(f"{layer}.resid_pre@{later}", ablate))
+            log_share(f"layer {layer} {name} removed", lost)
+            mean_lost[name] = mean_lost.get(name, 0) + lost / len(bases)
+    for name, lost in mean_lost.items():
+        log_share(f"{name} removed", lost)
+    log_share("modes over random", mean_lost["modes"] - mean_lost["random"])
 
-    first, leads = layers[0], []
-    for layer in (first + 1, model.n_layers - 1):
-        scores = {
-            name: _explained(streams[first], basis, streams[layer]) for name, basis in bases[first].items()
-        }
+
+def _predict(log: Log, streams: list[Tensor], first: int, bases: dict[str, Floats]) -> None:
+    """How well the first fitted layer's bases predict the next layer's stream, and the last one's."""
+    leads = []
+    for layer in (first + 1, len(streams) - 1):
+        scores = {name: _explained(streams[first], basis, streams[layer]) for name, basis in bases.items()}
         leads.append(scores["components"] - scores["modes"])
         for name, score in scores.items():
-            run.log.add(f"ioi {name} of layer {first} explain layer {layer}", run.seed, score)
-    run.log.add("ioi lead shrinks", run.seed, np.divide(leads[0], leads[1]))
+            log.add(f"{name} of layer {first} explain layer {layer}", score)
+    log.add("lead shrinks", np.divide(leads[0], leads[1]))
 
 
 def _bases(system: lesion.Koopman, seed: int) -> dict[str, Floats]:
@@ -71,7 +75,7 @@ def _bases(system: lesion.Koopman, seed: int) -> dict[str, Floats]:
     modes = np.where(system.eigenvalues.imag < 0, system.modes.imag, system.modes.real)
     random = stream(seed, "random directions", system.layer).normal(size=modes.shape)
     spans = {"components": system.components, "modes": modes, "random": random}
-    return {name: np.linalg.qr(own[:, :_DIRECTIONS])[0] for name, own in spans.items()}
+    return {name: np.linalg.qr(span[:, :_DIRECTIONS])[0] for name, span in spans.items()}
 
 
 def _ablated(basis: Tensor, mean: Tensor, values: Tensor) -> Tensor:
@@ -80,8 +84,7 @@ def _ablated(basis: Tensor, mean: Tensor, values: Tensor) -> Tensor:
 
 def _explained(source: Tensor, basis: Floats, target: Tensor) -> float:
     """R² of a later stream from the coordinates along the basis, on the half of the prompts not fitted."""
-    (x, new_x), (y, new_y) = (
-        [half.flatten(0, 1).float().numpy() for half in own.chunk(2)] for own in (source, target)
-    )
+    x, new_x = (half.flatten(0, 1).float().numpy() for half in source.chunk(2))
+    y, new_y = (half.flatten(0, 1).float().numpy() for half in target.chunk(2))
     predicted = LinearRegression().fit(x @ basis, y).predict(new_x @ basis)
     return float(r2_score(new_y, predicted, multioutput="variance_weighted"))

@@ -1,5 +1,7 @@
 """Do two small models, trained alike from different seeds, have the same spectrum?"""
 
+from functools import partial
+
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -8,37 +10,28 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 from lesion import fit_spectrum, wrap
 from lesion.data.corpus.corpus import Corpus
 from lesion.data.corpus.windows import windows
+from lesion.data.tokens.encoder import Encoder
 from lesion.engine.model.model import Model
-from lesion.methods.spectrum.text import encoder_of
-from lesion.papers.protocol import Run
+from lesion.papers.run import Reproduction
 from lesion.stats.seeds import stream
 
 _STEPS, _BATCH, _LENGTH = 600, 24, 64
 _SIZE, _WINDOWS = 32, 256
 
 
-def measure(run: Run, text: Corpus) -> None:
+def measure(run: Reproduction, text: Corpus) -> None:
     steps = _STEPS * (20 if run.full else 1)
-    first = _trained(run, text, run.seed, steps)
-    others = {
-        "replicas": _trained(run, text, run.seed + 1, steps),
-        "untrained": _network(run.seed + 2, run.device),
-    }
-    found = {
-        name: fit_spectrum(
-            first, text, compare=other, size=_SIZE, windows=_WINDOWS, seed=run.seed, progress=False
-        )
-        for name, other in others.items()
-    }
-    for name, result in found.items():
-        table = result.tables["comparison"]
-        run.log.add(f"{name} distance", run.seed, result.summary["comparison"]["distance"])
-        run.log.add(f"{name} ratio", run.seed, result.summary["comparison"]["ratio"])
-        run.log.add(
-            f"{name} ratio to sampling alone", run.seed, (table["distance_raw"] / table["floor_raw"]).mean()
-        )
-    near, far = (own.summary["comparison"]["distance"] for own in found.values())
-    run.log.add("replicas ranking", run.seed, far / near)
+    first, replica = (_trained(run, text, seed, steps) for seed in (run.seed, run.seed + 1))
+    fit = partial(fit_spectrum, first, text, size=_SIZE, windows=_WINDOWS, seed=run.seed, progress=False)
+    distances = {}
+    for name, other in {"replicas": replica, "untrained": _network(run.seed + 2, run.device)}.items():
+        result, log = fit(compare=other), run.log.under(name)
+        summary, table = result.summary["comparison"], result.tables["comparison"]
+        distances[name] = summary["distance"]
+        log.add("distance", summary["distance"])
+        log.add("ratio", summary["ratio"])
+        log.add("ratio to sampling alone", (table["distance_raw"] / table["floor_raw"]).mean())
+    run.log.add("replicas ranking", distances["untrained"] / distances["replicas"])
 
 
 def _network(seed: int, device: str) -> Model:
@@ -62,9 +55,10 @@ def _network(seed: int, device: str) -> Model:
     return wrap(torch.nn.Module.to(network, device), PreTrainedTokenizerFast(tokenizer_object=core))
 
 
-def _trained(run: Run, text: Corpus, seed: int, steps: int) -> Model:
+def _trained(run: Reproduction, text: Corpus, seed: int, steps: int) -> Model:
     model, losses = _network(seed, run.device), []
-    tokens = torch.tensor(windows(text, encoder_of(model), _LENGTH, steps * _BATCH), device=model.device)
+    encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
+    tokens = torch.tensor(windows(text, encoder, _LENGTH, steps * _BATCH), device=model.device)
     optimiser = torch.optim.AdamW(model.hf_model.parameters())
     for step in run.progress.at(f"Training the replica of seed {seed}").track(range(steps), steps):
         batch = tokens[stream(seed, "replica batch", step).integers(len(tokens), size=_BATCH)]
@@ -76,5 +70,5 @@ def _trained(run: Run, text: Corpus, seed: int, steps: int) -> Model:
         optimiser.step()
         optimiser.zero_grad()
         losses.append(loss.item())
-    run.log.add("replica loss, nats a byte", seed, np.mean(losses[-20:]))
+    run.log.under(seed=seed).add("replica loss, nats a byte", np.mean(losses[-20:]))
     return model

@@ -1,7 +1,7 @@
 """The paper's figures, and lesion's checks."""
 
 from lesion.papers.claims import Claim, above, below, figure, measured_on
-from lesion.papers.protocol import GPT2, Run
+from lesion.papers.options import GPT2, ReproduceOptions
 
 LARGER = {"google/gemma-2-2b": -0.329, "Qwen/Qwen3-8B-Base": -0.506}
 # Without the penalty, and with a weight of 1.
@@ -14,54 +14,38 @@ _PENALTY = {
 _TEXT = "--text FILE"
 
 
-def claims(run: Run) -> list[Claim]:
+def claims(options: ReproduceOptions) -> list[Claim]:
+    removed = "IOI, share of the logit difference removed by 8"
+    lead = "IOI, the components' lead at the next layer over that at the last"
     fitted = [
         figure(f"{GPT2} exponent", "GPT-2, exponent", -0.286, 0, _TEXT),
         *(
-            figure(f"{name} exponent", f"{name}, exponent", own, 0, f"--model {name} {_TEXT}")
-            for name, own in LARGER.items()
+            figure(f"{name} exponent", f"{name}, exponent", exponent, 0, f"--model {name} {_TEXT}")
+            for name, exponent in LARGER.items()
         ),
         figure(f"{GPT2} condition", "GPT-2, condition number of the eigenvectors", 78.7, 1, _TEXT),
         above(f"{GPT2} kurtosis ratio", "GPT-2, largest kurtosis before lifting over that after", 1, _TEXT),
-        figure(
-            "ioi components removed",
-            "IOI, share of the logit difference removed by 8 principal components",
-            0.6,
-            0,
-            _TEXT,
-        ),
-        figure("ioi modes removed", "IOI, share of the logit difference removed by 8 modes", 0.25, 0, _TEXT),
+        figure("ioi components removed", f"{removed} principal components", 0.6, 0, _TEXT),
+        figure("ioi modes removed", f"{removed} modes", 0.25, 0, _TEXT),
         above("ioi modes over random", "IOI, the modes' share less that of random directions", 0, _TEXT),
-        figure(
-            "ioi lead shrinks",
-            "IOI, the components' lead at the next layer over that at the last",
-            4.1,
-            1,
-            _TEXT,
-        ),
+        figure("ioi lead shrinks", lead, 4.1, 1, _TEXT),
     ]
     saes = [
         figure("firing-rate residual ratio", "SAE residual over the spectral one, by firing rate", 2.1, 1),
         figure("variance residual ratio", "SAE residual over the spectral one, by variance", 0.7, 1),
     ]
-    saes += [
-        figure(
-            f"penalty {name} change",
-            f"Penalty, relative change in the {name}",
-            round(after / before - 1, 3),
-            0,
-        )
-        for name, (before, after) in _PENALTY.items()
-    ]
+    for name, (before, after) in _PENALTY.items():
+        change = round(after / before - 1, 3)
+        saes.append(figure(f"penalty {name} change", f"Penalty, relative change in the {name}", change, 0))
     replicas = [above("replicas ratio", "Seed replicas, distance over the floor", 1)]
     return [
-        *measured_on(run.own_text, fitted),
+        *measured_on(options.text_stand_in, fitted),
         *measured_on("briefly trained SAEs", saes),
         *measured_on("small byte-level models", replicas),
     ]
 
 
-def checks(run: Run) -> list[Claim]:
+def checks(options: ReproduceOptions) -> list[Claim]:
     rows = [
         figure("synthetic apart exponent", "Synthetic, exponent, eigenvalues apart", -0.5, 0),
         figure("synthetic equal exponent", "Synthetic, exponent, two eigenvalues equal", -0.5, 0),
@@ -69,6 +53,6 @@ def checks(run: Run) -> list[Claim]:
         above("synthetic robust gain", "Synthetic, heavy tails, log2 of the gain from median of means", 0),
         above("replicas ranking", "Distance to an untrained model over that to a replica", 1),
     ]
-    if run.model not in (None, GPT2, *LARGER):
-        rows.append(below(f"{run.model} exponent", f"{run.model}, exponent", 0, f"--model {run.model}"))
+    if (name := options.model) not in (None, GPT2, *LARGER):
+        rows.append(below(f"{name} exponent", f"{name}, exponent", 0, f"--model {name}"))
     return rows

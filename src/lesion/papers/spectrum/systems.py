@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import block_diag
 
-from lesion.papers.protocol import Run
+from lesion.papers.run import Reproduction
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman.estimate import Sample
 from lesion.stats.koopman.halves import BLOCKS, Convergence, Halves
@@ -14,7 +14,7 @@ JORDAN = 0.7 * np.eye(2) + np.eye(2, k=1)
 _SAMPLES, _STEPS = 30, 8000
 
 
-class System:
+class PlantedSystem:
     """Ψ' = AΨ + Bu + 1 + noise, with u = KΨ + noise. A is `core` in a skewed basis."""
 
     def __init__(self, core: Floats | None = None) -> None:
@@ -48,32 +48,34 @@ class System:
 
 
 def summed(write: Floats, state: Floats, after: Floats, robust: bool = False) -> Sample:
+    """The second moments that a fit is made from."""
     z = np.hstack([np.ones((len(state), 1)), write, state, after])
-    return Sample(np.array([own.T @ own for own in np.array_split(z, BLOCKS)]), state.shape[1], robust)
+    return Sample(np.array([part.T @ part for part in np.array_split(z, BLOCKS)]), state.shape[1], robust)
 
 
-def measure(run: Run) -> None:
-    systems = {"apart": System(), "equal": System(np.diag([0.7, 0.7, 0.2])), "defective": System(JORDAN)}
+def least_error(system: PlantedSystem, count: int, noise: float = 0.3) -> float:
+    """The Cramér-Rao bound on the eigenvalues' summed squared error.
+
+    Each has the noise along its left eigenvector, over the state's spread along the right one once the
+    control is known.
+    """
+    right, precision = np.linalg.eig(system.A)[1], np.eye(system.size) + system.K.T @ system.K
+    left_norms = np.square(np.abs(np.linalg.inv(right))).sum(1)
+    return float(noise**2 * left_norms @ (right.conj().T @ precision @ right).diagonal().real / count)
+
+
+def measure(run: Reproduction) -> None:
+    cores = {"apart": None, "equal": np.diag([0.7, 0.7, 0.2]), "defective": JORDAN}
+    systems = {name: PlantedSystem(core) for name, core in cores.items()}
     apart = systems["apart"]
-    # The Cramér-Rao variance of an eigenvalue: noise along its left eigenvector, over the state's spread
-    # along the right one once the control is known.
-    right = np.linalg.eig(apart.A)[1]
-    precision = np.eye(apart.size) + apart.K.T @ apart.K
-    variances = (
-        np.square(np.abs(np.linalg.inv(right))).sum(1) * (right.conj().T @ precision @ right).diagonal().real
-    )
-    least = 0.3**2 * variances.sum() / _STEPS
     for seed in range(run.seed, run.seed + _SAMPLES):
+        log = run.log.under("synthetic", seed=seed)
         for name, system in systems.items():
             sample = system.sample(seed, _STEPS)
             halves = Halves.of(sample, ["raw"])["raw"]
-            run.log.add(
-                f"synthetic {name} exponent",
-                seed,
-                Convergence.of(sample, halves, "raw", seed).exponent()[0, 0],
-            )
+            log.add(f"{name} exponent", Convergence.of(sample, halves, "raw", seed).exponent()[0, 0])
             if system is apart:
                 errors = matched(EIGENVALUES, eigenvalues(halves.whole))
-                run.log.add("synthetic error over bound", seed, np.square(errors).sum() / least)
-        plain, robust = (apart.error(apart.sample(seed, _STEPS, own, tails=2)) for own in (False, True))
-        run.log.add("synthetic robust gain", seed, np.log2(plain / robust))
+                log.add("error over bound", np.square(errors).sum() / least_error(apart, _STEPS))
+        plain, robust = (apart.error(apart.sample(seed, _STEPS, use, tails=2)) for use in (False, True))
+        log.add("robust gain", np.log2(plain / robust))

@@ -11,13 +11,16 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lesion.errors import printable
+from lesion.report import style
 from lesion.report.record import Record
-from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, WIDTH, dots, head_axes
-from lesion.units import Kind, Target, parse_units
+from lesion.report.style import ACCENT, CONTROL, FAINT, GUIDE, INK, MUTED, WIDTH
+from lesion.units import NOUNS, UNIT_KINDS, WHOLE, Kind, Target, parse_units
 
 _PASSING = "#d9f2df"
 _PERCENT = FuncFormatter(lambda value, _: f"{value * 100:.3g}%".replace("-", "−"))
 _TITLES = {"necessary": "Lost without it", "sufficient": "Left with it alone", "complete": "Taken over"}
+_MAPPED = (Kind.HEADS, *WHOLE)
+UNMAPPED = [row.plural for row in UNIT_KINDS if row.kind not in _MAPPED]
 _MEMBERS, _OUTSIDERS, _VARIANTS = 48, 18, 17
 
 
@@ -36,63 +39,55 @@ def figures(result: Record) -> dict[str, Figure]:
         drawn["members"] = _members(tables["members"], checks["at_least"]["minimal"])
     if "variants" in tables:
         drawn["variants"] = _variants(checks, tables["variants"])
-    if any(unit.kind in (Kind.HEADS, Kind.MLP_OUT) for unit in _units(result.summary["circuit"])):
+    if on_map(result.summary["circuit"]):
         drawn["map"] = _map(result)
     return drawn
 
 
-def _units(names: list[str]) -> list[Target]:
-    return parse_units(names, places=True)
+def on_map(names: list[str]) -> list[Target]:
+    """Those of the units that have a cell."""
+    return [unit for unit in parse_units(names, places=True) if unit.kind in _MAPPED]
 
 
 def _shares(axes: Axes, check: pd.DataFrame | None = None) -> None:
     """Dress an axis of shares, and shade the range that passes a check."""
     axes.xaxis.set_major_formatter(_PERCENT)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
-    axes.axvline(0, color=MUTED, linewidth=0.8)
+    axes.axvline(0, **GUIDE)
     if check is not None:
         ends = [check["at_least"].item(), check["at_most"].item()]
-        seen = [
-            *axes.get_xlim(),
-            *(end + side for end in ends if not math.isnan(end) for side in (-0.08, 0.08)),
-        ]
-        limits = min(seen), max(seen)
+        near = [end + gap for end in ends if not math.isnan(end) for gap in (-0.08, 0.08)]
+        limits = min(*axes.get_xlim(), *near), max(*axes.get_xlim(), *near)
         least, most = (limit if math.isnan(end) else end for end, limit in zip(ends, limits, strict=True))
         axes.axvspan(least, most, color=_PASSING, linewidth=0, zorder=0)
         axes.set_xlim(*limits)
 
 
 def _knockouts(checks: pd.DataFrame, controls: pd.DataFrame) -> Figure:
-    shown = {
-        name: column for name, column in (("necessary", "lost"), ("sufficient", "kept")) if column in controls
-    }
-    figure = Figure(figsize=(WIDTH, 1.7))
-    for axes, (name, column) in zip(
-        figure.subplots(1, len(shown), squeeze=False)[0], shown.items(), strict=True
-    ):
-        dots(axes, checks.loc[[name]], "effect", [ACCENT], ".0%")
+    shown = [pair for pair in (("necessary", "lost"), ("sufficient", "kept")) if pair[1] in controls]
+    figure, panels = style.panels(1.7, len(shown))
+    for axes, (name, column) in zip(panels, shown, strict=True):
+        style.dots(axes, checks.loc[[name]], "effect", [ACCENT], ".0%")
         axes.scatter(controls[column], np.ones(len(controls)), 22, CONTROL, alpha=0.55, linewidth=0)
         axes.set(title=_TITLES[name], ylim=(1.6, -0.8))
-        axes.set_yticks([0, 1], ["The circuit", "Random sets"])
+        style.name_rows(axes, ["The circuit", "Random sets"])
         _shares(axes, checks.loc[[name]])
     return figure
 
 
 def _takeover(table: pd.DataFrame, missing: list[str]) -> Figure:
     rows = table.head(_OUTSIDERS)
-    figure = Figure(figsize=(WIDTH, 0.9 + 0.22 * len(rows)))
-    left, right = figure.subplots(1, 2, sharey=True)
+    figure, (left, right) = style.panels(0.9 + 0.22 * len(rows), 2, sharey=True)
     colours = [ACCENT if unit in missing else MUTED for unit in rows["unit"]]
-    dots(left, rows, "takeover", colours)
-    left.set_yticks(range(len(rows)), rows["unit"])
+    style.dots(left, rows, "takeover", colours)
+    style.name_rows(left, rows["unit"])
     left.set_title("Taken over")
     places = np.arange(len(rows))
     right.hlines(places, rows["harm_intact"], rows["harm_after"], colors=colours, linewidth=1)
     right.scatter(rows["harm_intact"], places, 70, "white", edgecolors=colours, zorder=3)
     right.scatter(rows["harm_after"], places, 30, colours, zorder=3)
     right.set_title("Harm of removing it: intact (hollow), and with the part gone")
-    right.grid(axis="y")
-    right.tick_params(axis="y", length=0)
+    style.rule_rows(right)
     for axes in (left, right):
         _shares(axes)
     return figure
@@ -100,20 +95,16 @@ def _takeover(table: pd.DataFrame, missing: list[str]) -> Figure:
 
 def _members(table: pd.DataFrame, least: float) -> Figure:
     rows = table.dropna(subset="effect").sort_values("effect", key=abs, kind="stable").head(_MEMBERS)[::-1]
-    figure = Figure(figsize=(WIDTH, 0.9 + 0.2 * len(rows)))
-    axes = figure.subplots()
+    figure, (axes,) = style.panels(0.9 + 0.2 * len(rows))
     colours = [{"idle": ACCENT, "unclear": "#b7791f"}.get(status, INK) for status in rows["status"]]
-    dots(axes, rows, "effect", colours)
+    style.dots(axes, rows, "effect", colours)
     axes.scatter(rows["harm_intact"], np.arange(len(rows)), 70, "white", edgecolors=MUTED, zorder=2.5)
     axes.axvspan(-least, least, color=FAINT, linewidth=0, zorder=0)
     axes.set_xscale("symlog", linthresh=2 * least)
-    axes.set_yticks(range(len(rows)), rows["unit"], fontsize=8.5)
+    style.name_rows(axes, rows["unit"], fontsize=8.5)
     reach = axes.get_xlim()
-    ticks = [
-        0,
-        *(sign * size for sign in (-1, 1) for size in (0.001, 0.01, 0.03, 0.1, 0.3, 1) if size >= least),
-    ]
-    axes.set_xticks(ticks)
+    sizes = [size for size in (0.001, 0.01, 0.03, 0.1, 0.3, 1) if size >= least]
+    axes.set_xticks([0, *(-size for size in sizes), *sizes])
     axes.set(xlim=reach, xlabel="Share of the behaviour lost on removing it (log scale)")
     axes.xaxis.set_major_formatter(_PERCENT)
     axes.minorticks_off()
@@ -126,43 +117,39 @@ def _variants(checks: pd.DataFrame, table: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(WIDTH, 0.2 * sum(sizes) + 0.7 * len(names)))
     panels = figure.subplots(len(names), 1, squeeze=False, height_ratios=[size + 0.5 for size in sizes])[:, 0]
     for axes, name in zip(panels, names, strict=True):
-        own = table[table["check"] == name].head(_VARIANTS)
-        rows = pd.concat([checks.loc[[name]].assign(variant="as audited"), own])
-        dots(axes, rows, "effect", [ACCENT, *[INK] * len(own)])
+        variants = table[table["check"] == name].head(_VARIANTS)
+        rows = pd.concat([checks.loc[[name]].assign(variant="as audited"), variants])
+        style.dots(axes, rows, "effect", [ACCENT, *[INK] * len(variants)])
         axes.scatter(rows["control"], np.arange(len(rows)), 22, CONTROL, marker="x", linewidth=1)
         labels = [printable(label if len(label) <= 44 else f"{label[:43]}…") for label in rows["variant"]]
-        axes.set_yticks(range(len(rows)), labels, fontsize=8.5)
+        style.name_rows(axes, labels, fontsize=8.5)
         axes.set_title(f"{name}: {_TITLES[name].lower()}")
         _shares(axes, checks.loc[[name]])
     return figure
 
 
 def _map(result: Record) -> Figure:
+    """After the heads comes a column for each kind of unit that a layer has just one of."""
     summary, model = result.summary, result.provenance["model"]
     layers, heads = model["n_layers"], model["n_heads"]
-    figure = Figure(figsize=(WIDTH, float(np.clip(1 + 0.19 * layers, 2.2, 7))))
-    axes = figure.subplots()
-    members = [name for name in summary["circuit"] if name not in summary["idle"]]
     looks = {
-        "member": (members, INK),
+        "member": ([name for name in summary["circuit"] if name not in summary["idle"]], INK),
         "idle member": (summary["idle"], "#a8b1bc"),
         "missing": (summary["missing"], ACCENT),
     }
-    mlps = any(unit.kind is Kind.MLP_OUT for unit in _units(summary["circuit"]))
-    cells = np.zeros((layers, heads + mlps, 3)) + 0.955
-    for names, colour in looks.values():
-        for unit in _units(names):
-            if unit.kind in (Kind.HEADS, Kind.MLP_OUT):
-                cells[unit.layer, heads if unit.index is None else unit.index] = to_rgb(colour)
-    edges = [np.arange(size + 1) - 0.5 for size in cells.shape[:2]]
-    axes.pcolormesh(edges[1], edges[0], cells, edgecolor="white", linewidth=0.8)
-    head_axes(axes, layers)
-    if mlps:
-        ticks = range(0, heads, math.ceil(heads / 12))
-        axes.set_xticks([*ticks, heads], [*map(str, ticks), "MLP"])
+    whole = sorted({unit.kind for unit in on_map(summary["circuit"] + summary["missing"])} - {Kind.HEADS})
+    cells, keys = np.full((layers, heads + len(whole), 3), 0.955), []
+    for label, (names, colour) in looks.items():
+        keys += [Line2D([], [], color=colour, marker="s", linestyle="", label=label)] * bool(names)
+        for unit in on_map(names):
+            column = heads + whole.index(unit.kind) if unit.index is None else unit.index
+            cells[unit.layer, column] = to_rgb(colour)
+    figure, (axes,) = style.panels(np.clip(1 + 0.19 * layers, 2.2, 7))
+    style.head_map(axes, cells, 0.8)
+    if whole:
+        ticks = {head: str(head) for head in range(0, heads, math.ceil(heads / 12))}
+        ticks |= {column: NOUNS[kind] for column, kind in enumerate(whole, heads)}
+        axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set_ylabel("Layer")
-    keys = [
-        Line2D([], [], color=c, marker="s", linestyle="", label=k) for k, (own, c) in looks.items() if own
-    ]
     axes.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1))
     return figure

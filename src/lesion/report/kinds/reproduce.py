@@ -4,16 +4,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from lesion.report import style
 from lesion.report.record import Record
-from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, WIDTH, dots
+from lesion.report.style import ACCENT, CONTROL, FAINT, GUIDE, INK
 
-_COLOURS = {
-    "figure matches": CONTROL,
-    "direction only": INK,
-    "contradicted": ACCENT,
-    "reproduced": CONTROL,
-    "not reproduced": ACCENT,
-}
+_COLOURS = {"figure matches": CONTROL, "direction only": INK, "contradicted": ACCENT}
+_COLOURS |= {"reproduced": CONTROL, "not reproduced": ACCENT}  # The outcomes of earlier releases.
 
 
 def leaders(result: Record) -> pd.DataFrame:
@@ -35,13 +31,13 @@ def figures(result: Record) -> dict[str, Figure]:
         label, ends = "Distance, in tolerances", (-5, 5)
     scaled = rows[["measured", "low", "high", "accept_low", "accept_high"]].sub(origin, axis=0)
     scaled = scaled.div(unit, axis=0).clip(*ends)
-    figure = Figure(figsize=(WIDTH, 0.9 + 0.2 * len(rows)))
-    axes, places = figure.subplots(), range(len(rows))
-    axes.barh(places, scaled["accept_high"] - scaled["accept_low"], 1, scaled["accept_low"], color=FAINT)
-    axes.axvline(0, color=MUTED, linewidth=0.8)
+    figure, (axes,) = style.panels(0.9 + 0.2 * len(rows))
+    starts = scaled["accept_low"]
+    axes.barh(range(len(rows)), scaled["accept_high"] - starts, 1, starts, color=FAINT)
+    axes.axvline(0, **GUIDE)
     colours = [_COLOURS.get(status, "#a3acb7") for status in rows["status"]]
-    dots(axes, scaled.rename(columns={"low": "measured_low", "high": "measured_high"}), "measured", colours)
-    labels = [text if len(text) < 72 else text[:70] + "…" for text in rows["claim"]]
-    axes.set_yticks(places, labels, fontsize=8)
+    scaled = scaled.rename(columns={"low": "measured_low", "high": "measured_high"})
+    style.dots(axes, scaled, "measured", colours)
+    style.name_rows(axes, (text if len(text) < 72 else text[:70] + "…" for text in rows["claim"]), fontsize=8)
     axes.set(xlabel=label, xlim=(ends[0] - 0.2, ends[1] + 0.2))
     return {"claims": figure}

@@ -8,14 +8,15 @@ from matplotlib.axes import Axes
 from matplotlib.collections import EllipseCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import NullLocator
 
+from lesion.report import style
 from lesion.report.record import Record
-from lesion.report.style import ACCENT, CONTROL, FAINT, INK, MUTED, TIMES, WIDTH
+from lesion.report.style import ACCENT, CONTROL, FAINT, GREEN, INK, MUTED, WIDTH
 
 _MOST_PANELS = 6
-_MEASURES = {
-    "matrix": ("#0f766e", "D-"),
+_LOOKS = {
+    "matrix": (GREEN, "D-"),
     "largest": (ACCENT, "o-"),
     "bottleneck": (INK, "s-"),
     "mean": (CONTROL, "^-"),
@@ -53,13 +54,11 @@ def _spectrum(result: Record) -> Figure:
         rows = result.tables["eigenvalues"].query(f"layer == {layer}")
         points, across = rows[["real", "imag"]].to_numpy(), 2 * rows["error"].to_numpy()
         colours = [ACCENT if resolved else MUTED for resolved in rows["resolved"]]
-        discs = EllipseCollection(
-            across, across, 0, units="xy", offsets=points, offset_transform=axes.transData
-        )
-        discs.set(facecolor=colours, alpha=0.12, linewidth=0)
+        discs = EllipseCollection(across, across, 0, units="xy", offset_transform=axes.transData)
+        discs.set(offsets=points, facecolor=colours, alpha=0.12, linewidth=0)
         axes.add_collection(discs, autolim=False)
         axes.scatter(rows["real"], rows["imag"], 7, colours, linewidths=0, zorder=3)
-        axes.update_datalim(np.vstack([points + side * across[:, None] / 2 for side in (-1, 1)]))
+        axes.update_datalim(np.vstack([points + sign * across[:, None] / 2 for sign in (-1, 1)]))
         if "comparison" in result.tables:
             (place,) = result.tables["comparison"].query(f"layer == {layer}")["other_layer"]
             theirs = result.tables["other_eigenvalues"].query(f"layer == {place}")
@@ -76,14 +75,14 @@ def _convergence(result: Record) -> Figure:
     for layer, axes in panels.items():
         rows = result.tables["convergence"].query(f"layer == {layer}")
         tokens = rows["tokens"].to_numpy()
-        for name, (colour, look) in _MEASURES.items():
-            axes.plot(tokens, rows[name], look, color=colour, markersize=4, linewidth=1.2, label=name)
+        for name, (colour, look) in _LOOKS.items():
+            style.line(axes, tokens, rows[name], look, colour, name, linewidth=1.2)
         for name in ("matrix", "largest", "mean"):
             theory = rows[name].iloc[0] * (tokens / tokens[0]) ** -0.5
             axes.plot(tokens, theory, "--", color=MUTED, linewidth=0.9, label="1/√M" * (name == "mean"))
         axes.set(title=f"Layer {layer}", xlabel="Tokens in each part, M", xscale="log", yscale="log")
         axes.set_xticks(tokens, [f"{count:,.0f}" for count in tokens])
-        _log_ticks(axes, FuncFormatter(lambda value, _: f"{value:.2g}"))
+        style.log_ticks(axes, ".2g")
         axes.xaxis.set_minor_locator(NullLocator())
     first = next(iter(panels.values()))
     first.set_ylabel("Distance between parts")
@@ -92,22 +91,14 @@ def _convergence(result: Record) -> Figure:
 
 
 def _comparison(result: Record) -> Figure:
-    table, figure = result.tables["comparison"], Figure(figsize=(WIDTH, 3))
-    axes = figure.subplots()
+    table = result.tables["comparison"]
+    figure, (axes,) = style.panels(3)
     axes.axhspan(0, 1, color=FAINT, linewidth=0)
     for shift, name, colour in ((-0.18, "raw", ACCENT), (0.18, "residual", CONTROL)):
         ratios = table[f"distance_{name}"] / table[[f"floor_{name}", f"redrawn_{name}"]].max(axis=1)
         axes.bar(table["layer"] + shift, ratios, 0.36, color=colour, label=f"{name} control")
     axes.set(xlabel="Layer", ylabel="Distance over the floor", ylim=(0, 1.1 * max(table["ratio"].max(), 1.2)))
     axes.set_xticks(table["layer"][:: math.ceil(len(table) / 32)])
-    axes.yaxis.set_major_formatter(TIMES)
+    axes.yaxis.set_major_formatter(style.ticks_as(".3g", "×"))
     figure.legend(loc="outside upper right", ncols=2)
     return figure
-
-
-def _log_ticks(axes: Axes, formatter: FuncFormatter) -> None:
-    wide = np.divide(*axes.get_ylim()[::-1]) > 300
-    axes.yaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
-    axes.yaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_formatter(formatter)
-    axes.grid(axis="y")

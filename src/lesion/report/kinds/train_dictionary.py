@@ -5,8 +5,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from lesion.report import style
 from lesion.report.record import Record
-from lesion.report.style import ACCENT, CONTROL, WIDTH
+from lesion.report.style import ACCENT, CONTROL
 
 
 def leaders(result: Record) -> pd.DataFrame:
@@ -14,8 +15,8 @@ def leaders(result: Record) -> pd.DataFrame:
 
 
 def figures(result: Record) -> dict[str, Figure]:
-    figure, history, summary = Figure(figsize=(WIDTH, 3.2)), result.tables["history"], result.summary
-    left, right = figure.subplots(1, 2)
+    history, summary = result.tables["history"], result.summary
+    figure, (left, right) = style.panels(3.2, 2)
     left.plot(history["tokens_seen"], history["fvu"], color=CONTROL, label="training batches")
     title = "Unexplained variance"
     if "boost" in result.provenance["inputs"]:
