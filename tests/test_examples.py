@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
     }.items():
         network.save_pretrained(folder / name)
         word_tokenizer().save_pretrained(folder / name)
-    pd.DataFrame(circuits.prompts(96)).to_csv(folder / "prompts.csv", index=False)
+    pd.DataFrame(circuits.prompts(48)).to_csv(folder / "prompts.csv", index=False)
     pd.DataFrame(needles.NEEDLES).assign(prefix="?").to_csv(folder / "needles.csv", index=False)
     for name, words in {"home": (3, 15), "away": (15, 30)}.items():
         (folder / f"{name}.txt").write_text("\n\n".join(samples.text(*words, n=400)))

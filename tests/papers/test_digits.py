@@ -12,6 +12,7 @@ from lesion.papers import digits
 from lesion.papers.digits import analyses, task, training
 from lesion.papers.digits.muon import orthogonalised
 from lesion.progress import SILENT
+from tests.report import drawing
 
 TINY = training.DigitsRecipe(layers=1, width=8, heads=2, batch=8, steps=6, papers=False)
 
@@ -104,6 +105,7 @@ def test_muon_keeps_the_singular_vectors_and_levels_their_values():
 
 
 def test_the_protocol_measures_every_claim_that_fits_the_models_depth(cli, monkeypatch):
+    drawing.blank_pages(monkeypatch)
     whole = analyses.prompts
     monkeypatch.setattr(analyses, "prompts", lambda split: whole(split).head(60))
     assert cli("reproduce", "digits", "--out", "r")[0] == 0

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
-import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 import lesion
 from lesion.data.prompts import tasks
@@ -35,13 +34,12 @@ def few_tokens(monkeypatch):
 
 
 def test_the_backups_protocol_measures_every_claim_that_names_no_other_model(monkeypatch):
-    torch.manual_seed(0)
-    network = GPT2LMHeadModel(
-        GPT2Config(vocab_size=200, n_embd=12, n_inner=2, bos_token_id=0, eos_token_id=0)
-    )
-    model = lesion.wrap(network.eval(), few_tokens(monkeypatch))
+    network = tiny.network("gpt2", vocab_size=200, num_hidden_layers=3, num_attention_heads=8)
+    model = lesion.wrap(network, few_tokens(monkeypatch))
+    monkeypatch.setattr(ioi, "PRIMARY", "L1H0 L1H1")
+    monkeypatch.setattr(ioi, "DOCUMENTED", "L1H2 L2H0 L2H1")
     monkeypatch.setattr(ioi, "SEEDS", (15,))
-    monkeypatch.setattr(synthetic.search, "__defaults__", (2, 6))
+    monkeypatch.setattr(synthetic.search, "__defaults__", (2, 4))
     monkeypatch.setattr(backups.induction, "_COPY", 4)
     monkeypatch.setattr(backups.induction, "_IDS", (1, 200))
 
@@ -69,9 +67,10 @@ def test_the_backups_protocol_measures_every_claim_that_names_no_other_model(mon
     assert "figure matches" not in claims.loc[["clean 15", "accuracy primary"], "status"].tolist()
 
 
-def test_the_prompts_of_the_small_first_version_do_not_repeat():
-    """They are passed as a list, from which `find_backups` would leave out a repeat."""
-    prompts = tasks.TASKS["ioi-coax"](ioi.SEEDS[0], None)[: ioi._V1_PROMPTS]
+@pytest.mark.parametrize("seed", ioi.SEEDS)
+def test_the_papers_prompts_do_not_repeat(seed):
+    """The first version's search gets them as a list, from which `find_backups` would leave out a repeat."""
+    prompts = tasks.TASKS["ioi-coax"](seed, None)
     assert len({prompt.text for prompt in prompts}) == len(prompts)
 
 

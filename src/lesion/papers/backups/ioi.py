@@ -49,9 +49,8 @@ def measure(run: Reproduction, model: Model) -> None:
             )
             _mechanism(log, setup, scores)
             _knock_out(log, setup, scores, stream(run.seed, "any layer", seed))
-        few = [prompt.text for prompt in dataset.source.prompts[:_V1_PROMPTS]]
-        prompts: dict[str, Any] = {"task": _TASK} if run.full else {"prompts": few}
-        energies = find(**prompts, **_V1).tables["scores"] if run.full or seed == SEEDS[0] else None
+        prompts = [prompt.text for prompt in dataset.source.prompts[: None if run.full else _V1_PROMPTS]]
+        energies = find(prompts=prompts, **_V1).tables["scores"] if run.full or seed == SEEDS[0] else None
         _version_1(log, scores.loc[list(map(str, setup.candidates))], energies)
 
 
