@@ -15,7 +15,7 @@ from lesion.stats.seeds import stream
 from lesion.units import Kind, Target
 
 _COPY, _IDS = 48, (1000, 10000)
-_PRIMARIES, _ADDED, _RANDOM_SETS = 4, 10, 8
+_PRIMARIES, _ADDED, RANDOM_SETS = 4, 10, 8
 
 
 def measure(run: Reproduction, name: str, model: Model) -> None:
@@ -33,12 +33,8 @@ def measure(run: Reproduction, name: str, model: Model) -> None:
         primary = _detect(runner, detect)
         setup = Case(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
         groups = {method: [units] for method, units in _choose(setup, exact=run.full).items()}
-        rng = stream(run.seed, "any layer")
-        groups["matched by layer"] = setup.controls(groups["growth"][0], _RANDOM_SETS).sets
-        groups["random"] = [
-            [setup.candidates[i] for i in rng.choice(len(setup.candidates), _ADDED, replace=False)]
-            for _ in range(_RANDOM_SETS)
-        ]
+        groups["matched by layer"] = setup.controls(groups["growth"][0], RANDOM_SETS).sets
+        groups["random"] = from_any_layer(setup.candidates, _ADDED, stream(run.seed, "any layer"))
         groups["primary"] = [[]]
         removed = [setup.without(primary + units) for sets in groups.values() for units in sets]
         metric = setup.measure([INTACT, *removed], "Knocking out").metric / (_COPY - 1)
@@ -52,6 +48,11 @@ def measure(run: Reproduction, name: str, model: Model) -> None:
         if method != "random":
             ends = bootstrap.interval(bootstrap.means(drop) / bootstrap.means(random))
             log.add(f"induction {method}", drop.mean() / random.mean(), *ends)
+
+
+def from_any_layer(units: list[Target], size: int, rng: np.random.Generator) -> list[list[Target]]:
+    """The paper's random sets, which are not matched by layer."""
+    return [[units[i] for i in rng.choice(len(units), size, replace=False)] for _ in range(RANDOM_SETS)]
 
 
 def _copies(seed: int, purpose: str, count: int) -> list[Tokens]:

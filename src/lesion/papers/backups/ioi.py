@@ -8,12 +8,13 @@ import pandas as pd
 
 from lesion import find_backups
 from lesion.engine.forward.edits import CLEAN, INTACT, Zero, ablate
-from lesion.engine.forward.runner import running
+from lesion.engine.forward.runner import Runner, running
 from lesion.engine.model.model import Model
 from lesion.methods.backups import mechanism
 from lesion.methods.backups.case import Case
 from lesion.methods.common.dataset import Dataset, read_dataset
 from lesion.methods.common.options import PromptOptions
+from lesion.papers.backups.induction import RANDOM_SETS, from_any_layer
 from lesion.papers.backups.reported import EXACT
 from lesion.papers.claims import Log
 from lesion.papers.options import GPT2
@@ -25,7 +26,7 @@ from lesion.units import Kind, Target, parse_units
 PRIMARY = "L9H9 L9H6 L10H0"
 DOCUMENTED = "L9H0 L9H7 L10H1 L10H2 L10H6 L10H10 L11H2 L11H9"
 SEEDS = (1, 15, 22, 8)
-_TOP, _RANDOM_SETS = 8, 8
+_TOP = 8
 _TASK = "ioi-coax"
 _V1: dict[str, Any] = {"positions": "earlier", "top_logits": 192}
 # Reading every position costs over twice as much, so the small run takes this many prompts of one seed.
@@ -42,11 +43,9 @@ def measure(run: Reproduction, model: Model) -> None:
         for row in result.tables["comparison"].to_dict("records"):
             for name in ("auc", "average_precision", "hits_at_20"):
                 log.add(f"{name} {row['method']}", row[name])
-        examples, scores = dataset.examples, result.tables["baselines"].set_index("unit")
+        scores = result.tables["baselines"].set_index("unit")
         with running(model) as runner:
-            setup = Case(
-                runner, examples, examples, parse_units(PRIMARY), Kind.HEADS, Zero(), seed, run.progress
-            )
+            setup = _setup(run, runner, dataset, PRIMARY)
             _mechanism(log, setup, scores)
             _knock_out(log, setup, scores, stream(run.seed, "any layer", seed))
         prompts = [prompt.text for prompt in dataset.source.prompts[: None if run.full else _V1_PROMPTS]]
@@ -60,15 +59,20 @@ def measure_waking(run: Reproduction, name: str, model: Model) -> None:
     keywords: dict[str, Any] = run.keywords | EXACT | {"exact": run.full, "seed": seed}
     result = find_backups(model, task=_TASK, **keywords)
     run.log.warnings.extend(f"{name}: {warning}" for warning in result.warnings)
-    examples, primary = _dataset(model, seed).examples, parse_units(result.summary["primary"])
     leaders = _top(result.tables["scores"].set_index("unit")["growth"])
     with running(model) as runner:
-        setup = Case(runner, examples, examples, primary, Kind.HEADS, Zero(), seed, run.progress)
+        setup = _setup(run, runner, _dataset(model, seed), result.summary["primary"])
         _wake_up(run.log.under(seed=seed), f"{name} wake-up", setup, leaders)
 
 
 def _dataset(model: Model, seed: int) -> Dataset:
     return read_dataset(model, PromptOptions(task=_TASK, seed=seed))
+
+
+def _setup(run: Reproduction, runner: Runner, dataset: Dataset, primary: str | list[str]) -> Case:
+    """As in the paper, the checks use the prompts that were searched."""
+    examples, units = dataset.examples, parse_units(primary)
+    return Case(runner, examples, examples, units, Kind.HEADS, Zero(), dataset.seed, run.progress)
 
 
 def _top(scores: "pd.Series[float]") -> list[Target]:
@@ -93,15 +97,12 @@ def _mechanism(log: Log, setup: Case, scores: pd.DataFrame) -> None:
 
 
 def _knock_out(log: Log, setup: Case, scores: pd.DataFrame, rng: np.random.Generator) -> None:
-    """As in the paper, this uses the prompts that were searched, and random heads come from any layer."""
+    """Remove, and then freeze, each ranking's leaders and the controls, on top of the primaries."""
     documented = parse_units(DOCUMENTED)
     groups = {name: [_top(scores[name])] for name in ("growth", "gain", "single", "co_activation")} | {
         "documented": [documented],
-        "random": [
-            [setup.candidates[i] for i in rng.choice(len(setup.candidates), _TOP, replace=False)]
-            for _ in range(_RANDOM_SETS)
-        ],
-        "matched by layer": setup.controls(documented, _RANDOM_SETS).sets,
+        "random": from_any_layer(setup.candidates, _TOP, rng),
+        "matched by layer": setup.controls(documented, RANDOM_SETS).sets,
     }
     sets, base = [units for group in groups.values() for units in group], setup.without(setup.primary)
     names = np.repeat(list(groups), [len(group) for group in groups.values()])
