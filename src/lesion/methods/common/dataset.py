@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -166,13 +165,6 @@ class Dataset:
             inputs={"prompts": self.source.digest},
         )
 
-    def cautions(self, accuracy: float) -> list[str]:  # OLD: goes once nothing calls it.
-        return self.part(accuracy).warnings
-
-    def settings(self, task: str | None, metric: str | Scorer | None) -> dict[str, Any]:  # OLD
-        given = PromptOptions(None if task else self.source, task=task, metric=metric, bos=self.encoder.bos)
-        return given.settings() | self.part().settings
-
     def table(self, *, keep_text: bool) -> pd.DataFrame:
         """One row a prompt. Lists are written as JSON."""
 
@@ -235,22 +227,6 @@ def read_dataset(
     dataset = Dataset(source, encoder, options.seed, examples, [], warnings, labels, repeats=repeats)
     dataset.check_room(0)
     return dataset if every_row else dataset.distinct()
-
-
-def prepare(  # OLD: goes once nothing calls it.
-    model: Model,
-    prompts: Any,
-    task: str | None,
-    *,
-    ablation: str,
-    holdout: float,
-    groups: Any = None,
-    **more: Any,
-) -> Dataset:
-    reading = {name: more.pop(name) for name in ("every_row", "scored", "labels") if name in more}
-    return read_dataset(model, PromptOptions(prompts, task=task, **more), **reading).split(
-        ablation, holdout, groups
-    )
 
 
 def _scored_by(examples: list[Example], metric: str | Scorer | None) -> list[Example]:
