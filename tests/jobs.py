@@ -1,19 +1,20 @@
-"""Ways to run one piece of work: by a team, or cut short."""
+"""Ways to run one piece of work: by several processes, or cut short."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cached_property
 from unittest import mock
 
 import numpy as np
 import pandas as pd
+from torch import distributed
 
 from lesion.engine.forward.runner import Runner
 from lesion.engine.jobs import job
 from lesion.engine.jobs.journal import Journal
-from lesion.engine.jobs.team import Team
+from lesion.engine.jobs.processes import Processes
 
 
 def journalled(folder, work, **options):
@@ -22,22 +23,18 @@ def journalled(folder, work, **options):
 
 
 def together(works, folder=None):
-    """Each work in a thread, which stands for a process. Gives their futures."""
-    barrier, slots = threading.Barrier(len(works), timeout=60), [None] * len(works)
-    deadline = time.monotonic() + 300
+    """Each work in a thread, which stands for a process and talks over gloo. Gives their futures."""
+    store = distributed.HashStore()
+
+    def join(rank):
+        options = distributed.ProcessGroupGloo._Options()
+        options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout = timedelta(minutes=2)
+        return Processes(distributed.ProcessGroupGloo(store, rank, len(works), options))
 
     def member(rank):
-        def gather(own):
-            if time.monotonic() > deadline:
-                raise TimeoutError("the team is stuck")
-            slots[rank] = own
-            barrier.wait()
-            everyone = list(slots)
-            barrier.wait()
-            return everyone
-
         journal = Journal(folder) if folder and not rank else None
-        with job.doing(job.Job(journal, Team(rank, len(works), gather))):
+        with job.doing(job.Job(journal, join(rank))):
             found = works[rank]()
         return found
 

@@ -14,13 +14,13 @@ _LOG_SECONDS = 30
 
 @dataclass(frozen=True)
 class Progress:
-    """Announces one stage of work and the time that is left: as a bar on a terminal, as lines in a log."""
+    """Announces a piece of work and the time that is left: as a bar on a terminal, as lines in a log."""
 
-    stage: str = ""
+    label: str = ""
     shown: bool = False
 
-    def at(self, stage: str) -> "Progress":
-        return Progress(stage, self.shown)
+    def at(self, label: str) -> "Progress":
+        return Progress(label, self.shown)
 
     def track(self, steps: Iterable[T], total: int) -> Iterator[T]:
         with self.meter(total) as advance:
@@ -39,24 +39,24 @@ class Progress:
             # Its default of 30 s would show no estimate where a step takes longer.
             terminal = console.Console(stderr=True)
             with progress.Progress(console=terminal, speed_estimate_period=600, transient=True) as bar:
-                task = bar.add_task(markup.escape(self.stage), total=total)
+                task = bar.add_task(markup.escape(self.label), total=total)
                 yield lambda amount: bar.advance(task, amount)
         else:
-            yield _Log(self.stage, total).advance
+            yield _Log(self.label, total).advance
 
 
 class _Log:
-    def __init__(self, stage: str, total: int) -> None:
-        self._stage, self._total, self._done = stage, total, 0
+    def __init__(self, label: str, total: int) -> None:
+        self._label, self._total, self._done = label, total, 0
         self._started = self._written = time.monotonic()
-        print(f"{stage}...", file=sys.stderr, flush=True)
+        print(f"{label}...", file=sys.stderr, flush=True)
 
     def advance(self, amount: int) -> None:
         self._done, now = self._done + amount, time.monotonic()
         if now - self._written >= _LOG_SECONDS and 0 < self._done < self._total:
             self._written, share = now, self._done / self._total
             left = timedelta(seconds=round((now - self._started) * (1 / share - 1)))
-            print(f"{self._stage}: {share:.0%}, about {left} left", file=sys.stderr, flush=True)
+            print(f"{self._label}: {share:.0%}, about {left} left", file=sys.stderr, flush=True)
 
 
 SILENT = Progress()

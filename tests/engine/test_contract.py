@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from lesion.data.tokens.examples import Example
 from lesion.engine.forward.edits import (
     CLEAN,
     INTACT,
@@ -25,6 +26,7 @@ from lesion.engine.forward.runner import running
 from lesion.engine.measure import attribution, capture, generation, sweep
 from lesion.engine.measure.means import mean_outputs
 from lesion.engine.reference import plain
+from lesion.stats.seeds import stream
 from lesion.units import Kind, Target, parse_target
 from tests import tiny
 
@@ -127,7 +129,7 @@ def test_capture(family):
         found = capture.capture(runner, examples, wanted, edits)
     group = model.n_heads // model.anatomy.n_kv_heads
     for row, example in enumerate(examples):
-        values = plain.Run(model, example, edits).values
+        values = plain.PlainPass(model, example, edits).values
         for target in wanted:
             expected = values[target.point][example.positions(target.at)]
             if target.index is not None:
@@ -151,7 +153,10 @@ def test_generation(family):
     for edits, made in zip(cases, found, strict=True):
         for example, tokens in zip(examples, made, strict=True):
             logits = plain.logits(model, example, edits, tokens[:-1])[-len(tokens) :]
-            assert tokens == tuple(decoding.choose(x, example.row, step) for step, x in enumerate(logits))
+            noise = [
+                stream(1, f"token {step}", example.row).gumbel(size=tiny.VOCABULARY) for step in range(5)
+            ]
+            assert list(tokens) == (logits.numpy() / 0.7 + noise[: len(tokens)]).argmax(1).tolist()
             assert min(tokens[:-1], default=8) >= 8
             assert len(tokens) == 5 or tokens[-1] < 8
 
@@ -179,7 +184,7 @@ def test_a_heads_attribution_under_post_norms_has_its_closed_form():
         tiny.model("gemma2"),
         replace(tiny.examples(1)[0], answers=((3,),), wrong_answers=((4,),)),
     )
-    body, values = model.hf_model.model, plain.Run(model, example, INTACT).values
+    body, values = model.hf_model.model, plain.PlainPass(model, example, INTACT).values
     layer, heads = body.layers[1], values[1, Kind.HEADS][-1]
 
     def frozen(norm, part, whole):
@@ -223,6 +228,13 @@ def test_edits_that_spare_some_units_at_some_places(family):
             yield from (ablate(own, replacement) for own in (spared[:1], spared))
 
     assert assert_twins(model, examples, edit_sets).min() > 1e-8
-    whole = Target(1, Kind.HEADS, spared=frozenset({(0, None), (2, None)}))
-    trials = [Intervention(ablate(own, Zero())) for own in ([whole], targets(model, ["L1H1", "L1H3"]))]
-    np.testing.assert_allclose(*plain.measure(model, examples, trials).metric)
+
+
+def test_sparing_heads_equals_zeroing_the_other_heads_columns():
+    model, cut, context = tiny.model("llama"), tiny.network("llama"), (5, 0, 7, 8)
+    cut.model.layers[1].self_attn.o_proj.weight.data.view(32, 4, 16)[:, [1, 3]] = 0
+    edits = ablate([Target(1, Kind.HEADS, spared=frozenset({(0, None), (2, None)}))], Zero())
+    with running(model) as runner:
+        found = sweep.measure(runner, [Example(0, context, ((9,),))], [Intervention(edits)])
+    expected = cut(torch.tensor([context])).logits[0, -1].log_softmax(-1)[9].item()
+    assert found.metric[0, 0] == pytest.approx(expected, abs=1e-5)

@@ -44,7 +44,7 @@ def test_writes_sum_to_each_heads_direct_effect_and_all_parts_to_the_logit(famil
     logits = np.array([plain.logits(model, e)[-1, [e.answers[0][0], 1]].tolist() for e in cut])
     logits = 3 * np.arctanh(logits / 3) if family == "gemma2" else logits
     np.testing.assert_allclose(summed.sum(0) + parts[16:].sum(0), logits[:, 0] - logits[:, 1], atol=1e-3)
-    values = plain.Run(model, EXAMPLES[0], INTACT).values
+    values = plain.PlainPass(model, EXAMPLES[0], INTACT).values
     weights = torch.cat([values[point][[10, 12]] for point in model.points(Kind.ROUTE)], dim=1)
     np.testing.assert_allclose(found[0].reads, weights, atol=1e-5)
 
@@ -54,7 +54,7 @@ def test_the_bare_score_is_the_papers_formula_under_grouped_queries_and_a_window
     with running(model) as runner:
         found = dict(contributions(runner, EXAMPLES, STEPS, bare=True))[0].writes
     values, projection = (
-        plain.Run(model, EXAMPLES[0], INTACT).values,
+        plain.PlainPass(model, EXAMPLES[0], INTACT).values,
         model.hf_model.model.layers[2].self_attn.o_proj,
     )
     for head in range(4):

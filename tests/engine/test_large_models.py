@@ -2,9 +2,9 @@
 
 import gc
 import os
-import subprocess
-import sys
+import signal
 import tempfile
+import warnings
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,12 @@ import pytest
 import torch
 
 import lesion
-from lesion.engine.forward.edits import INTACT, Zero
-from lesion.engine.forward.mask import Gated, every
+from lesion.engine.forward.edits import Zero
+from lesion.engine.forward.mask import Mask, every
 from lesion.engine.forward.runner import running
-from lesion.engine.loading import placement, scratch
+from lesion.engine.loading import placement
 from lesion.engine.measure import gradients
 from lesion.engine.model import weights
-from lesion.engine.packing.prefix_tree import pack, unshared
 from lesion.methods.probes import untrained as blanks
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.units import Kind
@@ -71,7 +70,7 @@ def test_the_screens_graph_holds_no_offloaded_weight_and_makes_no_parameter_grad
         patch.setattr(module, "_old_forward", noting)
         with running(model) as runner:
             ablations = every(model, Kind.HEADS, Zero())
-            logits = Gated(runner, pack(examples, model.device, unshared), ablations, INTACT).forward(INTACT)
+            logits = Mask(runner, examples, ablations).forward()
     assert logits.requires_grad
     assert [own() for own in fetched] == [None]
     with running(pair[0]) as runner:
@@ -101,7 +100,7 @@ def test_what_the_screen_saves_for_backward_stays_within_the_budget(family):
         assert budget / 8 < max(sum(own.values()) for own in sizes) < budget
 
 
-def test_a_memory_limit_makes_smaller_blocks_and_the_same_result(cli, planted_folder):
+def test_a_memory_limit_makes_smaller_batches_and_the_same_result(cli, planted_folder):
     pd.DataFrame(key_prompts(24)).to_csv("prompts.csv", index=False)
     size = sum(own.nbytes for own in lesion.load(planted_folder).hf_model.parameters())
     command = ["sweep", planted_folder, "--prompts", "prompts.csv", "--layers", "2", "--out", "out"]
@@ -151,14 +150,22 @@ def test_a_large_untrained_copy_waits_on_disk_and_starts_as_a_whole_one_does(fam
 
 def test_a_killed_runs_weights_are_removed_and_a_live_ones_are_not(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(scratch, "_GRACE_SECONDS", -1)
-    live = scratch.Scratch()
-    script = "import os; from lesion.engine.scratch import Scratch; own = Scratch(); os.kill(os.getpid(), 9)"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)}, check=False)
+    monkeypatch.setattr(placement, "_GRACE_SECONDS", -1)
+    live = placement.Scratch()
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # Forking beside threads is safe for a child that only dies.
+        child = os.fork()
+    if not child:
+        try:
+            _held = placement.Scratch()
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
     (mine := tmp_path / "mine").mkdir()
     (link := tmp_path / "lesion-weights-link").symlink_to(mine)
     assert len(list(tmp_path.iterdir())) == 4
-    new = scratch.Scratch()
+    new = placement.Scratch()
     assert set(tmp_path.iterdir()) == {live.path, new.path, mine, link}
     assert not list(mine.iterdir())
 

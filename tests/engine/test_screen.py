@@ -52,7 +52,8 @@ def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kin
             expected = 0
             for example in examples:
                 before, after = (
-                    plain.Run(model, example, e).values[site] for e in (INTACT, ablate([target], replacement))
+                    plain.PlainPass(model, example, e).values[site]
+                    for e in (INTACT, ablate([target], replacement))
                 )
                 expected += slope(model, example, site, after - before)
             assert found[row, column] == pytest.approx(expected, rel=0.01, abs=2e-3)
@@ -70,7 +71,7 @@ def test_when_denoising_the_kl_is_from_the_donor():
     model, point = tiny.model("llama"), HookPoint(2, Kind.NEURONS)
     (example,) = [replace(e, denoising=True) for e in tiny.examples(2, answers=0)[1:]]
     _, found = estimate(model, [example], point, [None], [None], "resample")
-    own, donor = (plain.Run(model, e, INTACT).values[point] for e in (example, as_donor(example)))
+    own, donor = (plain.PlainPass(model, e, INTACT).values[point] for e in (example, as_donor(example)))
     expected = slope(model, example, point, donor - own)
     assert abs(expected) > 0.05
     assert found.sum() == pytest.approx(expected, rel=0.01)

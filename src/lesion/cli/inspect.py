@@ -8,7 +8,7 @@ from lesion.cli.running import LoadFlags, say
 
 def inspect(name: str, flags: LoadFlags) -> None:
     """Load a model, run the self-check, and print its shape and what lesion supports on it."""
-    from lesion.engine.loading.survey import survey
+    from lesion.engine.loading.loading import survey
 
     facts = survey(flags.load(name))
     if flags.json:

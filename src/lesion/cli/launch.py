@@ -36,7 +36,7 @@ class Launch:
     _stack: ExitStack = field(default_factory=ExitStack)
 
     def keep_work(self) -> None:
-        """From here on the folder is this run's alone, and finished work goes to it."""
+        """Lock the result's folder, and save finished work beside it from here on."""
         if self.target is None or self._work or not leads():
             return
         from lesion.results.folder import claimed
@@ -68,7 +68,7 @@ class Launch:
         except LesionError as error:
             raise LesionError(f"{who}{error}{self._kept()}") from error
         except (MemoryError, RuntimeError) as error:
-            from lesion.engine.memory import REMEDIES, is_exhausted
+            from lesion.engine.forward.batching import REMEDIES, is_exhausted
 
             if not is_exhausted(error):
                 raise
@@ -81,9 +81,9 @@ class Launch:
     def _join(self) -> None:
         if not _shared():
             return
-        from lesion.engine.jobs.team import join
+        from lesion.engine.jobs.processes import join
 
-        job.current().team = join()
+        job.current().processes = join()
         if not leads():
             nowhere = self._stack.enter_context(Path(os.devnull).open("w"))  # noqa: SIM115
             self._stack.enter_context(redirect_stdout(nowhere))

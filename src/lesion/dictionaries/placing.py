@@ -12,7 +12,7 @@ from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.files import Opened
 from lesion.dictionaries.site_values import Pair, width_of
 from lesion.engine.forward.runner import Runner
-from lesion.engine.model.features import Features
+from lesion.engine.model.anatomy import Features
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.sites import Input, Site

@@ -55,7 +55,7 @@ class Workspace:
         path, saved = self._folder / "state.safetensors", time.monotonic()
         with suppress(FileNotFoundError, SafetensorError):  # A damaged state is trained again.
             trainer.restore(load_file(path))
-            progress = progress.at(f"{progress.stage}, resumed at step {trainer.step:,} of {trainer.steps:,}")
+            progress = progress.at(f"{progress.label}, resumed at step {trainer.step:,} of {trainer.steps:,}")
         for _ in progress.track(range(trainer.step, trainer.steps), trainer.steps - trainer.step):
             trainer.advance()
             if trainer.step == trainer.steps or time.monotonic() - saved > _SAVE_SECONDS:

@@ -1,7 +1,7 @@
 """Changes to a user's model that are undone on the way out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,23 +11,21 @@ from torch import nn
 @contextmanager
 def attribute(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an instance attribute, then restore it or remove it again."""
-    own = vars(owner)
-    had, before = name in own, own.get(name)
+    attributes = vars(owner)
+    had, before = name in attributes, attributes.get(name)
     try:
-        own[name] = value
+        attributes[name] = value
         yield
     finally:
         if had:
-            own[name] = before
+            attributes[name] = before
         else:
-            own.pop(name, None)
+            attributes.pop(name, None)
 
 
-@contextmanager
-def around(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+def around(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Route a module's calls through `wrapper(forward, *args, **kwargs)`. Its hooks still fire."""
-    with attribute(module, "forward", partial(wrapper, module.forward)):
-        yield
+    return attribute(module, "forward", partial(wrapper, module.forward))
 
 
 @contextmanager

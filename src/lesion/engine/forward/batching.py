@@ -15,17 +15,17 @@ import torch
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward.runner import Runner
 from lesion.engine.jobs.journal import CutShortError
-from lesion.engine.memory import REMEDIES, is_exhausted
 from lesion.engine.model.anatomy import Anatomy
 from lesion.progress import SILENT, Progress
 from lesion.units import HookPoint
 
-# On a CPU, products are no faster past this size, and temporaries fall out of the cache.
+# On a CPU, products are no faster past this size, and temporaries fall out of its cache.
 _CPU_TOKENS = 2048
 # A pass is the least that can be saved, so a large model gets fewer: this many multiply-adds, a few seconds'
 # worth. Under the floor, reading the weights would take longer than using them.
 _CPU_WORK, _FEWEST_TOKENS = 4e11, 256
 
+REMEDIES = "try --dtype bfloat16, or --device-map auto with a lower --max-memory"
 T = TypeVar("T")
 Task = tuple[list[int], list[int]]
 """A batch's indices into the examples, and the steps to take on it."""
@@ -42,7 +42,7 @@ class Batches:
     groups: Sequence[int] | None = None
     """A number for each example. Those of different numbers share no batch."""
     ordered: bool = False
-    """Keep the examples' own order."""
+    """Keep the examples in the order given."""
 
     def of(self, indices: Iterable[int]) -> list[Example]:
         return [self.examples[index] for index in indices]
@@ -52,10 +52,10 @@ class Batches:
         for index in range(len(self.examples)) if indices is None else indices:
             grouped[self.group(index)].append(index)
         return [
-            [own[place] for place in batch]
-            for own in grouped.values()
+            [group[place] for place in batch]
+            for group in grouped.values()
             for batch in split_batches(
-                self.runner, self.of(own), gradients=self.gradients, kept=self.kept, ordered=self.ordered
+                self.runner, self.of(group), gradients=self.gradients, kept=self.kept, ordered=self.ordered
             )
         ]
 
@@ -65,7 +65,7 @@ class Batches:
     def run(
         self, tasks: Iterable[Task], work: Callable[[list[int], list[int]], Iterable[T]]
     ) -> Iterator[tuple[list[int], int, T]]:
-        """`work` gives a value for each of a task's steps. This adds its indices and its step.
+        """`work` gives a value for each of a task's steps. Yields (indices, step, value).
 
         When memory runs out, the runner's budget is halved for good, and the steps that are left are taken
         on smaller batches.
@@ -94,7 +94,8 @@ class Batches:
     def each(self, work: Callable[[list[int]], T], progress: Progress = SILENT) -> Iterator[T]:
         """What `work` gives on each batch, in this process alone and with nothing kept on disk."""
         with progress.meter(len(self.examples)) as advance:
-            for indices, _, value in self.run([(own, [0]) for own in self.cut()], lambda own, _: [work(own)]):
+            tasks = [(indices, [0]) for indices in self.cut()]
+            for indices, _, value in self.run(tasks, lambda indices, _: [work(indices)]):
                 yield value
                 advance(len(indices))
                 del value
@@ -122,7 +123,7 @@ def split_batches(
     """Indices into `examples`, a list a batch. Like lengths and like prefixes end up together,
     unless `ordered`.
 
-    `kept` are the points whose values are held for every token, besides the cache.
+    `kept` are the points whose values are held for every token, besides the activation cache.
     An example that exceeds the budget by itself gets a batch of its own.
     """
     model, costs = runner.model, _costs(runner, gradients, kept)
@@ -135,17 +136,25 @@ def split_batches(
         stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
         answered = sum(map(len, stems))
         read = len(example.energy_positions) + answered
-        own = len(example.context) + len(example.after) + longer + answered, len(stems), read
-        tokens, sequences, reads = tokens + own[0], sequences + own[1], reads + own[2]
+        added = len(example.context) + len(example.after) + longer + answered, len(stems), read
+        tokens, sequences, reads = tokens + added[0], sequences + added[1], reads + added[2]
         longest, later = max(longest, example.length), later + len(example.after)
         sizes = tokens, sequences * (longest + longer), reads
         # Tokens that follow a prompt are generated one by one, which is fast only for many prompts at once.
         too_many = tokens > most_tokens or tokens - later > most_at_once
         if not batches or too_many or sum(map(operator.mul, sizes, costs)) > runner.memory:
             batches.append([])
-            tokens, sequences, reads, longest, later = *own, example.length, len(example.after)
+            tokens, sequences, reads, longest, later = *added, example.length, len(example.after)
         batches[-1].append(index)
     return batches
+
+
+def is_exhausted(error: BaseException) -> bool:
+    """Whether memory ran out. Only CUDA's allocator has a class of error for that."""
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
 
 
 def release_memory() -> None:

@@ -92,16 +92,16 @@ class UnitEdit:
 
     @property
     def points(self) -> list[HookPoint]:
-        """Those whose values it replaces."""
+        """The hook points whose values it replaces."""
         return value_points([self.target.point])
 
 
 def value_points(points: Iterable[HookPoint]) -> list[HookPoint]:
     """The points, with each route replaced by its keys and values."""
     return [
-        HookPoint(layer, own)
+        HookPoint(layer, part)
         for layer, kind in points
-        for own in ((Kind.K, Kind.V) if kind is Kind.ROUTE else (kind,))
+        for part in ((Kind.K, Kind.V) if kind is Kind.ROUTE else (kind,))
     ]
 
 

@@ -37,7 +37,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 def _onednn_linear_gelu(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN applies GELU while each tile of the product is in the cache, at almost no cost."""
+    """oneDNN applies GELU while each tile of the product is in the CPU's cache, at almost no cost."""
     output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "gelu", [], "tanh")
     return output
 

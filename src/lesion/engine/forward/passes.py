@@ -16,7 +16,7 @@ from lesion.units import HookPoint, Kind, Place, Target
 
 
 def anchor(edits: Edits) -> Edits:
-    """The edits that the cache is brought to. The others are run on top of it, and leave it as it is."""
+    """The edits that go into the activation cache. The rest run on top of it, and leave it as it is."""
     if any(isinstance(edit.replacement, From) for edit in edits):
         return INTACT
     return frozenset(edit for edit in edits if edit.target.at is None)
@@ -27,14 +27,14 @@ class Needs:
 
     def __init__(self, edit_sets: Iterable[Edits]) -> None:
         distinct = set(edit_sets)
-        edits = {edit for own in distinct for edit in walk(own)}
+        edits = {edit for edit_set in distinct for edit in walk(edit_set)}
         self.tags = tags_for(edits)
         self.donated = points_with(edits, Resample)
         self.clean = points_with(edits, From)
-        self.keys_values = any(anchor(own) != own for own in distinct)
+        self.keys_values = any(anchor(edit_set) != edit_set for edit_set in distinct)
 
     def points(self, n_layers: int) -> list[HookPoint]:
-        """Those that are kept for every token, with a repeat for each copy."""
+        """The hook points that are kept for every token, with a repeat for each copy."""
         attention = [HookPoint(layer, kind) for layer in range(n_layers) for kind in (Kind.K, Kind.V)]
         return [*self.donated, *self.clean, *(attention if self.keys_values else ())]
 
@@ -122,7 +122,7 @@ class Passes:
         return values
 
     def _move_to(self, edits: Edits) -> Tensor:
-        """Bring the cache to these edits, from the first point where they differ from its own."""
+        """Bring the cache to these edits, from the first point where they differ from its last."""
         if self._logits is None:
             self._logits = self.clean
         if edits != self._edits:

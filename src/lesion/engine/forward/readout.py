@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.tokens.examples import Metric, Scorer, Tokens
-from lesion.engine.forward.fisher import Fisher, in_cache
 from lesion.engine.packing.prefix_tree import Batch
 from lesion.errors import LesionError
+from lesion.stats.seeds import stream
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,62 @@ def _likeliest(logits: Tensor) -> Tensor:
     return logits.argmax(-1)
 
 
+class Fisher:
+    """Measures a change in the logits by the Fisher metric of `clean`, the intact [R, vocabulary] logits."""
+
+    def __init__(self, batch: Batch, clean: Tensor) -> None:
+        self._batch, self._clean = batch, clean
+        self._counts = [len(example.energy_positions) for example in batch.examples]
+
+    def _read(self, logits: Tensor) -> Tensor:
+        """[R, vocabulary] → [E, vocabulary]."""
+        if self._batch.examples[0].reading.positions == "last":
+            return logits[: len(self._counts)]
+        return logits[self._batch.energy_reads]
+
+    @cached_property
+    def _weights(self) -> Tensor:
+        logits, top = self._read(self._clean), self._batch.examples[0].reading.top
+        if top is None or top >= logits.shape[1]:
+            return logits.softmax(-1)
+        kept, tokens = logits.topk(top)
+        return torch.zeros_like(logits).scatter_(1, tokens, kept.softmax(-1))
+
+    def energy(self, logits: Tensor, base: Tensor) -> Tensor:
+        """[B] the variance of `logits − base` under the intact distribution."""
+        energies = []
+        pieces = map(_few_rows, (self._weights, self._read(logits), self._read(base)))
+        for p, after, before in zip(*pieces, strict=True):
+            change = after - before
+            change -= (p * change).sum(-1, keepdim=True)
+            energies.append(change.square_().mul_(p).sum(-1))
+        return torch.stack([positions.mean() for positions in torch.cat(energies).split(self._counts)])
+
+    def direction(self, seed: int, draw: int) -> Tensor:
+        """[R, vocabulary] a random v. Over an example's reads, (v · change)² has the energy as its mean."""
+        direction = torch.zeros_like(self._clean)
+        places, weights = self._batch.energy_reads.split(self._counts), self._weights.split(self._counts)
+        for example, reads, p in zip(self._batch.examples, places, weights, strict=True):
+            bits = stream(seed, f"signs {draw}", example.row).integers(2, size=p.shape, dtype=np.int8)
+            scaled = (p / len(p)).sqrt_().mul_(torch.from_numpy(2 * bits - 1).to(p.device))
+            direction[reads] = scaled.addcmul_(p, scaled.sum(-1, keepdim=True), value=-1)
+        return direction
+
+
+def _few_rows(rows: Tensor) -> Sequence[Tensor]:
+    """On a CPU, a few rows of the vocabulary at a time stay in the processor's cache."""
+    return torch.split(rows, 4 if rows.device.type == "cpu" else len(rows))
+
+
 class _Answers:
     """Where the tokens of each example's answers are predicted, padded to [B, answers, tokens]."""
 
     def __init__(self, batch: Batch, answers: Sequence[tuple[Tokens, ...]]) -> None:
         most = max(map(len, answers))
-        longest = max(len(answer) for own in answers for answer in own)
+        longest = max(len(answer) for choices in answers for answer in choices)
         table = [[[(0, 0, 0)] * longest for _ in range(most)] for _ in answers]
-        for owner, own in enumerate(answers):
-            for choice, answer in enumerate(own):
+        for owner, choices in enumerate(answers):
+            for choice, answer in enumerate(choices):
                 for step, token in enumerate(answer):
                     table[owner][choice][step] = (batch.read_index[owner, answer[:step]], token, 1)
         self._reads, self._tokens, real = torch.tensor(table, device=batch.tokens.device).unbind(-1)
@@ -89,8 +136,8 @@ class Readout:
     def value(self, logits: Tensor) -> Tensor:
         """[B] the metric. Differentiable."""
         if self._metric is Metric.KL and self._scorer is None:
-            pieces = zip(*map(in_cache, (*self._distribution, logits[: len(self._rows)])), strict=True)
-            return torch.cat([(p * (log_p - own.log_softmax(-1))).sum(-1) for p, log_p, own in pieces])
+            pieces = zip(*map(_few_rows, (*self._distribution, logits[: len(self._rows)])), strict=True)
+            return torch.cat([(p * (log_p - rows.log_softmax(-1))).sum(-1) for p, log_p, rows in pieces])
         return self.answer_score(logits)
 
     def metric(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,7 +152,7 @@ class Readout:
         return self._right.greedy(logits)
 
     def _log_odds(self, logits: Tensor) -> Tensor:
-        normaliser = torch.cat([rows.logsumexp(-1) for rows in in_cache(logits)])
+        normaliser = torch.cat([rows.logsumexp(-1) for rows in _few_rows(logits)])
         score = self._right.log_probability(logits, normaliser)
         return score if self._wrong is None else score - self._wrong.log_probability(logits, normaliser)
 

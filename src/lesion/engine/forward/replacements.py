@@ -41,23 +41,23 @@ def tags_for(edits: Collection[UnitEdit]) -> Tags:
 
     def tags(example: Example) -> Sequence[Hashable]:
         size = len(example.context)
-        own: list[list[Hashable]] = [[size if means else None] for _ in range(size)]
+        by_position: list[list[Hashable]] = [[size if means else None] for _ in range(size)]
         for slots in means:
-            for tag, slot in zip(own, slots.of(example), strict=False):
+            for tag, slot in zip(by_position, slots.of(example), strict=False):
                 tag.append(slot)
         if Resample in kinds:
             level = len(example.donor or ()) == size and example.alignment is None
-            for position, tag in enumerate(own):
+            for position, tag in enumerate(by_position):
                 tag.append(example.donor[position] if example.donor and level else ("row", example.row))
         for number, place in enumerate(places):
             for position in example.positions(place):
                 if position < size:
-                    own[position].append(number)
+                    by_position[position].append(number)
         for at in private:
             # Tokens after the prompt have no tags, so the prompt's last stands in for them.
             for position in example.positions(at)[:1]:
-                own[min(position, size - 1)].append(("row", example.row))
-        return [tuple(tag) for tag in own]
+                by_position[min(position, size - 1)].append(("row", example.row))
+        return [tuple(tag) for tag in by_position]
 
     return tags
 
@@ -82,10 +82,12 @@ class Replacer:
         donors = pack([as_donor(example) for example in batch.examples], runner.model.device)
         nodes = donors.grid[batch.sequences, batch.by_node(Example.donor_positions)]
         values = self.recorded[Resample()] = {}
+
+        def keep(point: HookPoint, on_donors: Tensor) -> None:
+            values[point] = on_donors[nodes]
+
         for point in points:
-            hooks.watchers[point] = partial(
-                lambda point, all_nodes: values.update({point: all_nodes[nodes]}), point
-            )
+            hooks.watchers[point] = partial(keep, point)
         if batch.examples[0].denoising:
             self.reference = runner.forward(donors, hooks)
         else:
@@ -124,8 +126,8 @@ class Replacer:
             case Mean(tables):
                 if replacement not in self._slots:
                     self._slots[replacement] = self._batch.by_node(replacement.slots.of)
-                source, own = tables[point], self._slots[replacement]
-                nodes = own if nodes is None else own[nodes]
+                source, by_node = tables[point], self._slots[replacement]
+                nodes = by_node if nodes is None else by_node[nodes]
             case _:
                 source = self.recorded[replacement][point]
         source = source if parts is None else source[:, parts]
@@ -147,9 +149,8 @@ class Replacer:
             if edit.target.kind is Kind.ROUTE:
                 hooks.routes[edit.target.layer].append(self._route(edit))
             else:
-                hooks.edits[edit.target.point].append(
-                    partial(self._apply, edit, sorted(groups[edit]) or None)
-                )
+                parts = sorted(groups[edit]) or None
+                hooks.edits[edit.target.point].append(partial(self._apply, edit, parts))
         return hooks
 
     def _splits_group(self, target: Target) -> bool:
@@ -174,9 +175,9 @@ class Replacer:
         old = values if parts is None else values[:, parts]
         if isinstance(edit.replacement, Function):
             new = old.clone()
-            for own in new.unbind(1) if parts else [new]:
+            for unit in new.unbind(1) if parts else [new]:
                 if inside.any():
-                    own[inside] = checked_call(edit, own[inside])
+                    unit[inside] = _checked_call(edit.replacement, unit[inside])
         else:
             new = self.values(edit.replacement, target.point, old, nodes, sources)
             if target.at is not None:
@@ -199,9 +200,8 @@ class Replacer:
         return mask.view(*mask.shape, *[1] * (like.ndim - 2))
 
 
-def checked_call(edit: UnitEdit, values: Tensor) -> Tensor:
-    assert isinstance(edit.replacement, Function)
-    new = edit.replacement.function(values)
+def _checked_call(replacement: Function, values: Tensor) -> Tensor:
+    new = replacement.function(values)
     if not isinstance(new, Tensor) or new.shape != values.shape:
         found = f"shape {list(new.shape)}" if isinstance(new, Tensor) else f"a {type(new).__name__}"
         raise LesionError(

@@ -12,12 +12,9 @@ from torch import Tensor, nn
 
 from lesion.engine import temporary
 from lesion.engine.forward.kernels import fast_kernels
-from lesion.engine.memory import default_budget
-from lesion.engine.model.anatomy import first, with_first
-from lesion.engine.model.features import Features
+from lesion.engine.model.anatomy import Features, Query, first, with_first
 from lesion.engine.model.model import Model
-from lesion.engine.model.offloading import refetching
-from lesion.engine.model.queries import Query
+from lesion.engine.model.weights import refetching
 from lesion.engine.packing.attention import Attention, Route, per_query_head
 from lesion.engine.packing.interface import Rule, call_flat, flat_attention
 from lesion.engine.packing.prefix_tree import Batch, View
@@ -27,6 +24,7 @@ Forward = Callable[..., Any]
 Hook = Callable[[Tensor, Tensor | None], Tensor]
 """([A, ...] values, their [A] nodes or None for all) → the values to use. It must not change its argument."""
 START = HookPoint(-1, Kind.RESID_PRE)
+_CPU_BUDGET = 640 * 2**20
 
 
 @dataclass
@@ -57,7 +55,7 @@ class ActivationCache:
     residuals: dict[int, Tensor] = field(default_factory=dict)
     """[N, width] the block's input, before the layer's edits."""
     heads: dict[int, Tensor] = field(default_factory=dict)
-    """[N, heads, head width], before their own edits."""
+    """[N, heads, head width], before the edits to them."""
     keys_values: dict[HookPoint, Tensor] | None = None
     """[N, KV heads or heads, width], after their edits. Only passes over part of a batch need them."""
 
@@ -139,14 +137,13 @@ class Runner:
         )
         try:
             tokens, positions = view.rows(batch.tokens), view.rows(batch.positions)
-            return call_flat(
-                self.model.hf_model, tokens, positions, reads, partial(self._attend, self._state)
-            )
+            attend = partial(self._attend, self._state)
+            return call_flat(self.model.hf_model, tokens, positions, reads, attend)
         finally:
             self._state = None
 
     def watch(self, batch: Batch, hooks: Hooks, **options: Any) -> None:
-        """A pass for the sake of its watchers, which ends after the last of them and keeps nothing."""
+        """A pass that only reads activations. It ends after the last watcher's layer, and keeps nothing."""
         last_layer = max(point.layer for point in hooks.watchers)
         nodes = options.get("nodes")
         with suppress(_FinishedError):
@@ -159,10 +156,8 @@ class Runner:
             nodes = state.rows if nodes is None else nodes[state.rows]
         features = state.features
         if features and point == features.site:
-            source, positions = (
-                values if point == features.source else state.source,
-                state.view.batch.positions,
-            )
+            source = values if point == features.source else state.source
+            positions = state.view.batch.positions
             assert source is not None
             edit = partial(self._hook, state, features.point)
             values = features.edited(values, source, positions if nodes is None else positions[nodes], edit)
@@ -192,7 +187,7 @@ class Runner:
     def _attention(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         if (state := self._state) is None:
             return forward(*args, **kwargs)
-        watched = any(own == layer and kind < Kind.HEADS for own, kind in state.hooks.watchers)
+        watched = any(point.layer == layer and point.kind < Kind.HEADS for point in state.hooks.watchers)
         unused = layer in state.hooks.pinned and not state.keep and not watched
         if state.start < (layer, Kind.HEADS) and not unused:
             return forward(*args, **kwargs)
@@ -283,10 +278,21 @@ class Runner:
             assert state.residual is not None
             old = state.residual + values
             new = self._hook(state, middle, old)
-            # A gate at zero changes no value, but its gradient must get through.
+            # A mask's gate at zero changes no value, but its gradient must get through.
             unchanged = values + (new - old) if new.requires_grad else values
             values = unchanged.where(new == old, new - state.residual)
         return with_first(output, values[None])
+
+
+def default_budget(device: torch.device) -> int:
+    """Bytes for one batch's activations."""
+    if device.type != "cuda":
+        return _CPU_BUDGET
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    third = (torch.cuda.mem_get_info(device)[0] + cached) // 3
+    # Rounded down to three binary digits, so that a resumed run cuts the same batches.
+    spare = max(third.bit_length() - 3, 0)
+    return third >> spare << spare
 
 
 @contextmanager
@@ -314,7 +320,6 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
             if query := layer.query:
                 stack.enter_context(query.module.register_forward_hook(partial(runner._query, index, query)))
             for kind, module in layer.outputs.items():
-                stack.enter_context(
-                    module.register_forward_hook(partial(runner._output, HookPoint(index, kind)))
-                )
+                hook = partial(runner._output, HookPoint(index, kind))
+                stack.enter_context(module.register_forward_hook(hook))
         yield runner

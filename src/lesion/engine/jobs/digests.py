@@ -1,4 +1,4 @@
-"""Name a piece of work by all that goes into it."""
+"""Hash everything that a piece of work depends on, to file its results under."""
 
 import dataclasses
 import hashlib
@@ -25,38 +25,41 @@ def digest(value: object, *, outline: bool = False) -> str:
     # Many values are shared, such as the tables of means. Holding each keeps its id from being reused.
     known: dict[int, tuple[object, bytes]] = {}
 
-    def of(own: object) -> bytes:
-        if own is None or isinstance(own, str | int | bytes | Enum | range | np.integer | np.bool_):
-            return repr(own).encode()
-        if isinstance(own, float | np.floating):
-            return b"float" if outline else repr(float(own)).encode()
-        if id(own) not in known:
-            hashed = hashlib.sha256(type(own).__name__.encode())
-            for part in parts(own):
+    def of(content: object) -> bytes:
+        if content is None or isinstance(content, str | int | bytes | Enum | range | np.integer | np.bool_):
+            return repr(content).encode()
+        if isinstance(content, float | np.floating):
+            return b"float" if outline else repr(float(content)).encode()
+        if id(content) not in known:
+            hashed = hashlib.sha256(type(content).__name__.encode())
+            for part in parts(content):
                 hashed.update(b"%d:" % len(part))
                 hashed.update(part)
-            known[id(own)] = own, hashed.digest()
-        return known[id(own)][1]
+            known[id(content)] = content, hashed.digest()
+        return known[id(content)][1]
 
-    def parts(own: object) -> Iterable[bytes | memoryview]:
-        if isinstance(own, torch.Tensor | np.ndarray):
-            return [f"{own.dtype}{tuple(own.shape)}".encode(), b"" if outline else _content(own)]
-        if isinstance(own, tuple | list):
-            return [repr(own).encode()] if all(type(x) is int for x in own) else map(of, own)
-        if isinstance(own, Set):
-            return sorted(map(of, own))
-        if isinstance(own, Mapping):
-            return sorted(map(of, own.items()))
-        if dataclasses.is_dataclass(own):
-            return (of(getattr(own, field.name)) for field in dataclasses.fields(own))
+    def parts(content: object) -> Iterable[bytes | memoryview]:
+        if isinstance(content, torch.Tensor | np.ndarray):
+            return [
+                f"{content.dtype}{tuple(content.shape)}".encode(),
+                b"" if outline else _array_bytes(content),
+            ]
+        if isinstance(content, tuple | list):
+            return [repr(content).encode()] if all(type(n) is int for n in content) else map(of, content)
+        if isinstance(content, Set):
+            return sorted(map(of, content))
+        if isinstance(content, Mapping):
+            return sorted(map(of, content.items()))
+        if dataclasses.is_dataclass(content):
+            return (of(getattr(content, field.name)) for field in dataclasses.fields(content))
         if outline:
             return []
-        raise OpaqueError(type(own).__name__)
+        raise OpaqueError(type(content).__name__)
 
     return of([value]).hex()
 
 
-def _content(values: "torch.Tensor | np.ndarray") -> memoryview:
+def _array_bytes(values: "torch.Tensor | np.ndarray") -> memoryview:
     if isinstance(values, torch.Tensor):
         return raw(values)
     if values.dtype.hasobject:

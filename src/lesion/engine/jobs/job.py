@@ -1,4 +1,4 @@
-"""What a command's stages share: its journal and its processes. A call from Python has neither."""
+"""What a command's loops share: its journal and its processes. A call from Python has neither."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 if TYPE_CHECKING:
     from lesion.engine.jobs.journal import Journal
-    from lesion.engine.jobs.team import Team
+    from lesion.engine.jobs.processes import Processes
 
 
 class Dismissed(BaseException):
@@ -21,11 +21,12 @@ class Dismissed(BaseException):
 class Job:
     journal: "Journal | None" = None
     """Only the first process has one."""
-    team: "Team | None" = None
+    processes: "Processes | None" = None
+    """None when this process runs alone."""
     keep_text: bool = True
     """False keeps tokens that could give the input away out of the journal."""
     hashes: "WeakKeyDictionary[Any, tuple[object, Any]]" = field(default_factory=WeakKeyDictionary)
-    """Of each network's weights, with what would show a change to them."""
+    """Each network's hashes, with the parameters' version counters at the time."""
     workspaces: list[Path] = field(default_factory=list)
     """Folders of work outside the journal, to be deleted once the result is saved."""
 
@@ -47,15 +48,16 @@ def doing(job: Job) -> Iterator[None]:
         pass
     finally:
         _job.reset(before)
-        if job.team:
-            job.team.leave(failed=True)
+        if job.processes:
+            job.processes.close()
 
 
 def go_alone() -> None:
     """What follows writes files or cannot be shared, so all processes but the first end here."""
     job = current()
-    if team := job.team:
-        team.leave()
-        job.team = None
-        if team.rank:
+    if processes := job.processes:
+        processes.finish()
+        processes.close()
+        job.processes = None
+        if processes.rank:
             raise Dismissed

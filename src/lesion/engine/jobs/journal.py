@@ -1,4 +1,4 @@
-"""Finished work on disk, so that a run that is cut short can go on. Each stage has a file."""
+"""Finished work on disk, so that a run that is cut short can go on. Each loop has a file."""
 
 import os
 import time
@@ -14,7 +14,7 @@ _SYNC_SECONDS = 5
 
 
 class CutShortError(LesionError):
-    """The run cannot go on, through no fault of its settings. What it has finished is worth keeping."""
+    """The run cannot go on, though its settings are fine. Its finished work is kept."""
 
 
 class Journal:
@@ -25,7 +25,7 @@ class Journal:
         """Whether an earlier run left work here."""
 
     def read(self, key: str) -> Iterator[bytes]:
-        """A stage's records. A torn or damaged end is cut off, and so is done again."""
+        """A loop's records. A torn or damaged end is cut off, and so is done again."""
         with self._using(), suppress(FileNotFoundError), (self._folder / key).open("r+b") as file:
             yield from records.read(file)
             file.truncate()
@@ -40,7 +40,7 @@ class Journal:
             self._synced = time.monotonic()
 
     def replace(self, key: str, record: bytes) -> None:
-        """Make this the stage's only record. The old one stays until the new one is whole."""
+        """Make this the loop's only record. The old one stays until the new one is whole."""
         draft = self._folder / f"{key}.draft"
         try:
             with self._using():

@@ -15,16 +15,17 @@ Arrays = tuple[NDArray[Any], ...]
 
 @dataclass(frozen=True)
 class Piece:
-    """What one step of a stage gave on one batch."""
+    """What one step of a loop gave on one batch."""
 
     indices: list[int]
     """The batch's examples."""
     step: int
     values: Arrays
     replayed: bool = False
+    """Whether it comes from the journal."""
 
     def encode(self) -> bytes:
-        arrays = {str(number): np.asarray(own, order="C") for number, own in enumerate(self.values)}
+        arrays = {str(number): np.asarray(array, order="C") for number, array in enumerate(self.values)}
         return safetensors.save(arrays | {"place": np.array([self.step, *self.indices])})
 
     @classmethod
@@ -40,7 +41,7 @@ def write(file: BinaryIO, record: bytes) -> None:
 
 
 def read(file: BinaryIO) -> Iterator[bytes]:
-    """Up to the first record that is cut short or damaged, where the file is left standing."""
+    """The records before the first that is cut short or damaged. The file's position is left there."""
     start, end = file.tell(), file.seek(0, 2)
     file.seek(start)
     while True:

@@ -1,18 +1,22 @@
-"""Where a model's files are, and why they could not be had."""
+"""Where a model's files are, and why they could not be loaded."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from lesion.errors import LesionError, first_line, quote
 
-_NETWORK_ERRORS = {"OfflineModeIsEnabled", "TransportError", "ConnectionError"}
+E = TypeVar("E", bound=BaseException)
+# The hub's HTTP library differs between its releases, so `httpx` is whichever it uses.
+_NETWORK_ERRORS = (httpx.TransportError, errors.OfflineModeIsEnabled, ConnectionError)
 
 
 def revision(source: str) -> str | None:
-    """The cache keeps each commit's files in a folder named after it."""
+    """The hub commit, if known. The cache keeps each commit's files in a folder named after it."""
     cached = None if Path(source).is_dir() else try_to_load_from_cache(source, "config.json")
     return Path(cached).parent.name if isinstance(cached, str) else None
 
@@ -34,15 +38,12 @@ def check_source(name: str) -> str:
     return name
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None, kind: type[E] | tuple[type[E], ...]) -> Iterator[E]:
+    """The errors of this kind that led to this one. transformers wraps the hub's in a plain OSError."""
     while error is not None:
-        yield error
+        if isinstance(error, kind):
+            yield error
         error = error.__cause__ or error.__context__
-
-
-def _kinds(error: BaseException) -> set[str]:
-    """Class names, since the hub's HTTP library differs between its releases."""
-    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
 
 
 def is_down(source: str) -> bool:
@@ -51,22 +52,23 @@ def is_down(source: str) -> bool:
         if not Path(source).is_dir():
             get_hf_file_metadata(hf_hub_url(source, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception as error:  # Any other trouble comes up again in loading, and is explained there.
-        return bool(_kinds(error) & _NETWORK_ERRORS)
+        return any(_causes(error, _NETWORK_ERRORS))
     return False
 
 
 def explain(name: str, error: Exception, what: str = "model") -> str:
     shown = quote(name, 200)
-    kinds = _kinds(error)
-    statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in _causes(error)}
-    if "GatedRepoError" in kinds:
+    statuses = {cause.response.status_code for cause in _causes(error, errors.HfHubHTTPError)}
+    if any(_causes(error, errors.GatedRepoError)):
         return f"The {what} {shown} is gated. Accept its terms on the hub, then run `hf auth login`."
-    if kinds & {"RepositoryNotFoundError", "HFValidationError"} or statuses & {401, 403, 404}:
+    if statuses & {401, 403, 404} or any(
+        _causes(error, (errors.RepositoryNotFoundError, errors.HFValidationError))
+    ):
         return (
             f"The {what} {shown} was not found: it is no folder here, and the hub does not offer it. "
             "Check the spelling, or run `hf auth login` if it is private."
         )
-    if kinds & (_NETWORK_ERRORS | {"LocalEntryNotFoundError"}):
+    if any(_causes(error, (*_NETWORK_ERRORS, errors.LocalEntryNotFoundError))):
         return (
             f"The {what} {shown} is not in the local cache, and the hub cannot be reached. "
             f"Check the network and HF_HUB_OFFLINE, or give a folder that holds the {what}."

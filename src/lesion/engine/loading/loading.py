@@ -3,20 +3,22 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from lesion.engine.forward.batching import is_exhausted
 from lesion.engine.loading import hub, placement
-from lesion.engine.loading.scratch import Scratch
-from lesion.engine.memory import is_exhausted
+from lesion.engine.measure import attribution
 from lesion.engine.model.anatomy import UnknownAnatomyError, find_anatomy
 from lesion.engine.model.model import Model, input_device, structure_of
 from lesion.engine.model.weights import check_weights
 from lesion.engine.reference.selfcheck import self_check, users_hooks
 from lesion.errors import LesionError, first_line, quote
+from lesion.units import OWN_KINDS
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -46,30 +48,32 @@ def load(
     if precision is None:
         raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
     source, trusted = hub.check_source(name), trust_remote_code is True
-    options: dict[str, Any] = {"trust_remote_code": trusted, "local_files_only": hub.is_down(source)}
-    placing: dict[str, Any] = {}
-    scratch = None
     if device_map:
-        placing = {"max_memory": placement.offloading(target, limit), "device_map": "sequential"}
-        # Only weights that cannot be read from the checkpoint as they are get written there.
-        placing["offload_folder"] = (scratch := Scratch()).path
+        hf_model, tokenizer = placement.offloaded(
+            partial(_read, name, source, precision, trusted), target, limit
+        )
+    else:
+        hf_model, tokenizer = _read(name, source, precision, trusted)
+        hf_model.to(target)
+    budget = placement.batch_budget(hf_model, target, limit)
+    model = _inspect(hf_model, tokenizer, name)
+    return replace(model, budget=budget, wrapped=False, revision=hub.revision(source), remote_code=trusted)
+
+
+def _read(name: str, source: str, dtype: torch.dtype, trusted: bool, **placing: Any) -> tuple[Any, Any]:
+    """The Hugging Face model and its tokenizer."""
+    options: dict[str, Any] = {"trust_remote_code": trusted, "local_files_only": hub.is_down(source)}
     try:
         config = AutoConfig.from_pretrained(source, **options)
         tokenizer = AutoTokenizer.from_pretrained(source, **options)
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, config=config, dtype=precision, output_loading_info=True, **options, **placing
+            source, config=config, dtype=dtype, output_loading_info=True, **options, **placing
         )
     except Exception as error:  # The hub, tokenizers and safetensors each have their own kinds.
-        if scratch:
-            scratch.remove()
         if is_exhausted(error):
             raise
         raise LesionError(hub.explain(name, error)) from error
     hf_model, report = loaded
-    if scratch:
-        scratch.keep_for(hf_model)
-        if input_device(hf_model).type != target.type:  # With nothing on it, accelerate computes on the CPU.
-            raise LesionError(f"No part of the model fits on {target}. Raise --max-memory, or use the CPU.")
     if missing := sorted(report["missing_keys"]):
         raise LesionError(
             f"The checkpoint {quote(name, 200)} lacks {len(missing)} of the weights of a causal language "
@@ -80,14 +84,7 @@ def load(
         raise LesionError(f"{quote(name, 200)} has no tokenizer. Add it with tokenizer.save_pretrained.")
     if _drops_soft_cap(hf_model):
         hf_model.set_attn_implementation("eager")
-    budget = placement.batch_budget(hf_model if placing else hf_model.to(target), target, limit)
-    return replace(
-        _inspect(hf_model, tokenizer, name),
-        budget=budget,
-        wrapped=False,
-        revision=hub.revision(source),
-        remote_code=trusted,
-    )
+    return hf_model, tokenizer
 
 
 def wrap(hf_model: Any, tokenizer: Any) -> Model:
@@ -105,7 +102,7 @@ def wrap(hf_model: Any, tokenizer: Any) -> Model:
 def refreshed(model: Model, *, weights: bool = True) -> Model:
     """The model, inspected anew if its modules or hooks were changed since it was checked.
 
-    Its `weights` may have changed too, and checking them reads each once.
+    With `weights`, it also checks that they are still finite, which reads each once.
     """
     if not isinstance(model, Model):
         raise LesionError(f"The model must come from lesion.load or lesion.wrap, but it is {quote(model)}.")
@@ -128,19 +125,15 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
         )
     check_weights(hf_model, name)
     try:
-        model = Model(
-            hf_model, tokenizer, name, find_anatomy(hf_model, input_device(hf_model)), structure_of(hf_model)
-        )
+        anatomy = find_anatomy(hf_model, input_device(hf_model))
+        model = Model(hf_model, tokenizer, name, anatomy, structure_of(hf_model))
         self_check(model)
     except Exception as error:  # An unknown architecture can fail in any way.
         if is_exhausted(error):
             raise
         _check_overflow(hf_model, name)
-        cause = (
-            str(error)
-            if isinstance(error, UnknownAnatomyError)
-            else f"a trial pass failed ({first_line(error)})"
-        )
+        known = isinstance(error, UnknownAnatomyError)
+        cause = str(error) if known else f"a test pass failed ({first_line(error)})"
         advice = "It runs decoder-only transformers such as GPT-2, Pythia and Llama."
         if hooked := users_hooks(hf_model):
             advice = (
@@ -173,3 +166,26 @@ def _drops_soft_cap(hf_model: Any) -> bool:
     config = hf_model.config.get_text_config()
     capped = config.model_type == "gemma2" and config.attn_logit_softcapping
     return bool(capped) and config._attn_implementation == "sdpa"
+
+
+def survey(model: Model) -> dict[str, Any]:
+    """A model's shape, and what the engine can do with it."""
+    anatomy = model.anatomy
+    obstacles = {
+        kind.word: next(filter(None, map(anatomy.obstacle, model.points(kind))), None) for kind in OWN_KINDS
+    }
+    obstacles["attribution"] = attribution.obstacle(model)
+    obstacles["chat"] = (
+        None if getattr(model.tokenizer, "chat_template", None) else "its tokenizer has no chat template"
+    )
+    return model.describe() | {
+        "n_parameters": sum(parameter.numel() for parameter in model.hf_model.parameters()),
+        "width": anatomy.width,
+        "n_kv_heads": anatomy.n_kv_heads,
+        "head_width": anatomy.head_width,
+        "n_neurons": max(layer.n_neurons for layer in anatomy.layers),
+        "vocabulary": anatomy.vocabulary,
+        "max_tokens": model.max_tokens,
+        "supported": [name for name, obstacle in obstacles.items() if obstacle is None],
+        "unsupported": {name: obstacle for name, obstacle in obstacles.items() if obstacle},
+    }

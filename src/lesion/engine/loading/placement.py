@@ -2,6 +2,11 @@
 
 import os
 import re
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
@@ -9,14 +14,19 @@ from typing import Any
 
 import psutil  # type: ignore[import-untyped]
 import torch
+from filelock import FileLock
 
-from lesion.engine.memory import default_budget
+from lesion.engine.forward.runner import default_budget
+from lesion.engine.model.model import input_device
 from lesion.errors import LesionError, first_line, quote
 
 # With offloading, the weights that stay take this share of the limit.
 _WEIGHTS_SHARE = 0.6
 # Batches get this share of what the weights leave. The rest is for results, and for the allocator's gaps.
 _BATCH_SHARE = 0.5
+_PREFIX, _LOCK = "lesion-weights-", "lesion.lock"
+# Longer than it takes to lock a new scratch folder.
+_GRACE_SECONDS = 10
 
 
 def check_device(device: str | torch.device) -> torch.device:
@@ -50,7 +60,24 @@ def read_size(value: object) -> int | None:
     return size
 
 
-def offloading(device: torch.device, limit: int | None) -> dict[int | str, int]:
+def offloaded(
+    read: Callable[..., tuple[Any, Any]], device: torch.device, limit: int | None
+) -> tuple[Any, Any]:
+    """Call `read` for a model and its tokenizer, with the options that make transformers offload weights."""
+    room, scratch = _room(device, limit), Scratch()
+    try:
+        # Only weights that cannot be read from the checkpoint as they are get written to the folder.
+        hf_model, tokenizer = read(max_memory=room, device_map="sequential", offload_folder=scratch.path)
+    except Exception:
+        scratch.remove()
+        raise
+    scratch.keep_for(hf_model)
+    if input_device(hf_model).type != device.type:  # With nothing on it, accelerate computes on the CPU.
+        raise LesionError(f"No part of the model fits on {device}. Raise --max-memory, or use the CPU.")
+    return hf_model, tokenizer
+
+
+def _room(device: torch.device, limit: int | None) -> dict[int | str, int]:
     """Bytes of weights for the device and for the CPU, as transformers takes them. The rest stay on disk.
 
     No second GPU is offered, since a batch's tensors must be on one device.
@@ -70,7 +97,7 @@ def offloading(device: torch.device, limit: int | None) -> dict[int | str, int]:
 def batch_budget(network: Any, device: torch.device, limit: int | None) -> int | None:
     if limit is None:
         return None
-    held = sum(own.nbytes for own in network.parameters() if own.device.type == device.type)
+    held = sum(weight.nbytes for weight in network.parameters() if weight.device.type == device.type)
     if held >= limit:
         raise LesionError(
             f"The weights take {held / 1e6:,.4g} MB, which leaves nothing of the memory limit of "
@@ -93,3 +120,31 @@ def _free_on_host() -> int:
                     with suppress(OSError, ValueError):
                         limits.append(int(Path("/sys/fs/cgroup", controllers, folder, file).read_text()))
     return min(limits)
+
+
+class Scratch:
+    """A temporary folder for weights, locked while in use. The next run removes what a killed one leaves."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._lock = FileLock(self.path / _LOCK, timeout=0, thread_local=False)
+        with suppress(NotImplementedError):  # Some clusters mount their disks without locks.
+            self._lock.acquire()
+            _remove_abandoned(self.path)
+
+    def remove(self) -> None:
+        self._lock.release()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def keep_for(self, owner: object) -> None:
+        weakref.finalize(owner, self.remove)
+
+
+def _remove_abandoned(mine: Path) -> None:
+    for folder in mine.parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # That includes a lock that is held.
+            found = folder.lstat()
+            old = time.time() - found.st_mtime > _GRACE_SECONDS
+            if old and found.st_uid == mine.stat().st_uid and not folder.is_symlink():
+                with FileLock(folder / _LOCK, timeout=0):
+                    shutil.rmtree(folder)

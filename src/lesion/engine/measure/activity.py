@@ -20,14 +20,14 @@ from lesion.engine.jobs.records import Arrays
 from lesion.engine.measure.capture import batches_under, capture
 from lesion.engine.packing.prefix_tree import pack, unshared
 from lesion.progress import SILENT, Progress
-from lesion.units import SCALARS, WHOLE, HookPoint, Kind, Target
+from lesion.units import HookPoint, Kind, Target
 
 Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Spread:
-    """Of one layer's heads, side by side, over tokens."""
+    """The mean and covariance over tokens of one layer's heads' outputs, side by side."""
 
     mean: Floats
     """[width]."""
@@ -39,7 +39,7 @@ def last_norms(runner: Runner, examples: Sequence[Example], units: Sequence[Targ
     """[units, examples] the size of each unit's output at the prompt's last token."""
     layers = {unit.point: Target(*unit.point, at=(-1,)) for unit in units}
     found = capture(runner, examples, list(layers.values()), edits)
-    norms = {point: _norms(point, torch.cat(found[whole])) for point, whole in layers.items()}
+    norms = {point: _norms(runner, point, torch.cat(found[whole])) for point, whole in layers.items()}
     return torch.stack([norms[unit.point][:, unit.index or 0] for unit in units]).numpy()
 
 
@@ -50,14 +50,14 @@ def correlations(runner: Runner, examples: Sequence[Example], kind: Kind, others
 
     def work(indices: list[int]) -> Arrays:
         seen = later_values(batches, indices)
-        x = torch.cat([_norms(point, seen[point]) for point in points], dim=1)
-        y = torch.stack([_norms(u.point, seen[u.point])[:, u.index or 0] for u in others], dim=1)
-        own = x.new_tensor(len(x)), x.sum(0), y.sum(0), x.square().sum(0), y.square().sum(0), x.T @ y
-        return tuple(part.numpy() for part in own)
+        x = torch.cat([_norms(runner, point, seen[point]) for point in points], dim=1)
+        y = torch.stack([_norms(runner, u.point, seen[u.point])[:, u.index or 0] for u in others], dim=1)
+        sums = x.new_tensor(len(x)), x.sum(0), y.sum(0), x.square().sum(0), y.square().sum(0), x.T @ y
+        return tuple(part.numpy() for part in sums)
 
     n, x, y, xx, yy, xy = map(torch.from_numpy, loop.total(batches, ("correlations", kind, others), work))
     spreads = torch.outer(n * xx - x**2, n * yy - y**2)
-    # A unit that never varies goes with nothing.
+    # A unit that never varies gets a correlation of zero.
     return ((n * xy - torch.outer(x, y)) / spreads.sqrt()).where(spreads > 0, 0).clamp(-1, 1).numpy()
 
 
@@ -76,8 +76,8 @@ def live_features(
         return (seen[point].any(0).cpu().numpy(),)
 
     donors = [as_donor(example) for example in examples if example.donor]
-    for own, edits in (*((examples, edits) for edits in edit_sets), (donors, INTACT)):
-        batches, ready = batches_under(runner, own, edits)
+    for some, edits in (*((examples, edits) for edits in edit_sets), (donors, INTACT)):
+        batches, ready = batches_under(runner, some, edits)
         for _, (fired,) in loop.by_batch(batches, ("live features", edits), partial(work, ready, edits)):
             live |= fired
     return live
@@ -91,7 +91,7 @@ def head_spreads(runner: Runner, examples: Sequence[Example], progress: Progress
     def work(indices: list[int]) -> Arrays:
         seen = later_values(batches, indices)
         layers = (seen.pop(point).flatten(1).float() for point in points)
-        return tuple(own.cpu().numpy() for x in layers for own in (x.sum(0), x.T @ x))
+        return tuple(moment.cpu().numpy() for x in layers for moment in (x.sum(0), x.T @ x))
 
     sums, n = loop.total(batches, "head spreads", work, progress), sum(len(e.context) - 1 for e in examples)
     spreads = [Spread(mean, second) for mean, second in zip(sums[::2], sums[1::2], strict=True)]
@@ -113,9 +113,8 @@ def later_values(batches: Batches, indices: list[int]) -> dict[HookPoint, Tensor
     return {point: seen.pop(point).index_select(0, later) for point in list(seen)}
 
 
-def _norms(point: HookPoint, values: Tensor) -> Tensor:
+def _norms(runner: Runner, point: HookPoint, values: Tensor) -> Tensor:
     """[tokens, ...] → [tokens, units], on the CPU."""
-    by_unit = values[..., None] if point.kind in SCALARS else values
-    by_unit = values[:, None] if point.kind in WHOLE else by_unit
+    by_unit = values.flatten(1).unflatten(1, (runner.model.n_units(point), -1))
     norms: Tensor = by_unit.float().norm(dim=-1).cpu().double()
     return norms

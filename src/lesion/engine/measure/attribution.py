@@ -22,9 +22,8 @@ from lesion.engine.model.anatomy import Layer
 from lesion.engine.model.model import Model
 from lesion.engine.packing.prefix_tree import Batch
 from lesion.progress import SILENT, Progress
-from lesion.units import SCALARS, HookPoint, Kind, Target
+from lesion.units import SITES, HookPoint, Kind, Target
 
-_WRITES = (Kind.HEADS, Kind.MLP_OUT)
 _EMBEDDING = HookPoint(0, Kind.RESID_PRE)
 
 
@@ -66,7 +65,7 @@ def attribute(
 def attribute_units(
     runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits
 ) -> NDArray[np.float64]:
-    """[units, examples] what these heads, neurons, MLPs or features write under the edits.
+    """[units, examples] what these units write under the edits.
 
     The logits keep the intact model's weights, so that only a change in a write changes its contribution.
     """
@@ -79,11 +78,11 @@ def _attribute(
     """[units + 2, examples], ending with the biases' share and the logit."""
     found = np.zeros((len(units) + 2, len(examples)))
     examples = [replace(example, scorer=None, reading=Reading()) for example in examples]
-    scalars = {unit.point for unit in units if unit.kind in SCALARS}
+    points = {unit.point for unit in units}
     batches, ready = batches_under(runner, examples, edits)
 
     def work(indices: list[int]) -> Arrays:
-        parts, biases, logit = _attribute_batch(runner, ready(indices), edits, scalars)
+        parts, biases, logit = _attribute_batch(runner, ready(indices), edits, points)
         rows = [*(parts[unit.point][:, unit.index or 0] for unit in units), biases, logit]
         return (torch.stack(rows).cpu().numpy(),)
 
@@ -102,46 +101,46 @@ def _weights(batch: Batch, logits: Tensor) -> Tensor:
 
 
 def _attribute_batch(
-    runner: Runner, passes: Passes, edits: Edits, scalars: Collection[HookPoint]
+    runner: Runner, passes: Passes, edits: Edits, points: Collection[HookPoint]
 ) -> tuple[dict[HookPoint, Tensor], Tensor, Tensor]:
-    """[B, parts] for each point, then [B] the biases outside the MLPs and [B] the logit."""
+    """[B, units] for each of the points, then [B] the biases outside the MLPs and [B] the logit."""
     model, batch, seen = runner.model, passes.batch, dict[HookPoint, Tensor]()
-    last = HookPoint(model.n_layers - 1, Kind.RESID_POST)
+    last, heads = HookPoint(model.n_layers - 1, Kind.RESID_POST), model.points(Kind.HEADS)
 
     def keep(point: HookPoint, values: Tensor) -> None:
         seen[point] = values[batch.reads][None]
 
-    points = [_EMBEDDING, last, *scalars, *(point for kind in _WRITES for point in model.points(kind))]
-    features = model.anatomy.features
-    points += [features.site] if features else []
-    hooks = passes.hooks(edits)
-    hooks.watchers |= {point: partial(keep, point) for point in points}
+    hooks, features = passes.hooks(edits), model.anatomy.features
+    watched = [last, *heads, *points, *([features.site] if features else [])]
+    hooks.watchers |= {point: partial(keep, point) for point in watched}
     logits = runner.forward(batch, hooks)
     choice = _weights(batch, passes.clean if edits else logits)
 
     normed, direction, biases = readout_direction(model, seen[last], choice[None])
     logit = _dot(choice[None], model.hf_model.get_output_embeddings()(normed))
-    parts = {point: _dot(direction, seen[point]).T for point in (*model.points(Kind.MLP_OUT), _EMBEDDING)}
-    for point in model.points(Kind.HEADS):
-        parts[point], bias = _split(model.anatomy.layers[point.layer], point.kind, seen[point], direction)
-        biases += bias
-    for point in scalars:
-        layer, slope = model.anatomy.layers[point.layer], direction
-        if features and point == features.point:
-            if features.site.kind in (Kind.HEADS, Kind.NEURONS):
-                slope, _ = pull_back(layer, features.site.kind, seen[features.site].flatten(2), direction)
-            parts[point] = (seen[point] * (slope @ features.directions.T))[0]
-        else:
-            parts[point], _ = _split(layer, point.kind, seen[point], direction)
-    owners = batch.reads.new_tensor(
-        [owner for owner, _ in sorted(batch.read_index, key=batch.read_index.__getitem__)]
-    )
-    membership = functional.one_hot(owners, len(batch.examples)).T.float()
-    return (
-        {point: membership @ own for point, own in parts.items()},
-        membership @ biases[0],
-        membership @ logit[0],
-    )
+    parts = {}
+    for point in dict.fromkeys([*heads, *points]):
+        parts[point], bias = _split(model, point, seen, direction)
+        biases += bias if point in heads else 0
+    owners = [owner for owner, _ in sorted(batch.read_index, key=batch.read_index.__getitem__)]
+    membership = functional.one_hot(batch.reads.new_tensor(owners), len(batch.examples)).T.float()
+    by_example = {point: membership @ parts[point] for point in points}
+    return by_example, membership @ biases[0], membership @ logit[0]
+
+
+def _split(
+    model: Model, point: HookPoint, seen: dict[HookPoint, Tensor], direction: Tensor
+) -> tuple[Tensor, Tensor]:
+    """[R, units] contributions along a direction of the stream, and [1, R] that of any bias on the way."""
+    features, values = model.anatomy.features, seen[point]
+    site = features.site if features and point == features.point else point
+    slope, bias = direction, torch.zeros(())
+    if site.kind not in SITES:  # Heads and neurons reach the stream through a projection.
+        slope, bias = pull_back(model.anatomy.layers[site.layer], site.kind, seen[site].flatten(2), direction)
+    if features and point == features.point:
+        slope = slope @ features.directions.T
+    units = 1 if point.kind in SITES else values.shape[2]
+    return (slope * values.flatten(2).float())[0].unflatten(1, (units, -1)).sum(-1), bias
 
 
 def readout_direction(model: Model, final: Tensor, choice: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -170,12 +169,6 @@ def pull_back(layer: Layer, kind: Kind, flat: Tensor, direction: Tensor) -> tupl
         direction, shift = _through_norm(writer, projection(flat), direction)
     slope, bias = through_linear(projection, flat, direction)
     return slope, bias + shift
-
-
-def _split(layer: Layer, kind: Kind, values: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
-    """[B, heads or neurons] contributions along a direction of the stream, and [1, B] those of the biases."""
-    slope, bias = pull_back(layer, kind, values.flatten(2), direction)
-    return (slope * values.flatten(2).float())[0].unflatten(1, (values.shape[2], -1)).sum(-1), bias
 
 
 def through_linear(

@@ -26,7 +26,7 @@ from lesion.units import HookPoint, Kind, Target
 def batches_under(
     runner: Runner, examples: Sequence[Example], edits: Edits
 ) -> tuple[Batches, Callable[[list[int]], Passes]]:
-    """The examples' batches, and what makes one of them ready for these edits."""
+    """The examples' batches, and a function from a batch's indices to its `Passes` for these edits."""
     needs = Needs([edits])
     batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
     return batches, lambda indices: Passes(runner, batches.of(indices), needs)
@@ -74,10 +74,10 @@ def capture(
         for target in by_point[point]:
             for owner, index in enumerate(indices):
                 if point.kind is Kind.ROUTE:
-                    own = _weights(values, owner, target)
+                    taken = _weights(values, owner, target)
                 else:
-                    own = _part(runner.model, target, values[batch.nodes_of(owner, target.at)])
-                found[target][index] = own.to("cpu", copy=True)
+                    taken = _part(runner.model, target, values[batch.nodes_of(owner, target.at)])
+                found[target][index] = taken.to("cpu", copy=True)
 
     batches, ready = batches_under(runner, examples, edits)
 
@@ -119,8 +119,8 @@ def _weights(attention: Attention, owner: int, target: Target) -> Tensor:
     nodes, keys = attention.view.batch.nodes_of(owner, target.at), example.positions(target.keys)
     heads = slice(None) if target.index is None else target.index
     rows = torch.zeros(len(nodes), attention.query.shape[1], len(keys), device=nodes.device)[:, heads].clone()
-    for own, part in attention.parts(nodes):
+    for queries, part in attention.parts(nodes):
         weights = part.view.flat(part.weights().transpose(1, 2))
         whole = torch.nn.functional.pad(weights, (0, example.length - weights.shape[-1]))
-        rows[torch.searchsorted(nodes, own)] = whole[:, heads][..., keys].float()
+        rows[torch.searchsorted(nodes, queries)] = whole[:, heads][..., keys].float()
     return rows

@@ -78,19 +78,19 @@ def generate(
     *,
     text: bool = True,
 ) -> list[Tokens]:
-    """Each example's new tokens, up to and including a stop token. `text` is as in `stages.by_step`."""
+    """Each example's new tokens, up to and including a stop token. `text` is as in `loop.by_step`."""
     examples = decoding.with_room(examples)
     needs, made = Needs([edits]), dict[int, Tokens]()
     needs.keys_values = True
     batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
 
     def work(indices: list[int]) -> Arrays:
-        own = batches.of(indices)
-        step = (_rerunning if _follows_other_runs(edits) else _cached)(runner, own, edits, needs)
-        return tuple(map(np.array, decoding.run(own, step)))
+        some = batches.of(indices)
+        step = (_rerunning if _follows_other_runs(edits) else _cached)(runner, some, edits, needs)
+        return tuple(map(np.array, decoding.run(some, step)))
 
     for indices, tokens in loop.by_batch(batches, ("generate", edits, decoding), work, progress, text=text):
-        made |= {index: tuple(own.tolist()) for index, own in zip(indices, tokens, strict=True)}
+        made |= {index: tuple(new.tolist()) for index, new in zip(indices, tokens, strict=True)}
     return [made[index] for index in range(len(examples))]
 
 

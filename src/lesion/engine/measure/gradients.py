@@ -1,4 +1,4 @@
-"""First-order estimates for all units of a kind at once, in the order of `Model.units`."""
+"""Attribution patching: first-order estimates for all units of a kind, in the order of `Model.units`."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,13 +11,12 @@ from lesion.data.tokens.examples import Example
 from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import INTACT, Edits
-from lesion.engine.forward.fisher import Fisher
-from lesion.engine.forward.mask import Ablations, Gated, by_unit, count_units, graph_batch
-from lesion.engine.forward.readout import Readout
+from lesion.engine.forward.mask import Ablations, Mask, slopes
+from lesion.engine.forward.readout import Fisher, Readout
 from lesion.engine.forward.runner import START, Runner
 from lesion.engine.jobs.records import Arrays
-from lesion.engine.packing.prefix_tree import Batch
 from lesion.progress import SILENT, Progress
+from lesion.units import HookPoint, Kind
 
 _STEPS = 5
 
@@ -39,24 +38,21 @@ def estimate_energies(
     v · d for every unit. All bases use the same v, so much of the noise cancels in their ratios.
     """
 
-    def of_batch(batch: Batch) -> NDArray[np.float64]:
-        gated, states = Gated(runner, batch, ablations, INTACT.union(*bases)), list[Tensor]()
+    def of_batch(some: list[Example]) -> NDArray[np.float64]:
+        mask, by_base = Mask(runner, some, ablations, INTACT.union(*bases)), list[Tensor]()
         for before, base in zip([None, *bases], bases, strict=False):
             start = START if before is None else min(edit.target.point for edit in base ^ before)
-            states.append(gated.forward(base, start=start))
-        fisher = Fisher(batch, runner.forward(batch) if bases[0] else states[0].detach())
-        energies = _zeros(runner, len(bases), ablations, batch.examples)
+            by_base.append(mask.forward(base, start=start))
+        fisher = Fisher(mask.batch, runner.forward(mask.batch) if bases[0] else by_base[0].detach())
+        energies = _zeros(runner, len(bases), ablations, some)
         for draw in range(draws):
             direction = fisher.direction(seed, draw)
-            for total, logits in zip(energies, states, strict=True):
-                total += by_unit(_slopes(logits, gated.gates, direction)) ** 2 / draws
+            for total, logits in zip(energies, by_base, strict=True):
+                total += _by_unit(slopes(logits, mask.gates, direction)) ** 2 / draws
         return energies
 
-    about, found = (
-        ("energies", bases, ablations, draws, seed),
-        _zeros(runner, len(bases), ablations, examples),
-    )
-    return _fill(found, runner, examples, about, of_batch, progress)
+    found = _zeros(runner, len(bases), ablations, examples)
+    return _fill(found, runner, examples, ("energies", bases, ablations, draws, seed), of_batch, progress)
 
 
 def estimate_slopes(
@@ -74,11 +70,11 @@ def estimate_slopes(
     the logits counts, so later layers cannot mask the effect.
     """
 
-    def of_batch(batch: Batch) -> NDArray[np.float64]:
-        gated = Gated(runner, batch, ablations, base)
-        logits = gated.forward(base, direct=direct)
-        score = _score(Readout(batch, runner.forward(batch) if base else logits), logits)
-        return by_unit(_slopes(score, gated.gates))
+    def of_batch(some: list[Example]) -> NDArray[np.float64]:
+        mask = Mask(runner, some, ablations, base)
+        logits = mask.forward(base, direct=direct)
+        score = _score(Readout(mask.batch, runner.forward(mask.batch) if base else logits), logits)
+        return _by_unit(slopes(score, mask.gates, last=True))
 
     found = _zeros(runner, 1, ablations, examples)[0]
     return _fill(found, runner, examples, ("slopes", ablations, base, direct), of_batch, progress)
@@ -97,36 +93,45 @@ def attribution_scores(
     1. Integrated gradients: the mean slope as a layer's units are ablated by 0, 1/5, … 4/5 together.
     2. GradDrop: the absolute slope with each block's gradient cut in turn, summed and divided by L − 1.
     """
-    batches, points, n = Batches(runner, examples, gradients=True), list(ablations), runner.model.n_layers
-    first, ends = points[0].layer, np.cumsum([0, *(count_units(runner.model, point) for point in points)])
+    model, batches = runner.model, Batches(runner, examples, gradients=True)
+    outputs = model.points(Kind.RESID_POST)[min(ablations).layer :]
 
     def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
-        """A step for each layer from the first: its units' own scores, and what its cut adds to others'."""
-        batch = graph_batch(batches, indices)
-        gated = Gated(runner, batch, ablations, base)
-        logits = gated.forward(base)
-        readout = Readout(batch, runner.forward(batch) if base else logits)
-        outputs = [gated.outputs[layer] for layer in range(first, n)]
-        found = _slopes(_score(readout, logits), [*gated.gates, *outputs])
-        slopes, downstream = found[: len(points)], found[len(points) :]
-        for step in steps:
-            # Cutting a block changes nothing after it. Before it, the slope arrives by the skip path alone.
-            earlier = _slopes(outputs[step - 1], gated.gates[:step], downstream[step]) if step else []
-            own = [slopes[step]] * 3 if step < len(points) else [slopes[0][:, :0]] * 3
-            for share in range(1, _STEPS) if step < len(points) else ():
-                logits, gate = gated.partway(base, points[step], share / _STEPS)
-                own[1] = own[1] + _slopes(_score(readout, logits), [gate])[0]
-            dropped = torch.cat([*earlier, (first + step) * own[2]], dim=1).abs()
-            yield tuple(x.T.cpu().numpy() for x in (own[0], own[1], dropped))
+        mask = Mask(runner, batches.of(indices), ablations, base, tracked=outputs)
+        return _scores_by_layer(runner, mask, list(ablations), base, steps)
 
-    scores = _zeros(runner, 3, ablations, examples)
-    for piece in loop.by_step(batches, ("attribution scores", base, ablations), n - first, work, progress):
+    scores, ends = _zeros(runner, 3, ablations, examples), np.cumsum([0, *map(model.n_units, ablations)])
+    for piece in loop.by_step(batches, ("attribution scores", base, ablations), len(outputs), work, progress):
         slope, integrated, dropped = piece.values
         if len(slope):
             scores[:2, ends[piece.step] : ends[piece.step + 1], piece.indices] = slope, integrated
         scores[2, : len(dropped)][:, piece.indices] += dropped
-    scores[1:] /= np.array([_STEPS, max(n - 1, 1)])[:, None, None]
+    scores[1:] /= np.array([_STEPS, max(model.n_layers - 1, 1)])[:, None, None]
     return scores
+
+
+def _scores_by_layer(
+    runner: Runner, mask: Mask, points: list[HookPoint], base: Edits, steps: list[int]
+) -> Iterator[Arrays]:
+    """A step for each layer from the first with gates. It gives three [units, B] arrays, as sums.
+
+    They are the layer's slopes, its integrated slopes, and what its cut adds to GradDrop up to that layer.
+    """
+    logits = mask.forward(base)
+    readout = Readout(mask.batch, runner.forward(mask.batch) if base else logits)
+    outputs = list(mask.activations.values())
+    found = slopes(_score(readout, logits), [*mask.gates, *outputs])
+    at_gates, at_outputs = found[: len(points)], found[len(points) :]
+    for step in steps:
+        # Cutting a block changes nothing after it. Before it, the slope arrives by the skip path alone.
+        earlier = slopes(outputs[step - 1], mask.gates[:step], at_outputs[step]) if step else []
+        slope = integrated = at_gates[step] if step < len(points) else at_gates[0][..., :0]
+        for share in range(1, _STEPS) if step < len(points) else ():
+            gate = torch.full_like(slope, share / _STEPS, requires_grad=True)
+            logits = mask.forward_with({points[step]: gate}, base, start=points[step])
+            integrated = integrated + slopes(_score(readout, logits), [gate])[0]
+        dropped = torch.cat([*earlier, (points[0].layer + step) * slope], dim=2).abs()
+        yield tuple(score[:, 0].T.cpu().numpy() for score in (slope, integrated, dropped))
 
 
 def _fill(
@@ -134,22 +139,20 @@ def _fill(
     runner: Runner,
     examples: Sequence[Example],
     about: object,
-    of_batch: Callable[[Batch], NDArray[np.float64]],
+    of_batch: Callable[[list[Example]], NDArray[np.float64]],
     progress: Progress,
 ) -> NDArray[np.float64]:
-    """The examples are the last axis."""
+    """Fill `found`, whose last axis is the examples, batch by batch."""
     batches = Batches(runner, examples, gradients=True)
-    pieces = loop.by_batch(batches, about, lambda own: (of_batch(graph_batch(batches, own)),), progress)
+    pieces = loop.by_batch(batches, about, lambda indices: (of_batch(batches.of(indices)),), progress)
     for indices, (values,) in pieces:
         found[..., indices] = values
     return found
 
 
-def _slopes(output: Tensor, inputs: Sequence[Tensor], direction: Tensor | None = None) -> Sequence[Tensor]:
-    """Zero for what an edit cuts off, such as the neurons of an ablated MLP."""
-    if not output.requires_grad:
-        return [torch.zeros_like(own) for own in inputs]
-    return torch.autograd.grad(output, inputs, direction, retain_graph=True, materialize_grads=True)
+def _by_unit(by_layer: Sequence[Tensor]) -> NDArray[np.float64]:
+    """[B, 1, units] for each layer → [all units, B]."""
+    return torch.cat(list(by_layer), dim=2)[:, 0].T.cpu().double().numpy()
 
 
 def _score(readout: Readout, logits: Tensor) -> Tensor:
@@ -158,4 +161,4 @@ def _score(readout: Readout, logits: Tensor) -> Tensor:
 
 
 def _zeros(runner: Runner, n: int, ablations: Ablations, examples: Sequence[Example]) -> NDArray[np.float64]:
-    return np.zeros((n, sum(count_units(runner.model, point) for point in ablations), len(examples)))
+    return np.zeros((n, sum(map(runner.model.n_units, ablations)), len(examples)))

@@ -23,7 +23,7 @@ def losses(
     """[edit sets, windows] the mean cross-entropy, in nats, of every token but the first.
 
     The windows are equally long, and the edits take no values from other runs. Unlike a sweep, this makes
-    no intact pass of its own.
+    no extra pass of the intact model.
     """
     examples = [Example(row, window[:-1], reading=Reading("all")) for row, window in enumerate(windows)]
     found, batches = np.zeros((len(edit_sets), len(windows))), Batches(runner, examples)
@@ -37,9 +37,9 @@ def losses(
             start = min((edit.target.point for edit in changed), default=START)
             hooks = replacer.hooks(edit_sets[step])
             logits = runner.forward(batch, hooks, cache=cache, start=start, reads=reads)
-            own = functional.cross_entropy(logits, targets.flatten(), reduction="none")
+            by_token = functional.cross_entropy(logits, targets.flatten(), reduction="none")
             del logits
-            yield (own.view_as(targets).mean(1).cpu().numpy(),)
+            yield (by_token.view_as(targets).mean(1).cpu().numpy(),)
 
     for piece in loop.by_step(batches, ("losses", windows, edit_sets), len(edit_sets), work, progress):
         (found[piece.step, piece.indices],) = piece.values

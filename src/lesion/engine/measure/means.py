@@ -28,8 +28,8 @@ def mean_outputs(
 ) -> Mean:
     """The mean at each point over the examples' prompts or, if `paired`, their counterfactuals.
 
-    With `n_slots`, tokens go by their distance from the end alone. It is a stage because later stages are
-    filed under its exact values, which CUDA would not give twice.
+    With `n_slots`, tokens go by their distance from the end alone. The sums are saved with the run, because
+    later work is filed under their exact values, which CUDA would not give twice.
     """
     model, ordered = runner.model, sorted(set(points))
     slots = Slots(n_slots) if n_slots else fit(examples, paired)
@@ -44,15 +44,15 @@ def mean_outputs(
         sums = {p: torch.zeros(len(slots), *model.anatomy.shape(p), device=model.device) for p in ordered}
 
         def add(point: HookPoint, values: Tensor) -> None:
-            for own, slot in zip(nodes.split(len(values)), into.split(len(values)), strict=True):
-                sums[point].index_add_(0, slot, values[own].float())
+            for rows, slot in zip(nodes.split(len(values)), into.split(len(values)), strict=True):
+                sums[point].index_add_(0, slot, values[rows].float())
 
         runner.watch(batch, Hooks(watchers={point: partial(add, point) for point in ordered}))
-        return tuple(own.cpu().numpy() for own in (into.bincount(minlength=len(slots)), *sums.values()))
+        return tuple(total.cpu().numpy() for total in (into.bincount(minlength=len(slots)), *sums.values()))
 
     counts, *sums = loop.total(batches, ("means", ordered, filled), work)
     if not counts[1]:  # Prompts of one token have nothing else to offer later ones.
         counts, sums = counts[[0, 0]], [total[[0, 0]] for total in sums]
     means = ((total / counts.reshape(-1, *[1] * (total.ndim - 1))).astype(np.float32) for total in sums)
-    tables = {p: torch.from_numpy(own).to(model.device) for p, own in zip(ordered, means, strict=True)}
+    tables = {p: torch.from_numpy(mean).to(model.device) for p, mean in zip(ordered, means, strict=True)}
     return Mean(tables, slots)

@@ -1,4 +1,4 @@
-"""Text of the model's own, for when the user gives none."""
+"""Text sampled from the model itself, for when the user gives none."""
 
 import hashlib
 import json

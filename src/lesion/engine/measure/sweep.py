@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -33,9 +34,7 @@ def measure(
     progress: Progress = SILENT,
 ) -> Swept:
     """Run every intervention on every example."""
-    needs = Needs(
-        edits for intervention in interventions for edits in (intervention.base, intervention.all_edits)
-    )
+    needs = Needs(chain.from_iterable((each.base, each.all_edits) for each in interventions))
     batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
 
     def run(indices: list[int], some: list[Intervention]) -> Iterator[Arrays]:
@@ -98,16 +97,10 @@ def sharing_order(interventions: Sequence[Intervention]) -> list[int]:
 
 def _run(passes: Passes, interventions: Sequence[Intervention], some: list[Intervention]) -> Iterator[Arrays]:
     """[4, examples] for `some` of the interventions."""
-    bases = {
-        base: passes.baseline(base)
-        for base in dict.fromkeys(intervention.base for intervention in interventions)
-    }
+    bases = {base: passes.baseline(base) for base in dict.fromkeys(each.base for each in interventions)}
     for intervention in some:
-        logits = (
-            bases[intervention.all_edits]
-            if intervention.all_edits in bases
-            else passes.logits(intervention.all_edits)
-        )
+        edits = intervention.all_edits
+        logits = bases[edits] if edits in bases else passes.logits(edits)
         energy = passes.readout.fisher.energy(logits, bases[intervention.base])
         metric, correct = passes.readout.metric(logits)
         top_choice = passes.readout.top_choice(logits) if passes.batch.examples[0].wrong_answers else correct

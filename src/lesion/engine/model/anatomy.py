@@ -1,8 +1,9 @@
 """Find a model's parts by watching one tiny pass, not by their names."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,16 +12,66 @@ from torch import Tensor, nn
 
 from lesion.data.tokens.examples import Example
 from lesion.engine import temporary
-from lesion.engine.model.features import Features
-from lesion.engine.model.queries import Query, find_queries
 from lesion.engine.packing.attention import Attention
 from lesion.engine.packing.interface import Rule, call_flat, flat_attention
-from lesion.engine.packing.prefix_tree import View, pack
+from lesion.engine.packing.prefix_tree import Batch, View, pack
 from lesion.units import HookPoint, Kind
 
 
 class UnknownAnatomyError(Exception):
     """The model is not built as the engine needs. The message completes "…, because"."""
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """A dictionary's features, as units of the model.
+
+    Editing a feature adds its change times its direction to the site, so the dictionary's error is kept.
+    The first token has no features: dictionaries are rarely trained on its outlying values.
+    """
+
+    site: HookPoint
+    """The features are edited before the site itself is."""
+    source: HookPoint
+    """What they are computed from: the site, or for a transcoder the stream before the MLP."""
+    encode: Callable[[Tensor], Tensor]
+    """[N, ...] values at the source → [N, features] in float32."""
+    directions: Tensor
+    """[features, the site's values side by side]."""
+    identity: object = None
+    """Data that decides all of the above."""
+
+    @property
+    def point(self) -> HookPoint:
+        return HookPoint(self.site.layer, Kind.FEATURES)
+
+    def edited(
+        self, values: Tensor, source: Tensor, positions: Tensor, edit: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The site's [N, ...] values once `edit` has acted on the [N, features] activations."""
+        later = (positions > 0)[:, None]
+        before = self.encode(source).where(later, 0)
+        if (after := edit(before)) is before:
+            return values
+        change, directions = (after - before).where(later, 0), self.directions
+        if not change.requires_grad:
+            moved = change.any(0)
+            change, directions = change[:, moved], directions[moved]
+        return values + (change @ directions).view(values.shape).to(values.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """Where an attention's queries are made."""
+
+    module: nn.Module
+    columns: Tensor
+    """[heads, width] the queries' places in the module's output, which may hold keys and values too."""
+
+    def edited(self, output: Tensor, edit: Callable[[Tensor], Tensor]) -> Tensor:
+        """The module's [1, tokens, all columns] output, with its [tokens, heads, width] queries edited."""
+        columns = self.columns.to(output.device)
+        return output.index_copy(2, columns.flatten(), edit(output[0][:, columns]).flatten(1)[None])
 
 
 @dataclass(frozen=True)
@@ -155,7 +206,7 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
         raise UnknownAnatomyError("its attention's temperature follows a token's place in the batch")
 
     layers = tuple(_find_layer(block, seen) for block in _find_blocks(model, seen))
-    queries = find_queries(model, batch, [layer.attention for layer in layers])
+    queries = _find_queries(model, batch, [layer.attention for layer in layers])
     layers = tuple(replace(layer, query=queries.get(layer.attention)) for layer in layers)
     shapes = {(*seen.heads[m].shape[1:], *seen.keys[m].shape[1:]) for m in seen.heads}
     if len(shapes) > 1:
@@ -240,6 +291,39 @@ def _find_writers(
         if a.shape == b.shape == after.shape and (after.equal(before + a + b) or after.equal(a + b + before)):
             return pair[0], pair[1]
     return None
+
+
+def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> dict[nn.Module, Query]:
+    """Follow the gradient of each attention's queries back to a projection. Leaves out any not found."""
+    leaves: dict[nn.Module, dict[nn.Module, Tensor]] = {attention: {} for attention in attentions}
+    found = {}
+
+    def cut(attention: nn.Module, module: nn.Module, args: Any, output: Any) -> Any:
+        if attention not in leaves or not isinstance(output, Tensor) or output.ndim != 3:
+            return output
+        leaves[attention][module] = output.detach().requires_grad_()
+        return leaves[attention][module].clone()
+
+    def attend(attention: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        outputs = leaves.pop(attention)
+        weights = torch.rand(query.shape, generator=torch.Generator().manual_seed(0)).to(query) + 1
+        slopes = torch.autograd.grad(query, list(outputs.values()), weights, allow_unused=True)
+        used = [(module, slope) for module, slope in zip(outputs, slopes, strict=True) if slope is not None]
+        columns = used[0][1][0].any(0).nonzero()[:, 0].cpu() if len(used) == 1 else torch.zeros(0)
+        if len(columns) == query[0].numel():
+            found[attention] = Query(used[0][0], columns.view(query.shape[1:]))
+        return value.new_zeros(*query.shape[:2], value.shape[2])
+
+    with ExitStack() as stack, temporary.frozen(model), flat_attention(model):
+        for attention in attentions:
+            for module in attention.children():
+                if _has_matrix(module):
+                    stack.enter_context(module.register_forward_hook(partial(cut, attention)))
+        # A model whose queries have no gradient can still do everything else.
+        with torch.inference_mode(False), torch.enable_grad(), suppress(RuntimeError, ValueError):
+            tokens, positions, reads = (x.clone() for x in (batch.tokens, batch.positions, batch.reads))
+            call_flat(model, tokens, positions, reads, attend)
+    return found
 
 
 def _has_matrix(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ import torch
 from lesion.engine.model.anatomy import Anatomy
 from lesion.engine.model.weights import hashes
 from lesion.errors import LesionError
-from lesion.units import WHOLE, Head, HookPoint, Kind, Target
+from lesion.units import NOUNS, WHOLE, Head, HookPoint, Kind, Target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +31,7 @@ class Model:
     revision: str | None = None
     """The hub commit, where it is known."""
     remote_code: bool = False
-    """Whether it was loaded with leave to run the checkpoint's own code."""
+    """Whether it was loaded with `trust_remote_code`."""
     budget: int | None = None
     """Bytes for one batch's activations, where the user has limited the memory."""
 
@@ -84,11 +84,15 @@ class Model:
         features = self.anatomy.features
         return replace(unit, layer=features.site.layer) if features and unit.kind is Kind.FEATURES else unit
 
+    def n_units(self, point: HookPoint) -> int:
+        """How many units the activation holds: its heads, neurons or features, or itself as one."""
+        return 1 if point.kind in WHOLE else self.anatomy.shape(point)[0]
+
     def units(self, kind: Kind) -> list[Target]:
-        """Every head, neuron, MLP or feature, layer by layer."""
+        """Every unit of the kind, layer by layer."""
         if kind in WHOLE:
             return [Target(*point) for point in self.points(kind)]
-        return [Target(*point, i) for point in self.points(kind) for i in range(self.anatomy.shape(point)[0])]
+        return [Target(*point, index) for point in self.points(kind) for index in range(self.n_units(point))]
 
     def check_target(self, target: Target) -> None:
         """Refuse what this model does not have, so that no edit is accepted and then never fires."""
@@ -100,17 +104,13 @@ class Model:
                 f"{self.name} (architecture {self.hf_model.config.model_type}) has no {target.kind.word}, "
                 f"because {obstacle}. `lesion inspect` lists what it has."
             )
-        if target.kind is Kind.FEATURES:
-            if (target.index or 0) >= (size := self.anatomy.shape(target.point)[0]):
-                raise LesionError(f"{target} is out of range: the dictionary has features 0 to {size - 1}.")
-            return
-        count, parts = self.n_heads, "heads"
-        if target.grouped:
-            count, parts = self.anatomy.n_kv_heads, "KV heads"
-        elif target.kind is Kind.NEURONS:
-            count, parts = self.anatomy.layers[target.layer].n_neurons, "neurons"
+        count, noun = (self.anatomy.n_kv_heads, "KV head") if target.grouped else (self.n_heads, "head")
+        if target.kind in NOUNS:
+            count, noun = self.n_units(target.point), NOUNS[target.kind]
         if target.index is not None and not 0 <= target.index < count:
-            raise LesionError(f"{has}, each with {parts} 0 to {count - 1}.")
+            if target.kind is Kind.FEATURES:
+                raise LesionError(f"{target} is out of range: the dictionary has features 0 to {count - 1}.")
+            raise LesionError(f"{has}, each with {noun}s 0 to {count - 1}.")
 
     def describe(self) -> dict[str, Any]:
         """What a result records about the model."""

@@ -1,13 +1,16 @@
-"""Tell one network's weights from another's, wherever they are kept."""
+"""Hash, check and fetch a network's weights, also where they are offloaded."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lesion.engine import temporary
 from lesion.engine.jobs import job
 from lesion.engine.jobs.digests import digest, raw
 from lesion.errors import LesionError, quote
@@ -22,25 +25,23 @@ class Hashes:
 
 
 def hashes(network: Any) -> Hashes:
-    """A command computes them once. From Python, the weights can change between calls and leave no trace."""
+    """A command computes them once. From Python, the weights can change between calls unnoticed."""
     known, writes = job.current().hashes, [parameter._version for parameter in network.parameters()]
     if network not in known or known[network][0] != writes:
         hashed = hashlib.sha256()
         for _, values in named_weights(network):
             hashed.update(raw(values))
         buffers = [buffer for buffer in network.buffers() if not buffer.is_meta]
-        known[network] = (
-            writes,
-            Hashes(hashed.hexdigest(), digest([network.config.to_json_string(), buffers])),
-        )
+        rest = digest([network.config.to_json_string(), buffers])
+        known[network] = writes, Hashes(hashed.hexdigest(), rest)
     found: Hashes = known[network][1]
     return found
 
 
 @torch.no_grad()
 def check_weights(network: Any, name: str) -> None:
-    """Refuse NaN or infinity in any weight. A trial pass would miss it in a rare token's embedding."""
-    for own, values in named_weights(network):
+    """Refuse NaN or infinity in any weight. A test pass would miss it in a rare token's embedding."""
+    for weight, values in named_weights(network):
         # A sum needs no memory, and is finite only if every term is.
         if not values.is_floating_point() or values.element_size() == 1 or values.sum().isfinite():
             continue
@@ -48,8 +49,8 @@ def check_weights(network: Any, name: str) -> None:
             what = "NaN" if values.isnan().any() else "infinity"
             overflow = what == "infinity" and values.dtype == torch.float16
             raise LesionError(
-                f"The weights of {quote(name, 200)} are not all finite, first in {own}, which holds {what} "
-                f"({count:,} of its {values.numel():,} values). "
+                f"The weights of {quote(name, 200)} are not all finite, first in {weight}, which holds "
+                f"{what} ({count:,} of its {values.numel():,} values). "
                 f"{'Use --dtype float32, or check' if overflow else 'Check'} the checkpoint."
             ) from None
 
@@ -59,13 +60,13 @@ def named_weights(network: Any) -> Iterator[tuple[str, Tensor]]:
     output = network.get_output_embeddings()
     tied = getattr(network.config, "tie_word_embeddings", False)
     for name, parameter in network.named_parameters():
-        owner, _, own = name.rpartition(".")
+        owner, _, attribute = name.rpartition(".")
         module = network.get_submodule(owner)
         if not parameter.is_meta:
             yield name, parameter
         # Offloading unties the unembedding, which would then count twice.
-        elif store(module) is not None and not (tied and module is output and own == "weight"):
-            yield name, fetch(module, own)
+        elif store(module) is not None and not (tied and module is output and attribute == "weight"):
+            yield name, fetch(module, attribute)
 
 
 def fetch(module: nn.Module, name: str) -> Tensor:
@@ -79,6 +80,38 @@ def fetch(module: nn.Module, name: str) -> Tensor:
 
 def store(module: nn.Module) -> Any:
     """The mapping that holds a module's own parameters if they are offloaded, or else None."""
-    hook = getattr(module, "_hf_hook", None)
-    hooks = getattr(hook, "hooks", [hook])
-    return next((own.weights_map for own in hooks if getattr(own, "offload", False)), None)
+    outer = getattr(module, "_hf_hook", None)
+    hooks = getattr(outer, "hooks", [outer])
+    return next((hook.weights_map for hook in hooks if getattr(hook, "offload", False)), None)
+
+
+@contextmanager
+def refetching(model: nn.Module) -> Iterator[None]:
+    """A backward pass fetches each weight again. Otherwise its graph would hold the whole model."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            # accelerate calls `_old_forward` while the module's weights are in place.
+            if store(module) is not None and (forward := vars(module).get("_old_forward")):
+                stack.enter_context(
+                    temporary.attribute(module, "_old_forward", partial(_call, module, forward))
+                )
+        yield
+
+
+def _call(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.saved_tensors_hooks(partial(_pack, module), lambda saved: saved()):
+        return forward(*args, **kwargs)
+
+
+def _pack(module: nn.Module, saved: Tensor) -> Callable[[], Tensor]:
+    for name, weight in module.named_parameters(recurse=False):
+        plain = type(weight) is nn.Parameter and weight.is_contiguous() and weight.dtype == saved.dtype
+        if plain and (weight.data_ptr(), weight.numel()) == (saved.data_ptr(), saved.numel()):
+            return partial(_refetch, module, name, saved.device, saved.shape, saved.stride())
+    return saved.detach().detach
+
+
+def _refetch(
+    module: nn.Module, name: str, device: torch.device, shape: torch.Size, stride: tuple[int, ...]
+) -> Tensor:
+    return fetch(module, name).to(device).contiguous().as_strided(shape, stride)

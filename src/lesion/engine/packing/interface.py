@@ -1,7 +1,7 @@
 """Take over a model's attention, through transformers' attention interface."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -88,11 +88,9 @@ def switched(model: nn.Module, name: str, method: Callable[..., Any]) -> Iterato
         yield
 
 
-@contextmanager
-def flat_attention(model: nn.Module) -> Iterator[None]:
+def flat_attention(model: nn.Module) -> AbstractContextManager[None]:
     """Switch a model to flat attention. Call it through `call_flat` meanwhile."""
-    with switched(model, _NAME, _attend_as_method):
-        yield
+    return switched(model, _NAME, _attend_as_method)
 
 
 def call_flat(model: nn.Module, tokens: Tensor, positions: Tensor, reads: Tensor, handler: Handler) -> Tensor:

@@ -82,7 +82,7 @@ class View:
             self.key_grid = self._query_grid = batch.grid
             sequences, slots = batch.sequences, batch.positions
         else:
-            # Nodes are numbered sequence by sequence, so each sequence's own are next to each other.
+            # Nodes are numbered sequence by sequence, so each sequence's nodes are next to each other.
             used, sequences, counts = batch.sequences[nodes].unique_consecutive(
                 return_inverse=True, return_counts=True
             )
@@ -123,10 +123,10 @@ def pack(examples: Sequence[Example], device: torch.device, tags: Tags = lambda 
     read_nodes: dict[tuple[int, Tokens], int] = {}
     earlier: list[list[int]] = []
     for owner, example in enumerate(examples):
-        own_tags, given = tags(example), example.context + example.after
+        labels, given = tags(example), example.context + example.after
         for stem in example.stems:
             path: list[int] = []
-            for position, (token, tag) in enumerate(zip_longest(given + stem, own_tags)):
+            for position, (token, tag) in enumerate(zip_longest(given + stem, labels)):
                 node = index.setdefault((path[-1] if path else -1, token, tag), len(nodes))
                 if node == len(nodes):
                     nodes.append((token, position, len(paths), owner))
@@ -139,10 +139,10 @@ def pack(examples: Sequence[Example], device: torch.device, tags: Tags = lambda 
     longest = max(map(len, paths))
     keys = sorted(read_nodes, key=lambda key: bool(key[1]))
     reads, energy_reads = [read_nodes[key] for key in keys], list[int]()
-    for owner, (example, own) in enumerate(zip(examples, earlier, strict=True)):
-        energy_reads += range(len(reads), len(reads) + len(own))
-        energy_reads += [owner] * (len(example.energy_positions) - len(own))
-        reads += own
+    for owner, (example, before) in enumerate(zip(examples, earlier, strict=True)):
+        energy_reads += range(len(reads), len(reads) + len(before))
+        energy_reads += [owner] * (len(example.energy_positions) - len(before))
+        reads += before
     tokens, positions, sequences, owners = torch.tensor(nodes, device=device).T.contiguous()
     return Batch(
         examples=examples,

@@ -1,6 +1,6 @@
 """The fast path's plain twin: one whole forward pass a sequence, with ordinary hooks and no shortcuts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
@@ -29,9 +29,8 @@ from lesion.engine.forward.edits import (
 )
 from lesion.engine.forward.readout import Measurements
 from lesion.engine.forward.replacements import as_donor
-from lesion.engine.model.anatomy import first, with_first
+from lesion.engine.model.anatomy import Query, first, with_first
 from lesion.engine.model.model import Model
-from lesion.engine.model.queries import Query
 from lesion.engine.reference import plain_attention
 from lesion.units import HookPoint, Kind
 
@@ -50,10 +49,10 @@ def logits(model: Model, example: Example, edits: Edits = INTACT, after: Tokens 
     sequence = replace(example, answers=(), wrong_answers=(), after=example.after + after)
     # The model keeps its own attention unless an edit needs to get inside it.
     inside = any(edit.target.kind in _IN_ATTENTION for edit in walk(edits))
-    return Run(model, sequence, edits, inside).logits
+    return PlainPass(model, sequence, edits, inside).logits
 
 
-class Run:
+class PlainPass:
     """One sequence under some edits. `values` holds every point's [time, ...] values after them.
 
     Keys and values are held for each query head. A route's values are [queries, heads, keys] weights.
@@ -63,9 +62,9 @@ class Run:
         self._model, self._example = model, example
         self._edits = sorted(edits, key=lambda edit: edit.order)
         self._sources = {
-            source: Run(model, example, source.edits, inside)
+            source: PlainPass(model, example, source.edits, inside)
             if isinstance(source, From)
-            else Run(model, as_donor(example), INTACT, inside)
+            else PlainPass(model, as_donor(example), INTACT, inside)
             for source in {edit.replacement for edit in edits}
             if isinstance(source, From | Resample)
         }
@@ -74,26 +73,25 @@ class Run:
         with ExitStack() as stack, temporary.frozen(model.hf_model), torch.no_grad():
             if inside:
                 stack.enter_context(plain_attention.rerouted(model, self._attend))
-            for index, layer in enumerate(model.anatomy.layers):
-                inputs = {Kind.RESID_PRE: layer.block, Kind.HEADS: layer.projection, Kind.NEURONS: layer.down}
-                for kind, module in inputs.items():
-                    if module is not None:
-                        stack.enter_context(
-                            module.register_forward_pre_hook(partial(self._before, HookPoint(index, kind)))
-                        )
-                if query := layer.query:
-                    stack.enter_context(
-                        query.module.register_forward_hook(partial(self._query, index, query))
-                    )
-                for kind, module in layer.outputs.items():
-                    stack.enter_context(
-                        module.register_forward_hook(partial(self._after, HookPoint(index, kind)))
-                    )
+            for handle in self._register():
+                stack.enter_context(handle)
             ids = torch.tensor([example.context + example.after], device=model.device)
             output = model.hf_model(
                 input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True
             )
         self.logits: Tensor = output.logits[0].cpu().double()
+
+    def _register(self) -> Iterator[Any]:
+        """Put a hook on every hook point outside attention. Gives their handles."""
+        for index, layer in enumerate(self._model.anatomy.layers):
+            inputs = {Kind.RESID_PRE: layer.block, Kind.HEADS: layer.projection, Kind.NEURONS: layer.down}
+            for kind, module in inputs.items():
+                if module is not None:
+                    yield module.register_forward_pre_hook(partial(self._before, HookPoint(index, kind)))
+            if query := layer.query:
+                yield query.module.register_forward_hook(partial(self._query, index, query))
+            for kind, module in layer.outputs.items():
+                yield module.register_forward_hook(partial(self._after, HookPoint(index, kind)))
 
     def _before(self, point: HookPoint, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         values = args[0].reshape(-1, *self._model.anatomy.shape(point))
@@ -105,10 +103,8 @@ class Run:
     def _after(self, point: HookPoint, module: Any, args: Any, output: Any) -> Any:
         values = self._edit(point, first(output)[0])
         if point.kind is Kind.ATTN_OUT:
-            before, middle = (
-                self.values[HookPoint(point.layer, Kind.RESID_PRE)],
-                HookPoint(point.layer, Kind.RESID_MID),
-            )
+            before = self.values[HookPoint(point.layer, Kind.RESID_PRE)]
+            middle = HookPoint(point.layer, Kind.RESID_MID)
             new = self._edit(middle, before + values)
             if any(edit.target.point == middle for edit in self._edits) or self._has_features(middle):
                 values = new - before
@@ -124,9 +120,9 @@ class Run:
         routes = [edit for edit in self._edits if edit.target.point == (layer, Kind.ROUTE)]
         heads, weights = attend(query, key, value, key.new_zeros(key.shape[:2], dtype=torch.bool))
         for position in range(len(query)):
-            if own := [edit for edit in routes if position in self._example.positions(edit.target.at)]:
+            if acting := [edit for edit in routes if position in self._example.positions(edit.target.at)]:
                 pair, hidden = [key.clone(), value.clone()], key.new_zeros(key.shape[:2], dtype=torch.bool)
-                for edit in own:
+                for edit in acting:
                     where = self._example.positions(edit.target.keys), self._parts(edit)
                     hidden[where] = isinstance(edit.replacement, Zero)
                     for point, values in zip(edit.points, pair, strict=True):
@@ -153,11 +149,9 @@ class Run:
                 old = values.clone()
                 if isinstance(edit.replacement, Function):
                     values[where] = edit.replacement.function(values[where])
-                elif isinstance(edit.replacement, Affine):
-                    offset = edit.replacement.offset
-                    values[where] = edit.replacement.factor * values[where] + (
-                        0 if offset is None else offset
-                    )
+                elif isinstance(affine := edit.replacement, Affine):
+                    offset = 0 if affine.offset is None else affine.offset
+                    values[where] = affine.factor * values[where] + offset
                 else:
                     values[where] = self._replacement(edit, point, values)[where]
                 for part, place in edit.target.spared:
@@ -192,14 +186,9 @@ def _score(
     run: Callable[..., Tensor], example: Example, intervention: Intervention
 ) -> tuple[float, float, bool]:
     reference = as_donor(example) if example.denoising else example
-    intact, before, after = (
-        run(own, edits, ()).log_softmax(-1)
-        for own, edits in (
-            (reference, INTACT),
-            (example, intervention.base),
-            (example, intervention.all_edits),
-        )
-    )
+    intact = run(reference, INTACT, ()).log_softmax(-1)
+    before = run(example, intervention.base, ()).log_softmax(-1)
+    after = run(example, intervention.all_edits, ()).log_softmax(-1)
     energies = []
     for place in (position - len(after) for position in example.energy_positions):
         top, tokens = intact[place].topk(min(example.reading.top or after.shape[1], after.shape[1]))

@@ -25,22 +25,21 @@ _visit: ContextVar[Callable[[nn.Module, Attend, Tensor, Tensor, Tensor], Tensor]
 
 
 def _through(
-    own: Callable[..., Any], module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+    eager: Callable[..., Any], module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> Tensor:
-    """`own` maps [1, heads, T, width] tensors and a mask to [1, T, heads, width] outputs and the weights."""
+    """`eager` maps [1, heads, T, width] tensors and a mask to [1, T, heads, width] outputs and weights."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         bias = mask.masked_fill(hidden.T[None, :, None], torch.finfo(mask.dtype).min)
         with temporary.attribute(module, "num_key_value_groups", 1):
-            heads, weights = own(*(x.transpose(0, 1)[None] for x in (query, key, value)), bias)
+            heads, weights = eager(*(x.transpose(0, 1)[None] for x in (query, key, value)), bias)
         # With every key hidden, the softmax spreads over them all.
         blind = (weights * (bias != 0)).sum(-1)[0].T[..., None] > 0
         return heads[0].masked_fill(blind, 0), weights[0].transpose(0, 1).masked_fill(blind, 0)
 
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    return _visit.get()(module, attend, *(x[0].transpose(0, 1) for x in (query, key, value)))[
-        None
-    ].contiguous()
+    heads = _visit.get()(module, attend, *(x[0].transpose(0, 1) for x in (query, key, value)))
+    return heads[None].contiguous()
 
 
 def _attend(
@@ -53,14 +52,14 @@ def _attend(
 def _attend_as_method(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
 ) -> tuple[Tensor, None]:
-    def own(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+    def eager(*arguments: Tensor) -> tuple[Tensor, Tensor]:
         heads, weights = type(module)._attn(module, *arguments)
         return heads.transpose(1, 2), weights
 
     if hasattr(module, "bias"):  # So that a key outside the window counts as hidden.
         size = key.shape[2]
         mask = mask.masked_fill(~module.bias[..., :size, :size], torch.finfo(mask.dtype).min / 4)
-    return _through(own, module, query, key, value, mask).transpose(1, 2), None
+    return _through(eager, module, query, key, value, mask).transpose(1, 2), None
 
 
 AttentionInterface.register(_NAME, _attend)

@@ -61,7 +61,7 @@ class Sample:
     def values(self, edit_sets: Sequence[Edits], progress: Progress = SILENT) -> Floats:
         """[3, edit sets, prompts] the metric, whether the answer wins, and whether it is the top choice."""
         halves = [f" ({n} of 2)" for n in (1, 2)] if len(self._sides) > 1 else [""]
-        stages = (progress.at(progress.stage + half) for half in halves)
+        stages = (progress.at(progress.label + half) for half in halves)
         found = [side.values(edit_sets, stage) for side, stage in zip(self._sides, stages, strict=True)]
         return np.concatenate(found, axis=-1)[..., self._chosen]
 

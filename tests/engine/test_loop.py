@@ -1,6 +1,7 @@
 """Work that is shared, resumed or cut smaller gives what one uninterrupted process gives."""
 
 import copy
+import time
 from collections import Counter
 from dataclasses import astuple, replace
 from functools import partial
@@ -15,7 +16,6 @@ from lesion.engine.forward import loop
 from lesion.engine.forward.edits import INTACT, Affine, Function, Intervention, Zero, ablate
 from lesion.engine.forward.mask import every
 from lesion.engine.forward.runner import running
-from lesion.engine.jobs import team
 from lesion.engine.jobs.journal import CutShortError
 from lesion.engine.measure import activity, gradients, sampling, sweep
 from lesion.engine.measure.generation import Decoding, generate
@@ -29,7 +29,7 @@ from tests.dictionaries import samples
 from tests.jobs import assert_same_result, journalled, passes, stop_at, together
 
 EXAMPLES = tiny.examples(8)
-TRIALS = [Intervention(INTACT), *(Intervention(ablate([Head(n % 4, n // 4)], Zero())) for n in range(7))]
+ABLATIONS = [Intervention(INTACT), *(Intervention(ablate([Head(n % 4, n // 4)], Zero())) for n in range(7))]
 SMALL = 150_000
 
 
@@ -39,9 +39,14 @@ def fresh(model=None, budget=SMALL):
     return replace(lesion.wrap(copy.deepcopy(model.hf_model), word_tokenizer()), budget=budget)
 
 
-def swept(model, examples=EXAMPLES, trials=TRIALS):
+def swept(model, examples=EXAMPLES, interventions=ABLATIONS):
     with running(model) as runner:
-        return np.array(astuple(sweep.measure(runner, examples, trials)))
+        return np.array(astuple(sweep.measure(runner, examples, interventions)))
+
+
+def save_at_every_piece(monkeypatch):
+    monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "_interval", lambda started: 0)
 
 
 SAE = Opened(samples.random("2.resid_pre"), parse_site("2.resid_pre"), None, None, None)
@@ -89,8 +94,8 @@ METHODS = {
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_a_team_that_takes_over_an_interrupted_method_gives_its_result(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "OpaqueError", ())  # No stage of a command may go unjournalled.
+def test_two_processes_that_take_over_an_interrupted_method_give_its_result(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "OpaqueError", ())  # No loop of a command may go unjournalled.
     make, method = METHODS[name]
     model = make()
     budget = {8: 30_000, 32: 200_000}.get(model.anatomy.width, 2**20)
@@ -110,7 +115,7 @@ def test_a_team_that_takes_over_an_interrupted_method_gives_its_result(name, tmp
     assert len(replay) < 0.4 * len(whole)
 
 
-def test_a_resumed_sweep_repeats_only_its_blocks_intact_pass(tmp_path):
+def test_a_resumed_sweep_repeats_only_one_intact_pass(tmp_path):
     work = partial(swept, fresh())
     with passes() as whole:
         expected = work()
@@ -128,7 +133,7 @@ def test_a_resumed_run_gets_the_same_means_although_sums_round_differently(tmp_p
     def work():
         with running(model) as runner:
             mean = mean_outputs(runner, EXAMPLES, model.points(Kind.HEADS))
-        return swept(model, trials=[Intervention(ablate([Head(1, 1)], mean))])
+        return swept(model, interventions=[Intervention(ablate([Head(1, 1)], mean))])
 
     expected, add = journalled(tmp_path, work), torch.Tensor.index_add_
     monkeypatch.setattr(torch.Tensor, "index_add_", lambda *given: add(*given).mul_(1 + 1e-6))
@@ -183,7 +188,7 @@ def test_a_torn_or_damaged_journal_is_mended(damage, tmp_path):
 
 
 def test_a_sum_keeps_one_running_total_and_resumes_from_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop._Timer, "due", True)
+    save_at_every_piece(monkeypatch)
     model = fresh(budget=1)
 
     def work():
@@ -200,7 +205,7 @@ def test_a_sum_keeps_one_running_total_and_resumes_from_it(tmp_path, monkeypatch
     np.testing.assert_array_equal(found, work())
 
 
-def test_a_team_agrees_on_sampled_text_that_only_one_machine_has_cached(monkeypatch):
+def test_processes_agree_on_sampled_text_that_only_one_machine_has_cached(monkeypatch):
     def work(model):
         with running(model) as runner:
             return sampling.own_text(runner, 4, 3, 0, SILENT)
@@ -221,12 +226,12 @@ def test_without_text_no_generated_token_is_written(tmp_path):
 
 
 @pytest.mark.parametrize("budget", [2**30, 1])
-def test_three_processes_take_like_shares_of_one_block_or_many(budget, monkeypatch):
-    monkeypatch.setattr(team, "_ROUND_BYTES", 100)  # Messages then go in slices.
-    trials = [
+def test_three_processes_take_like_shares_of_one_batch_or_many(budget, monkeypatch):
+    monkeypatch.setattr(loop, "_ROUND_BYTES", 100)  # The exchange then takes many rounds.
+    chosen = [
         Intervention(ablate([head], Zero())) for head in tiny.model("llama").heads[: 12 if budget > 1 else 3]
     ]
-    works = [partial(swept, fresh(budget=budget), trials=trials) for _ in range(3)]
+    works = [partial(swept, fresh(budget=budget), interventions=chosen) for _ in range(3)]
     with passes() as made:
         futures = together(works)
     for future in futures:
@@ -242,13 +247,33 @@ def test_three_processes_take_like_shares_of_one_block_or_many(budget, monkeypat
         (lambda: partial(swept, fresh(), EXAMPLES[1:]), "not doing the same work"),
         (lambda: partial(swept, fresh(tiny.model("mistral"))), "not doing the same work"),
         (lambda: int, "not doing the same work"),
-        (lambda: partial(int, "x"), "Process 1 has stopped"),
+        (lambda: partial(int, "x"), "Another process has died or stopped"),
     ],
 )
 def test_a_process_that_strays_or_fails_ends_the_run(other, message):
     futures = together([partial(swept, fresh()), other()])
     assert isinstance(futures[0].exception(), CutShortError)
     assert any(message in str(future.exception()) for future in futures)
+
+
+def test_a_slow_process_is_waited_for_and_sums_are_saved_as_they_arrive(tmp_path, monkeypatch):
+    def covariance(model):
+        with running(model) as runner:
+            return activity.head_spreads(runner, EXAMPLES)[1].covariance
+
+    def late():
+        time.sleep(0.5)
+        return second()
+
+    save_at_every_piece(monkeypatch)
+    first, second = (partial(covariance, fresh(budget=1)) for _ in range(2))
+    with passes(stop_at(5)):
+        assert all(future.exception() for future in together([first, late], tmp_path))
+    with passes() as rest:
+        futures = together([first, second], tmp_path)
+    assert len(rest) == len(EXAMPLES) - 4  # Two whole rounds were done.
+    for future in futures:
+        np.testing.assert_allclose(future.result(), first(), rtol=1e-9, atol=1e-12)
 
 
 def short_of_memory(most, after=0):
@@ -261,12 +286,12 @@ def short_of_memory(most, after=0):
     return before
 
 
-def test_blocks_shrink_when_memory_runs_out():
+def test_batches_shrink_when_memory_runs_out():
     def work(after):
-        edits = [trial.edits for trial in TRIALS]
+        edits = [ablation.edits for ablation in ABLATIONS]
         for measure in (
-            lambda runner: astuple(sweep.measure(runner, EXAMPLES, TRIALS)),
-            lambda runner: astuple(sweep.Rounds(runner, EXAMPLES, edits).measure(TRIALS)),
+            lambda runner: astuple(sweep.measure(runner, EXAMPLES, ABLATIONS)),
+            lambda runner: astuple(sweep.Rounds(runner, EXAMPLES, edits).measure(ABLATIONS)),
             lambda runner: gradients.attribution_scores(runner, EXAMPLES, INTACT, ablations),
         ):
             with running(model) as runner, passes(short_of_memory(20, after)):
