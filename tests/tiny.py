@@ -47,6 +47,11 @@ def network(family, **changes):
     return model
 
 
+def number(family):
+    """Lets the families take turns at cases that need not run on each of them."""
+    return list(FAMILIES).index(family)
+
+
 @cache
 def model(family):
     return lesion.wrap(network(family), word_tokenizer())

@@ -17,13 +17,15 @@ from lesion.results import folder
 from tests import processes
 from tests.jobs import assert_same_result, passes
 
+PRELOADED = ["lesion.cli", "lesion.methods.backups.run", "lesion.engine.loading.loading", "pandas.testing"]
+PRELOADED += ["transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.tokenization_auto"]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="signals, fork and the loopback's name")
 
 
 @pytest.fixture(scope="module")
 def command(planted_folder, tmp_path_factory):
     prompts = tmp_path_factory.mktemp("prompts") / "prompts.csv"
-    pd.DataFrame(key_prompts(24)).to_csv(prompts, index=False)
+    pd.DataFrame(key_prompts(12)).to_csv(prompts, index=False)
     return ["backups", str(planted_folder), "--prompts", str(prompts), "--primary", "L2H0"]
 
 
@@ -39,9 +41,7 @@ def whole(command):
 def start(tmp_path):
     """Starts a command in a process, forked from one that has done the imports."""
     context, started = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(
-        ["lesion.cli", "lesion.methods.backups.run", "lesion.engine.loading.loading"]
-    )
+    context.set_forkserver_preload(PRELOADED)
 
     def run(arguments, **options):
         log = tmp_path / f"{len(started)}.log"

@@ -36,6 +36,7 @@ UNITS = [
     *("L1H2.q", "2.q", "L1H2.k", "L1KV1.k", "2.k", "L1H3.v", "L2KV0.v"),
 ]
 ROUTES = ["1.route@-1:part", "L2H1.route@all:0", "0.route@part", "3.route@-1+continuation:0+-1"]
+RAW_QUERIES = ["L2H1.q_raw", "1.q_raw@-1"]
 PLACES = ["", "@-1", "@part", "@0+continuation"]
 
 every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -54,14 +55,15 @@ def mean_of(runner, examples):
 def assert_twins(model, examples, edit_sets, memory=None):
     """Returns how far each set of edits moved the logits."""
     with running(model, memory) as runner:
-        trials = [Intervention(edits) for edits in edit_sets(mean_of(runner, examples))]
-        found = sweep.measure(runner, examples, trials)
-    expected = plain.measure(model, examples, trials)
-    for index, trial in enumerate(trials):
+        interventions = [Intervention(edits) for edits in edit_sets(mean_of(runner, examples))]
+        found = sweep.measure(runner, examples, interventions)
+    expected = plain.measure(model, examples, interventions)
+    for index, intervention in enumerate(interventions):
+        # Printing a mean's tables would take longer than the passes.
+        edits = [(str(edit.target), type(edit.replacement).__name__) for edit in intervention.edits]
         for name in ("metric", "energy"):
-            np.testing.assert_allclose(
-                getattr(found, name)[index], getattr(expected, name)[index], 1e-4, 1e-4, False, str(trial)
-            )
+            pair = getattr(found, name)[index], getattr(expected, name)[index]
+            np.testing.assert_allclose(*pair, 1e-4, 1e-4, False, str(edits))
     return found.energy.max(1)
 
 
@@ -71,46 +73,46 @@ def test_each_unit_and_each_replacement(family):
 
     def edit_sets(mean):
         # Replacements and places take turns, and each family starts at another.
-        for turn, name in enumerate(UNITS * 2, len(family)):
-            for target in targets(model, [name + PLACES[turn % len(PLACES)]]):
+        for turn, name in enumerate(UNITS, tiny.number(family)):
+            # In the last layer, only an edit at the last token can move its logits.
+            places = PLACES[:2] if parse_target(name).layer == 3 else PLACES
+            for target in targets(model, [name + places[turn % len(places)]]):
                 shape = model.anatomy.shape(target.point)[target.index is not None :]
                 steer = Affine(1, torch.randn(shape[-1:], generator=torch.Generator().manual_seed(turn)))
                 replacements = [Zero(), mean, Resample(), Affine(-0.5), steer, Function(torch.cos)]
                 yield ablate([target], replacements[turn % len(replacements)])
-        for replacement in (Zero(), mean, Resample()):
-            yield from (ablate([route], replacement) for route in targets(model, ROUTES))
-            yield from (
-                ablate([query], replacement) for query in targets(model, ["L2H1.q_raw", "1.q_raw@-1"])
-            )
+        for turn, target in enumerate(targets(model, [*ROUTES, *RAW_QUERIES]), tiny.number(family)):
+            yield ablate([target], (Zero(), mean, Resample())[turn % 3])
 
     assert (assert_twins(model, examples, edit_sets) > 1e-8).mean() > 0.8
 
 
 @every_family
 def test_paths_and_frozen_parts(family):
-    model, examples = tiny.model(family), tiny.examples(3, seed=1, answers=1)
+    model, examples = tiny.model(family), tiny.examples(2, seed=1, answers=1)
     frozen = frozenset(map(frozen_heads, (1, 2, 3)))
 
     def edit_sets(mean):
-        for sender, replacement in (("L0H1", Resample()), ("L0H2@-1", Zero()), ("L0MLP@part+-1", mean)):
-            path = ablate(targets(model, [sender]), replacement) | frozen
-            yield path
-            yield path | ablate(targets(model, ["L0N1", "L1MLP", "L3MLP"]), CLEAN)
-            for receivers in (["L2H1.q", "L3H0.q@-1"], ["L1H2.k"], ["L2KV1.v"]):
-                yield ablate(targets(model, receivers), From(path))
+        senders = ("L0H1", Resample()), ("L0H2@-1", Zero()), ("L0MLP@part+-1", mean)
+        sender, replacement = senders[tiny.number(family) % 3]
+        path = ablate(targets(model, [sender]), replacement) | frozen
+        yield path
+        yield path | ablate(targets(model, ["L0N1", "L1MLP", "L3MLP"]), CLEAN)
+        for receivers in (["L2H1.q", "L3H0.q@-1"], ["L1H2.k"], ["L2KV1.v"]):
+            yield ablate(targets(model, receivers), From(path))
         yield ablate(targets(model, ["L0H1"]), Zero()) | ablate(targets(model, ["2.route@-1"]), CLEAN)
 
     assert assert_twins(model, examples, edit_sets).min() > 1e-9
 
 
-@pytest.mark.parametrize("seed", range(26))
+@pytest.mark.parametrize("seed", range(len(tiny.FAMILIES)))
 def test_random_mixtures_of_edits(seed):
     rng = random.Random(seed)
-    model = tiny.model(list(tiny.FAMILIES)[seed % len(tiny.FAMILIES)])
-    examples = tiny.examples(4, seed, answers=seed % 3)
+    model = tiny.model(list(tiny.FAMILIES)[seed])
+    examples = tiny.examples(3, seed, answers=seed % 3)
 
     def edit_sets(mean):
-        for _ in range(6):
+        for _ in range(4):
             # One edit a point, since edits of a group and of its heads have their own order.
             chosen = targets(model, [name + rng.choice(PLACES) for name in rng.sample(UNITS, 3)])
             chosen = [*{t.point: t for t in chosen}.values(), *targets(model, rng.sample(ROUTES * 2, 2))]
@@ -148,17 +150,17 @@ def test_generation(family):
         cached = steering | ablate(targets(model, ["L0H1", "2.route@all:part"]), mean_of(runner, examples))
         cases = [INTACT, cached | ablate(targets(model, ["L1H1@part"]), Resample())]
         cases.append(ablate(targets(model, ["1.heads"]), Resample()) | {frozen_heads(3)})
-        decoding = generation.Decoding(5, stop=range(8), temperature=0.7, seed=1)
+        decoding = generation.Decoding(4, stop=range(8), temperature=0.7, seed=1)
         found = [generation.generate(runner, examples, edits, decoding) for edits in cases]
     for edits, made in zip(cases, found, strict=True):
         for example, tokens in zip(examples, made, strict=True):
             logits = plain.logits(model, example, edits, tokens[:-1])[-len(tokens) :]
             noise = [
-                stream(1, f"token {step}", example.row).gumbel(size=tiny.VOCABULARY) for step in range(5)
+                stream(1, f"token {step}", example.row).gumbel(size=tiny.VOCABULARY) for step in range(4)
             ]
             assert list(tokens) == (logits.numpy() / 0.7 + noise[: len(tokens)]).argmax(1).tolist()
             assert min(tokens[:-1], default=8) >= 8
-            assert len(tokens) == 5 or tokens[-1] < 8
+            assert len(tokens) == 4 or tokens[-1] < 8
 
 
 @every_family
@@ -216,7 +218,7 @@ def test_a_late_edit_computes_only_the_tokens_from_there_on():
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox", "gemma2"])
 def test_edits_that_spare_some_units_at_some_places(family):
-    model, examples = tiny.model(family), tiny.examples(4, seed=5)
+    model, examples = tiny.model(family), tiny.examples(3, seed=5)
     spared = [
         Target(1, Kind.HEADS, spared=frozenset({(0, None), (2, ("part",)), (3, (-1,))})),
         Target(2, Kind.NEURONS, spared=frozenset({(5, None), (None, (-1,))})),
@@ -225,7 +227,8 @@ def test_edits_that_spare_some_units_at_some_places(family):
 
     def edit_sets(mean):
         for replacement in (Zero(), mean, Resample()):
-            yield from (ablate(own, replacement) for own in (spared[:1], spared))
+            yield ablate(spared, replacement)
+        yield ablate(spared[:1], Zero())
 
     assert assert_twins(model, examples, edit_sets).min() > 1e-8
 

@@ -86,7 +86,8 @@ def test_a_raw_query_edit_equals_changing_the_projections_own_rows(family, modul
     assert found.energy[0, 0] > 1e-4
 
 
-@every_family
+# `test_contract` generates on every family. What is shared here depends only on how keys are kept.
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gpt_neo", "gemma2", "qwen3"])
 def test_generating_under_many_edits_equals_generating_under_each(family):
     model, examples = tiny.model(family), tiny.examples(3, seed=3, answers=0)
     whole = [

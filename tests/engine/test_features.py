@@ -62,21 +62,21 @@ def test_removing_features_equals_a_hook_that_keeps_the_error(site, centred):
     assert abs(expected - intact) > 1e-3
 
 
-@pytest.mark.parametrize("turn", range(2 * len(SITES)))
+@pytest.mark.parametrize("turn", range(len(tiny.FAMILIES)))
 def test_the_fast_path_equals_the_plain_one(turn):
-    family, site = list(tiny.FAMILIES)[turn % len(tiny.FAMILIES)], SITES[turn % len(SITES)]
+    family, site = list(tiny.FAMILIES)[turn], SITES[turn % len(SITES)]
     family = "llama" if obstacle(tiny.model(family), parse_site(site)) else family
-    (model, _), examples = attached(family, site), tiny.examples(3, turn, answers=1)
+    (model, _), examples = attached(family, site), tiny.examples(2, turn, answers=1)
     heads = ablate([parse_target(f"L{site[0]}H1"), parse_target("L0H2")], Zero())
     with running(model) as runner:
         mean = mean_outputs(runner, examples, model.points(Kind.FEATURES))
         edit_sets = [ablate(features(model, range(8)), own) for own in (Zero(), mean, Resample())]
         edit_sets += [ablate(features(model, range(8), ("part", -1)), Affine(3)), heads, heads | edit_sets[0]]
-        trials = [
+        interventions = [
             Intervention(edits) for edits in (*edit_sets, heads | ablate(features(model, range(8)), CLEAN))
         ]
-        found = sweep.measure(runner, examples, trials)
-    np.testing.assert_allclose(found.metric, plain.measure(model, examples, trials).metric, 1e-4, 1e-4)
+        found = sweep.measure(runner, examples, interventions)
+    np.testing.assert_allclose(found.metric, plain.measure(model, examples, interventions).metric, 1e-4, 1e-4)
     assert found.energy[0].max() > 1e-8
 
 

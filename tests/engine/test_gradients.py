@@ -20,6 +20,13 @@ from tests import tiny
 BASE = Head(1, 1)
 
 
+def energies(runner, examples, bases, ablations, draws, copies=50):
+    """Draws follow the row, so copies of an example can take many draws in one backward pass."""
+    rows = [replace(example, row=row) for row, example in enumerate(examples * copies)]
+    found = gradients.estimate_energies(runner, rows, bases, ablations, draws=draws // copies, seed=0)
+    return found.reshape(*found.shape[:2], copies, -1).mean(2)
+
+
 def scaled_logits(model, context, scales):
     """Last logits with each head's output multiplied by `scales[layer, head]`, by plain hooks."""
 
@@ -34,13 +41,13 @@ def scaled_logits(model, context, scales):
     return logits
 
 
-@pytest.mark.parametrize(("family", "width"), [("gpt2", 256), ("gemma2", 32), ("llama", 32)])
+@pytest.mark.parametrize(("family", "width"), [("gpt2", 128), ("gemma2", 32), ("llama", 32)])
 def test_the_screen_converges_to_the_fisher_energy_of_the_jacobian(family, width):
     model = lesion.wrap(tiny.network(family, hidden_size=width), word_tokenizer())
-    examples = tiny.examples(2, seed=1)
+    examples = tiny.examples(2, seed=1, answers=0)
     with running(model) as runner:
         bases, ablations = [INTACT, ablate([BASE], Zero())], mask.every(model, Kind.HEADS, Zero())
-        found = gradients.estimate_energies(runner, examples, bases, ablations, draws=500, seed=0)
+        found = energies(runner, examples, bases, ablations, draws=500)
     for column, example in enumerate(examples):
         scales = torch.ones(4, 4)
         p = scaled_logits(model, example.context, scales).softmax(-1).detach()
@@ -150,6 +157,6 @@ def test_the_screen_of_neurons_matches_a_small_exact_edit_at_any_reading(reading
     small, units = Affine(0.98), model.units(Kind.NEURONS)
     with running(model) as runner:
         ablations = mask.every(model, Kind.NEURONS, small)
-        found = gradients.estimate_energies(runner, examples, [INTACT], ablations, draws=400, seed=0)
+        found = energies(runner, examples, [INTACT], ablations, draws=400)
     exact = plain.measure(model, examples, [Intervention(ablate([unit], small)) for unit in units[::23]])
     np.testing.assert_allclose(found[0, ::23], exact.energy, rtol=0.3, atol=1e-10)

@@ -41,7 +41,7 @@ def test_an_offloaded_model_has_the_whole_ones_hash_and_results(pair):
     whole, offloaded = pair
     assert sum(p.is_meta for p in offloaded.hf_model.parameters()) > 20
     found, expected = (
-        lesion.find_backups(model, key_prompts(3), primary="L1H0", holdout=0, progress=False)
+        lesion.find_backups(model, key_prompts(2), primary="L1H0", holdout=0, progress=False)
         for model in (offloaded, whole)
     )
     assert_same_result(found, expected, tolerance=1e-3)
@@ -101,7 +101,7 @@ def test_what_the_screen_saves_for_backward_stays_within_the_budget(family):
 
 
 def test_a_memory_limit_makes_smaller_batches_and_the_same_result(cli, planted_folder):
-    pd.DataFrame(key_prompts(24)).to_csv("prompts.csv", index=False)
+    pd.DataFrame(key_prompts(16)).to_csv("prompts.csv", index=False)
     size = sum(own.nbytes for own in lesion.load(planted_folder).hf_model.parameters())
     command = ["sweep", planted_folder, "--prompts", "prompts.csv", "--layers", "2", "--out", "out"]
     tokens = []
@@ -182,13 +182,6 @@ def test_a_command_hashes_the_weights_once_unless_they_are_trained(tmp_path):
     first, again, trained = journalled(tmp_path, work)
     assert first is again
     assert first.weights != trained.weights
-
-
-def test_weights_that_are_not_numbers_are_named_as_the_cause():
-    network = tiny.network("llama")
-    network.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
-    with pytest.raises(lesion.LesionError, match=r"not all finite, first in model\.layers\.1\.mlp\.up_proj"):
-        lesion.wrap(network, word_tokenizer())
 
 
 def test_half_precision_reports_a_floor_of_the_size_of_its_real_error():

@@ -1,11 +1,15 @@
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import hf_raise_for_status, httpx
 from safetensors.torch import load_file, save_file
 
 import lesion
+from lesion.engine.loading import hub
 from lesion.papers.planted import key_prompts, word_tokenizer
 from tests import tiny
 
@@ -27,7 +31,7 @@ def search(model):
 
 @pytest.mark.parametrize("interrupt_after", [None, 1, 3, 9])
 def test_a_wrapped_model_is_left_as_it_was(interrupt_after):
-    network, calls = tiny.network("gpt2", hidden_size=256).train(), []
+    network, calls = tiny.network("gpt2", hidden_size=128).train(), []
     network.transformer.wpe.weight.requires_grad_(False)
     stop = [None]
 
@@ -111,6 +115,35 @@ def test_half_precision_runs_and_warns():
     result = search(lesion.wrap(tiny.network("llama").to(torch.bfloat16), word_tokenizer()))
     assert result.tables["scores"]["gain"].notna().all()
     assert any("bfloat16" in warning for warning in result.warnings)
+
+
+def refusal(status, code=""):
+    """What the hub's client makes of this answer. Nothing is sent."""
+    request = httpx.Request("HEAD", "https://hub.invalid/a/b/resolve/main/config.json")
+    hf_raise_for_status(httpx.Response(status, headers={"X-Error-Code": code}, request=request))
+
+
+def fail_with(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("fail", "message"),
+    [
+        (partial(refusal, 403, "GatedRepo"), "is gated"),
+        (partial(refusal, 404, "RepoNotFound"), "was not found"),
+        (partial(refusal, 403), "was not found"),
+        (partial(fail_with, httpx.ConnectTimeout("late")), "cannot be reached"),
+        (partial(fail_with, OfflineModeIsEnabled()), "cannot be reached"),
+        (partial(refusal, 500), "could not be loaded"),
+    ],
+)
+def test_the_hubs_errors_are_told_apart_under_the_one_that_transformers_raises(fail, message):
+    with pytest.raises((httpx.HTTPError, OSError)) as cause:
+        fail()
+    wrapped = OSError("It failed.")
+    wrapped.__cause__ = cause.value
+    assert message in hub.explain("a/b", wrapped)
 
 
 def drop_a_weight(folder):

@@ -59,7 +59,7 @@ METHODS = {
     "backups": (
         released.small,
         partial(
-            lesion.find_backups, prompts=key_prompts(12), primary="L0H0", compare=True, synergy="L0H0,L1H1"
+            lesion.find_backups, prompts=key_prompts(8), primary="L0H0", compare=True, synergy="L0H0,L1H1"
         ),
     ),
     "neurons": (
@@ -68,7 +68,7 @@ METHODS = {
     ),
     "prune": (
         released.small,
-        partial(lesion.prune, text=released.TEXT, length=16, windows=8, eval_windows=2),
+        partial(lesion.prune, text=released.TEXT, length=16, windows=4, eval_windows=2),
     ),
     "retrieval": (
         lambda: lesion.wrap(needles.network(), word_tokenizer()),

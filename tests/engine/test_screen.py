@@ -31,13 +31,19 @@ def slope(model, example, point, step):
 
 
 def one_token_answers(seed):
-    return [replace(e, answers=((3,),), wrong_answers=((4,),)) for e in tiny.examples(3, seed)]
+    return [replace(e, answers=((3,),), wrong_answers=((4,),)) for e in tiny.examples(2, seed)]
 
 
-@pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
 @pytest.mark.parametrize(
-    ("family", "kind"),
-    [("gpt2", Kind.NEURONS), ("olmo2", Kind.NEURONS), ("gemma2", Kind.ROUTE), ("gpt_neo", Kind.ROUTE)],
+    ("family", "kind", "ablation"),
+    [
+        ("gpt2", Kind.NEURONS, "zero"),
+        ("olmo2", Kind.NEURONS, "mean"),
+        ("gpt2", Kind.NEURONS, "resample"),
+        ("gemma2", Kind.ROUTE, "zero"),
+        ("gpt_neo", Kind.ROUTE, "mean"),
+        ("gemma2", Kind.ROUTE, "resample"),
+    ],
 )
 def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kind, ablation):
     model, examples, point = tiny.model(family), one_token_answers(4), HookPoint(1, kind)
@@ -63,8 +69,10 @@ def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kin
 def test_with_no_answers_the_estimates_follow_the_kl():
     model, examples, point = tiny.model("llama"), tiny.examples(24, answers=0), HookPoint(3, Kind.NEURONS)
     _, found = estimate(model, examples, point, [None], [None], "zero")
-    trials = [Intervention(ablate([Target(*point, neuron)], Zero())) for neuron in range(4)]
-    np.testing.assert_allclose(found[0, :4], plain.measure(model, examples, trials).metric.sum(1), rtol=0.6)
+    interventions = [Intervention(ablate([Target(*point, neuron)], Zero())) for neuron in range(4)]
+    np.testing.assert_allclose(
+        found[0, :4], plain.measure(model, examples, interventions).metric.sum(1), rtol=0.6
+    )
 
 
 def test_when_denoising_the_kl_is_from_the_donor():

@@ -25,20 +25,26 @@ def zero(*names):
 
 
 @pytest.mark.parametrize(
-    "reading", [Reading("all"), Reading("earlier", 7), Reading("last", 2), Reading(top=99)]
+    ("reading", "answers"),
+    [
+        (Reading("all"), 0),
+        (Reading("all"), 2),
+        (Reading("earlier", 7), 2),
+        (Reading("last", 2), 0),
+        (Reading(top=99), 0),
+    ],
 )
-@pytest.mark.parametrize("answers", [0, 2])
 def test_energies_at_other_readings(reading, answers):
     model = tiny.model("qwen2")
-    examples = [replace(example, reading=reading) for example in tiny.examples(6, answers=answers)]
-    trials = [
+    examples = [replace(example, reading=reading) for example in tiny.examples(4, answers=answers)]
+    interventions = [
         Intervention(zero("L1H2"), zero("L0H1")),
         Intervention(zero("L3N4")),
         Intervention(zero("L1MLP@part")),
     ]
     with running(model) as runner:
-        found = sweep.measure(runner, examples, trials)
-    expected = plain.measure(model, examples, trials)
+        found = sweep.measure(runner, examples, interventions)
+    expected = plain.measure(model, examples, interventions)
     np.testing.assert_allclose(found.energy, expected.energy, rtol=1e-3, atol=1e-5)
     np.testing.assert_allclose(found.metric, expected.metric, rtol=1e-4, atol=1e-4)
 

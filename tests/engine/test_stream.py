@@ -18,7 +18,7 @@ PLACES = [(0,), (-1,)]
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
-    model, examples = tiny.model(family), tiny.examples(3, seed=1, answers=1)
+    model, examples = tiny.model(family), tiny.examples(3, seed=1, answers=0)
     examples.append(replace(examples[0], row=3))
     offsets = np.random.default_rng(0).normal(size=(2, 4, 32)).astype(np.float32)
     slots = {row: row for row in range(4)}
@@ -26,7 +26,7 @@ def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
         UnitEdit(Target(layer, Kind.RESID_POST, at=PLACES[layer]), PerRow(1, offsets[layer], slots))
         for layer in (0, 1)
     )
-    trials = [
+    interventions = [
         Intervention(edits),
         Intervention(
             frozenset([UnitEdit(Target(3, Kind.RESID_POST, at=(-1,)), PerRow(0, offsets[0], slots))])
@@ -38,12 +38,12 @@ def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
             flow.advance()
             if layer < 2:
                 flow.add(layer, offsets[layer])
-        edited, found = np.array([flow.read(0), flow.read(1)]), sweep.measure(runner, examples, trials)
+        edited, found = np.array([flow.read(0), flow.read(1)]), sweep.measure(runner, examples, interventions)
     for values, own in ((clean, INTACT), (edited, edits)):
         runs = [plain.PlainPass(model, replace(e, answers=()), own, inside=False) for e in examples]
         expected = [run.values[HookPoint(3, Kind.RESID_POST)][[0, -1]] for run in runs]
         np.testing.assert_allclose(values, torch.stack(expected, 1), atol=2e-4, rtol=1e-4)
-    np.testing.assert_allclose(found.metric, plain.measure(model, examples, trials).metric, atol=2e-4)
+    np.testing.assert_allclose(found.metric, plain.measure(model, examples, interventions).metric, atol=2e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe"])

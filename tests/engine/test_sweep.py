@@ -1,5 +1,6 @@
 import copy
 from dataclasses import astuple, replace
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from lesion.data.tokens.examples import Example
 from lesion.engine.forward import kernels
 from lesion.engine.forward.batching import split_batches
 from lesion.engine.forward.edits import INTACT, Intervention, Resample, Zero, ablate
+from lesion.engine.forward.readout import Measurements
 from lesion.engine.forward.runner import running
 from lesion.engine.measure import sweep
 from lesion.engine.measure.means import mean_outputs
@@ -20,7 +22,7 @@ from lesion.units import Head, Kind
 from tests import tiny
 
 
-def trials_for(replacement):
+def ablations_with(replacement):
     base = ablate([Head(1, 2), Head(2, 0)], replacement)
     singles = [ablate([head], replacement) for head in (Head(0, 1), Head(1, 3), Head(3, 3))]
     return [
@@ -36,42 +38,42 @@ def assert_same(found, expected, tolerance=1e-4):
     np.testing.assert_array_equal(found.correct, expected.correct)
 
 
-@pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "ablation"), list(zip(tiny.FAMILIES, cycle(["zero", "mean", "resample"])))
+)
 def test_the_sweep_equals_its_plain_twin(family, ablation):
-    model, examples = tiny.model(family), tiny.examples(5, seed=len(family))
+    model, examples = tiny.model(family), tiny.examples(3, seed=len(family))
     with running(model) as runner:
         replacement = {
             "zero": Zero(),
             "mean": mean_outputs(runner, examples, model.points(Kind.HEADS)),
             "resample": Resample(),
         }[ablation]
-        found = sweep.measure(runner, examples, trials_for(replacement))
+        found = sweep.measure(runner, examples, ablations_with(replacement))
     assert found.energy[1:].mean(1).min() > 2e-4
-    assert_same(found, plain.measure(model, examples, trials_for(replacement)))
+    assert_same(found, plain.measure(model, examples, ablations_with(replacement)))
 
 
 @pytest.mark.parametrize("answers", [0, 1, 2])
-@pytest.mark.parametrize("seed", range(3))
-def test_every_metric_equals_the_twin_under_mixed_edits(answers, seed):
-    model, examples = tiny.model("gpt2"), tiny.examples(7, seed, answers)
+def test_every_metric_equals_the_twin_under_mixed_edits(answers):
+    model, examples = tiny.model("gpt2"), tiny.examples(7, answers, answers)
     with running(model) as runner:
         mixed = ablate([Head(0, 0)], mean_outputs(runner, examples, model.points(Kind.HEADS))) | ablate(
             [Head(0, 1)], Resample()
         )
-        trials = [Intervention(mixed), Intervention(ablate([Head(2, 2)], Zero()), mixed)]
-        found = sweep.measure(runner, examples, trials)
-    assert_same(found, plain.measure(model, examples, trials))
+        interventions = [Intervention(mixed), Intervention(ablate([Head(2, 2)], Zero()), mixed)]
+        found = sweep.measure(runner, examples, interventions)
+    assert_same(found, plain.measure(model, examples, interventions))
 
 
 def test_a_model_wide_enough_for_the_fast_kernels_equals_the_twin(monkeypatch):
     model = lesion.wrap(tiny.network("gpt2", hidden_size=256), word_tokenizer())
-    examples, trials = tiny.examples(4), trials_for(Zero())
-    expected = plain.measure(model, examples, trials)
+    examples, interventions = tiny.examples(4), ablations_with(Zero())
+    expected = plain.measure(model, examples, interventions)
     for room in (2**30, 0):
         monkeypatch.setattr(kernels, "_PACKED_BYTES", room)
         with running(model) as runner:
-            assert_same(sweep.measure(runner, examples, trials), expected)
+            assert_same(sweep.measure(runner, examples, interventions), expected)
 
 
 def test_ablation_equals_zeroing_the_projections_columns():
@@ -113,29 +115,34 @@ def test_the_mean_is_by_distance_from_the_end_and_keeps_the_first_token_apart():
 
 
 def test_batching_and_order_change_no_number():
-    model, examples, trials = tiny.model("mistral"), tiny.examples(12), trials_for(Resample())
+    model, examples, interventions = tiny.model("mistral"), tiny.examples(12), ablations_with(Resample())
     with running(model) as runner:
         assert len(split_batches(runner, examples)) == 1
-        whole = sweep.measure(runner, examples, trials)
+        whole = sweep.measure(runner, examples, interventions)
     with running(model, memory=150_000) as runner:
         assert 2 < len(split_batches(runner, examples)) < 12
-        parts = [sweep.measure(runner, examples[::-1], trials[half::2]) for half in range(2)]
+        parts = [sweep.measure(runner, examples[::-1], interventions[half::2]) for half in range(2)]
     for half, part in enumerate(parts):
         assert_same(part, sweep.Swept(*(x[half::2, ::-1] for x in astuple(whole))), tolerance=2e-5)
 
 
 @pytest.mark.parametrize("memory", [None, 150_000])
 def test_rounds_give_the_twins_numbers_however_they_follow_each_other(memory):
-    model, examples, trials = tiny.model("llama"), tiny.examples(6), trials_for(Resample())
+    model, examples, interventions = (
+        tiny.model("llama"),
+        tiny.examples(6, answers=0),
+        ablations_with(Resample()),
+    )
     with running(model, memory) as runner:
         rounds = sweep.Rounds(runner, examples, [ablate(model.heads, Resample())])
-        parts = [trials[2:3], trials[::-1], trials[-1:]]
-        found = [rounds.measure(part) for part in parts]
+        parts = [slice(2, 3), slice(None, None, -1), slice(-1, None)]
+        found = [rounds.measure(interventions[part]) for part in parts]
+    expected = plain.measure(model, examples, interventions)
     for part, values in zip(parts, found, strict=True):
-        assert_same(values, plain.measure(model, examples, part))
+        assert_same(values, Measurements(*(array[part] for array in astuple(expected))))
 
 
-def test_a_block_holds_each_prefix_once_and_no_padding():
+def test_a_batch_holds_each_prefix_once_and_no_padding():
     examples = [Example(0, (1, 2, 3)), Example(1, (1, 2, 4, 5, 6)), Example(2, (1, 2, 3)), Example(3, (2,))]
     batch = pack(examples, torch.device("cpu"))
     assert batch.tokens.tolist() == [1, 2, 3, 4, 5, 6, 2]

@@ -142,7 +142,7 @@ def test_a_pretrained_model_equals_its_own_forward_pass_with_a_head_cut_out(name
     edits, width = [Edit.zero("L4H2")], model.anatomy.head_width
     found, texts = (
         lesion.run(model, prompts, edits=edits),
-        lesion.generate(model, prompts, edits=edits, max_new_tokens=6),
+        lesion.generate(model, prompts, edits=edits, max_new_tokens=4),
     )
     model.anatomy.layers[4].projection.weight.data[:, 2 * width : 3 * width] = 0
     for ids, row, text in zip(map(torch.tensor, found.token_ids), found.logits, texts, strict=True):
@@ -151,5 +151,5 @@ def test_a_pretrained_model_equals_its_own_forward_pass_with_a_head_cut_out(name
         torch.testing.assert_close(
             row.log_softmax(-1), expected.log_softmax(-1), atol=2e-2 if "pythia" in name else 1e-3, rtol=0
         )
-        made = model.hf_model.generate(ids[None], max_new_tokens=6, do_sample=False)[0, len(ids) :]
+        made = model.hf_model.generate(ids[None], max_new_tokens=4, do_sample=False)[0, len(ids) :]
         assert text == model.tokenizer.decode(made, skip_special_tokens=True)

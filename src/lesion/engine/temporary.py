@@ -1,9 +1,9 @@
 """Changes to a user's model that are undone on the way out."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -31,16 +31,24 @@ def around(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextMan
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """No dropout, and no activations kept for the sake of parameter gradients."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            stack.enter_context(attribute(module, "training", False))
-            for name, parameter in module.named_parameters(recurse=False):
-                if parameter.requires_grad:
-                    stack.callback(_thaw, module, name)
-        model.requires_grad_(False)  # Only now, since modules can share a parameter.
+    modules = list(model.modules())
+    training = [module for module in modules if module.training]
+    # By name, since offloading puts a new object there on each call.
+    trainable = [
+        (module._parameters, name)
+        for module in modules
+        for name, parameter in module._parameters.items()
+        if parameter is not None and parameter.requires_grad
+    ]
+
+    def switch(on: bool) -> None:
+        for module in training:
+            module.training = on
+        for parameters, name in trainable:
+            cast(nn.Parameter, parameters[name]).requires_grad_(on)
+
+    try:
+        switch(False)
         yield
-
-
-def _thaw(module: nn.Module, name: str) -> None:
-    """By name, since offloading puts a new object there on each call."""
-    module.get_parameter(name).requires_grad_(True)
+    finally:
+        switch(True)

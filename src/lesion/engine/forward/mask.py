@@ -60,10 +60,12 @@ class Mask:
         self.activations: dict[HookPoint, Any] = {}
         """The tracked [N, ...] values of the last pass with no gates set. A route gives its `Attention`."""
 
-    def forward(self, edits: Edits = INTACT, *, start: HookPoint = START, direct: bool = False) -> Tensor:
+    def forward(
+        self, edits: Edits = INTACT, *, start: HookPoint = START, direct: bool = False, keep: bool = True
+    ) -> Tensor:
         """[R, vocabulary] logits with every gate at zero.
 
-        A pass from `start` on reuses the last one's earlier layers, and their graph.
+        A pass from `start` on reuses the earlier layers of the last one with `keep`, and their graph.
         """
         hooks = self.replacer.hooks(edits)
         for point, gate in zip(self._ablations, self.gates, strict=True):
@@ -75,7 +77,9 @@ class Mask:
             else:
                 hooks.edits[point].append(partial(self._track, point))
         with torch.enable_grad():
-            return self._runner.forward(self.batch, hooks, cache=self._cache, start=start, direct=direct)
+            return self._runner.forward(
+                self.batch, hooks, cache=self._cache, start=start, direct=direct, keep=keep
+            )
 
     def forward_with(
         self, gates: Mapping[HookPoint, Tensor], edits: Edits = INTACT, *, start: HookPoint = START

@@ -72,7 +72,7 @@ def estimate_slopes(
 
     def of_batch(some: list[Example]) -> NDArray[np.float64]:
         mask = Mask(runner, some, ablations, base)
-        logits = mask.forward(base, direct=direct)
+        logits = mask.forward(base, direct=direct, keep=False)
         score = _score(Readout(mask.batch, runner.forward(mask.batch) if base else logits), logits)
         return _by_unit(slopes(score, mask.gates, last=True))
 

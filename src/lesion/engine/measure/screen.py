@@ -1,6 +1,6 @@
 """Attribution patching by position: the effect of editing each unit or route, from one backward pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -48,35 +48,39 @@ def estimate_effects(
 
     def work(indices: list[int]) -> Arrays:
         mask = Mask(runner, batches.of(indices), ablations, edits, places=places, tracked=tracked)
-        logits, total = mask.forward(), torch.zeros(())
+        logits = mask.forward(keep=False)
         inputs = [mask.activations[point] for point in heads] if routes else mask.gates
-        directions, squared = _directions(mask, logits, seed)
-        for direction in directions:
-            layers = slopes(logits, inputs, direction, last=not squared)
-            if routes:
-                pairs = zip(points, layers, strict=True)
-                layers = [_route_effects(mask, *pair, places, keys, replacement) for pair in pairs]
-            effects = torch.stack([layer.permute(1, 2, 0) for layer in layers])
-            total = total + (effects**2 / (2 * len(directions)) if squared else effects)
-        return (total.cpu().numpy(),)
+
+        def along(direction: Tensor, last: bool) -> Tensor:
+            """[B, points, places, units or keys]."""
+            layers = list(slopes(logits, inputs, direction, last=last))
+            for number, point in enumerate(points if routes else ()):
+                layers[number] = _route_effects(mask, point, layers[number], places, keys, replacement)
+            return torch.stack(layers, dim=1)
+
+        effects = _on_metric(mask, logits, along, seed)
+        # Transposing a matrix is much faster than moving an axis.
+        return (effects.flatten(1).T.contiguous().view(*effects.shape[1:], -1).cpu().numpy(),)
 
     about = "effects", points, places, keys, replacement, seed
     return (effects for _, (effects,) in loop.by_batch(batches, about, work, progress))
 
 
-def _directions(mask: Mask, logits: Tensor, seed: int) -> tuple[list[Tensor], bool]:
-    """[R, vocabulary] vectors to send back through the model, and whether their slopes are to be squared."""
-    example, leaf, reference = (
-        mask.batch.examples[0],
-        logits.detach().requires_grad_(),
-        mask.replacer.reference,
-    )
+def _on_metric(mask: Mask, logits: Tensor, along: Callable[[Tensor, bool], Tensor], seed: int) -> Tensor:
+    """The effects on the metric. `along(direction, last)` gives those along [R, vocabulary] logits."""
+    example, leaf = mask.batch.examples[0], logits.detach().requires_grad_()
+    reference = mask.replacer.reference
     readout = Readout(mask.batch, leaf if reference is None else reference)
     if example.metric is Metric.KL and not example.denoising:
         # The KL from the intact model has no slope there. It is half the Fisher energy instead.
-        return [readout.fisher.direction(seed, draw) for draw in range(_KL_DRAWS)], True
+        total = torch.zeros(())
+        for draw in range(_KL_DRAWS):
+            total = total + along(readout.fisher.direction(seed, draw), False) ** 2 / (2 * _KL_DRAWS)
+        return total
     with torch.enable_grad():
-        return list(torch.autograd.grad(readout.value(leaf).sum(), leaf)), False
+        (direction,) = torch.autograd.grad(readout.value(leaf).sum(), leaf)
+    del readout  # It holds the whole distribution, which the backward pass does not need.
+    return along(direction, True)
 
 
 def _route_effects(
