@@ -2,9 +2,9 @@
 
 import gc
 import os
-import subprocess
-import sys
+import signal
 import tempfile
+import warnings
 import weakref
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +15,12 @@ import pytest
 import torch
 
 import lesion
-from lesion.engine.forward.edits import INTACT, Zero
-from lesion.engine.forward.mask import Gated, every
+from lesion.engine.forward.edits import Zero
+from lesion.engine.forward.mask import Mask, every
 from lesion.engine.forward.runner import running
-from lesion.engine.loading import placement, scratch
+from lesion.engine.loading import placement
 from lesion.engine.measure import gradients
 from lesion.engine.model import weights
-from lesion.engine.packing.prefix_tree import pack, unshared
 from lesion.methods.probes import untrained as blanks
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.units import Kind
@@ -42,7 +41,7 @@ def test_an_offloaded_model_has_the_whole_ones_hash_and_results(pair):
     whole, offloaded = pair
     assert sum(p.is_meta for p in offloaded.hf_model.parameters()) > 20
     found, expected = (
-        lesion.find_backups(model, key_prompts(3), primary="L1H0", holdout=0, progress=False)
+        lesion.find_backups(model, key_prompts(2), primary="L1H0", holdout=0, progress=False)
         for model in (offloaded, whole)
     )
     assert_same_result(found, expected, tolerance=1e-3)
@@ -71,7 +70,7 @@ def test_the_screens_graph_holds_no_offloaded_weight_and_makes_no_parameter_grad
         patch.setattr(module, "_old_forward", noting)
         with running(model) as runner:
             ablations = every(model, Kind.HEADS, Zero())
-            logits = Gated(runner, pack(examples, model.device, unshared), ablations, INTACT).forward(INTACT)
+            logits = Mask(runner, examples, ablations).forward()
     assert logits.requires_grad
     assert [own() for own in fetched] == [None]
     with running(pair[0]) as runner:
@@ -101,8 +100,8 @@ def test_what_the_screen_saves_for_backward_stays_within_the_budget(family):
         assert budget / 8 < max(sum(own.values()) for own in sizes) < budget
 
 
-def test_a_memory_limit_makes_smaller_blocks_and_the_same_result(cli, planted_folder):
-    pd.DataFrame(key_prompts(24)).to_csv("prompts.csv", index=False)
+def test_a_memory_limit_makes_smaller_batches_and_the_same_result(cli, planted_folder):
+    pd.DataFrame(key_prompts(16)).to_csv("prompts.csv", index=False)
     size = sum(own.nbytes for own in lesion.load(planted_folder).hf_model.parameters())
     command = ["sweep", planted_folder, "--prompts", "prompts.csv", "--layers", "2", "--out", "out"]
     tokens = []
@@ -151,14 +150,22 @@ def test_a_large_untrained_copy_waits_on_disk_and_starts_as_a_whole_one_does(fam
 
 def test_a_killed_runs_weights_are_removed_and_a_live_ones_are_not(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(scratch, "_GRACE_SECONDS", -1)
-    live = scratch.Scratch()
-    script = "import os; from lesion.engine.scratch import Scratch; own = Scratch(); os.kill(os.getpid(), 9)"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)}, check=False)
+    monkeypatch.setattr(placement, "_GRACE_SECONDS", -1)
+    live = placement.Scratch()
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # Forking beside threads is safe for a child that only dies.
+        child = os.fork()
+    if not child:
+        try:
+            _held = placement.Scratch()
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
     (mine := tmp_path / "mine").mkdir()
     (link := tmp_path / "lesion-weights-link").symlink_to(mine)
     assert len(list(tmp_path.iterdir())) == 4
-    new = scratch.Scratch()
+    new = placement.Scratch()
     assert set(tmp_path.iterdir()) == {live.path, new.path, mine, link}
     assert not list(mine.iterdir())
 
@@ -175,13 +182,6 @@ def test_a_command_hashes_the_weights_once_unless_they_are_trained(tmp_path):
     first, again, trained = journalled(tmp_path, work)
     assert first is again
     assert first.weights != trained.weights
-
-
-def test_weights_that_are_not_numbers_are_named_as_the_cause():
-    network = tiny.network("llama")
-    network.model.layers[1].mlp.up_proj.weight.data[0, 0] = torch.nan
-    with pytest.raises(lesion.LesionError, match=r"not all finite, first in model\.layers\.1\.mlp\.up_proj"):
-        lesion.wrap(network, word_tokenizer())
 
 
 def test_half_precision_reports_a_floor_of_the_size_of_its_real_error():

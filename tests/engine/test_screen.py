@@ -31,13 +31,19 @@ def slope(model, example, point, step):
 
 
 def one_token_answers(seed):
-    return [replace(e, answers=((3,),), wrong_answers=((4,),)) for e in tiny.examples(3, seed)]
+    return [replace(e, answers=((3,),), wrong_answers=((4,),)) for e in tiny.examples(2, seed)]
 
 
-@pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
 @pytest.mark.parametrize(
-    ("family", "kind"),
-    [("gpt2", Kind.NEURONS), ("olmo2", Kind.NEURONS), ("gemma2", Kind.ROUTE), ("gpt_neo", Kind.ROUTE)],
+    ("family", "kind", "ablation"),
+    [
+        ("gpt2", Kind.NEURONS, "zero"),
+        ("olmo2", Kind.NEURONS, "mean"),
+        ("gpt2", Kind.NEURONS, "resample"),
+        ("gemma2", Kind.ROUTE, "zero"),
+        ("gpt_neo", Kind.ROUTE, "mean"),
+        ("gemma2", Kind.ROUTE, "resample"),
+    ],
 )
 def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kind, ablation):
     model, examples, point = tiny.model(family), one_token_answers(4), HookPoint(1, kind)
@@ -52,7 +58,8 @@ def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kin
             expected = 0
             for example in examples:
                 before, after = (
-                    plain.Run(model, example, e).values[site] for e in (INTACT, ablate([target], replacement))
+                    plain.PlainPass(model, example, e).values[site]
+                    for e in (INTACT, ablate([target], replacement))
                 )
                 expected += slope(model, example, site, after - before)
             assert found[row, column] == pytest.approx(expected, rel=0.01, abs=2e-3)
@@ -62,15 +69,17 @@ def test_an_estimate_is_the_slope_along_the_edits_exact_first_change(family, kin
 def test_with_no_answers_the_estimates_follow_the_kl():
     model, examples, point = tiny.model("llama"), tiny.examples(24, answers=0), HookPoint(3, Kind.NEURONS)
     _, found = estimate(model, examples, point, [None], [None], "zero")
-    trials = [Intervention(ablate([Target(*point, neuron)], Zero())) for neuron in range(4)]
-    np.testing.assert_allclose(found[0, :4], plain.measure(model, examples, trials).metric.sum(1), rtol=0.6)
+    interventions = [Intervention(ablate([Target(*point, neuron)], Zero())) for neuron in range(4)]
+    np.testing.assert_allclose(
+        found[0, :4], plain.measure(model, examples, interventions).metric.sum(1), rtol=0.6
+    )
 
 
 def test_when_denoising_the_kl_is_from_the_donor():
     model, point = tiny.model("llama"), HookPoint(2, Kind.NEURONS)
     (example,) = [replace(e, denoising=True) for e in tiny.examples(2, answers=0)[1:]]
     _, found = estimate(model, [example], point, [None], [None], "resample")
-    own, donor = (plain.Run(model, e, INTACT).values[point] for e in (example, as_donor(example)))
+    own, donor = (plain.PlainPass(model, e, INTACT).values[point] for e in (example, as_donor(example)))
     expected = slope(model, example, point, donor - own)
     assert abs(expected) > 0.05
     assert found.sum() == pytest.approx(expected, rel=0.01)

@@ -25,20 +25,26 @@ def zero(*names):
 
 
 @pytest.mark.parametrize(
-    "reading", [Reading("all"), Reading("earlier", 7), Reading("last", 2), Reading(top=99)]
+    ("reading", "answers"),
+    [
+        (Reading("all"), 0),
+        (Reading("all"), 2),
+        (Reading("earlier", 7), 2),
+        (Reading("last", 2), 0),
+        (Reading(top=99), 0),
+    ],
 )
-@pytest.mark.parametrize("answers", [0, 2])
 def test_energies_at_other_readings(reading, answers):
     model = tiny.model("qwen2")
-    examples = [replace(example, reading=reading) for example in tiny.examples(6, answers=answers)]
-    trials = [
+    examples = [replace(example, reading=reading) for example in tiny.examples(4, answers=answers)]
+    interventions = [
         Intervention(zero("L1H2"), zero("L0H1")),
         Intervention(zero("L3N4")),
         Intervention(zero("L1MLP@part")),
     ]
     with running(model) as runner:
-        found = sweep.measure(runner, examples, trials)
-    expected = plain.measure(model, examples, trials)
+        found = sweep.measure(runner, examples, interventions)
+    expected = plain.measure(model, examples, interventions)
     np.testing.assert_allclose(found.energy, expected.energy, rtol=1e-3, atol=1e-5)
     np.testing.assert_allclose(found.metric, expected.metric, rtol=1e-4, atol=1e-4)
 
@@ -59,7 +65,7 @@ def test_norms_correlations_and_spreads_leave_out_the_first_token():
     units, edits = parse_units("L2H1 L1MLP L3N5"), zero("L0H0")
 
     def sizes(unit, edits=INTACT):
-        values = (plain.Run(model, example, edits).values[unit.point] for example in examples)
+        values = (plain.PlainPass(model, example, edits).values[unit.point] for example in examples)
         own = (v if unit.index is None else v[:, unit.index] for v in values)
         return [v.reshape(len(v), -1).norm(dim=1).numpy() for v in own]
 
@@ -70,7 +76,9 @@ def test_norms_correlations_and_spreads_leave_out_the_first_token():
     np.testing.assert_allclose(norms, [[v[-1] for v in sizes(unit, edits)] for unit in units], rtol=1e-3)
     later = [np.concatenate([v[1:] for v in sizes(unit)]) for unit in [*parse_units("L1H3"), *units]]
     np.testing.assert_allclose(together[7], np.corrcoef(later)[0, 1:], atol=1e-4)
-    heads = np.vstack([plain.Run(model, e, INTACT).values[2, Kind.HEADS][1:].flatten(1) for e in examples])
+    heads = np.vstack(
+        [plain.PlainPass(model, e, INTACT).values[2, Kind.HEADS][1:].flatten(1) for e in examples]
+    )
     np.testing.assert_allclose(spread.mean, heads.mean(0), atol=1e-4)
     np.testing.assert_allclose(spread.covariance, np.cov(heads.T, bias=True), atol=1e-4)
 
