@@ -6,12 +6,20 @@ from huggingface_hub import constants
 import lesion
 from lesion.cli import main
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
+from tests.report import drawing
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Keep the text that test models sample out of the user's cache."""
     constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _cheap_figures(request, monkeypatch):
+    """The tests of the report look at images. The others only need each figure to be built."""
+    if request.path.parent.name != "report":
+        drawing.figures_as_text(monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ import lesion
 from lesion.papers.planted import key_prompts, word_tokenizer
 from tests import needles, spectra, tiny
 from tests.dictionaries import samples
-from tests.report import drawing
 
 CANARY = "zanzibar"
 TEXT = "--text texts --length 16"
@@ -59,7 +58,6 @@ def inputs(cli):
     ids=lambda arguments: arguments.split()[0],
 )
 def test_no_command_gives_the_canary_away(cli, inputs, arguments, monkeypatch):
-    drawing.figures_as_text(monkeypatch)  # An image is encoded, and would hide the canary.
     command, *flags = arguments.split()
     status, out, err = cli(
         command, "retriever" if command == "retrieval" else "model", *flags, "--no-text", "--out", "r"

@@ -9,7 +9,6 @@ from lesion.methods.retrieval.options import RetrievalOptions
 from lesion.papers.planted import word_tokenizer
 from lesion.report.repeat import command
 from tests.needles import HAYSTACK, NEEDLES, network
-from tests.undrawn import undrawn
 
 
 @pytest.fixture
@@ -23,7 +22,6 @@ def retrieval(cli):
     return lambda *arguments: cli("retrieval", "m", *options.split(), *arguments)
 
 
-@undrawn
 def test_its_report_repeats_it_and_its_folder_starts_a_backup_search(retrieval, cli):
     status, out, _ = retrieval("--bos", "--out", "a")
     assert (status, "from the needle is L2H0" in out) == (0, True)

@@ -11,7 +11,6 @@ from lesion.methods.probes import ties, variables
 from lesion.methods.probes.split import Subset
 from lesion.papers.planted import FILLER
 from tests import probes
-from tests.undrawn import undrawn
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +41,6 @@ def test_without_answers_the_models_own_stand_in(model):
     assert (summary["verdict"], summary["tied"]) == ("inconclusive", ["answer"])
 
 
-@undrawn
 def test_a_label_that_helps_to_decide_the_answer_is_used_and_one_that_follows_it_is_not(model):
     rows = [
         row | {"echo": (row["first"] == "k0") == (index % 8 > 0)}
@@ -221,7 +219,6 @@ def test_no_text_keeps_out_every_label(model, tmp_path):
     assert not any(b"secret" in file.read_bytes() for file in result.save(tmp_path / "r").iterdir())
 
 
-@undrawn
 def test_captions_and_legends_name_only_what_is_drawn(model):
     absent, unused = (run(model, name, probes.prompts(200), at=-1, layers=3) for name in ("coin", "colour"))
     assert not absent.figures()["maps"].legends

@@ -11,7 +11,6 @@ from lesion.methods.probes import routes, variables, verdicts
 from lesion.methods.probes.split import Subset, split
 from lesion.report.repeat import command
 from tests import probes, tiny
-from tests.undrawn import undrawn
 
 ROWS = probes.prompts(200)
 
@@ -212,7 +211,6 @@ def test_other_families(family):
     assert set(result.figures()) == {"maps", "controls", "effects", "cuts", "routes"}
 
 
-@undrawn
 def test_the_command_keeps_text_as_text_and_repeats(cli, model, tmp_path):
     model.hf_model.save_pretrained(tmp_path / "m")
     model.tokenizer.save_pretrained(tmp_path / "m")

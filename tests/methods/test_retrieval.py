@@ -24,7 +24,6 @@ from lesion.progress import SILENT
 from lesion.report.repeat import command
 from tests import tiny
 from tests.needles import HAYSTACK, NEEDLES, find, network
-from tests.undrawn import undrawn
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,6 @@ def test_a_non_literal_head_is_first_where_token_matching_and_attention_miss_it(
     assert any("Token matching gives every head zero" in warning for warning in found.warnings)
 
 
-@undrawn
 def test_token_matching_finds_a_literal_head():
     needles = [row | {"answer": row["needle"]} for row in NEEDLES]
     result = find(network(literal=True), needles, holdout=0)
@@ -79,7 +77,6 @@ def test_a_mean_query_does_not_harm_a_head_whose_query_is_constant():
     assert finding.describe(summary | {"accuracy_held_out": 0}, scores).endswith("too few to test this on.")
 
 
-@undrawn
 def test_one_group_needs_the_whole_cache(found, tmp_path):
     table = found.tables["cache"].set_index(["ranking", "n_groups"])
     assert table.loc[("locos", 2), "accuracy"] == 1 > 0.3 > table.loc[("locos", 0), "accuracy"]
@@ -98,7 +95,6 @@ def test_one_group_needs_the_whole_cache(found, tmp_path):
     assert (mask.shape, mask.sum(), mask[2, 0]) == ((6, 6), 2, True)
 
 
-@undrawn
 def test_amplifying_a_head_rescues_the_trials_where_it_writes_too_little():
     model = network()
     # For odd keys it writes a third as much, and a filler word wins.
@@ -139,7 +135,6 @@ def test_repeated_needles_change_nothing(found):
         pd.testing.assert_frame_equal(result.tables[name], found.tables[name])
 
 
-@undrawn
 def test_one_held_out_needle_confirms_nothing():
     result = find(needles=NEEDLES[:2], ablation="output")
     assert (result.summary["verdict"], result.summary["accuracy_ablated"]["locos"]) == ("inconclusive", 0)
@@ -197,7 +192,6 @@ def test_no_warning_quotes_the_haystack(gpt2):
     assert "Japan" not in " ".join(warnings)
 
 
-@undrawn
 def test_too_few_right_answers_rank_nothing(tmp_path):
     result = find(needles=[row | {"answer": f"w{(i + 1) % 8}"} for i, row in enumerate(NEEDLES)])
     assert (result.summary["verdict"], len(result.tables["scores"])) == ("too_few_passed", 0)

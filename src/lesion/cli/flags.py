@@ -29,8 +29,9 @@ def command(
         target = (
             Path(given["out"] or _unnamed(name, argument, given)).expanduser() if "out" in given else None
         )
-        with Launch(target, options={"no_text": given.get("keep_text")}).running():
-            run(argument, *(group(**_values(x, given)) for group, x in zip(groups, flags, strict=True)))
+        values = [_values(options, given) for options in flags]
+        with Launch(target, values[0].get("keep_text", True)).running():
+            run(argument, *(group(**keywords) for group, keywords in zip(groups, values, strict=True)))
 
     first = inspect.Parameter("argument", _KEYWORD, annotation=Annotated[str, argument])
     parameters = [first, *(_parameter(option) for options in flags for option in options)]

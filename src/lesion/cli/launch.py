@@ -27,10 +27,7 @@ class _Terminated(KeyboardInterrupt):
 class Launch:
     target: Path | None = None
     """The work is kept beside this folder. None keeps none."""
-    device_map: str | None = None
-    max_memory: str | None = None
-    options: dict[str, object] = field(default_factory=dict)
-    """The command's, by their names in Python."""
+    keep_text: bool = True
     _work: Path | None = None
     _job: job.Job = field(default_factory=job.Job)
     _stack: ExitStack = field(default_factory=ExitStack)
@@ -54,7 +51,7 @@ class Launch:
     @contextmanager
     def running(self) -> Iterator[None]:
         before, who = _launch.set(self), "" if leads() else f"In process {os.environ['RANK']}: "
-        self._job.keep_text = not self.options.get("no_text")
+        self._job.keep_text = self.keep_text
         try:
             with _stopping_on_sigterm(), self._stack, job.doing(self._job):
                 self._join()
