@@ -41,7 +41,7 @@ class ScaledPrompts:
         """[3, edit sets, prompts] the metric, whether the answer wins, and whether it is the top choice."""
         halves = [" (1 of 2)", " (2 of 2)"] if len(self._evaluators) > 1 else [""]
         sides = zip(self._evaluators, halves, strict=True)
-        found = (side.measure(edit_sets, progress.at(progress.stage + half)) for side, half in sides)
+        found = (side.measure(edit_sets, progress.at(progress.label + half)) for side, half in sides)
         return np.concatenate([(x.metric, x.correct, x.top_choice) for x in found], axis=-1)[
             ..., self._chosen
         ]
