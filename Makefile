@@ -12,9 +12,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 test: install
 	$(PYTEST) $(TESTS)
 
+# These are the tests that meet transformers or the hub client. The others would only repeat `make test`.
+VERSIONED := $(addprefix tests/engine/test_,contract.py loading.py users_models.py large_models.py kernels.py) \
+	tests/interventions/test_generate.py tests/cli/test_hub.py
+
 # The newer hub client's pytest plugin would not load beside the older client.
 test-oldest: .venv/oldest/.installed
-	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(TESTS)
+	PYTHONPATH="$(CURDIR)/.venv/oldest" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin $(or $(TESTS),$(VERSIONED))
 
 test-package:
 	PYTHON=$(PYTHON) .ci/check-package

@@ -10,6 +10,7 @@ import pytest
 
 import lesion
 from lesion.papers.planted import key_prompts
+from tests.dictionaries import samples
 from tests.report import drawing
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -39,7 +40,7 @@ def contents(folder):
         "backups --task ioi --text r/text.csv",
         "prune --text r",
         "prune --eval-text r/text.csv",
-        "adapt --dictionary absent --text mine.txt --reference r/text.csv",
+        "adapt --dictionary sae --text mine.txt --reference r/text.csv",
         "spectrum --text r/text.csv",
         "train-dictionary --site 1.resid_pre --text r/text.csv",
         "retrieval --needles r/needles.csv",
@@ -57,6 +58,7 @@ def test_a_commands_input_is_refused_before_the_model_is_loaded(cli, arguments):
     before = contents(replace(audit, tables=audit.tables | tables).save("r"))
     Path("link.csv").symlink_to("r/prompts.csv")
     Path("mine.txt").write_text("Three.")
+    samples.saved(samples.identity("1.resid_pre", 8), Path("sae"))
     status, _, said = cli(*arguments.split(), "./absent", "--out", "r", "--overwrite")
     assert (status, "its own input" in said, "Loading" in said) == (2, True, False), said
     assert contents("r") == before

@@ -18,11 +18,6 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXTS = ["=1+1", " @SUM(A1)", "-3+A1", "'quoted", "NA", "", "007", 'a,"b"\r\nc', "\tx", "語", "x" * 200_000]
 
 
-@pytest.fixture(autouse=True)
-def _no_images(monkeypatch):
-    drawing.figures_as_text(monkeypatch)
-
-
 @pytest.fixture
 def undrawn(result, monkeypatch):
     drawing.blank_pages(monkeypatch)

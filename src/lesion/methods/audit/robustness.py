@@ -155,21 +155,8 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
             f"{where} {worst.name}, `{worst.check}` is {worst.effect}, but too uncertain to rule out the "
             "other answer."
         )
-    if verdict == PASS and (faint := _faint(checks, usable, band)):
-        size = percent(faint.prompts.whole.value / faint.reference)
-        verdict, advice = INCONCLUSIVE, "Audit those prompts alone, or leave them out of the claim."
-        reading = (
-            f"On {faint.name}, `{faint.check}` goes from {checks[faint.check].effect} to {faint.effect}, but "
-            f"the behaviour there has only {size} of its usual size."
-        )
-    if verdict == PASS and (
-        blank := [variant.name for variant in variants if math.isnan(variant.effect.value)]
-    ):
-        verdict, reading = (
-            INCONCLUSIVE,
-            f"No behaviour could be measured for {blank[0]}. Elsewhere the answers hold.",
-        )
-        advice = "Use more prompts there, or leave them out of the claim."
+    if verdict == PASS and (doubt := _doubt(checks, variants, usable, band)):
+        verdict, (reading, advice) = INCONCLUSIVE, doubt
     remedy = (
         "Say which ablation the claim is for" if where == "With" else "Limit the claim to the other prompts"
     )
@@ -179,15 +166,24 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
     )
 
 
-def _faint(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band) -> _Variant | None:
-    """A group that clearly gives the other answer, on too little behaviour for `_crossing` to count it."""
-    for variant in variants:
+def _doubt(
+    checks: Mapping[str, Check], variants: Sequence[_Variant], usable: Sequence[_Variant], band: Band
+) -> tuple[str, str] | None:
+    """A reading and advice, if some group has too little behaviour for `_crossing` to count it."""
+    for variant in usable:
         check, size = checks[variant.check], variant.prompts.whole.value
         if (
             size < variant.reference
             and _crossing(replace(variant, reference=size), variant.effect, check).low > band[1]
         ):
-            return variant
+            return (
+                f"On {variant.name}, `{variant.check}` goes from {check.effect} to {variant.effect}, but the "
+                f"behaviour there has only {percent(size / variant.reference)} of its usual size.",
+                "Audit those prompts alone, or leave them out of the claim.",
+            )
+    if blank := [variant.name for variant in variants if math.isnan(variant.effect.value)]:
+        reading = f"No behaviour could be measured for {blank[0]}. Elsewhere the answers hold."
+        return reading, "Use more prompts there, or leave them out of the claim."
     return None
 
 

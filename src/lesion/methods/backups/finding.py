@@ -51,22 +51,8 @@ def describe(summary: dict[str, Any], noun: str) -> str:
             f"Intact, {accuracy.in_words(*before)}; without {'it' if one else 'them'}, on "
             f"{accuracy.in_figures(*after)}."
         )
-    check = summary["knockout"]
-    if check["verdict"] != "skipped":
-        them = "them" if len(backups) > 1 else "it"
-        outcome = {
-            "confirmed": "confirms the takeover",
-            "inconclusive": "is inconclusive",
-            "contradicted": "contradicts a takeover",
-        }[check["verdict"]]
-        sentences.append(
-            f"A knock-out on {summary['n_held_out']} held-out prompts {outcome}: removing "
-            f"{them} as well takes the {metric} from {check['metric_without_primary']:.2f} to "
-            f"{check['metric_without_backups_too']:.2f}, against {check['metric_without_random_too']:.2f} "
-            f"for random {noun}s matched by layer."
-        )
-    elif backups:
-        sentences.append(f"This was not checked by a knock-out, because {check['reason']}.")
+    if backups:
+        sentences.append(_knockout(summary, metric, noun))
     if removal := summary["removal"]:
         sentences.append(_removal(removal, metric, summary["answer_metric"]))
     if (comparison := summary["comparison"]) and (aucs := comparison["auc"]):
@@ -80,6 +66,22 @@ def describe(summary: dict[str, Any], noun: str) -> str:
 
 def _listed(units: list[str]) -> str:
     return join(units if len(units) <= _MOST_LISTED else [*units[:8], f"{len(units) - 8} more"])
+
+
+def _knockout(summary: dict[str, Any], metric: str, noun: str) -> str:
+    if (check := summary["knockout"])["verdict"] == "skipped":
+        return f"This was not checked by a knock-out, because {check['reason']}."
+    outcome = {
+        "confirmed": "confirms the takeover",
+        "inconclusive": "is inconclusive",
+        "contradicted": "contradicts a takeover",
+    }[check["verdict"]]
+    return (
+        f"A knock-out on {summary['n_held_out']} held-out prompts {outcome}: removing "
+        f"{'them' if len(summary['backups']) > 1 else 'it'} as well takes the {metric} from "
+        f"{check['metric_without_primary']:.2f} to {check['metric_without_backups_too']:.2f}, against "
+        f"{check['metric_without_random_too']:.2f} for random {noun}s matched by layer."
+    )
 
 
 def _removal(removal: dict[str, Any], metric: str, answer_metric: str) -> str:

@@ -29,7 +29,7 @@ from lesion.units import CONTINUATION, Kind, Target
 _MEAN_TOKENS = 2048
 
 
-class Ablator:
+class HeadAblations:
     """Replaces some heads' queries, or outputs, by their mean at every position."""
 
     def __init__(self, runner: Runner, kind: Kind, examples: Sequence[Example]) -> None:
@@ -52,7 +52,7 @@ def validate(
     """Ablate the top `sizes` heads on the held-out needles, the controls and the user's questions."""
     held, at = prompts.held, options.progress.at
     assert held is not None
-    ablator = Ablator(runner, options.ablated, prompts.detecting.questions.examples)
+    ablator = HeadAblations(runner, options.ablated, prompts.detecting.questions.examples)
     curves, replies = _curves(ablator, held.questions, rankings, sizes, at("Ablating on held-out needles"))
     summary = finding.judge(curves, len(held.trials)) | {"n_trials": options.trials}
     summary |= {"n_held_out": len(held.trials), "n_needles_held_out": len(set(held.questions.needles))}
@@ -79,7 +79,7 @@ def validate(
 
 
 def _curves(
-    ablator: Ablator, questions: QuestionSet, rankings: Rankings, sizes: list[int], progress: Progress
+    ablator: HeadAblations, questions: QuestionSet, rankings: Rankings, sizes: list[int], progress: Progress
 ) -> tuple[pd.DataFrame, Replies]:
     """A row for each ranking and k, after one for the intact model. The first replies are its too."""
     sets: dict[tuple[str, int], list[list[Target]]] = {("none", 0): [[]]}
@@ -98,7 +98,7 @@ def _curves(
 
 
 def _specificity(
-    ablator: Ablator,
+    ablator: HeadAblations,
     tasks: Mapping[str, QuestionSet],
     curves: pd.DataFrame,
     rankings: Rankings,
@@ -113,7 +113,7 @@ def _specificity(
     for task, questions in tasks.items():
         means = {"needles": ablator}
         if task != "literal":
-            means["own"] = Ablator(ablator.runner, ablator.kind, questions.examples)
+            means["own"] = HeadAblations(ablator.runner, ablator.kind, questions.examples)
         edit_sets = {(mean, k): means[mean].edits(rankings.top(OURS, k)) for mean in means for k in sizes}
         checking = progress.at(f"Checking the {task} control")
         intact, *others = questions.ask(ablator.runner, checking, [INTACT, *edit_sets.values()]).right
