@@ -45,7 +45,7 @@ def saved(dictionary, folder):
 
 def no_report():
     """Drawing takes longer than most runs here. For a `with` block, or as a decorator of a test."""
-    return mock.patch.object(lesion.Result, "to_html", lambda _: "")
+    return mock.patch.object(lesion.Result, "to_html", mock.Mock(return_value=""))
 
 
 def with_new_decoder(dictionary):
