@@ -33,7 +33,7 @@ def trial(model, length):
 
 
 def score(runner, example, steps):
-    ((_, found),) = contributions(runner, [example], [steps])
+    (found,) = contributions(runner, [example], [steps])
     return of_trial(example, steps, found)
 
 

@@ -1,5 +1,6 @@
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 from transformers import AutoTokenizer
@@ -9,7 +10,7 @@ from lesion.data.corpus.corpus import read_text
 from lesion.data.needles import built_in
 from lesion.data.needles.needle import Needle
 from lesion.data.needles.reading import read_needles
-from lesion.data.needles.trials import Builder, ask, split_needles
+from lesion.data.needles.trials import Builder, Trial, split_needles
 from lesion.data.prompts import chat
 from lesion.data.tokens.encoder import Encoder
 from lesion.stats import overlap
@@ -159,7 +160,7 @@ def test_other_names_for_the_columns_are_read():
     found = read_needles([row | {"template": "{question}\n{context}"}])
     (needle,) = found.needles
     assert needle.answers == ("Norway", "Norge")
-    assert ask(needle, "Hay.", True).messages == (
+    assert Trial(replace(needle, text=""), "Hay.").prompt(True).messages == (
         ("system", "Be brief."),
         ("user", "Where?\nHay."),
         ("assistant", "In"),

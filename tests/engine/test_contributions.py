@@ -31,8 +31,8 @@ def edits(names, replacement=None):
 def test_writes_sum_to_each_heads_direct_effect_and_all_parts_to_the_logit(family):
     model = tiny.model(family)
     with running(model) as runner:
-        found = dict(contributions(runner, EXAMPLES, STEPS))
-        rivals = dict(contributions(runner, EXAMPLES, [[(p, 1) for p, _ in own] for own in STEPS]))
+        found = contributions(runner, EXAMPLES, STEPS)
+        rivals = contributions(runner, EXAMPLES, [[(p, 1) for p, _ in own] for own in STEPS])
         cut = [
             Example(0, (e.context + e.after)[: p + 1], ((t,),), ((1,),))
             for e, own in zip(EXAMPLES, STEPS, strict=True)
@@ -52,7 +52,7 @@ def test_writes_sum_to_each_heads_direct_effect_and_all_parts_to_the_logit(famil
 def test_the_bare_score_is_the_papers_formula_under_grouped_queries_and_a_window():
     model = tiny.model("mistral")
     with running(model) as runner:
-        found = dict(contributions(runner, EXAMPLES, STEPS, bare=True))[0].writes
+        found = contributions(runner, EXAMPLES, STEPS, bare=True)[0].writes
     values, projection = (
         plain.PlainPass(model, EXAMPLES[0], INTACT).values,
         model.hf_model.model.layers[2].self_attn.o_proj,

@@ -160,11 +160,9 @@ def test_a_budget_that_passes_below_one_that_fails_is_not_enough():
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_neo"])
 def test_a_sliding_window_stores_only_what_it_sees(family):
     model = tiny.model(family)
-    example = Example(0, tuple(range(3, 25)), ((3,),), spans=(("haystack", tuple(range(20))),))
-    questions = QuestionSet(
-        Encoder(model.tokenizer, False, None, 50), [example], [("k1",)], 1, np.zeros(1, int)
-    )
-    scores = Scores([0], np.zeros(1, int), *np.ones((3, 16, 1)), None)
+    prompt = Prompt(" ".join(["w1"] * 22), ("k1",), spans={"haystack": (0, 59)})
+    questions = QuestionSet(Encoder(model.tokenizer, False, None, 50), [prompt], begun=True, new_tokens=1)
+    scores = Scores([0], *np.ones((3, 16, 1)), None)
     with running(model) as runner:
         table = cache.compress(runner, questions, Rankings(model, scores, None, 0), SILENT).tables["cache"]
     # Two layers store all 20 tokens and keep 12. The other two store and keep the last 3.
@@ -178,10 +176,10 @@ def test_a_reply_ends_where_the_model_ends_it(gpt2, monkeypatch, settings, reply
     for name, value in settings.items():  # 767 is " 7".
         monkeypatch.setattr(gpt2.hf_model.generation_config, name, value)
     encoder = Encoder(gpt2.tokenizer, False, 1024, 50257)
-    questions = QuestionSet.of(encoder, [Prompt("1, 2, 3, 4,", (" 7",))], [("7",)], begun=True, new_tokens=6)
+    questions = QuestionSet(encoder, [Prompt("1, 2, 3, 4,", (" 7",))], begun=True, new_tokens=6)
     with running(gpt2) as runner:
         replies = questions.ask(runner, SILENT)
-    assert (questions.texts(replies.tokens[0]), replies.right.item()) == ([reply], 0)
+    assert (questions.texts(replies.tokens), replies.right.item()) == ([reply], 0)
 
 
 def test_no_warning_quotes_the_haystack(gpt2):
@@ -236,7 +234,7 @@ def test_the_contrast_rescales_the_rest_to_the_needles_length():
 )
 def test_every_token_of_the_answer_is_a_step_and_no_other(gpt2, answer, before, said):
     encoder = Encoder(gpt2.tokenizer, False, 1024, 50257)
-    questions = QuestionSet.of(encoder, [Prompt("Answer:", (answer,))], [(answer,)], begun=False)
+    questions = QuestionSet(encoder, [Prompt("Answer:", (answer,))], begun=False)
     start, tokens = len(encoder.raw(f"Answer:{before}")) - 1, encoder.raw(said)
     assert questions.answer_steps(0, encoder.raw(before) + tokens + encoder.raw(".")) == list(
         enumerate(tokens, start)

@@ -30,42 +30,34 @@ _SENTENCE = re.compile(rf"\S.{{0,400}}?(?:{_END})|\S.{{0,200}}\s|\S.{{200}}", re
 @dataclass(frozen=True)
 class Trial:
     needle: Needle
-    """With its name filled in."""
-    before: str
-    after: str
-    depth: float
+    """With its name filled in. If it has no text, the prompt is only the filler and the question."""
+    before: str = ""
+    after: str = ""
+    depth: float = 0
     """The share of the filler's tokens that come before the needle."""
-    length: int
+    length: int = 0
     fact: str = ""
     """The same for all trials of one needle, whatever the name and the question."""
 
-    def prompt(self, as_chat: bool, *, literal: bool = False, hidden: bool = True) -> Prompt:
-        """Without `hidden`, the needle is left out."""
-        needle = self.needle.literal if literal and self.needle.literal else self.needle
-        haystack = " ".join(filter(None, (self.before, needle.text * hidden, self.after)))
-        prompt = ask(needle, haystack, as_chat)
-        start = prompt.spans[HAYSTACK][0] + len(self.before) + bool(self.before)
-        return replace(
-            prompt, spans=prompt.spans | {NEEDLE: (start, start + len(needle.text))} if hidden else {}
+    def prompt(self, as_chat: bool) -> Prompt:
+        needle = self.needle
+        haystack = " ".join(filter(None, (self.before, needle.text, self.after)))
+        head, tail = (x.replace("{question}", needle.question) for x in needle.template.split("{haystack}"))
+        messages = [("system", needle.system)] * bool(needle.system)
+        messages += [("user", head.lstrip() + haystack + tail)]
+        start = len(chat.joined(tuple(messages))) - len(haystack + tail)
+        place = start + len(self.before) + bool(self.before)
+        spans = {HAYSTACK: (start, start + len(haystack)), NEEDLE: (place, place + len(needle.text))}
+        messages += [("assistant", needle.prefix)] * bool(as_chat and needle.prefix)
+        text = chat.joined(tuple(messages))
+        return Prompt(
+            text if as_chat else f"{text}\nAnswer: {needle.prefix}".rstrip(),
+            needle.answers,
+            place=needle.place,
+            spans=spans if needle.text else {},
+            messages=tuple(messages) if as_chat else (),
+            at_once=True,
         )
-
-
-def ask(needle: Needle, haystack: str, as_chat: bool) -> Prompt:
-    head, tail = (part.replace("{question}", needle.question) for part in needle.template.split("{haystack}"))
-    head = head.lstrip()
-    messages = [("system", needle.system)] * bool(needle.system) + [("user", head + haystack + tail)]
-    start = len(chat.joined(tuple(messages))) - len(haystack + tail)
-    if as_chat:
-        messages += [("assistant", needle.prefix)] * bool(needle.prefix)
-    text = chat.joined(tuple(messages))
-    return Prompt(
-        text if as_chat else f"{text}\nAnswer: {needle.prefix}".rstrip(),
-        needle.answers[:1],
-        place=needle.place,
-        spans={HAYSTACK: (start, start + len(haystack))},
-        messages=tuple(messages) if as_chat else (),
-        at_once=True,
-    )
 
 
 def linked(needles: Sequence[Needle]) -> list[list[Needle]]:
@@ -132,7 +124,7 @@ class Builder:
 
     def _trial(self, needle: Needle, depth: float, length: int, rng: np.random.Generator) -> Trial:
         needle.check_hidden()
-        room = length - self._count(Trial(needle, "", "", depth, length))
+        room = length - self._count(Trial(needle))
         if room < 0:
             raise LesionError(
                 f"The needle at {needle.place}, {quote(needle.text)}, needs {length - room:,} tokens with "

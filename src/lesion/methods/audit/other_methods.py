@@ -20,8 +20,7 @@ from lesion.methods.common.dataset import Dataset, check_finite
 from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import verdicts
 from lesion.methods.probes.options import ProbeOptions
-from lesion.methods.retrieval.contributions import summarise
-from lesion.methods.retrieval.scoring import of_trial
+from lesion.methods.retrieval.scoring import score_answers
 from lesion.stats.estimate import Estimate
 from lesion.stats.seeds import stream
 from lesion.units import Kind, join
@@ -66,13 +65,7 @@ def retrieval(circuit: AuditedCircuit, needled: Sequence[Example], band: Band) -
     if not any(unit.kind is Kind.HEADS for unit in circuit.units):
         return skipped("The circuit has no heads.")
     chosen = [needled[example.row] for example in prompts.examples]
-    steps = [list(enumerate(example.answers[0], len(example.context) - 1)) for example in chosen]
-    said = [replace(e, answers=(), wrong_answers=(), after=e.answers[0][:-1]) for e in chosen]
-    summaries, _ = summarise(
-        ablator.runner, said, steps, of_trial, False, ablator.progress.at("Scoring retrieval")
-    )
-    scores = np.stack([summary[0] for summary in summaries], axis=1)
-    check_finite(scores)
+    scores = score_answers(ablator.runner, chosen, False, ablator.progress.at("Scoring retrieval")).locos
     heads, means, bootstrap = model.units(Kind.HEADS), scores.mean(1), prompts.bootstrap
     (total,) = beside_controls(scores[means > 0].sum(0)[None], bootstrap, None)
     if not total.low > 0:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from lesion.data.needles.trials import HAYSTACK
 from lesion.data.tokens.examples import Example
-from lesion.engine.forward.edits import INTACT, Edits, Zero, ablate
+from lesion.engine.forward.edits import Edits, Zero, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.capture import seen_keys
 from lesion.methods.common.part import PartialResult
@@ -21,7 +21,6 @@ from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
-from lesion.stats.shares import grouped_share
 from lesion.units import CONTINUATION, Kind, Place, Target
 
 FIRST, RECENT = 4, 8
@@ -50,19 +49,13 @@ def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progres
     # For each ranking and budget: the groups that evict, and the budget whose span they lose.
     evicting = {(name, n): (order[n:], 0) for name, order in orders.items() for n in counts}
     evicting |= {("uniform", n): (list(range(total)), n) for n in counts} | {("none", total): ([], 0)}
-    edit_sets = {key: _evicting(runner, groups, f"evicted_{n}") for key, (groups, n) in evicting.items()}
-
+    conditions = {key: [_evicting(runner, groups, f"evicted_{n}")] for key, (groups, n) in evicting.items()}
     examples = [_with_evicted(with_question(example), counts, total) for example in questions.examples]
-    distinct = list(dict.fromkeys([INTACT, *edit_sets.values()]))
-    replies = replace(questions, examples=examples).ask(
-        runner, progress.at("Compressing the cache"), distinct
-    )
+    replies = questions.compare(runner, conditions, progress.at("Compressing the cache"), examples)
     stored, evicted = _stored(runner, examples, counts)
     table = pd.DataFrame(
         {"ranking": name, "n_groups": n, "kept": float(1 - evicted[budget][groups].sum() / stored)}
-        | grouped_share(replies.right[distinct.index(edit_sets[name, n])], questions.needles).columns(
-            "accuracy"
-        )
+        | replies[name, n].accuracy.columns("accuracy")
         for (name, n), (groups, budget) in evicting.items()
     )
     needed = {name: least_needed(table, name) for name in (*orders, "uniform")}
@@ -71,7 +64,7 @@ def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progres
         for n in counts[1:]
     }
     masks = {"first_tokens": FIRST, "recent_tokens": RECENT, "keep_whole": keep_whole}
-    summary = {"cache": needed if replies.right[0].sum() >= FEWEST_PASSED else None}
+    summary = {"cache": needed if replies["none", total].right.sum() >= FEWEST_PASSED else None}
     return PartialResult(summary, {"cache": table}) | export(rankings, masks)
 
 
@@ -112,10 +105,8 @@ def _evicting(runner: Runner, groups: list[int], span: str) -> Edits:
     size = model.n_heads // model.anatomy.n_kv_heads
     for layer in range(model.n_layers):
         heads = [head for head in range(model.n_heads) if (layer * model.n_heads + head) // size in groups]
-        whole = len(heads) == model.n_heads
-        routes += [
-            Target(layer, Kind.ROUTE, head, QUESTION, (span,)) for head in ([None] if whole else heads)
-        ]
+        indices = [None] if len(heads) == model.n_heads else heads
+        routes += [Target(layer, Kind.ROUTE, head, QUESTION, (span,)) for head in indices]
     return ablate(routes, Zero())
 
 

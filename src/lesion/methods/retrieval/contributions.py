@@ -1,8 +1,8 @@
 """What each head reads from each position, and what that writes to the logit of a token."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,22 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from lesion.data.tokens.examples import Example
-from lesion.engine.forward import loop
-from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.runner import Hooks, Runner
-from lesion.engine.jobs.records import Arrays
 from lesion.engine.measure.attribution import pull_back, readout_direction, through_linear
 from lesion.engine.packing.attention import Attention
 from lesion.engine.packing.prefix_tree import Batch, pack, unshared
-from lesion.progress import SILENT, Progress
 from lesion.units import HookPoint, Kind
 
 Steps = Sequence[tuple[int, int]]
 """Rising positions, each with the token that is predicted there."""
 
 
-@dataclass(frozen=True)
-class Contributions:
+class Contributions(NamedTuple):
     """Both are [steps, all heads, positions]."""
 
     reads: NDArray[np.float32]
@@ -36,58 +31,18 @@ class Contributions:
 
 
 def contributions(
-    runner: Runner,
-    examples: Sequence[Example],
-    steps: Sequence[Steps],
-    *,
-    bare: bool = False,
-    progress: Progress = SILENT,
-) -> Iterator[tuple[int, Contributions]]:
-    """One pass for each example, in any order, with its index. The examples have no answers.
+    runner: Runner, examples: Sequence[Example], steps: Sequence[Steps], *, bare: bool = False
+) -> list[Contributions]:
+    """One pass over one batch of examples, which have no answers.
 
     Over positions, a head's writes sum to its part of the token's logit, with norms held as in `attribution`.
     With `bare`, every norm is left out, and values go through the output projection straight to the token's
     unembedding.
     """
-    batches = Batches(runner, examples, kept=runner.model.points(Kind.V))
-    for found in batches.each(partial(_of_batch, batches, steps, bare), progress):
-        yield from found
-
-
-def summarise(
-    runner: Runner,
-    examples: Sequence[Example],
-    steps: Sequence[Steps],
-    summary: Callable[[Example, Steps, Contributions], Arrays],
-    bare: bool,
-    progress: Progress,
-) -> tuple[list[Arrays], Contributions | None]:
-    """A summary of each example's `contributions`, and the first one's whole. All would be too much to keep.
-
-    `summary` is a function of a module, and depends on its arguments alone.
-    """
-    batches, first = Batches(runner, examples, kept=runner.model.points(Kind.V)), None
-
-    def work(indices: list[int]) -> Arrays:
-        found = dict(_of_batch(batches, steps, bare, indices))
-        summaries = np.array([summary(examples[i], steps[i], found[i]) for i in indices])
-        return (summaries, found[0].reads, found[0].writes) if 0 in found else (summaries,)
-
-    about, made = ("contributions", steps, bare, summary.__module__, summary.__name__), dict[int, Arrays]()
-    for indices, (summaries, *whole) in loop.by_batch(batches, about, work, progress):
-        made |= zip(indices, map(tuple, summaries), strict=True)
-        first = Contributions(*whole) if whole else first
-    return [made[index] for index in range(len(examples))], first
-
-
-def _of_batch(
-    batches: Batches, steps: Sequence[Steps], bare: bool, indices: list[int]
-) -> list[tuple[int, Contributions]]:
-    model = batches.runner.model
-    batch = pack(batches.of(indices), model.device, unshared)
-    listed = [(owner, *step) for owner, index in enumerate(indices) for step in steps[index]]
+    model, batch = runner.model, pack(examples, runner.model.device, unshared)
+    listed = [(owner, *step) for owner in range(len(examples)) for step in steps[owner]]
     owners, positions, tokens = batch.tokens.new_tensor(listed).T
-    reads, values, seen = _watch(batches.runner, batch, batch.grid[owners, positions])
+    reads, values, seen = _watch(runner, batch, batch.grid[owners, positions])
 
     final = seen[HookPoint(model.n_layers - 1, Kind.RESID_POST)]
     choice = functional.one_hot(tokens, model.anatomy.vocabulary)[None].float()
@@ -104,7 +59,7 @@ def _of_batch(
             slope, _ = pull_back(layer, Kind.HEADS, flat, direction)
         # Each head reads the values of its group.
         grouped = slope[0].view(len(owners), values[index].shape[1], -1, model.anatomy.head_width)
-        for owner in range(len(indices)):
+        for owner in range(len(examples)):
             rows, read = owners == owner, values[index][batch.grid[owner]].float()
             writes[rows, index] = torch.einsum("skgw,tkw->skgt", grouped[rows], read).flatten(1, 2)
     writes *= reads
@@ -112,7 +67,7 @@ def _of_batch(
     def part(whole: Tensor, owner: int) -> NDArray[np.float32]:
         return whole[owners == owner, ..., : batch.examples[owner].length].flatten(1, 2).cpu().numpy()
 
-    return [(index, Contributions(part(reads, i), part(writes, i))) for i, index in enumerate(indices)]
+    return [Contributions(part(reads, owner), part(writes, owner)) for owner in range(len(examples))]
 
 
 def _watch(

@@ -7,7 +7,8 @@ import pandas as pd
 
 from lesion.data.needles import built_in
 from lesion.data.needles.needle import gist
-from lesion.data.needles.trials import Builder, Trial, ask, split_needles
+from lesion.data.needles.trials import Builder, Trial, split_needles
+from lesion.data.prompts.prompt import Prompt
 from lesion.data.tokens.encoder import Encoder
 from lesion.errors import LesionError
 from lesion.methods.retrieval.options import RetrievalOptions
@@ -31,7 +32,7 @@ class TrialSet:
                 "depth": [trial.depth for trial in self.trials],
                 "length": [trial.length for trial in self.trials],
                 "n_tokens": [len(example.context) for example in self.questions.examples],
-                "right": replies.right[0] > 0,
+                "right": replies.right > 0,
                 "needle_number": self.questions.needles,
             }
         )
@@ -40,15 +41,15 @@ class TrialSet:
         return table.assign(
             relation=[trial.needle.relation for trial in self.trials],
             needle=[trial.needle.text for trial in self.trials],
-            prompt=[self._written(trial) for trial in self.trials],
+            prompt=list(map(_written, self.questions.prompts)),
             answers=[json.dumps(answers, ensure_ascii=False) for answers in self.questions.answers],
-            reply=self.questions.texts(replies.tokens[0]),
+            reply=self.questions.texts(replies.tokens),
         )
 
-    def _written(self, trial: Trial) -> str:
-        prompt = trial.prompt(self.questions.encoder.chat)
-        messages = [{"role": role, "content": content} for role, content in prompt.messages]
-        return json.dumps(messages, ensure_ascii=False) if messages else prompt.text
+
+def _written(prompt: Prompt) -> str:
+    messages = [{"role": role, "content": content} for role, content in prompt.messages]
+    return json.dumps(messages, ensure_ascii=False) if messages else prompt.text
 
 
 class RetrievalPrompts:
@@ -61,7 +62,10 @@ class RetrievalPrompts:
         self.detecting = self._trial_set(detecting)
         self.held = self._trial_set(held) if held else None
         self.controls = self._controls() if held else {}
-        self.questions = self._users_questions() if options.sources["questions"] else None
+        rows = given.needles if (given := options.sources["questions"]) else []
+        # A question's context is all filler.
+        asked = [Trial(replace(row, text=""), row.text, fact=gist(row.text)) for row in rows]
+        self.questions = self._questions(asked, self.warnings) if asked else None
 
     def _trials(self) -> tuple[list[Trial], list[Trial]]:
         """(to detect with, held out)."""
@@ -94,41 +98,30 @@ class RetrievalPrompts:
 
     def _trial_set(self, trials: list[Trial]) -> TrialSet:
         from_user = self._options.needles is not None or self._options.haystack is not None
+        warnings, unheard = (self.warnings, list[str]()) if from_user else (None, None)
+        without = [replace(trial, needle=replace(trial.needle, text="")) for trial in trials]
+        twins = [replace(trial, needle=trial.needle.literal) for trial in trials if trial.needle.literal]
+        questions, without_needle = self._questions(trials, warnings), self._questions(without, unheard)
+        return TrialSet(
+            trials, questions, without_needle, self._questions(twins, warnings) if twins else None
+        )
 
-        def asked(*, literal: bool = False, hidden: bool = True) -> QuestionSet:
-            needles = [(literal and trial.needle.literal) or trial.needle for trial in trials]
-            return QuestionSet.of(
-                self._encoder,
-                [trial.prompt(self._encoder.chat, literal=literal, hidden=hidden) for trial in trials],
-                [needle.answers for needle in needles],
-                begun=all(needle.prefix for needle in needles),
-                facts=[trial.fact for trial in trials],
-                new_tokens=self._options.max_new_tokens,
-                warnings=(self.warnings if hidden else []) if from_user else None,
-            )
-
-        twins = all(trial.needle.literal for trial in trials)
-        return TrialSet(trials, asked(), asked(hidden=False), asked(literal=True) if twins else None)
-
-    def _users_questions(self) -> QuestionSet:
-        rows = self._options.sources["questions"].needles
-        return QuestionSet.of(
+    def _questions(self, trials: list[Trial], warnings: list[str] | None) -> QuestionSet:
+        return QuestionSet(
             self._encoder,
-            [replace(ask(row, row.text, self._encoder.chat), spans={}) for row in rows],
-            [row.answers for row in rows],
-            begun=all(row.prefix for row in rows),
-            facts=[gist(row.text) for row in rows],
+            [trial.prompt(self._encoder.chat) for trial in trials],
+            begun=all(trial.needle.prefix for trial in trials),
+            facts=[trial.fact for trial in trials],
             new_tokens=self._options.max_new_tokens,
-            warnings=self.warnings,
+            warnings=warnings,
         )
 
     def _controls(self) -> dict[str, QuestionSet]:
         """Plain text to be continued, also for a chat model."""
         encoder, tasks = replace(self._encoder, chat=False), {}
         for task, prompts in built_in.controls().items():
-            answers = [tuple(prompt.written_answers) for prompt in prompts]
             try:
-                tasks[task] = QuestionSet.of(encoder, prompts, answers, begun=True)
+                tasks[task] = QuestionSet(encoder, prompts, begun=True)
             except LesionError:
                 self.warnings.append(
                     f"The {task} control was skipped, since the model cannot take its prompts."

@@ -141,6 +141,3 @@ class RetrievalOptions(Options):
 
     def subfolders(self) -> list[str]:
         return ["export"]
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {name: source and source.path for name, source in self.sources.items()}

@@ -1,7 +1,5 @@
 """Order the heads by each score, and tabulate them."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
@@ -30,7 +28,6 @@ class Rankings:
         self.means = {OURS: scores.locos.mean(1), "attention": scores.attention.mean(1)}
         if matching.any():
             self.means["token_matching"] = matching.mean(1)
-        self.bootstrap = Grouped(scores.needles, seed)
 
     def order(self, values: Floats) -> list[int]:
         """Highest first. Most heads match no token, so ties must not favour the first layers."""
@@ -50,48 +47,46 @@ class Rankings:
 
     def by_group(self, values: Floats) -> Floats:
         """[heads, ...] → [KV groups, ...] sums, layer by layer."""
-        summed: Floats = values.reshape(
-            self.model.n_layers * self.model.anatomy.n_kv_heads, -1, *values.shape[1:]
-        ).sum(1)
-        return summed
+        size = self.model.n_heads // self.model.anatomy.n_kv_heads
+        return np.add.reduceat(values, range(0, len(values), size))
 
-    def tables(self) -> dict[str, pd.DataFrame]:
+    def tables(self, questions: QuestionSet) -> dict[str, pd.DataFrame]:
         model, scores = self.model, self.scores
-        others = {"attention": scores.attention.mean(1), "token_matching": scores.token_matching.mean(1)}
+        bootstrap = Grouped(pd.factorize(questions.needles[scores.trials])[0], self.seed)
+
+        def columns(values: Floats) -> dict[str, Floats]:
+            return dict(zip(("score", "low", "high"), bootstrap.summarise(values), strict=True))
+
+        def ranked(names: list[str], values: Floats, **others: Floats) -> pd.DataFrame:
+            ranks = np.argsort(self.order(values.mean(1))) + 1
+            table = pd.DataFrame({"unit": names, "rank": ranks, **columns(values), **others})
+            return table.sort_values("rank", ignore_index=True)
+
+        others = {"attention": self.means["attention"], "token_matching": scores.token_matching.mean(1)}
         if self._literal:
             others["token_matching_literal"] = self._literal.token_matching.mean(1)
-        groups = [
-            f"L{layer}KV{i}" for layer in range(model.n_layers) for i in range(model.anatomy.n_kv_heads)
-        ]
+        layers = range(model.n_layers)
+        groups = [f"L{layer}KV{index}" for layer in layers for index in range(model.anatomy.n_kv_heads)]
         by_layer = scores.locos.reshape(model.n_layers, model.n_heads, -1).sum(1)
         return {
-            "scores": self._ranked(list(map(str, self.heads)), scores.locos, others),
-            "groups": self._ranked(groups, self.by_group(scores.locos), {}),
-            "layers": pd.DataFrame({"layer": np.arange(model.n_layers)} | self._columns(by_layer)),
+            "scores": ranked(list(map(str, self.heads)), scores.locos, **others),
+            "groups": ranked(groups, self.by_group(scores.locos)),
+            "layers": pd.DataFrame({"layer": layers, **columns(by_layer)}),
         }
 
     def token_table(self, questions: QuestionSet) -> pd.DataFrame:
         """What the top heads read and write at each token of the first passed trial, over its steps."""
         found, row = self.scores.first, self.scores.trials[0]
         assert found is not None
-        tokens = questions.examples[row].context
-        positions = list(range(len(tokens)))
-        pieces = [
-            questions.encoder.text_after(tokens[max(n - 1, 0) : n], tokens[n : n + 1]) for n in positions
-        ]
-        in_needle = np.isin(positions, questions.examples[row].positions((NEEDLE,)))
+        example, text_after = questions.examples[row], questions.encoder.text_after
+        tokens, positions = example.context, range(len(example.context))
+        pieces = [text_after(tokens[max(n - 1, 0) : n], tokens[n : n + 1]) for n in positions]
+        in_needle = np.isin(positions, example.positions((NEEDLE,)))
         shared = {"row": row, "position": positions, "token": pieces, "in_needle": in_needle}
         tables = []
         for head in self.top(OURS, _SHOWN_HEADS):
-            read = found.reads[:, self.heads.index(head), positions].mean(0, dtype=float)
-            write = found.writes[:, self.heads.index(head), positions].mean(0, dtype=float)
+            read, write = (
+                values[:, self.heads.index(head), positions].mean(0, dtype=float) for values in found
+            )
             tables.append(pd.DataFrame({"unit": str(head), **shared, "read": read, "write": write}))
         return pd.concat(tables, ignore_index=True)
-
-    def _columns(self, values: Floats) -> dict[str, Floats]:
-        return dict(zip(("score", "low", "high"), self.bootstrap.summarise(values), strict=True))
-
-    def _ranked(self, names: list[str], values: Floats, others: Mapping[str, Floats]) -> pd.DataFrame:
-        ranks = np.argsort(self.order(values.mean(1))) + 1
-        table = pd.DataFrame({"unit": names, "rank": ranks, **self._columns(values), **others})
-        return table.sort_values("rank", ignore_index=True)

@@ -15,7 +15,6 @@ from lesion.methods.retrieval import cache, finding
 from lesion.methods.retrieval.inputs import RetrievalPrompts, TrialSet
 from lesion.methods.retrieval.options import RetrievalOptions
 from lesion.methods.retrieval.ranking import OURS, Rankings
-from lesion.methods.retrieval.rescue import rescue
 from lesion.methods.retrieval.scoring import score_replies
 from lesion.methods.retrieval.validation import validate
 from lesion.progress import SILENT
@@ -39,21 +38,12 @@ def find_retrieval_heads(model: Model, options: RetrievalOptions) -> Result:
     with running(model) as runner:
         noise = rounding.on_prompts(runner, prompts.detecting.questions.examples)
         part, rankings = _detect(runner, prompts.detecting, options)
-        if rankings and (held := prompts.held):
+        if rankings and prompts.held:
             part |= validate(runner, prompts, rankings, sizes, part, options)
-            if options.cache:
-                part |= cache.compress(runner, held.questions, rankings, options.progress)
-            if options.rescue:
-                passed = part.tables["trials"].query("held_out")["right"].to_numpy()
-                part |= rescue(runner, held.questions, passed, rankings, part.summary["k"], options)
     heads = rankings.top(OURS, part.summary["k"] or sizes[0]) if rankings else []
-    given = {name: source for name, source in options.sources.items() if source}
-    warnings = [warning for source in given.values() for warning in source.warnings]
-    if sizes != options.top:
-        warnings.append(f"The model has {len(model.heads)} heads, so at most {sizes[-1]} were ablated.")
-    part = (
-        PartialResult(warnings=warnings + prompts.warnings, inputs={n: given[n].digest for n in given}) | part
-    )
+    given = PartialResult.of_text({name: source for name, source in options.sources.items() if source})
+    capped = f"The model has {len(model.heads)} heads, so at most {sizes[-1]} were ablated."
+    part = given | PartialResult(warnings=[capped] * (sizes != options.top) + prompts.warnings) | part
     part |= PartialResult({"heads": list(map(str, heads))}, warnings=noise)
     return part.finish(options, model.describe(), finding.describe(part.summary, part.tables["scores"]))
 
@@ -78,12 +68,12 @@ def _detect(
     """Ask the questions, and score every head on the right replies. None if they give nothing to rank."""
     questions, at, bare = trials.questions, options.progress.at, options.score == "bare"
     replies = questions.ask(runner, at("Asking the questions"))
-    without = trials.without_needle.ask(runner, at("Asking without the needles")).right[0]
-    n_passed, accuracy = int(replies.right.sum()), float(replies.right.mean())
-    obstacle = finding.obstacle(n_passed, accuracy, without.mean())
+    without = trials.without_needle.ask(runner, at("Asking without the needles")).accuracy.value
+    n_passed, accuracy = int(replies.right.sum()), replies.accuracy.value
+    obstacle = finding.obstacle(n_passed, accuracy, without)
     summary = {"verdict": obstacle or "not_validated", "heads": [], "accuracy": accuracy}
-    summary |= {"accuracy_no_needle": float(without.mean()), "n_passed": n_passed}
-    summary |= {"n_trials": len(without), "n_held_out": 0} | dict.fromkeys(_NOT_RUN)
+    summary |= {"accuracy_no_needle": without, "n_passed": n_passed}
+    summary |= {"n_trials": len(trials.trials), "n_held_out": 0} | dict.fromkeys(_NOT_RUN)
     summary |= {"n_needles": len(set(questions.needles)), "n_needles_held_out": 0}
     tables = {
         "scores": pd.DataFrame(columns=list(_NO_SCORES)).astype(_NO_SCORES),
@@ -94,11 +84,11 @@ def _detect(
 
     scores, literal = score_replies(runner, questions, replies, bare, at("Scoring every head")), None
     if twins := trials.literal:
-        literal = score_replies(
-            runner, twins, twins.ask(runner, at("Scoring the literal twins")), bare, SILENT
-        )
+        answered = twins.ask(runner, at("Scoring the literal twins"))
+        literal = score_replies(runner, twins, answered, bare, SILENT)
     rankings = Rankings(runner.model, scores, literal, options.seed)
-    tables |= rankings.tables() | ({"tokens": rankings.token_table(questions)} if options.keep_text else {})
+    tables |= rankings.tables(questions)
+    tables |= {"tokens": rankings.token_table(questions)} if options.keep_text else {}
     blind = (
         "Token matching gives every head zero, as it does when answers are not in their needles. "
         "It was left out of the ablations."

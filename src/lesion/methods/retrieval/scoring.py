@@ -7,13 +7,16 @@ import numpy as np
 
 from lesion.data.needles.trials import NEEDLE
 from lesion.data.tokens.examples import Example
+from lesion.engine.forward import loop
+from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.runner import Runner
+from lesion.engine.jobs.records import Arrays
 from lesion.methods.common.dataset import check_finite
-from lesion.methods.retrieval.contributions import Contributions, Steps, summarise
-from lesion.methods.retrieval.questions import QuestionSet, Replies, numbered
+from lesion.methods.retrieval.contributions import Contributions, Steps, contributions
+from lesion.methods.retrieval.questions import QuestionSet, Replies
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
-from lesion.stats.ridge import Indices
+from lesion.units import Kind
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,6 @@ class Scores:
 
     trials: list[int]
     """Indices into the questions."""
-    needles: Indices
     locos: Floats
     attention: Floats
     token_matching: Floats
@@ -34,41 +36,41 @@ def score_replies(
     runner: Runner, questions: QuestionSet, replies: Replies, bare: bool, progress: Progress
 ) -> Scores:
     """Over the trials that the intact model gets right, at the steps where it says the answer."""
-    steps = {
-        int(i): questions.answer_steps(int(i), replies.tokens[0][i]) for i in np.flatnonzero(replies.right[0])
-    }
-    steps = {trial: found for trial, found in steps.items() if found}
-    examples = [_saying(questions.examples[i], replies.tokens[0][i], steps[i]) for i in steps]
-    return _score(runner, questions, list(steps), examples, list(steps.values()), bare, progress)
+    right = np.flatnonzero(replies.right).tolist()
+    steps = {trial: questions.answer_steps(trial, replies.tokens[trial]) for trial in right}
+    said = [replace(e, answers=(reply,)) for e, reply in zip(questions.examples, replies.tokens, strict=True)]
+    return _score(runner, said, {trial: found for trial, found in steps.items() if found}, bare, progress)
 
 
-def score_answers(runner: Runner, questions: QuestionSet, bare: bool, progress: Progress) -> Scores:
-    """Over all trials, with the right answer put straight after the prompt."""
-    steps = [list(enumerate(e.answers[0], len(e.context) - 1)) for e in questions.examples]
-    examples = [_saying(e, e.answers[0], steps[i]) for i, e in enumerate(questions.examples)]
-    return _score(runner, questions, list(range(len(examples))), examples, steps, bare, progress)
-
-
-def _saying(example: Example, reply: tuple[int, ...], steps: Steps) -> Example:
-    """The prompt, followed by the reply up to its last step."""
-    return replace(example, answers=(), after=reply[: steps[-1][0] + 1 - len(example.context)])
+def score_answers(runner: Runner, examples: Sequence[Example], bare: bool, progress: Progress) -> Scores:
+    """Over all examples, with the right answer put straight after the prompt."""
+    steps = [list(enumerate(example.answers[0], len(example.context) - 1)) for example in examples]
+    return _score(runner, examples, dict(enumerate(steps)), bare, progress)
 
 
 def _score(
-    runner: Runner,
-    questions: QuestionSet,
-    trials: list[int],
-    examples: Sequence[Example],
-    steps: Sequence[Steps],
-    bare: bool,
-    progress: Progress,
+    runner: Runner, examples: Sequence[Example], by_trial: dict[int, Steps], bare: bool, progress: Progress
 ) -> Scores:
-    summaries, first = summarise(runner, examples, steps, of_trial, bare, progress)
-    values = np.zeros((3, len(runner.model.heads), len(examples)))
-    for index, summary in enumerate(summaries):
-        values[..., index] = summary
+    """Each trial's prompt is followed by its first answer, up to its last step."""
+    steps, said = list(by_trial.values()), []
+    for trial, found in by_trial.items():
+        example = examples[trial]
+        after = example.answers[0][: found[-1][0] + 1 - len(example.context)]
+        said.append(replace(example, answers=(), wrong_answers=(), after=after))
+    batches = Batches(runner, said, kept=runner.model.points(Kind.V))
+
+    def work(indices: list[int]) -> Arrays:
+        """All trials' contributions would be too much to keep, so only the first trial's are."""
+        found = contributions(runner, batches.of(indices), [steps[i] for i in indices], bare=bare)
+        scores = np.array([of_trial(said[i], steps[i], own) for i, own in zip(indices, found, strict=True)])
+        return (scores, *found[indices.index(0)]) if 0 in indices else (scores,)
+
+    values, first = np.zeros((3, len(runner.model.heads), len(said))), None
+    for indices, (scores, *whole) in loop.by_batch(batches, ("contributions", steps, bare), work, progress):
+        values[..., indices] = np.moveaxis(scores, 0, -1)
+        first = Contributions(*whole) if whole else first
     check_finite(values)
-    return Scores(trials, numbered(questions.needles[trials]), values[0], values[1], values[2], first)
+    return Scores(list(by_trial), values[0], values[1], values[2], first)
 
 
 def of_trial(example: Example, steps: Steps, found: Contributions) -> tuple[Floats, Floats, Floats]:
