@@ -70,7 +70,7 @@ def tied(column, values, labels, group_by=None):
         [{"prompt": f"p{i}", column: a, "y": b} for i, (a, b) in enumerate(zip(values, labels, strict=True))]
     ).prompts
     rows, target = np.arange(len(prompts)), variables.read_target(prompts, "y", "auto", [])
-    return ties.find(prompts, None, target, Subset(rows, rows, 0), group_by)
+    return ties.Ties(prompts, None, target, Subset(rows, rows, 0), group_by)
 
 
 ROW = np.arange(300)
@@ -88,7 +88,7 @@ ROW = np.arange(300)
 )
 def test_a_column_of_any_shape_that_settles_the_label_leaves_nothing_to_test(column, values, labels):
     found = tied(column, values, labels)
-    assert (found.tied, found.separation.count) == ([column], 0)
+    assert (found.tied, found.summary["n_apart"], found.separation) == ([column], 0, None)
 
 
 def test_ids_and_groups_are_no_ties():
@@ -102,7 +102,7 @@ def test_the_separate_direction_is_the_regressions():
     labels = (answers == 0) == (rng.random(300) < 0.85)
     own, theirs = rng.normal(size=5), rng.normal(size=(3, 5))
     values = np.outer(labels, own) + theirs[answers]
-    corners = variables.categorical("y", labels.astype(int)).corners
+    corners = variables.Variable("y", np.arange(2)).codes
     separation = tied("answer", [f"a{i}" for i in answers], labels).separation
     change, chance = separation.changes(values, corners[1:] - corners[:1], rng)
     np.testing.assert_allclose([change[0], chance[0]], [own, 0 * own], atol=1e-6)
@@ -189,7 +189,7 @@ def test_a_column_with_two_readings_is_refused_until_one_is_chosen(values, messa
     [("+-*", True), (["$1", "$2"], True), ([0.5, 1, 2], False), (range(1990, 2020), False)],
 )
 def test_a_column_with_one_reading_is_read(values, classes):
-    assert (read(values).corners is not None) == classes
+    assert (read(values).numbers is None) == classes
 
 
 def test_numbered_classes_give_the_result_of_named_ones(model):

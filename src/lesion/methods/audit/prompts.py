@@ -12,7 +12,7 @@ from lesion.errors import LesionError, quote
 from lesion.methods.audit.ablator import is_split
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.common.dataset import Dataset, read_dataset
-from lesion.methods.probes.variables import cells, read_target
+from lesion.methods.probes.variables import read_labels, read_target
 
 _SECOND = {"resample": ("mean",), "mean": ("resample", "zero"), "zero": ("mean",)}
 
@@ -53,7 +53,7 @@ def read_audit_prompts(model: Model, options: AuditOptions) -> AuditPrompts:
 
 def _groups(prompts: Sequence[Prompt], options: AuditOptions) -> tuple[str, list[str]] | None:
     if options.group_by is not None:
-        values = cells(prompts, column := columns.normalise(options.group_by))
+        values = read_labels(prompts, column := columns.normalise(options.group_by)).texts
     elif any((column := columns.TEMPLATE) in prompt.labels for prompt in prompts):
         # Nobody asked for this column, so a gap in it is a group and not an error.
         values = [prompt.labels.get(column, "").strip() or "(blank)" for prompt in prompts]

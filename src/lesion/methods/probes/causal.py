@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from lesion.data.tokens.examples import Metric
-from lesion.engine.forward.edits import INTACT, Edits
-from lesion.engine.forward.runner import Runner
-from lesion.methods.common.dataset import check_finite
+from lesion.engine.forward.edits import INTACT
+from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import verdicts
-from lesion.methods.probes.changes import Plan, Planner
+from lesion.methods.probes.changes import Planner
 from lesion.methods.probes.inputs import ProbeData
 from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.probes.stream import Values
-from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
 
 # The 95th percentile of a normal draw's size over its mean: how far one unlucky direction may reach.
@@ -28,52 +26,40 @@ _NEAR = 0.01
 
 
 def measure_use(
-    runner: Runner, planner: Planner, values: Values, decoded: PartialResult, options: ProbeOptions
+    held_out: Evaluator, planner: Planner, values: Values, decoded: PartialResult, options: ProbeOptions
 ) -> PartialResult:
-    """Swap and erase the target where `decode` found it. `values` is [sites, prompts, width]."""
-    data, sites, at = planner.data, decoded.tables["sites"], options.progress.at
-    chosen = _choose(sites, data, options.all_sites)
-    plans = {sites["site"][i]: planner.at_site(data.sites[i], values[i]) for i in chosen}
-    represented = {data.sites[i]: values[i] for i in np.flatnonzero(sites["represented"])}
-    plans[verdicts.ACROSS] = planner.across_layers(
-        runner, represented, decoded.summary["shuffled_best"], at("Erasing across layers")
-    )
-    output = planner.swap_output(runner, values)
-    return _run_plans(runner, planner, plans, output, options.margin, at(f"Testing {len(chosen)} sites"))
-
-
-def _run_plans(
-    runner: Runner, planner: Planner, plans: dict[str, Plan], output: Edits, margin: float, progress: Progress
-) -> PartialResult:
-    """`output` swaps the model's whole output for the donor's.
+    """Swap and erase the target where `decode` found it. `values` is [sites, prompts, width].
 
     An effect is the size of the metric's change, since a donor may push it either way. KL grows as the
     square of a change, so its root is taken.
     """
-    data = planner.data
-    tests = [(site, name) for site, plan in plans.items() for name in plan.tests]
-    arms = chain(*([plans[site].whole, *plans[site].tests[name]] for site, name in tests))
-    metric, correct = data.measure_held_out(runner, [INTACT, output, *arms], progress)
-    check_finite(metric)
+    data, sites, at, margin = planner.data, decoded.tables["sites"], options.progress.at, options.margin
+    chosen, threshold = _choose(sites, data, options.all_sites), decoded.summary["shuffled_best"]
+    tests = [(sites["site"][i], plan) for i in chosen for plan in planner.at_site(data.sites[i], values[i])]
+    represented = {data.sites[i]: values[i] for i in np.flatnonzero(sites["represented"])}
+    across = planner.across_layers(held_out.runner, represented, threshold, at("Erasing across layers"))
+    names, plans = zip(*tests, (verdicts.ACROSS, across), strict=True)
+    edit_sets = [INTACT, planner.swap_output(held_out.runner, values), *chain(*(plan.arms for plan in plans))]
+    found = held_out.measure(edit_sets, at(f"Testing {len(chosen)} sites"))
 
     def by_arm(measured: Floats) -> Floats:
-        """[arms, tests, held out]. Arm 0 swaps the whole site, and those of `Plan.tests` follow."""
-        return measured[2:].reshape(len(tests), -1, len(data.held)).swapaxes(0, 1)
+        """[arms, tests, held out]. Arm 0 swaps the whole site."""
+        return measured[2:].reshape(len(plans), -1, len(data.held)).swapaxes(0, 1)
 
     power, weights = 0.5 if data.examples[0].metric is Metric.KL else 1, data.target.weights(data.held.rows)
-    sizes = np.abs(metric - metric[0]) ** power
+    sizes = np.abs(found.metric - found.metric[0]) ** power
     weighted = sizes * weights
     whole = by_arm(weighted)[0].mean(-1)
     reference = float(max(weighted[1].mean(), whole.max()))
     outcomes = {
-        "metric": by_arm(metric)[1].mean(-1),
-        "accuracy": by_arm(correct)[1].mean(-1),
-        "score_before": [plans[site].before for site, _ in tests],
-        "score_after": [plans[site].after for site, _ in tests],
+        "metric": by_arm(found.metric)[1].mean(-1),
+        "accuracy": by_arm(found.correct)[1].mean(-1),
+        "score_before": [plan.before for plan in plans],
+        "score_after": [plan.after for plan in plans],
         "matters": whole >= max(margin * reference, _ROUNDING**power),
     }
     shares, beyond = _against_controls(by_arm(weighted), weights, planner, margin)
-    table = pd.DataFrame(tests, columns=["site", "test"]).assign(**shares, **outcomes, **beyond)
+    table = pd.DataFrame({"site": names, "test": [plan.test for plan in plans]} | shares | outcomes | beyond)
     rows = data.distinct.rows[data.held.rows]
     return PartialResult(
         {"reference": reference},
@@ -114,7 +100,7 @@ def _against_controls(
     low, high = bootstrap.interval(draws / np.maximum(draws[0], 1e-12))
     apart: dict[str, Any] = dict.fromkeys(verdicts.APART, np.nan)
     separate: Any = not planner.ties.tied
-    if separation := planner.separation:
+    if separation := planner.ties.separation:
         apart = dict(zip(apart, (shares[4], low[4], high[4], shares[6]), strict=True))
         # This direction may rest on few prompts, and then holds their quirks: so Student's 99%.
         separate = exceeds([0, 4, 5, 6], stdtrit(separation.count - 1, 0.995) * np.sqrt(np.pi / 2))

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lesion.engine.forward.edits import Edits, PerRow, UnitEdit
+from lesion.engine.forward.edits import INTACT, Edits, PerRow, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.methods.probes.decoding import Probe
 from lesion.methods.probes.inputs import LAST, ProbeData, ProbeSite
 from lesion.methods.probes.stream import Stream, Values, residuals
-from lesion.methods.probes.ties import Separation, Ties
+from lesion.methods.probes.ties import Ties
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.erasure import Eraser
@@ -20,13 +20,12 @@ from lesion.units import Kind, Place, Target
 
 @dataclass(frozen=True)
 class Plan:
-    """What is done at one site, or at many at once."""
+    """One test at one site, or at many at once."""
 
-    whole: Edits
-    """Swaps the whole site for the donor's."""
-    tests: dict[str, list[Edits]]
-    """For `swap` and `erase`: the change, a random one, and the chance one. Where the target can be told from
-    its ties, the same three follow for its direction with those held fixed."""
+    test: str
+    arms: list[Edits]
+    """A swap of the whole site for the donor's, the change, a random one, and the chance one. Where the
+    target can be told from its ties, the last three follow again for its direction with those held fixed."""
     before: float
     after: float
     """The best score of a new probe on the held-out prompts, without and with the erasure."""
@@ -39,24 +38,16 @@ class Planner:
     data: ProbeData
     ties: Ties
 
-    @property
-    def separation(self) -> Separation | None:
-        """None if there is nothing to tell the target from, or no way to."""
-        found = self.ties.separation
-        return found if found and found.possible else None
-
-    def at_site(self, site: ProbeSite, values: Values) -> Plan:
+    def at_site(self, site: ProbeSite, values: Values) -> list[Plan]:
         eraser = self._eraser(values, Probe(values, self.data.target, self.data.fitted))
         read = eraser.read(values.astype(np.float64))
         held = read[self.data.held.rows]
-        tests = {
-            name: [frozenset([edit]) for edit in self._arms(site, eraser, values, amounts, name)]
+        whole, erased = self._swap(site[0], site[1].token, values), values + eraser.change(-read)
+        scores = self._score(values), self._score(erased.astype(np.float32))
+        return [
+            Plan(name, [whole, *self._arms(site, eraser, values, amounts, name)], *scores)
             for name, amounts in (("swap", held[self.data.donors] - held), ("erase", -held))
-        }
-        erased = (values + eraser.change(-read)).astype(np.float32)
-        return Plan(
-            self._swap(site[0], site[1].token, values), tests, self._score(values), self._score(erased)
-        )
+        ]
 
     def across_layers(
         self, runner: Runner, sites: Mapping[ProbeSite, Values], threshold: float, progress: Progress
@@ -81,11 +72,10 @@ class Planner:
                     flow.add(place, eraser.change(-read).astype(np.float32))
                     edits.append(self._arms(site, eraser, sites[site], -read[data.held.rows], "across"))
                 left.append(self._score(flow.read(place)))
-        whole = (self._swap(layer, position.token, values) for (layer, position), values in sites.items())
-        arms = [frozenset(at_site[arm] for at_site in edits) for arm in range(6 if self.separation else 3)]
-        return Plan(
-            frozenset().union(*whole), {"erase": arms}, max(map(self._score, sites.values())), max(left)
-        )
+        whole = [self._swap(layer, position.token, values) for (layer, position), values in sites.items()]
+        by_arm = [[arms[arm] for arms in edits] for arm in range(6 if self.ties.separation else 3)]
+        before = max(map(self._score, sites.values()))
+        return Plan("erase", [INTACT.union(*parts) for parts in (whole, *by_arm)], before, max(left))
 
     def swap_output(self, runner: Runner, values: Values) -> Edits:
         """Swap the model's whole output for the donor's. `values` is [sites, prompts, width]."""
@@ -95,7 +85,7 @@ class Planner:
         return self._swap(top, LAST, residuals(runner, self.data.examples, [top], [LAST])[0, 0])
 
     def _swap(self, layer: int, place: Place, values: Values) -> Edits:
-        return frozenset([self._edit(layer, place, 0, values[self.data.held.rows][self.data.donors])])
+        return self._edit(layer, place, 0, values[self.data.held.rows][self.data.donors])
 
     def _eraser(self, values: Values, probe: Probe) -> Eraser:
         rows, codes = self.data.fitted.rows, self.data.target.codes
@@ -106,15 +96,15 @@ class Planner:
 
     def _arms(
         self, site: ProbeSite, eraser: Eraser, intact: Values, amounts: Floats, name: str
-    ) -> list[UnitEdit]:
+    ) -> list[Edits]:
         """The separate direction is fitted on `intact` values, since an erasure mixes the ties' into it."""
         (layer, position), fitted = site, self.data.fitted
         rng = stream(fitted.seed, f"{name} at {position.name}", layer)
         pairs = [(eraser.change(amounts), eraser.chance(amounts, fitted.groups, rng))]
-        if self.separation:
+        if separation := self.ties.separation:
             # One draw for every site, since the same few prompts bend the direction at all of them.
             signs = stream(fitted.seed, f"{name} apart")
-            pairs.append(self.separation.changes(intact[fitted.rows].astype(np.float64), amounts, signs))
+            pairs.append(separation.changes(intact[fitted.rows].astype(np.float64), amounts, signs))
         arms = []
         for change, chance in pairs:
             # Each prompt gets a different random subspace, so that no lucky one decides.
@@ -123,9 +113,8 @@ class Planner:
             arms += [change, random, chance]
         return [self._edit(layer, position.token, 1, offsets) for offsets in arms]
 
-    def _edit(self, layer: int, place: Place, factor: float, offsets: Floats | Values) -> UnitEdit:
+    def _edit(self, layer: int, place: Place, factor: float, offsets: Floats | Values) -> Edits:
         """The site becomes `factor` times itself, plus the [held out, width] offsets."""
         slots = {self.data.examples[row].row: slot for slot, row in enumerate(self.data.held.rows)}
-        return UnitEdit(
-            Target(layer, Kind.RESID_POST, at=place), PerRow(factor, offsets.astype(np.float32), slots)
-        )
+        replacement = PerRow(factor, offsets.astype(np.float32), slots)
+        return ablate([Target(layer, Kind.RESID_POST, at=place)], replacement)

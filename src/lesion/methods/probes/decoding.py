@@ -47,10 +47,11 @@ class Probe:
         """[width, r]."""
         return self._scale[:, None] * self._ridge.weights(self._codes, self._penalties[self._best])
 
-    def predict(self, values: Values) -> Floats:
+    def score_on(self, values: Values, codes: Floats) -> float:
+        """R² on other rows."""
         weights = self._ridge.weights(self._codes, self._penalties[self._best])
-        predicted: Floats = (values * self._scale - self._ridge.mean) @ weights + self._codes.mean(0)
-        return predicted
+        errors = codes - ((values * self._scale - self._ridge.mean) @ weights + self._codes.mean(0))
+        return 1 - float((errors**2).sum(1).mean()) / _variance(codes)
 
     def shuffled(self, orders: Sequence[Indices]) -> Floats:
         """[orders] the score with the labels in each order, again at the best penalty."""
@@ -79,12 +80,9 @@ def decode(values: Values, blank: Values | None, data: ProbeData, progress: Prog
     ]
 
     def fit(site: int) -> Arrays:
-        probe, score = Probe(values[site], target, fitted), np.nan
+        probe = Probe(values[site], target, fitted)
         untrained = np.nan * probe.losses if blank is None else Probe(blank[site], target, fitted).losses
-        if held:
-            codes = target.codes[held.rows]
-            errors = codes - probe.predict(values[site, held.rows])
-            score = 1 - (errors**2).sum(1).mean() / _variance(codes)
+        score = probe.score_on(values[site, held.rows], target.codes[held.rows]) if held else np.nan
         return probe.losses, untrained, probe.shuffled(orders), np.array([probe.accuracy, score])
 
     fits = dict(loop.each(None, ("probes", values, blank, target, fitted, held), len(values), fit, progress))

@@ -88,7 +88,7 @@ class ProbeOptions(PromptOptions):
     )
 
     def check(self) -> None:
-        from lesion.methods.probes.split import distinct
+        from lesion.methods.probes.split import Distinct
         from lesion.methods.probes.variables import read_target
 
         refuse_if(
@@ -102,7 +102,7 @@ class ProbeOptions(PromptOptions):
         if self.routes:
             self.factors = self.factors or [self.target]
         if self.source:  # A built-in task has no prompts until there is a tokenizer.
-            read_target(distinct(self.source.prompts, self.target).prompts, self.target, self.kind, [])
+            read_target(Distinct(self.source.prompts, self.target).prompts, self.target, self.kind, [])
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"threshold": self.threshold if self.routes else None}

@@ -15,6 +15,7 @@ from lesion.engine.forward.edits import INTACT, Edits, Intervention, Replacement
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure import sweep
 from lesion.errors import quote
+from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.part import PartialResult
 from lesion.methods.probes.inputs import Position, ProbeData
 from lesion.methods.probes.split import other_factors
@@ -41,24 +42,22 @@ def _to_answer(source: Position, layers: Iterable[int], replacement: Replacement
     return ablate([Target(layer, Kind.ROUTE, None, ANSWER, (source.span,)) for layer in layers], replacement)
 
 
-def cuts(runner: Runner, data: ProbeData, progress: Progress) -> PartialResult:
+def cuts(held_out: Evaluator, data: ProbeData, progress: Progress) -> PartialResult:
     """For each source, in the first n layers and in the last n, for every n from 0."""
-    depth, held = runner.model.n_layers, data.held
+    depth, held = held_out.runner.model.n_layers, data.held
     edit_sets = {
-        (source.name, end, n): _to_answer(
-            source, range(n) if end == "first" else range(depth - n, depth), Zero()
-        )
-        for end in ("first", "last")
+        (source.name, end, n): _to_answer(source, layers[:n], Zero())
+        for end, layers in (("first", range(depth)), ("last", range(depth)[::-1]))
         for source in data.sources
         for n in range(depth + 1)
     }
-    metric, correct = data.measure_held_out(runner, list(edit_sets.values()), progress)
-    intervals = np.transpose(Grouped(held.groups, held.seed).summarise(metric))
+    found = held_out.measure(list(edit_sets.values()), progress)
+    intervals = np.transpose(Grouped(held.groups, held.seed).summarise(found.metric))
     rows = [
         {"source": source, "end": end, "n_layers": n}
         | grouped_share(hits, held.groups, round).columns("accuracy")
         | Estimate(*interval).columns("metric")
-        for (source, end, n), hits, interval in zip(edit_sets, correct, intervals, strict=True)
+        for (source, end, n), hits, interval in zip(edit_sets, found.correct, intervals, strict=True)
     ]
     return PartialResult(tables={"cuts": pd.DataFrame(rows)})
 
@@ -85,9 +84,7 @@ def patches(
             )
             continue
         groups = data.held.groups[np.searchsorted(data.held.rows, list(donors))]
-        pairs = [
-            (_with_donor(examples[row], examples[other]), examples[other]) for row, other in donors.items()
-        ]
+        pairs = [(_with_donor(examples[a], examples[b]), examples[b]) for a, b in donors.items()]
         receivers, taken = [example for example, _ in pairs], np.zeros((len(patched), 0))
         if pairs[0][0].answers != pairs[0][1].answers:
             receivers = [_contest(example, example, donor) for example, donor in pairs]
@@ -165,64 +162,51 @@ def needed(drops: Floats, threshold: float) -> range:
     return range(last + 1)
 
 
-class RouteFinder:
-    """Searches on some of the fitting prompts. Every threshold draws on the same measurements."""
-
-    def __init__(self, runner: Runner, data: ProbeData) -> None:
-        rows = stream(data.fitted.seed, "route search").permutation(data.fitted.rows)[:_SEARCH_PROMPTS]
-        self._runner, self._examples = runner, [data.examples[row] for row in rows]
-        self._spans = [position.exclusive for position in data.sources]
-        self._accuracy: dict[Edits, float] = {}
-
-    def cutting(self, edges: Iterable[Edge]) -> Edits:
-        keys = defaultdict(list)
-        for layer, source, destination in sorted(edges):
-            keys[layer, destination].append(self._spans[source])
-        queries = [*((span,) for span in self._spans), ANSWER]
-        routes = [Target(layer, Kind.ROUTE, None, queries[to], tuple(keys[layer, to])) for layer, to in keys]
-        return ablate(routes, Zero())
-
-    def find(self, threshold: float) -> tuple[dict[Edge, float], list[Edge]]:
-        """Each kept route's last edge, with the accuracy that the route is worth; and every edge tried."""
-        routes, edges, depths = {}, list[Edge](), {len(self._spans): self._runner.model.n_layers}
-        for destination in range(len(self._spans), 0, -1):
-            depth = depths.get(destination, 0)
-            edges += [(layer, source, destination) for layer in range(depth) for source in range(destination)]
-            for source, drops in enumerate(self._drops(destination, depth)):
-                if layers := needed(drops, threshold):
-                    routes[layers[-1], source, destination] = float(drops[layers[-1]])
-                    # A key in layer k holds what the layers before k have written.
-                    depths[source] = max(depths.get(source, 0), layers[-1])
-        return routes, edges
-
-    def _drops(self, destination: int, depth: int) -> Floats:
-        """[sources, depth] the accuracy lost by cutting a route from layer 0 up to each layer."""
-        by_source = [
-            [self.cutting((layer, source, destination) for layer in range(k + 1)) for k in range(depth)]
-            for source in range(destination)
-        ]
-        if new := [edits for cuts in [[INTACT], *by_source] for edits in cuts if edits not in self._accuracy]:
-            found = sweep.measure(self._runner, self._examples, list(map(Intervention, new)))
-            self._accuracy |= zip(new, found.correct.mean(1).tolist(), strict=True)
-        intact = self._accuracy[INTACT]
-        return np.array([[intact - self._accuracy[edits] for edits in cuts] for cuts in by_source])
+def _cutting(sources: Sequence[Position], edges: Iterable[Edge]) -> Edits:
+    keys = defaultdict(list)
+    for layer, source, destination in sorted(edges):
+        keys[layer, destination].append(sources[source].exclusive)
+    queries = [*((source.exclusive,) for source in sources), ANSWER]
+    routes = [Target(layer, Kind.ROUTE, None, queries[to], tuple(keys[layer, to])) for layer, to in keys]
+    return ablate(routes, Zero())
 
 
-def search(runner: Runner, data: ProbeData, threshold: float, progress: Progress) -> PartialResult:
+def _find(
+    sample: Evaluator, sources: list[Position], threshold: float
+) -> tuple[dict[Edge, float], list[Edge]]:
+    """Each kept route's last edge, with the accuracy that the route is worth; and every edge tried."""
+    routes, edges, depths = {}, list[Edge](), {len(sources): sample.runner.model.n_layers}
+    for to in range(len(sources), 0, -1):
+        layers = range(depths.get(to, 0))
+        edges += [(layer, source, to) for layer in layers for source in range(to)]
+        # Each route is cut from layer 0 up to each layer.
+        cut = [[(layer, source, to) for layer in range(k + 1)] for source in range(to) for k in layers]
+        accuracy = sample.measure([INTACT, *(_cutting(sources, some) for some in cut)]).correct.mean(1)
+        for source, drops in enumerate(np.split(accuracy[0] - accuracy[1:], to)):
+            if kept := needed(drops, threshold):
+                routes[kept[-1], source, to] = float(drops[kept[-1]])
+                # A key in layer k holds what the layers before k have written.
+                depths[source] = max(depths.get(source, 0), kept[-1])
+    return routes, edges
+
+
+def search(held_out: Evaluator, data: ProbeData, threshold: float, progress: Progress) -> PartialResult:
     """Search from the answer backwards for a sparse set of routes that keeps the behaviour.
 
-    They are found on the fitting prompts, and scored on the held-out ones with all others cut.
+    They are found on some of the fitting prompts, and scored on the held-out ones with all others cut.
     """
-    finder, held = RouteFinder(runner, data), data.held
+    runner, held = held_out.runner, data.held
+    chosen = stream(held.seed, "route search").permutation(data.fitted.rows)[:_SEARCH_PROMPTS]
+    sample = Evaluator(runner, [data.examples[row] for row in chosen], Zero(), held.seed)
     names = [*(position.name for position in data.sources), "the answer"]
     total = runner.model.n_layers * len(names) * len(data.sources) // 2
     rows, listed = [], []
     for level in progress.track((threshold * factor for factor in _LEVELS), len(_LEVELS)):
-        routes, edges = finder.find(level)
+        routes, edges = _find(sample, data.sources, level)
         kept = {(layer, source, to) for last, source, to in routes for layer in range(last + 1)}
         sets = [kept, *(_matched(kept, edges, held.seed, draw) for draw in range(_RANDOM_SETS))]
-        edit_sets = [INTACT, *(finder.cutting(set(edges) - spared) for spared in sets)]
-        intact, right, *random = data.measure_held_out(runner, edit_sets)[1]
+        edit_sets = [INTACT, *(_cutting(data.sources, set(edges) - spared) for spared in sets)]
+        intact, right, *random = held_out.measure(edit_sets).correct
         rows.append(
             {"threshold": level, "n_edges": len(kept), "share_of_edges": len(kept) / total}
             | grouped_share(right, held.groups, round).columns("accuracy")

@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 
-from lesion.engine.forward.edits import INTACT, Intervention
+from lesion.engine.forward.edits import INTACT, Intervention, Zero
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure import sweep
 from lesion.engine.measure.generation import Decoding, generate
@@ -17,13 +17,15 @@ from lesion.errors import LesionError
 from lesion.methods.common import rounding
 from lesion.methods.common.dataset import Dataset, check_finite, read_dataset
 from lesion.methods.common.entry import entry_point
+from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.part import PartialResult
-from lesion.methods.probes import causal, finding, routes, ties, verdicts
+from lesion.methods.probes import causal, finding, routes, verdicts
 from lesion.methods.probes.changes import Planner
 from lesion.methods.probes.decoding import decode
-from lesion.methods.probes.inputs import ProbeData, read_inputs
+from lesion.methods.probes.inputs import ProbeData
 from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.probes.stream import Values, residuals
+from lesion.methods.probes.ties import Ties
 from lesion.methods.probes.untrained import untrained
 from lesion.progress import Progress
 from lesion.results.result import Result
@@ -44,29 +46,28 @@ def probe(model: Model, options: ProbeOptions) -> Result:
 
 def probe_dataset(model: Model, dataset: Dataset, options: ProbeOptions) -> Result:
     """`probe`, for a caller that has the prompts already: from `read_dataset` with `every_row`, not split."""
-    data, at = read_inputs(model, dataset, options), options.progress.at
+    data, at = ProbeData(model, dataset, options), options.progress.at
     blank = _untrained_activations(model, data, options) if options.untrained else None
     with running(model) as runner:
         values = _activations(runner, data, at("Running the prompts"))
-        part = PartialResult({"reference": None, "routes": None}) | decode(
-            values, blank, data, at("Fitting probes")
-        )
+        part = decode(values, blank, data, at("Fitting probes"))
         del blank
 
         intact = sweep.measure(runner, data.examples, [Intervention(INTACT)])
         part |= PartialResult(warnings=rounding.on_prompts(runner, data.examples))
         prompts = data.distinct.prompts
         said = None if prompts[0].answers else np.ravel(generate(runner, data.examples, INTACT, Decoding(1)))
-        linked = ties.find(prompts, said, data.target, data.fitted, options.group_by)
+        ties = Ties(prompts, said, data.target, data.fitted, options.group_by)
 
+        held_out = Evaluator(runner, [data.examples[row] for row in data.held.rows], Zero(), options.seed)
         if data.held and part.tables["sites"]["represented"].any():
-            part |= causal.measure_use(runner, Planner(data, linked), values, part, options)
-        part |= verdicts.conclude(part, options.margin) | PartialResult(linked.summary())
+            part |= causal.measure_use(held_out, Planner(data, ties), values, part, options)
+        part |= verdicts.conclude(part, options.margin) | PartialResult(ties.summary)
         if options.routes:
-            part |= routes.cuts(runner, data, at("Cutting routes"))
+            part |= routes.cuts(held_out, data, at("Cutting routes"))
             part |= routes.patches(runner, data, intact.correct[0] > 0, said, at("Patching routes"))
-            part |= routes.search(runner, data, options.threshold, at("Searching for routes"))
-    part = _about_prompts(dataset, data, intact) | part
+            part |= routes.search(held_out, data, options.threshold, at("Searching for routes"))
+    part = _about_prompts(dataset, data, intact) | PartialResult({"reference": None, "routes": None}) | part
     part |= PartialResult(tables={"prompts": _every_row(dataset, data, options.keep_text)})
     return part.finish(options, model.describe(), finding.describe(part.summary))
 
@@ -91,19 +92,18 @@ def _untrained_activations(model: Model, data: ProbeData, options: ProbeOptions)
 
 def _every_row(dataset: Dataset, data: ProbeData, keep_text: bool) -> pd.DataFrame:
     """The table of prompts. Each row of the input names the copy that counted for it."""
-    examples, distinct = dataset.search, data.distinct
-    fits = np.isin(distinct.stands_for, data.fitted.rows)
-    dataset = replace(
-        dataset, search=list(compress(examples, fits)), held_out=list(compress(examples, ~fits))
-    )
-    return dataset.table(keep_text=keep_text).assign(counted_as=distinct.rows[distinct.stands_for])
+    counted_as = data.distinct.counted_as
+    fits = np.isin(counted_as, data.distinct.rows[data.fitted.rows])
+    fitted, held = (list(compress(dataset.search, chosen)) for chosen in (fits, ~fits))
+    table = replace(dataset, search=fitted, held_out=held).table(keep_text=keep_text)
+    return table.assign(counted_as=counted_as)
 
 
 def _about_prompts(dataset: Dataset, data: ProbeData, intact: sweep.Swept) -> PartialResult:
-    accuracy, corners = float(intact.correct.mean()), data.target.corners
+    accuracy, target = float(intact.correct.mean()), data.target
     summary = {
-        "target": data.target.name,
-        "n_classes": None if corners is None else len(corners),
+        "target": target.name,
+        "n_classes": target.size + 1 if target.numbers is None else None,
         "metric": dataset.metric.value,
         "metric_clean": float(intact.metric.mean()),
         "accuracy": accuracy,

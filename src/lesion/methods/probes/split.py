@@ -1,17 +1,17 @@
 """Count each prompt once, choose those that fit the probes and those that test them, and pair them."""
 
 import unicodedata
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from lesion.data.prompts.prompt import LAST_TOKEN, Prompt
 from lesion.errors import LesionError, quote
-from lesion.methods.probes.variables import Variable, levels_of
+from lesion.methods.probes.variables import Variable, read_labels
 from lesion.stats.overlap import words
 from lesion.stats.ridge import Indices
 from lesion.stats.seeds import stream
@@ -20,41 +20,39 @@ from lesion.units import join
 FOLDS, _FEWEST_FITTED, _FEWEST_HELD = 5, 16, 6
 
 
-@dataclass(frozen=True)
 class Distinct:
-    """One of each set of copies, in an order that does not depend on the input's."""
+    """One of each set of copies, in an order that does not depend on the input's.
 
-    prompts: list[Prompt]
-    rows: Indices
-    """[distinct] their places in the input."""
-    stands_for: Indices
-    """[input] for each row, the place in `prompts` of the copy that counts."""
+    Rows are copies if their text, spans, answers and target agree, but for outer spaces.
+    """
+
+    def __init__(self, prompts: Sequence[Prompt], target: str) -> None:
+        keys = list(zip(map(_key, prompts), read_labels(prompts, target).levels, strict=True))
+
+        def rank(row: int) -> tuple[object, ...]:
+            prompt = prompts[row]
+            spaces = len(prompt.text) + sum(map(len, prompt.written_answers))
+            return keys[row], spaces, prompt.text, prompt.counterfactual or "", sorted(prompt.labels.items())
+
+        firsts: dict[object, int] = {}
+        for row in sorted(range(len(prompts)), key=rank):
+            firsts.setdefault(keys[row], row)
+        self.rows = np.array(list(firsts.values()))
+        """[distinct] their places in the input."""
+        self.counted_as = np.array([firsts[key] for key in keys])
+        """[input] for each row, the row of the copy that counts."""
+        self.prompts = kept = [prompts[row] for row in self.rows]
+        if len(kept) < len(prompts):
+            # A column with a different value for every copy numbers the rows, and says nothing of the prompt.
+            ids = {n for n in prompts[0].labels if len({p.labels.get(n) for p in prompts}) == len(prompts)}
+            self.prompts = [
+                replace(p, labels={n: v for n, v in p.labels.items() if n not in ids}) for p in kept
+            ]
 
 
 def _bare(text: str) -> str:
     """What copies of a text have in common."""
     return unicodedata.normalize("NFC", text).strip()
-
-
-def distinct(prompts: Sequence[Prompt], target: str) -> Distinct:
-    """Rows are copies if their text, spans, answers and target agree, but for outer spaces."""
-    keys = [(*_key(prompt), level) for prompt, level in zip(prompts, levels_of(prompts, target), strict=True)]
-
-    def rank(row: int) -> tuple[object, ...]:
-        prompt = prompts[row]
-        spaces = len(prompt.text) + sum(map(len, prompt.written_answers))
-        return keys[row], spaces, prompt.text, prompt.counterfactual or "", sorted(prompt.labels.items())
-
-    firsts: dict[object, int] = {}
-    for row in sorted(range(len(prompts)), key=rank):
-        firsts.setdefault(keys[row], row)
-    places = {key: place for place, key in enumerate(firsts)}
-    kept = [prompts[row] for row in firsts.values()]
-    if len(kept) < len(prompts):
-        # A column with a different value for every copy numbers the rows, and says nothing of the prompt.
-        ids = {n for n in prompts[0].labels if len({p.labels.get(n) for p in prompts}) == len(prompts)}
-        kept = [replace(p, labels={n: v for n, v in p.labels.items() if n not in ids}) for p in kept]
-    return Distinct(kept, np.array(list(firsts.values())), np.array([places[key] for key in keys]))
 
 
 def _key(prompt: Prompt) -> tuple[object, ...]:
@@ -109,7 +107,7 @@ def split(
     groups = _groups(prompts, group_by)
     firsts = np.unique(groups, return_index=True)[1]
     strata = target.levels[firsts]
-    if target.corners is None:
+    if target.numbers is not None:
         strata = strata * FOLDS // (target.levels.max() + 1)
     order = np.lexsort((stream(seed, "holdout").random(len(firsts)), strata))
     taken = np.diff(np.floor(np.arange(len(order) + 1) * holdout + 0.5)) > 0
@@ -147,7 +145,8 @@ def _groups(prompts: Sequence[Prompt], group_by: str | None) -> Indices:
     """
     keys: list[list[Hashable]] = [[_bare(prompt.text)] for prompt in prompts]
     if group_by is not None:
-        return _linked([[*key, level] for key, level in zip(keys, levels_of(prompts, group_by), strict=True)])
+        levels = read_labels(prompts, group_by).levels
+        return _linked([[*key, level] for key, level in zip(keys, levels, strict=True)])
     known = {_bare(prompt.text) for prompt in prompts}
     for links in (
         [tuple(sorted(words(prompt.text))) for prompt in prompts],
@@ -187,10 +186,8 @@ def swap_donors(target: Variable, held: Subset) -> Indices:
 def check_factors(factors: Mapping[str, Indices], held: Subset) -> None:
     """Refuse a factor in which no prompt differs from a held-out one while it agrees in the others."""
     for name, levels in factors.items():
-        rest, values = other_factors(name, factors), defaultdict(set)
-        for key, level in zip(rest, levels.tolist(), strict=True):
-            values[key].add(level)
-        if not any(len(values[rest[row]]) > 1 for row in held.rows):
+        choices = pd.Series(levels).groupby(other_factors(name, factors)).transform("nunique")
+        if choices[held.rows].max() < 2:
             same = [quote(other) for other in factors if other != name]
             raise LesionError(
                 f"There are no valid donors for {quote(name)}: no prompt differs from a held-out one in it"

@@ -1,17 +1,14 @@
 """What else the target goes along with, and whether the prompts can tell it from that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy import linalg, sparse, stats
 from scipy.sparse.linalg import splu
 
 from lesion.data.prompts.prompt import Prompt
-from lesion.methods.probes import variables
 from lesion.methods.probes.split import Subset
-from lesion.methods.probes.variables import Variable
+from lesion.methods.probes.variables import ANSWERS, MOST_CLASSES, Labels, Variable, columns_of
 from lesion.stats.bootstrap import Floats
 from lesion.stats.erasure import sampling_error
 from lesion.stats.ridge import Indices
@@ -24,24 +21,6 @@ FEWEST = 8
 _TIED = 0.001
 
 
-@dataclass(frozen=True)
-class Column:
-    name: str
-    levels: Indices
-    """[prompts] its classes. A number that seldom repeats is cut into ranges."""
-    number: Floats | None = None
-    """[prompts, 1] standardised, for a number with many values."""
-
-    @property
-    def size(self) -> int:
-        return int(self.levels.max()) if self.number is None else 1
-
-    @property
-    def codes(self) -> Floats:
-        """[prompts, size]."""
-        return variables.categorical(self.name, self.levels).codes if self.number is None else self.number
-
-
 class Separation:
     """Fits the target's direction among prompts that agree in the tied columns.
 
@@ -49,10 +28,10 @@ class Separation:
     of the target that enough prompts support are kept: the others get no direction.
     """
 
-    def __init__(self, target: Variable, tied: Sequence[Column], free: Floats, fitted: Subset) -> None:
+    def __init__(self, target: Variable, tied: Sequence[Variable], free: Floats, fitted: Subset) -> None:
         """`free` is [prompts, k] more covariates."""
         rows, self._groups = fitted.rows, fitted.groups
-        dense = np.column_stack([free, *(column.number for column in tied if column.number is not None)])
+        dense = np.column_stack([free, *(column.codes for column in tied if column.numbers is not None)])
         blocks = [*(_one_hot(column.levels[rows]) for column in tied), sparse.csc_matrix(dense[rows])]
         self._design = sparse.hstack(blocks, "csc")
         # The columns overlap, so the normal equations need a ridge too small to matter.
@@ -62,8 +41,7 @@ class Separation:
         # Kish's effective number: a contrast that rests on k groups equally has k.
         counts = (sizes > 1e-4) / ((_one_hot(fitted.groups).T @ left**2) ** 2).sum(0)
         kept = counts >= FEWEST
-        self.possible = bool(kept.any())
-        self.count = float(counts[kept].min() if self.possible else counts.max())
+        self.count = float(counts[kept].min() if kept.any() else counts.max())
         """The effective number of prompts, or groups, in which the target parts from the tied columns."""
         self._basis = left[:, kept]
         self._solver = contrasts[kept].T @ (self._basis / sizes[kept]).T
@@ -87,65 +65,60 @@ class Separation:
         return left
 
 
-@dataclass(frozen=True)
 class Ties:
-    free: list[str]
-    """Columns that only chance links to the target. Holding them fixed keeps that out of its direction."""
-    codes: Floats
-    """[prompts, k] theirs."""
-    tied: list[str]
-    """Columns that the target goes along with. Its direction holds theirs, unless they are held fixed."""
-    separation: Separation | None
-    """None if nothing is tied."""
+    def __init__(
+        self,
+        prompts: Sequence[Prompt],
+        said: Indices | None,
+        target: Variable,
+        fitted: Subset,
+        group_by: str | None,
+    ) -> None:
+        """`said` is [prompts] the model's likeliest tokens, which stand in where the prompts have no answers.
 
-    def summary(self) -> dict[str, Any]:
-        return {
-            "held_fixed": self.free,
+        `group_by` is no tie, since every test is on groups that the fit has not met.
+        """
+        names = [n for n in columns_of(prompts) if n != target.name and (n != group_by or n == ANSWER)]
+        columns = [column for name in names if (column := _column(Labels(prompts, name)))]
+        if said is not None:
+            columns.append(Variable(ANSWER, np.unique(said, return_inverse=True)[1]))
+        free, tied, room = [], [], len(fitted.rows) // 4
+        for column in sorted(columns, key=lambda column: (column.size, column.name)):
+            linked = _chance(target.codes[fitted.rows], column, fitted.rows) <= _TIED
+            if not linked and 0 < column.size <= min(room, MOST_CLASSES):
+                free.append(column)
+                room -= column.size
+            # Answers that seldom repeat can hide a link from the test.
+            elif linked or (column.name == ANSWER and column.size):
+                tied.append(column)
+        # What goes along with the answer is no rival to the claim that the answer's direction moves it.
+        tied = [] if target.name == ANSWER else tied
+        self.tied = [column.name for column in tied]
+        """Columns that the target goes along with. Its direction holds theirs, unless they are held fixed."""
+        self.codes = np.column_stack([np.zeros((len(prompts), 0)), *(column.codes for column in free)])
+        """[prompts, k] of columns that only chance links to it. Holding them fixed keeps that chance out."""
+        found = Separation(target, tied, self.codes, fitted) if tied else None
+        self.separation = found if found and found.count >= FEWEST else None
+        """None if there is nothing to tell the target from, or no way to."""
+        self.summary = {
+            "held_fixed": [c.name for c in free],
             "tied": self.tied,
-            "n_apart": self.separation and self.separation.count,
+            "n_apart": found and found.count,
         }
 
 
-def find(
-    prompts: Sequence[Prompt], said: Indices | None, target: Variable, fitted: Subset, group_by: str | None
-) -> Ties:
-    """`said` is [prompts] the model's likeliest tokens, which stand in where the prompts have no answers.
-
-    `group_by` is no tie, since every test is on groups that the fit has not met.
-    """
-    names = [n for n in variables.columns_of(prompts) if n != target.name and (n != group_by or n == ANSWER)]
-    columns = [column for name in names if (column := _column(prompts, name))]
-    if said is not None:
-        columns.append(Column(ANSWER, np.unique(said, return_inverse=True)[1]))
-    free, tied, room = list[Column](), [], len(fitted.rows) // 4
-    for column in sorted(columns, key=lambda column: (column.size, column.name)):
-        linked = _chance(target.codes[fitted.rows], column, fitted.rows) <= _TIED
-        if not linked and 0 < column.size <= min(room, variables.MOST_CLASSES):
-            free.append(column)
-            room -= column.size
-        # Answers that seldom repeat can hide a link from the test.
-        elif linked or (column.name == ANSWER and column.size):
-            tied.append(column)
-    # What goes along with the answer is no rival to the claim that the answer's direction moves it.
-    tied = [] if target.name == ANSWER else tied
-    codes = np.column_stack([np.zeros((len(prompts), 0)), *(column.codes for column in free)])
-    separation = Separation(target, tied, codes, fitted) if tied else None
-    return Ties([column.name for column in free], codes, [column.name for column in tied], separation)
-
-
-def _column(prompts: Sequence[Prompt], name: str) -> Column | None:
-    """None for a column that names single rows. A gap is a class."""
-    texts = variables.texts_of(prompts, name)
-    numbers, levels = variables.numbers_in(texts), variables.ranks(texts)
+def _column(labels: Labels) -> Variable | None:
+    """None for a column that names single rows. A gap is a class, and a rare number's levels are ranges."""
+    name, numbers, levels = labels.name, labels.numbers, labels.levels
     count = int(levels.max()) + 1
-    if name in (ANSWER, "wrong_answer") or count <= 10:
-        return Column(name, levels)
-    if not np.isfinite(numbers).all():
-        return Column(name, levels) if count <= len(levels) / 2 else None
+    if name in ANSWERS or count <= 10:
+        return Variable(name, levels)
+    if not labels.finite.all():
+        return Variable(name, levels) if count <= len(levels) / 2 else None
     if count == len(levels) and np.ptp(np.diff(np.sort(numbers))) == 0:
         return None
     ranges = levels if count <= len(levels) / 4 else levels * round(len(levels) ** 0.5) // count
-    return Column(name, ranges, variables.numeric(name, numbers, levels).codes)
+    return Variable(name, ranges, numbers)
 
 
 def _one_hot(levels: Indices) -> sparse.csc_matrix:
@@ -153,13 +126,13 @@ def _one_hot(levels: Indices) -> sparse.csc_matrix:
     return sparse.csc_matrix((np.ones(len(classes)), (np.arange(len(classes)), classes)))
 
 
-def _chance(codes: Floats, column: Column, rows: Indices) -> float:
+def _chance(codes: Floats, column: Variable, rows: Indices) -> float:
     """The p-value of no link to the [rows, r] codes: with the column's classes, or along its number."""
     basis, classes = linalg.orth(codes - codes.mean(0), 1e-9), _one_hot(column.levels[rows])
     sizes, (n, rank) = np.asarray(classes.sum(0)).T, basis.shape
     found = [_pillai(((classes.T @ basis) ** 2 / sizes).sum(), n, rank, len(sizes) - 1)]
-    if column.number is not None:
-        line = linalg.orth(column.number[rows] - column.number[rows].mean(), 1e-9)
+    if column.numbers is not None:
+        line = linalg.orth(column.codes[rows] - column.codes[rows].mean(), 1e-9)
         found.append(_pillai(((line.T @ basis) ** 2).sum(), n, rank, line.shape[1]))
     return min(found)
 

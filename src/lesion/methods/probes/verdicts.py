@@ -31,7 +31,7 @@ def conclude(found: PartialResult, margin: float) -> PartialResult:
     numbers = ("score", "held_out_score", "accuracy", "untrained", "tokens")
     best = {"site": row["site"], "learned": bool(row["learned"])}
     best |= {name: None if np.isnan(row[name]) else float(row[name]) for name in numbers}
-    verdict, reason, evidence = overall(sites, effects, margin * (found.summary["reference"] or 0))
+    verdict, reason, evidence = overall(sites, effects, margin * found.summary.get("reference", 0))
     summary = {
         "verdict": verdict,
         "reason": reason,
@@ -51,9 +51,7 @@ def conclude(found: PartialResult, margin: float) -> PartialResult:
 def of_tests(effects: pd.DataFrame, margin: float) -> pd.DataFrame:
     """Give each test the verdict on its site."""
     judged = {site: _of_site(tests, margin) for site, tests in effects.groupby("site", sort=False)}
-    return effects.join(
-        pd.DataFrame([judged[site] for site in effects["site"]], columns=["verdict", "reason"])
-    )
+    return effects.join(pd.DataFrame(judged, index=["verdict", "reason"]).T, on="site")
 
 
 def _of_site(tests: pd.DataFrame, margin: float) -> tuple[str, str]:
@@ -75,7 +73,10 @@ def _of_site(tests: pd.DataFrame, margin: float) -> tuple[str, str]:
 def _with_verdicts(sites: pd.DataFrame, effects: pd.DataFrame | None, shuffled: float) -> pd.DataFrame:
     """Each site also gets the share of its stronger test. `shuffled` is the best shuffle's R²."""
     columns = ["share", "share_low", "share_high", "verdict", "reason"]
-    tested = {} if effects is None else _strongest(effects).set_index("site")[columns].to_dict("index")
+    tests = (
+        [] if effects is None else effects.sort_values(["exceeds", "separate", "share"]).to_dict("records")
+    )
+    tested = {test["site"]: test for test in tests}
 
     def untested(site: dict[Any, Any]) -> dict[Any, Any]:
         if site["represented"]:
@@ -114,7 +115,3 @@ def overall(
     if len(used) and row["credit"] < small:
         return INCONCLUSIVE, _MINOR, evidence
     return row["verdict"], row["reason"], evidence
-
-
-def _strongest(effects: pd.DataFrame) -> pd.DataFrame:
-    return effects.sort_values(["exceeds", "separate", "share"]).drop_duplicates("site", keep="last")
