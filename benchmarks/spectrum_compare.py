@@ -79,8 +79,8 @@ def changes(model, corpus):
     with block.register_forward_pre_hook(lambda _, args: inputs.append(args[0].view(-1, 128, 768))):
         (own,) = fitted(model, text, [LAYER])
     inputs = torch.cat(inputs)[len(text.calibration) :].chunk(BLOCKS)
-    lift = own.coordinates.observables.on(model.device)
-    whitening = torch.tensor(own.coordinates.write_whitening).float()
+    lift = own.observables.on(model.device)
+    whitening = torch.tensor(own.write_whitening).float()
 
     def run(change):
         changed, writes, sums, outputs = copy.deepcopy(block), [], [], []
@@ -89,7 +89,7 @@ def changes(model, corpus):
         with fast_kernels(changed):
             for x in inputs:
                 x, after, u = (values[:, 1:].flatten(0, 1) for values in (x, changed(x), writes.pop()))
-                u = (u - torch.tensor(own.coordinates.write_mean).float()) @ whitening
+                u = (u - torch.tensor(own.write_mean).float()) @ whitening
                 z = torch.cat([torch.ones(len(x), 1), u, lift(x), lift(after)], 1)
                 sums.append((z.T @ z).double())
                 outputs.append(after)

@@ -129,12 +129,8 @@ def _scan(runner: Runner, dictionary: Dictionary, site: Site, windows: Sequence[
 
 def with_features(model: Model, placed: Placed) -> Model:
     """The model, with the dictionary's features among its units."""
-    dictionary, source = placed.dictionary, site_values.source_of(model, placed.site)
-    features = Features(
-        placed.site.point,
-        source.point,
-        lambda x: dictionary.features(source.inputs(x)),
-        dictionary.decoder,
-        (dictionary.digest(), dictionary.centred, dictionary.transcoder, placed.site),
-    )
+    dictionary, site = placed.dictionary, placed.site
+    source, read = site_values.source_of(model, site)
+    about = dictionary.digest(), dictionary.centred, dictionary.transcoder, site
+    features = Features(site.point, source, lambda x: dictionary.features(read(x)), dictionary.decoder, about)
     return replace(model, anatomy=replace(model.anatomy, features=features))

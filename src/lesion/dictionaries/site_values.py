@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,25 +16,13 @@ from lesion.data.tokens.examples import Tokens
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.activity import later_values, window_batches
 from lesion.engine.model.model import Model
-from lesion.errors import LesionError
+from lesion.errors import LesionError, quote
 from lesion.progress import SILENT, Progress
 from lesion.sites import Input, Site
 from lesion.units import HookPoint, Kind, Target
 
 Pair = tuple[Tensor, Tensor]
 """[tokens, input width] what a dictionary reads, and [tokens, width] what it should write, in float32."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a dictionary's input comes from."""
-
-    point: HookPoint
-    norm: Callable[[Tensor], Tensor] | None = None
-
-    def inputs(self, values: Tensor) -> Tensor:
-        """[N, ...] at the point → [N, input width]."""
-        return (values if self.norm is None else self.norm(values[None])[0]).flatten(1).float()
 
 
 def width_of(model: Model, site: Site) -> int:
@@ -59,18 +48,17 @@ def check_site(model: Model, site: Site) -> None:
         raise LesionError(f"{model.name} has no site {site}, because {cause}.")
 
 
-def source_of(model: Model, site: Site) -> Source:
-    if site.input is None:
-        return Source(site.point)
-    layer = model.anatomy.layers[site.point.layer]
-    stream = HookPoint(site.point.layer, Kind.RESID_PRE if layer.parallel else Kind.RESID_MID)
-    norm = layer.mlp_norm
-    assert norm is not None
+def source_of(model: Model, site: Site) -> tuple[HookPoint, Callable[[Tensor], Tensor]]:
+    """Where a dictionary's input comes from, and what takes [N, ...] values there to [N, input width]."""
+    layer, point = model.anatomy.layers[site.point.layer], site.point
+    if site.input:
+        point = HookPoint(point.layer, Kind.RESID_PRE if layer.parallel else Kind.RESID_MID)
+    norm: Any = layer.mlp_norm if site.input in (Input.MLP, Input.NORMALIZED) else nn.Identity()
     if site.input is Input.NORMALIZED:
         epsilon = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", 1e-5)
         plain = functional.layer_norm if _ignores_mean(model, norm) else functional.rms_norm
-        return Source(stream, partial(plain, normalized_shape=[model.anatomy.width], eps=epsilon))
-    return Source(stream, norm if site.input is Input.MLP else None)
+        norm = partial(plain, normalized_shape=[model.anatomy.width], eps=epsilon)
+    return point, lambda values: norm(values[None])[0].flatten(1).float()
 
 
 def can_be_centred(model: Model, site: Site) -> bool:
@@ -100,30 +88,42 @@ def read_sites(
 ) -> Iterator[list[Pair]]:
     """A pair for each site, batch by batch. Rows follow the windows, less each one's first token."""
     sources = [source_of(runner.model, site) for site in sites]
-    points = {*(site.point for site in sites), *(source.point for source in sources)}
+    points = {*(site.point for site in sites), *(source for source, _ in sources)}
     batches = replace(window_batches(runner, windows, list(points)), ordered=True)
 
     def work(indices: list[int]) -> list[Pair]:
         seen, pairs = later_values(batches, indices), []
-        for site, source in zip(sites, sources, strict=True):
+        for site, (source, read) in zip(sites, sources, strict=True):
             outputs = seen[site.point].flatten(1).float()
-            pairs.append((source.inputs(seen[source.point]) if site.input else outputs, outputs))
-        if not all(values.isfinite().all() for pair in pairs for values in pair):
-            raise LesionError("The model's activations are not finite. Use --dtype float32.")
+            pairs.append((read(seen[source]) if site.input else outputs, outputs))
+            check_activations(runner.model, site.point.layer, *pairs[-1])
         return pairs
 
     return batches.each(work, progress)
 
 
-def read_site(runner: Runner, site: Site, windows: Sequence[Tokens], progress: Progress = SILENT) -> Pair:
-    """All batches together, on the CPU."""
-    pairs = [
-        (inputs.cpu(), outputs.cpu())
-        for ((inputs, outputs),) in read_sites(runner, [site], windows, progress)
-    ]
-    inputs, outputs = zip(*pairs, strict=True)
-    joined = torch.cat(outputs)
-    return torch.cat(inputs) if site.input else joined, joined
+def read_joined(
+    runner: Runner, sites: Sequence[Site], windows: Sequence[Tokens], progress: Progress = SILENT
+) -> Iterator[Pair]:
+    """Site by site, all batches together, on the CPU."""
+    read = read_sites(runner, sites, windows, progress)
+    batches = [[(inputs.cpu(), outputs.cpu()) for inputs, outputs in pairs] for pairs in read]
+    for site in sites:
+        inputs, outputs = zip(*(pairs.pop(0) for pairs in batches), strict=True)
+        joined = torch.cat(outputs)
+        yield torch.cat(inputs) if site.input else joined, joined
+
+
+def read_site(runner: Runner, site: Site, windows: Sequence[Tokens]) -> Pair:
+    return next(read_joined(runner, [site], windows))
+
+
+def check_activations(model: Model, layer: int, *tensors: Tensor) -> None:
+    if not all(values.isfinite().all() for values in tensors):
+        raise LesionError(
+            f"The activations of {quote(model.name, 200)} at layer {layer} are not finite. "
+            "Use --dtype float32, and check its weights."
+        )
 
 
 @torch.no_grad()

@@ -1,25 +1,25 @@
 """Whether two models' spectra differ by more than another sample of the text would make them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lesion.dictionaries.codes import Values
+from lesion.dictionaries.site_values import read_site
 from lesion.engine.forward.runner import running
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.methods.common.part import PartialResult
 from lesion.methods.spectrum.layer import discs
-from lesion.methods.spectrum.moments import BuildObservables, MeasuredLayer, measure, read
-from lesion.methods.spectrum.observables import Observables
+from lesion.methods.spectrum.moments import BuildObservables, MeasuredLayer, measure
 from lesion.methods.spectrum.options import CONTROLS, SpectrumOptions
-from lesion.methods.spectrum.text import BlockedText, split_text
+from lesion.methods.spectrum.text import BlockedText, split_text, tokens_needed
+from lesion.sites import Site
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes
-from lesion.stats.koopman.halves import TOKENS_A_REGRESSOR, Halves, noise_floor
+from lesion.stats.koopman.halves import Halves, noise_floor
 from lesion.stats.koopman.matching import eigenvalues, matched
 from lesion.units import HookPoint, Kind
 
@@ -29,57 +29,63 @@ _PROBE_WINDOWS = 4
 _SAME_INPUT = 1e-5
 
 
-@dataclass(frozen=True)
-class OtherModel:
-    """The model of `--compare`. A copy shares the first model's windows and observables."""
+class ComparedLayer:
+    """What a comparison needs of one model's layer. The sums are too large to keep."""
 
-    model: Model
-    text: BlockedText
-    why_unrelated: str | None
+    def __init__(self, draws: Sequence[MeasuredLayer]) -> None:
+        first = draws[0]
+        self.layer, self.observables = first.layer, first.observables
+        self.inputs, self.outputs = first.inputs.values, first.outputs.values
+        self.halves, self.redrawn = Halves.of(first.moments, CONTROLS), dict.fromkeys(CONTROLS, 0.0)
+        """For each convention. The second is the distance under another draw of the observables, or 0."""
+        for fit in (other.moments.fit() for other in draws[1:]):
+            self.redrawn = {
+                name: distance(self.halves[name].whole, fit.transition(name)) for name in CONTROLS
+            }
 
-    @classmethod
-    def of(cls, other: Model, model: Model, text: BlockedText, options: SpectrumOptions) -> "OtherModel":
+
+class Comparison:
+    """With the model of `--compare`. A copy shares the first model's windows and observables."""
+
+    def __init__(self, model: Model, other: Model, text: BlockedText, options: SpectrumOptions) -> None:
         """`text` is that of `model`."""
-        if (cause := _why_unrelated(model, other, text)) is None:
-            return cls(other, text, None)
+        self._model, self._other, self._text, self._options = model, other, text, options
+        self.why_unrelated = cause = _why_unrelated(model, other, text)
+        if cause is None:
+            return
         if options.opened:
             raise LesionError(f"The two models cannot share an SAE, since {cause}. Leave out --dictionary.")
         try:
-            text = split_text(other, options.corpora.get("text") or text.decoded(model), text.length, options)
+            corpus = options.corpora.get("text") or text.decoded(model)
+            self._text = split_text(other, corpus, text.length, options)
         except LesionError as error:
             raise LesionError(
                 f"{other.name} cannot be fitted. {error} Both models read --text and --windows."
             ) from None
         if options.dictionary == "random":
             _check_sizes(min(options.size, model.anatomy.width), min(options.size, other.anatomy.width))
-        return cls(other, text, cause)
 
-
-@dataclass(frozen=True)
-class ComparedLayer:
-    """What a comparison needs of one model's layer."""
-
-    layer: int
-    observables: Observables
-    halves: Mapping[str, Halves]
-    inputs: Values
-    outputs: Values
-    redrawn: Mapping[str, float]
-    """For each convention, the distance to the spectrum under a second draw of the observables, or 0."""
-
-    @classmethod
-    def of(cls, draws: Sequence[MeasuredLayer], halves: Mapping[str, Halves]) -> "ComparedLayer":
-        redrawn = dict.fromkeys(CONTROLS, 0.0)
-        for other in draws[1:]:
-            fit = other.moments.fit()
-            redrawn = {name: distance(halves[name].whole, fit.transition(name)) for name in CONTROLS}
-        first, coordinates = draws[0], draws[0].coordinates
-        return cls(
-            coordinates.layer, coordinates.observables, halves, first.inputs.values, first.outputs, redrawn
+    def run(self, layers: Sequence[ComparedLayer], builders: Sequence[BuildObservables]) -> PartialResult:
+        """`layers` are the first model's. Its `builders` serve only an unrelated model."""
+        other, text, related = self._other, self._text, self.why_unrelated is None
+        paired = [(at_same_depth(ours.layer, self._model, other), ours) for ours in layers]
+        builders = [lambda layer, _: dict(paired)[layer].observables] if related else builders
+        rows, spectra = [], []
+        for theirs in map(ComparedLayer, measure(other, text, sorted(dict(paired)), builders, self._options)):
+            halves = theirs.halves[self._options.control]
+            spectra.append(discs(theirs.layer, modes.decompose(halves.whole)[0], halves))
+            rows += [_row(ours, theirs, len(paired), related) for at, ours in paired if at == theirs.layer]
+        table, needed = pd.DataFrame(rows), tokens_needed(other, max(map(len, spectra)))
+        short = f"There is too little text for {other.name}: it has {text.n_tokens:,} tokens, and needs"
+        return PartialResult(
+            {"comparison": _summarise(table, other, self.why_unrelated)},
+            {"comparison": table, "other_eigenvalues": pd.concat(spectra, ignore_index=True)},
+            [f"{short} {needed:,}."] * (not related and text.n_tokens < needed),
         )
 
-    def eigenvalues(self, control: str) -> pd.DataFrame:
-        return discs(self.layer, modes.decompose(self.halves[control].whole)[0], self.halves[control])
+
+def at_same_depth(layer: int, model: Model, other: Model) -> int:
+    return layer * other.n_layers // model.n_layers
 
 
 def distance(first: Floats, second: Floats) -> float:
@@ -96,10 +102,10 @@ def _why_unrelated(model: Model, other: Model, text: BlockedText) -> str | None:
     # A fine-tuned copy may add tokens. Padding rows of the embedding have no spelling.
     if used[-1] >= other.anatomy.vocabulary or any(a and a != b for a, b in zip(*spellings, strict=True)):
         return "their tokenizers differ"
-    point, embedded = HookPoint(0, Kind.RESID_PRE), []
+    site, embedded = Site(HookPoint(0, Kind.RESID_PRE)), []
     for either in (model, other):
         with running(either) as runner:
-            values = read(runner, text.windows[:_PROBE_WINDOWS], [point])[point]
+            values = read_site(runner, site, text.windows[:_PROBE_WINDOWS])[0].numpy()
         embedded.append((values - values.mean(0)).astype(float))
     first, second = embedded
     alike = np.vdot(first, second) >= _SAME_COORDINATES * np.linalg.norm(first) * np.linalg.norm(second)
@@ -128,7 +134,7 @@ def judge(
     }
 
 
-def _row(first: ComparedLayer, second: ComparedLayer, n_layers: int, *, related: bool) -> dict[str, Any]:
+def _row(first: ComparedLayer, second: ComparedLayer, n_layers: int, related: bool) -> dict[str, Any]:
     """Of the table `comparison`. Its first columns are those of the convention further over its floor."""
     _check_sizes(first.observables.size, second.observables.size)
     found = judge(first.halves, second.halves, n_layers)
@@ -136,11 +142,6 @@ def _row(first: ComparedLayer, second: ComparedLayer, n_layers: int, *, related:
     floors = {name: max(found[name][1], redrawn[name]) for name in CONTROLS}
     control = max(CONTROLS, key=lambda name: found[name][0] / floors[name])
     apart, floor = found[control][0], floors[control]
-
-    def moved(ours: Values, theirs: Values) -> float:
-        return (
-            float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours - ours.mean(0))) if related else np.nan
-        )
 
     row = {
         "layer": first.layer,
@@ -150,8 +151,8 @@ def _row(first: ComparedLayer, second: ComparedLayer, n_layers: int, *, related:
         "ratio": apart / floor,
         "control": control,
         "other_layer": second.layer,
-        "activation_distance": moved(first.outputs, second.outputs),
-        "input_distance": moved(first.inputs, second.inputs),
+        "activation_distance": _moved(first.outputs, second.outputs) if related else np.nan,
+        "input_distance": _moved(first.inputs, second.inputs) if related else np.nan,
     }
     for name in CONTROLS:
         row |= {f"distance_{name}": found[name][0], f"floor_{name}": found[name][1]}
@@ -159,33 +160,8 @@ def _row(first: ComparedLayer, second: ComparedLayer, n_layers: int, *, related:
     return row
 
 
-def compare(
-    other: OtherModel,
-    paired: Sequence[tuple[ComparedLayer, int]],
-    builders: Sequence[BuildObservables],
-    options: SpectrumOptions,
-) -> PartialResult:
-    """`paired` gives each of our layers one of the other's. `builders` serve only an unrelated model."""
-    model, text, related = other.model, other.text, other.why_unrelated is None
-    shared = {place: ours.observables for ours, place in paired}
-    builders = [lambda layer, _: shared[layer]] if related else builders
-    rows, spectra = [], []
-    for draws in measure(model, text, sorted(shared), builders, options):
-        theirs = ComparedLayer.of(draws, Halves.of(draws[0].moments, CONTROLS))
-        spectra.append(theirs.eigenvalues(options.control))
-        rows += [
-            _row(ours, theirs, len(paired), related=related) for ours, at in paired if at == theirs.layer
-        ]
-    table = pd.DataFrame(rows)
-    needed = 4 * TOKENS_A_REGRESSOR * (1 + model.anatomy.width + max(map(len, spectra)))
-    short = (
-        f"There is too little text for {model.name}: it has {text.n_tokens:,} tokens, and needs {needed:,}."
-    )
-    return PartialResult(
-        {"comparison": _summarise(table, model, other.why_unrelated)},
-        {"comparison": table, "other_eigenvalues": pd.concat(spectra, ignore_index=True)},
-        [short] * (not related and text.n_tokens < needed),
-    )
+def _moved(ours: Values, theirs: Values) -> float:
+    return float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours - ours.mean(0)))
 
 
 def _summarise(table: pd.DataFrame, other: Model, unrelated: str | None) -> dict[str, Any]:

@@ -7,22 +7,23 @@ from typing import Any
 
 import pandas as pd
 
-from lesion.methods.spectrum.layer import LayerSpectrum
-from lesion.methods.spectrum.text import BlockedText
+from lesion.engine.model.model import Model
+from lesion.methods.spectrum.text import BlockedText, tokens_needed
 from lesion.stats.estimate import Estimate
-from lesion.stats.koopman.halves import TOKENS_A_REGRESSOR, Convergence
+from lesion.stats.koopman.halves import Convergence
 from lesion.units import join
 
 
-def summarise(layers: Sequence[LayerSpectrum], eigenvalues: pd.DataFrame) -> dict[str, Any]:
-    slope = Estimate(*Convergence.pooled([layer.convergence for layer in layers]).exponent()[:, 0].tolist())
+def summarise(tables: dict[str, pd.DataFrame], curves: Sequence[Convergence]) -> dict[str, Any]:
+    layers, eigenvalues = tables["layers"], tables["eigenvalues"]
+    slope = Estimate(*Convergence.pooled(curves).exponent()[:, 0].tolist())
     return {
-        "layers": [layer.number for layer in layers],
+        "layers": layers["layer"].tolist(),
         "n_eigenvalues": len(eigenvalues),
         "n_resolved": int(eigenvalues["resolved"].sum()),
         "median_error": float(eigenvalues["error"].median()),
         **{name: None if math.isnan(value) else value for name, value in slope.columns("exponent").items()},
-        **{name: fmean(layer.row[name] for layer in layers) for name in ("residual", "residual_identity")},
+        **{name: fmean(layers[name]) for name in ("residual", "residual_identity")},
     }
 
 
@@ -80,22 +81,20 @@ def _layers(numbers: list[int]) -> str:
 
 
 def cautions(
-    summary: dict[str, Any], text: BlockedText, layers: Sequence[LayerSpectrum], size: int
+    summary: dict[str, Any], model: Model, text: BlockedText, layers: pd.DataFrame, size: int
 ) -> Iterator[str]:
     if summary["text"] == "sampled":
         yield "The model wrote the text itself. A spectrum depends on the text, so use --text for yours."
     if text.n_windows < text.asked:
         yield f"The text gave only {text.n_windows:,} of the {text.asked:,} windows."
     if summary["exponent"] is None:
-        needed = 4 * TOKENS_A_REGRESSOR * (1 + max(sum(layer.system.B.shape) for layer in layers))
         yield (
             f"There is too little text: with {text.n_tokens:,} tokens the errors are rough, and convergence "
-            f"cannot be measured. Fit at least {needed:,}."
+            f"cannot be measured. Fit at least {tokens_needed(model, layers['size'].max()):,}."
         )
-    if short := [layer for layer in layers if layer.row["size"] < size]:
-        least = min(layer.row["size"] for layer in short)
+    if len(short := layers[layers["size"] < size]):
         yield (
-            f"At {_layers([layer.number for layer in short])}, as few as {least} "
+            f"At {_layers(short['layer'].tolist())}, as few as {short['size'].min()} "
             f"of the {size} observables are independent. The others were left out."
         )
     if crowded := summary["n_eigenvalues"] - summary["n_resolved"]:

@@ -9,28 +9,25 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from lesion.data.prompts.sources import PromptsLike
 from lesion.data.tokens.examples import Scorer
-from lesion.engine.forward.runner import running
 from lesion.engine.loading.loading import refreshed
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
-from lesion.methods.common.dataset import check_finite, read_dataset
 from lesion.methods.common.options import PromptOptions
 from lesion.methods.interventions.edit import Edit
 from lesion.methods.spectrum import shifts
-from lesion.methods.spectrum.observables import on_device
-from lesion.methods.spectrum.system import System
+from lesion.methods.spectrum.observables import Map, Observables
 from lesion.results.result import Result
 from lesion.stats.bootstrap import Floats
 from lesion.stats.koopman import modes as algebra
 from lesion.stats.koopman.reduction import balance
-from lesion.units import Kind, Place, Target, join, parse_place, spell_place
+from lesion.units import Kind, Target, join, parse_place
 
 Modes = int | Iterable[int]
+_ARRAYS = ("A", "B", "C", "K", "offset", "mean", "drive", "write_scale", "components", "values", "vectors")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,16 +74,22 @@ class Koopman:
         if not isinstance(layer, Integral) or layer not in fitted:
             raise LesionError(f"The layer is {quote(layer)}. Name one that was fitted: {join(fitted)}.")
         self.layer = int(layer)
+        if not result.arrays:
+            raise LesionError(
+                "This spectrum was fitted with --no-text (keep_text=False), which leaves out its matrices, "
+                "since they give away the text's words. Fit it again without that."
+            )
         try:
-            self._system = system = System.read(result.arrays, self.layer, result.summary["dictionary"])
+            self._observables = Observables.read(result, self.layer)
+            self._arrays = arrays = {
+                name: np.array(result.arrays[f"{self.layer}.{name}"]) for name in _ARRAYS
+            }
         except KeyError as error:
             raise LesionError(f"The result lacks the array {error}. Fit the spectrum again.") from None
-        self.A, self.B, self.C, self.K = system.A, system.B, system.C, system.K
-        self.offset, self.mean, self.components = system.offset, system.mean, system.components
-        self.eigenvalues = system.eigenvalues
-        self.modes = system.C @ system.eigenvectors
+        self.A, self.B, self.C, self.K = (arrays[name] for name in "ABCK")
+        self.offset, self.mean, self.components = arrays["offset"], arrays["mean"], arrays["components"]
+        self.eigenvalues, self.modes = arrays["values"] @ [1, 1j], self.C @ (arrays["vectors"] @ [1, 1j])
         self._control, self._model = result.settings["control"], result.provenance["model"]
-        self._lift = system.observables.on
 
     def lift(self, x: Any) -> Floats:
         """Ψ: [..., width] values of the residual stream, as an array or a tensor, → [..., size]."""
@@ -95,9 +98,7 @@ class Koopman:
         except (TypeError, ValueError):
             raise LesionError(f"{quote(x)} is not an array. Join a list of tensors with torch.cat.") from None
         self._check_width(values.shape[-1] if values.ndim else 0)
-        return self._system.observables(values.reshape(-1, len(self.C))).reshape(
-            *values.shape[:-1], len(self.A)
-        )
+        return self._observables(values.reshape(-1, len(self.C))).reshape(*values.shape[:-1], len(self.A))
 
     def projector(self, modes: Modes) -> Floats:
         """[size, size] real: onto these modes, along the others. It commutes with A."""
@@ -115,7 +116,7 @@ class Koopman:
 
         def scale(values: Tensor) -> Tensor:
             self._check_width(values.shape[1])
-            return values + _times(gain, self._lift(values.device)(values))
+            return values + shifts.times(gain, self._observables.on(values.device)(values))
 
         return Edit.apply(str(Target(self.layer, Kind.RESID_PRE, at=parse_place(at))), scale)
 
@@ -158,45 +159,34 @@ class Koopman:
         model = refreshed(model)
         options = PromptOptions(prompts, task=task, metric=metric, chat=chat, bos=bos, seed=seed)
         self._check_model(model)
-        shift = self._shift(
-            model, modes, factor, parse_place(at), patch, attention, self._receiver(to, model)
-        )
-        return _outcomes(model, options, shift)
+        if attention not in ("live", "frozen"):
+            raise LesionError(f"There is no attention {quote(attention)}. Use one of: live, frozen.")
+        part, lift = (_checked(factor) - 1) * self.projector(modes), self._observables.on(model.device)
+        # Frozen attention is the raw convention, and attention that answers as usual is the residual one.
+        response = self.B @ self.K * ((attention == "live") - (self._control == "residual"))
+        gains = self.C @ part, self.C @ (self.A + response) @ part
+        target, frozen = Target(self.layer, Kind.RESID_PRE, at=parse_place(at)), attention == "frozen"
+        shift = shifts.Shift(target, lift, gains, bool(patch), frozen, self._receiver(to, model))
+        return shifts.outcomes(model, options, shift)
 
     def reduce(self, order: int) -> Reduced:
         """A model with at most `order` coordinates, and a bound on its error.
 
         The bound is against this linear model, applied again and again, and not against the transformer.
         """
-        weighted = balance(self.A, self._system.drive, self.C)
+        weighted = balance(self.A, self._arrays["drive"], self.C)
         if not isinstance(order, Integral) or not max(weighted.n_unstable, 1) <= order <= len(self.A):
             raise LesionError(
                 f"The order is {quote(order)}. Give one from {max(weighted.n_unstable, 1)} to {len(self.A)}: "
                 f"{weighted.n_unstable} of the {len(self.A)} modes do not decay, and must be kept."
             )
         left, right = weighted.left[:order], weighted.right[:, :order]
-        unweighted = balance(self.A, self.B @ self.B.T, self.C).bound(order) * self._system.write_scale.item()
+        unweighted = balance(self.A, self.B @ self.B.T, self.C).bound(order)
+        unweighted *= self._arrays["write_scale"].item()
         matrices = left @ self.A @ right, left @ self.B, self.C @ right
         return Reduced(*matrices, weighted.n_unstable, weighted.hankel, weighted.bound(order), unweighted)
 
-    def _shift(
-        self, model: Model, modes: Modes, factor: float, at: Place, patch: bool, attention: str, receiver: Any
-    ) -> shifts.Shift:
-        if attention not in ("live", "frozen"):
-            raise LesionError(f"There is no attention {quote(attention)}. Use one of: live, frozen.")
-        part = (_checked(factor) - 1) * self.projector(modes)
-        # Frozen attention is the raw convention, and attention that answers as usual is the residual one.
-        response = self.B @ self.K * ((attention == "live") - (self._control == "residual"))
-        inward, outward = self.C @ part, self.C @ (self.A + response) @ part
-        lift = self._lift(model.device)
-
-        def change(values: Tensor, donors: Tensor | None) -> tuple[Tensor, Tensor]:
-            lifted = lift(values) if donors is None else lift(values) - lift(donors)
-            return _times(inward, lifted), _times(outward, lifted)
-
-        return shifts.Shift(self.layer, at, change, bool(patch), attention == "frozen", receiver)
-
-    def _receiver(self, to: Any, model: Model) -> Any:
+    def _receiver(self, to: Any, model: Model) -> tuple[int, Map, Floats] | None:
         if to is None:
             return None
         if not (isinstance(to, tuple | list) and len(to) == 2 and isinstance(to[0], Koopman)):
@@ -209,8 +199,7 @@ class Koopman:
                 f"No path leads from layer {self.layer} to layer {later.layer}. Give a later one."
             )
         later._check_model(model)
-        lift, gain = later._lift(model.device), later.C @ later.projector(modes)
-        return later.layer, lambda values, change: _times(gain, lift(values + change) - lift(values))
+        return later.layer, later._observables.on(model.device), later.C @ later.projector(modes)
 
     def _check_width(self, width: int) -> None:
         if width != len(self.C):
@@ -233,22 +222,3 @@ def _checked(factor: object) -> float:
     if not isinstance(factor, Real) or not math.isfinite(factor):
         raise LesionError(f"The factor is {quote(factor)}. Give a finite number.")
     return float(factor)
-
-
-def _times(matrix: Floats, lifted: Tensor) -> Tensor:
-    return torch.matmul(lifted, on_device(matrix.T, lifted.device))
-
-
-def _outcomes(model: Model, options: PromptOptions, shift: shifts.Shift) -> pd.DataFrame:
-    dataset = read_dataset(model, options, every_row=True).split("resample" if shift.patched else "zero")
-    dataset.check_target(Target(shift.layer, Kind.RESID_PRE, at=shift.at))
-    if not any(any(example.positions(shift.at)) for example in dataset.search):
-        raise LesionError(
-            f"Position {spell_place(shift.at)} is each prompt's first token, which the fit leaves out."
-        )
-    for message in dataset.warnings:
-        warnings.warn(message, stacklevel=3)
-    with running(model) as runner:
-        found = shifts.outcomes(runner, dataset.search, shift)
-    check_finite(found[:, :4])
-    return pd.DataFrame(found, columns=shifts.OUTCOMES)

@@ -17,11 +17,11 @@ from lesion.methods.common.fidelity import dictionary_part
 from lesion.methods.common.part import PartialResult
 from lesion.methods.common.text import window_length, with_text
 from lesion.methods.spectrum import finding
-from lesion.methods.spectrum.comparison import ComparedLayer, OtherModel, compare
+from lesion.methods.spectrum.comparison import ComparedLayer, Comparison, at_same_depth
 from lesion.methods.spectrum.layer import analyse
 from lesion.methods.spectrum.moments import BuildObservables, measure
-from lesion.methods.spectrum.observables import SelectedFeatures, built_in, from_sae
-from lesion.methods.spectrum.options import CONTROLS, SpectrumOptions
+from lesion.methods.spectrum.observables import SAE_SETTINGS, built_in, from_sae
+from lesion.methods.spectrum.options import SpectrumOptions
 from lesion.methods.spectrum.text import BlockedText, split_text
 from lesion.results.result import Result
 from lesion.stats.koopman.estimate import few_threads
@@ -40,18 +40,18 @@ def fit_spectrum(model: Model, options: SpectrumOptions) -> Result:
     `keep_text=False` leaves those matrices out, since they give away the text's words.
     """
     options.load_models(partial(load, device=model.device, dtype=model.dtype))
-    second = None if options.compare is None else refreshed(options.compare)
-    models = [model, second] if second else [model]
-    layers = _layers(model, second, options)
+    other = None if options.compare is None else refreshed(options.compare)
+    models = [model, other] if other else [model]
+    layers = _layers(model, other, options)
     text = split_text(model, options.corpora.get("text"), window_length(options, *models), options)
-    other = OtherModel.of(second, model, text, options) if second else None
-    builders, part = _observables(model, text, other, options)
+    comparison = Comparison(model, other, text, options) if other else None
+    # Unrelated models cannot share observables, so a second draw shows how much the draw itself matters.
+    builders, part = _observables(model, text, 2 if comparison and comparison.why_unrelated else 1, options)
     with few_threads(model.anatomy.width):
         fitted, compared = _fit(model, text, layers, builders, options)
         part |= fitted
-        if other:
-            paired = [(ours, _at_same_depth(ours.layer, model, other.model)) for ours in compared]
-            part |= compare(other, paired, builders, options)
+        if comparison:
+            part |= comparison.run(compared, builders)
     described = [each.describe() for each in models]
     inputs = {"compare": described[1]["weights"]} if other else {}
     part |= PartialResult(inputs=inputs, provenance={"models": described})
@@ -60,16 +60,13 @@ def fit_spectrum(model: Model, options: SpectrumOptions) -> Result:
 
 
 def _layers(model: Model, other: Model | None, options: SpectrumOptions) -> list[int]:
-    usual = (
-        list(range(model.n_layers)) if other else sorted({model.n_layers * part // 4 for part in (1, 2, 3)})
-    )
-    numbers: list[int] = (
-        _beside(model, options.opened, options.layers) if options.opened else options.layers or usual
-    )
+    usual = range(model.n_layers) if other else {model.n_layers * part // 4 for part in (1, 2, 3)}
+    asked, sae = options.layers, options.opened
+    numbers: list[int] = _beside(model, sae, asked) if sae else asked or sorted(usual)
     for layer in numbers:
         model.check_target(Target(layer, Kind.ATTN_OUT))
         if other:
-            other.check_target(Target(_at_same_depth(layer, model, other), Kind.ATTN_OUT))
+            other.check_target(Target(at_same_depth(layer, model, other), Kind.ATTN_OUT))
     return numbers
 
 
@@ -86,23 +83,19 @@ def _beside(model: Model, sae: Opened, asked: list[int] | None) -> list[int]:
     return asked or beside[-1:]
 
 
-def _at_same_depth(layer: int, model: Model, other: Model) -> int:
-    return layer * other.n_layers // model.n_layers
-
-
 def _observables(
-    model: Model, text: BlockedText, other: OtherModel | None, options: SpectrumOptions
+    model: Model, text: BlockedText, draws: int, options: SpectrumOptions
 ) -> tuple[list[BuildObservables], PartialResult]:
     """What builds each layer's observables, and what the result says of an SAE that gives them."""
     if (sae := options.opened) is None:
-        # Unrelated models cannot share observables, so a second draw shows how much the draw itself matters.
-        draws = range(2 if other and other.why_unrelated else 1)
-        return [partial(built_in, options, draw) for draw in draws], PartialResult({"dictionary": None})
+        part = PartialResult({"dictionary": None})
+        return [partial(built_in, options, draw) for draw in range(draws)], part
     windows = text.calibration[:_PLACING_WINDOWS]
     with running(model) as runner:
         placed = placing.place(runner, sae, windows, read_site(runner, sae.site, windows))
-    part = PartialResult({"dictionary": placed.describe() | SelectedFeatures.describe(placed.dictionary)})
-    return [partial(from_sae, placed.dictionary, options)], part | dictionary_part("dictionary", sae, placed)
+    about = placed.describe() | {name: getattr(placed.dictionary, name) for name in SAE_SETTINGS}
+    part = PartialResult({"dictionary": about}) | dictionary_part("dictionary", sae, placed)
+    return [partial(from_sae, placed.dictionary, options)], part
 
 
 def _fit(
@@ -115,24 +108,21 @@ def _fit(
     """The spectra, and with `--compare` what is to be compared of each layer."""
     fitted, compared = [], []
     for draws in measure(model, text, layers, builders, options):
-        halves = Halves.of(draws[0].moments, CONTROLS if options.compare else [options.control])
-        fitted.append(analyse(draws[0], halves[options.control], options))
         if options.compare:
-            compared.append(ComparedLayer.of(draws, halves))
-    tables = {
-        "eigenvalues": pd.concat([layer.eigenvalues for layer in fitted], ignore_index=True),
-        "layers": pd.DataFrame([layer.row for layer in fitted]),
-        "convergence": pd.concat([layer.curve() for layer in fitted], ignore_index=True),
-    }
-    summary = finding.summarise(fitted, tables["eigenvalues"]) | {
+            compared.append(ComparedLayer(draws))
+        halves = compared[-1].halves if compared else Halves.of(draws[0].moments, [options.control])
+        fitted.append(analyse(draws[0], halves[options.control], options))
+    parts, curves = zip(*fitted, strict=True)
+    tables = {name: pd.concat([p.tables[name] for p in parts], ignore_index=True) for name in parts[0].tables}
+    summary = finding.summarise(tables, curves) | {
         "text": "given" if options.corpora else "sampled",
         "n_tokens": text.n_tokens,
         "n_windows": text.n_windows,
         "length": text.length,
         "comparison": None,
     }
-    part = PartialResult(summary, tables, list(finding.cautions(summary, text, fitted, options.size)))
+    warnings = list(finding.cautions(summary, model, text, tables["layers"], options.size))
     # At any depth, the means and components point to the embeddings of the text's words.
-    for layer in fitted if options.keep_text or not options.corpora else ():
-        part.arrays.update(layer.system.arrays(layer.number))
-    return part, compared
+    kept = parts if options.keep_text or not options.corpora else ()
+    arrays = {name: array for part in kept for name, array in part.arrays.items()}
+    return PartialResult(summary, tables, warnings, arrays), compared

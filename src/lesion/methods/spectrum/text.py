@@ -53,6 +53,11 @@ class BlockedText:
         return Corpus([Document(text) for text in texts], "The sampled text")
 
 
+def tokens_needed(model: Model, size: int) -> int:
+    """To measure convergence with that many observables."""
+    return 4 * TOKENS_A_REGRESSOR * (1 + model.anatomy.width + size)
+
+
 def split_text(model: Model, corpus: Corpus | None, length: int, options: SpectrumOptions) -> BlockedText:
     """Without a corpus, the model writes the text."""
     width, each = model.anatomy.width, length - 1

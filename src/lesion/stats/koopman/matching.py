@@ -1,5 +1,7 @@
 """Distances between two sets of eigenvalues, which come in no order."""
 
+from bisect import bisect_left
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
@@ -28,12 +30,9 @@ def bottleneck(ours: Complexes, theirs: Complexes) -> float:
     """The least that the largest distance can be under any pairing. `matched` may give a larger one."""
     gaps = np.abs(ours[:, None] - theirs)
     levels = np.unique(gaps[gaps <= matched(ours, theirs).max()])
-    low, high = 0, len(levels) - 1
-    while low < high:
-        middle = (low + high) // 2
-        too_far = gaps > levels[middle]
-        if too_far[linear_sum_assignment(too_far)].any():
-            low = middle + 1
-        else:
-            high = middle
-    return float(levels[low])
+
+    def allows_pairing(level: float) -> bool:
+        too_far = gaps > level
+        return not too_far[linear_sum_assignment(too_far)].any()
+
+    return float(levels[bisect_left(levels, True, key=allows_pairing)])
