@@ -18,7 +18,6 @@ from lesion.dictionaries.site_values import read_site
 from lesion.dictionaries.training import Recipe, Trainer
 from lesion.engine.forward.runner import running
 from lesion.methods.adaptation.refit import Refitter, Setting
-from lesion.methods.adaptation.solver import summarise
 from lesion.stats.seeds import stream
 
 TOKENS = 2048
@@ -44,10 +43,10 @@ def rows(path, text):
 
         def fit(setting):
             """From activations to a decoder, with nothing cached."""
-            return Refitter(original, summarise([encode(dictionary, *pair)])).fit(setting)
+            return Refitter(original, [encode(dictionary, *pair)]).fit(setting)
 
-        refitter = Refitter(original, summarise([encode(dictionary, *pair)]))
-        grid = [Setting("ridge", penalty=refitter.statistics.unit * 2**power) for power in range(-1, 6)]
+        refitter = Refitter(original, [encode(dictionary, *pair)])
+        grid = [Setting("ridge", penalty=refitter.regression.unit * 2**power) for power in range(-1, 6)]
         ridge = min(grid, key=lambda setting: encoded.fvu(refitter.fit(setting)))
         gae = replace(ridge, method="gae", rank=512, geometry_penalty=ridge.penalty / 2)
         for setting in (gae, ridge):

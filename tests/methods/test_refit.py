@@ -8,7 +8,6 @@ from scipy import sparse, stats
 from lesion.dictionaries.codes import Decoder, Encoded
 from lesion.methods.adaptation import geometry
 from lesion.methods.adaptation.refit import BIAS, Refitter, Setting
-from lesion.methods.adaptation.solver import summarise
 
 WIDTH, RANK = 10, 3
 
@@ -21,7 +20,7 @@ def problem(tokens, features, directions=None, noise=0.3, direct=10_000):
     directions = rng.normal(size=(features, WIDTH)) if directions is None else directions
     targets = (codes @ directions + 5 + noise * rng.normal(size=(tokens, WIDTH))).astype("f")
     whole = Encoded(sparse.csr_array(codes), targets, np.ones((tokens, 1), "f"), np.zeros((tokens, 1), "f"))
-    return Refitter(original, summarise([whole[:7], whole[7:]]), direct), codes, targets
+    return Refitter(original, [whole[:7], whole[7:]], direct), codes, targets
 
 
 @pytest.mark.parametrize(("tokens", "features", "direct"), [(20, 40, 100), (60, 25, 100), (60, 40, 0)])
@@ -57,7 +56,7 @@ def test_the_closed_form_minimises_the_objective(tokens, features, direct, setti
     found, tolerance = refitter.fit(setting), 1e-4 if direct else 1e-2
     np.testing.assert_allclose(found.directions, decoder.detach(), atol=tolerance)
     np.testing.assert_allclose(found.bias, bias.detach(), atol=tolerance)
-    assert refitter.solver.converged
+    assert refitter.regression.converged
 
 
 def test_a_new_bias_is_the_mean_error():

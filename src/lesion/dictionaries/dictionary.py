@@ -136,11 +136,8 @@ class Dictionary:
 
     def reconstruct(self, inputs: Tensor, outputs: Tensor | None = None) -> Tensor:
         """[N, input width] activations → [N, width]."""
-        normalised = self.normalise(inputs, outputs)
-        return (
-            normalised.scale * linear(self.encode(normalised.inputs), self.decoder.T, self.bias)
-            + normalised.shift
-        )
+        inputs, scale, shift = self.normalise(inputs, outputs)
+        return scale * linear(self.encode(inputs), self.decoder.T, self.bias) + shift
 
     def with_unit_directions(self) -> "Dictionary":
         """The lengths of the decoder's rows, moved into the encoder."""

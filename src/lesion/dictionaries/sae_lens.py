@@ -127,8 +127,8 @@ def _with_activation(dictionary: Dictionary, config: Config, weights: Weights) -
         # Folded in, or a new decoder would change the codes.
         dictionary = dictionary.with_unit_directions()
     for name in ("scaling_factor", "finetuning_scaling_factor"):
-        if (factor := weights.optional(name, "f")) is not None:
-            dictionary = replace(dictionary, decoder=dictionary.decoder * factor[:, None])
+        if name in weights:
+            dictionary = replace(dictionary, decoder=dictionary.decoder * weights.take(name, "f")[:, None])
     return dictionary
 
 

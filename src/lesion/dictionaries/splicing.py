@@ -1,7 +1,6 @@
 """Put other values in one activation's place, and see what the model then predicts."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -45,7 +44,7 @@ def spliced_losses(
         intact = runner.forward(batch, cache=cache, reads=reads).log_softmax(-1)
         for values in (replacements[step] for step in steps):
             spliced = values.reshape(len(windows), -1, values.shape[1])[indices, :-1]
-            hooks = _putting(point, batch, reads, torch.from_numpy(spliced).flatten(0, 1))
+            hooks = putting(point, batch, reads, torch.from_numpy(spliced).flatten(0, 1))
             logits = runner.forward(batch, hooks, cache=cache, start=point, reads=reads, keep=False)
             pieces = zip(*(x.split(_ROWS) for x in (intact, logits, targets)), strict=True)
             scores = torch.cat([_compare(*piece) for piece in pieces], dim=1)
@@ -71,7 +70,7 @@ def spliced_metric(
         nodes = torch.cat([batch.nodes_of(slot, None)[1 : sizes[i] + 1] for slot, i in enumerate(indices)])
         rows = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in indices])
         for step in steps:
-            hooks = _putting(point, batch, nodes, torch.from_numpy(replacements[step][rows]))
+            hooks = putting(point, batch, nodes, torch.from_numpy(replacements[step][rows]))
             logits = runner.forward(batch, hooks, cache=cache, start=point, keep=False)
             yield (readout.value(logits).cpu().numpy(),)
 
@@ -86,7 +85,7 @@ def _compare(intact: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([drop.gather(1, targets)[:, 0], (intact.exp() * drop).sum(-1)])
 
 
-def _putting(point: HookPoint, batch: Batch, where: Tensor, new: Tensor) -> Hooks:
+def putting(point: HookPoint, batch: Batch, where: Tensor, new: Tensor) -> Hooks:
     """Hooks that put [len(where), width] values at these nodes."""
     slots = torch.full_like(batch.tokens, -1)
     slots[where] = torch.arange(len(where), device=slots.device)
@@ -95,66 +94,4 @@ def _putting(point: HookPoint, batch: Batch, where: Tensor, new: Tensor) -> Hook
         rows = slots if nodes is None else slots[nodes]
         return new.to(values)[rows].where(rows[:, None] >= 0, values.flatten(1)).view(values.shape)
 
-    hooks = Hooks()
-    hooks.edits[point].append(put)
-    return hooks
-
-
-ScoreVariants = Callable[[Values], Floats]
-"""[prompts, variants, width] values for the last token → [prompts, variants] scores."""
-
-
-def last_token_scores(
-    runner: Runner,
-    point: HookPoint,
-    prompts: Sequence[Tokens],
-    most: int,
-    about: object,
-    use: Callable[[list[int], ScoreVariants], Floats],
-    progress: Progress = SILENT,
-) -> Iterator[tuple[list[int], Floats, Floats]]:
-    """For each batch: its indices, its intact scores, and what `use` makes of a way to score variants.
-
-    A call takes up to `most` variants of each prompt. `about` is all that `use` depends on. The score is the
-    logit of the intact model's choice, less the mean logit. The prompts are equally long.
-    """
-    # For the size of a batch, a variant costs what an answer of two tokens does.
-    answers = tuple((variant, 0) for variant in range(most))
-    sized = [Example(row, prompt, answers) for row, prompt in enumerate(prompts)]
-    batches = Batches(runner, sized, ordered=True)
-
-    def work(indices: list[int]) -> Arrays:
-        batched = [prompts[index] for index in indices]
-        # Each variant has a separate last token, on a prefix that all share.
-        examples = [Example(row, batched[row // most]) for row in range(len(batched) * most)]
-        batch = pack(
-            examples, runner.model.device, lambda e: [e.row // most] * (len(e.context) - 1) + [e.row]
-        )
-        cache, lasts = ActivationCache(keys_values={}), batch.reads.view(len(batched), most)
-        logits = runner.forward(batch, cache=cache, reads=lasts[:, 0])
-        choice = logits.argmax(-1)
-        scores = partial(_score_variants, runner, point, batch, cache, lasts, choice)
-        return _centred(logits, choice), use(indices, scores)
-
-    for indices, (intact, made) in loop.by_batch(batches, ("last tokens", point, about), work, progress):
-        yield indices, intact, made
-
-
-def _score_variants(
-    runner: Runner,
-    point: HookPoint,
-    batch: Batch,
-    cache: ActivationCache,
-    lasts: Tensor,
-    choice: Tensor,
-    values: Values,
-) -> Floats:
-    count = values.shape[1]
-    nodes = lasts[:, :count].flatten()
-    hooks = _putting(point, batch, nodes, torch.from_numpy(values).flatten(0, 1))
-    logits = runner.forward(batch, hooks, cache=cache, start=point, nodes=nodes, reads=nodes, keep=False)
-    return _centred(logits, choice.repeat_interleave(count)).reshape(-1, count)
-
-
-def _centred(logits: Tensor, choice: Tensor) -> Floats:
-    return (logits.gather(1, choice[:, None])[:, 0] - logits.mean(-1)).cpu().double().numpy()
+    return Hooks({point: [put]})

@@ -110,9 +110,6 @@ class Weights:
             )
         return tensor
 
-    def optional(self, name: str, axes: str) -> Tensor | None:
-        return self.take(name, axes) if name in self else None
-
     def finish(self, unused: Collection[str] = ()) -> None:
         if left := [name for name in self._tensors if name not in unused]:
             raise LesionError(

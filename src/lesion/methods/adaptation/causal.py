@@ -4,12 +4,21 @@ Each prompt is the start of a held-out window. Its score s is the centred logit 
 with other values put in the site at the last position.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from lesion.data.tokens.examples import Example
 from lesion.dictionaries.codes import Decoder, Encoded, Values
-from lesion.dictionaries.splicing import ScoreVariants, last_token_scores
+from lesion.dictionaries.splicing import putting
+from lesion.engine.forward import loop
+from lesion.engine.forward.batching import Batches
+from lesion.engine.forward.runner import ActivationCache
+from lesion.engine.jobs.records import Arrays
+from lesion.engine.packing.prefix_tree import pack
 from lesion.methods.common.fidelity import Estimates, HeldOut
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
@@ -49,16 +58,7 @@ def causal_metrics(held_out: HeldOut, explanations: list[Explanation], progress:
     The paper divides by what each dictionary's reconstruction adds to s, which a damaged decoder can
     shrink. The common versions divide by what the true activation adds, on the same prompts for all.
     """
-    prompts = [window[:PROMPT_LENGTH] for window in held_out.windows]
-    most = max(2 + min(_RERANKED, max(e.parts.shape[1] for e in explanations)), 2 * len(BUDGETS))
-    intact, scores = np.zeros(len(prompts)), np.zeros((len(explanations), len(prompts), 2 + 2 * len(BUDGETS)))
-
-    def use(rows: list[int], score: ScoreVariants) -> Floats:
-        return np.array([_scores(score, e.whole[rows], e.bare[rows], e.parts[rows]) for e in explanations])
-
-    runner, point = held_out.runner, held_out.site.point
-    for rows, unchanged, made in last_token_scores(runner, point, prompts, most, explanations, use, progress):
-        intact[rows], scores[:, rows] = unchanged, made
+    intact, scores = _measure(held_out, explanations, progress)
     whole, empty = scores[..., 0], scores[..., 1]
     removed, kept = np.split(whole[..., None] - scores[..., 2:], 2, axis=-1)
     found: Estimates = {}
@@ -75,7 +75,46 @@ def causal_metrics(held_out: HeldOut, explanations: list[Explanation], progress:
     return found
 
 
-def _scores(score: ScoreVariants, whole: Values, bare: Values, parts: Values) -> Floats:
+def _measure(held_out: HeldOut, explanations: list[Explanation], progress: Progress) -> tuple[Floats, Floats]:
+    """[P] the intact scores, and [explanations, P, variants] those of `_scores`."""
+    runner, point = held_out.runner, held_out.site.point
+    most = max(2 + min(_RERANKED, max(e.parts.shape[1] for e in explanations)), 2 * len(BUDGETS))
+    # For the size of a batch, a variant costs what an answer of two tokens does.
+    answers = tuple((variant, 0) for variant in range(most))
+    prompts = [Example(row, window[:PROMPT_LENGTH], answers) for row, window in enumerate(held_out.windows)]
+
+    def work(rows: list[int]) -> Arrays:
+        # Each variant has a separate last token, on a prefix that all share.
+        copies = [Example(n, prompts[rows[n // most]].context) for n in range(len(rows) * most)]
+        batch = pack(copies, runner.model.device, lambda e: [e.row // most] * (len(e.context) - 1) + [e.row])
+        cache, lasts = ActivationCache(keys_values={}), batch.reads.view(len(rows), most)
+        intact = runner.forward(batch, cache=cache, reads=lasts[:, 0])
+        choice = intact.argmax(-1)
+
+        def score(values: Values) -> Floats:
+            """[prompts, variants, width] values for the last token → [prompts, variants]."""
+            nodes = lasts[:, : values.shape[1]].flatten()
+            hooks = putting(point, batch, nodes, torch.from_numpy(values).flatten(0, 1))
+            logits = runner.forward(
+                batch, hooks, cache=cache, start=point, nodes=nodes, reads=nodes, keep=False
+            )
+            return _centred(logits, choice.repeat_interleave(values.shape[1])).reshape(len(rows), -1)
+
+        scores = [_scores(score, e.whole[rows], e.bare[rows], e.parts[rows]) for e in explanations]
+        return _centred(intact, choice), np.array(scores)
+
+    intact, scores = np.zeros(len(prompts)), np.zeros((len(explanations), len(prompts), 2 + 2 * len(BUDGETS)))
+    batches = Batches(runner, prompts, ordered=True)
+    for rows, found in loop.by_batch(batches, ("last tokens", point, explanations), work, progress):
+        intact[rows], scores[:, rows] = found
+    return intact, scores
+
+
+def _centred(logits: Tensor, choice: Tensor) -> Floats:
+    return (logits.gather(1, choice[:, None])[:, 0] - logits.mean(-1)).cpu().double().numpy()
+
+
+def _scores(score: Callable[[Values], Floats], whole: Values, bare: Values, parts: Values) -> Floats:
     """[P, 2 + 2 × budgets]: the reconstruction, a zero vector, without the top m, and with only those."""
     whole, ranked = whole[:, None], parts[:, :_RERANKED]
     first = score(np.concatenate([whole, np.zeros_like(whole), whole - ranked], axis=1))

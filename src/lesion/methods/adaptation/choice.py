@@ -1,7 +1,7 @@
 """Fit decoders on one part of the text, and choose a method, a rank and penalties on a second."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,6 @@ from lesion.engine.forward.runner import Runner
 from lesion.methods.adaptation.drift import Drift
 from lesion.methods.adaptation.options import RefitOptions
 from lesion.methods.adaptation.refit import BIAS, FIXED, Refitter, Setting
-from lesion.methods.adaptation.solver import summarise
 from lesion.methods.common.fidelity import HeldOut
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
@@ -46,7 +45,7 @@ def fit_and_choose(
     picks: dict[str, Setting] = {}
     for count in sorted({min(tokens, SEARCHED), tokens}):
         progress = options.progress.at(f"Encoding {count:,} tokens")
-        refitter = Refitter(original, summarise(_encoded(choosing.runner, placed, windows, count, progress)))
+        refitter = Refitter(original, _encoded(choosing.runner, placed, windows, count, progress))
         chooser = Chooser(refitter, choosing, encoded, options)
         if picks:
             picks["chosen"] = chooser.choose([FIXED, BIAS, *picks.values()])
@@ -68,17 +67,6 @@ def _encoded(
         tokens -= len(pair[0])
 
 
-@dataclass
-class Candidate:
-    setting: Setting
-    fvu: float
-    cosine: float
-    reconstruction: Values | None
-    """Kept until its KL is measured."""
-    kl: Floats = field(default_factory=lambda: np.array([np.nan]))
-    """[windows], once it is measured."""
-
-
 class Chooser:
     """Fits are screened by their error, which is cheap, and chosen by KL, which takes a pass each."""
 
@@ -87,7 +75,9 @@ class Chooser:
     ) -> None:
         self._refitter, self._held_out, self._encoded, self._options = refitter, held_out, encoded, options
         self._drift, self._spread = Drift(refitter.original, encoded), encoded.deviations().sum()
-        self._tried: dict[Setting, Candidate] = {}
+        self._fvu, self._cosine = dict[Setting, float](), dict[Setting, float]()
+        self._kl, self._reconstructions = dict[Setting, Floats](), dict[Setting, Values]()
+        """[windows] of those on the shortlist, whose reconstructions are kept until that is measured."""
 
     def search(self) -> dict[str, Setting]:
         """The most faithful `ridge` and `gae`, found alike so that they can be compared, and the `chosen`."""
@@ -100,37 +90,45 @@ class Chooser:
             bests.append(at(power))
             # Stronger penalties move features less, and may cost little.
             shortlist += [at(power + step) for step in ((0,) if rank else (-1, 0, 1, 2))]
-            for candidate in self._tried.values():
-                if candidate.setting not in shortlist:
-                    candidate.reconstruction = None
+            for setting in self._reconstructions.keys() - shortlist:
+                del self._reconstructions[setting]
         chosen = self.choose(shortlist)
-        gae = min(bests[1:], key=lambda setting: self._tried[setting].kl.mean())
+        gae = min(bests[1:], key=lambda setting: self._kl[setting].mean())
         return {"ridge": bests[0], "gae": gae, "chosen": chosen}
 
     def choose(self, settings: Sequence[Setting]) -> Setting:
-        """`settings` must include `FIXED`, and one of the method that was asked for."""
-        candidates = [self._try(setting) for setting in dict.fromkeys(settings)]
-        values = [self._reconstruct(candidate) for candidate in candidates]
+        """Of those that are about as good as the best, the one that moves features least.
+
+        `settings` must include `FIXED`, and one of the method that was asked for.
+        """
+        settings, method = list(dict.fromkeys(settings)), self._options.method
+        values = list(map(self._reconstruct, settings))
         _, divergences = self._held_out.losses(values, self._options.progress.at("Choosing on held-out text"))
-        for candidate, kl in zip(candidates, divergences, strict=True):
-            candidate.kl, candidate.reconstruction = kl, None
-        if self._options.method == "auto":
-            return self._closest(fit for fit in candidates if fit.setting == FIXED or self._improves(fit))
-        return self._closest(fit for fit in candidates if fit.setting.method == self._options.method)
+        self._kl = kl = dict(zip(settings, divergences, strict=True))
+        allowed = [
+            fit for fit in settings if (self._is_safe(fit) if method == "auto" else fit.method == method)
+        ]
+        best, slack = min((kl[fit] for fit in allowed), key=np.mean), _SLACK * kl[FIXED].mean()
+
+        def good(setting: Setting) -> bool:
+            excess = kl[setting] - best
+            return bool(excess.mean() <= max(slack, excess.std(ddof=1) / np.sqrt(len(excess))))
+
+        return max(filter(good, allowed), key=self._cosine.__getitem__)
 
     def table(self, chosen: Setting | None) -> pd.DataFrame:
-        rows = [
-            asdict(candidate.setting)
-            | {"n_tokens": self._refitter.statistics.codes.shape[0], "fvu": candidate.fvu}
-            | {"kl": candidate.kl.mean(), "cosine": candidate.cosine}
-            | {"chosen": candidate.setting == chosen}
-            for candidate in self._tried.values()
-        ]
-        return pd.DataFrame(rows).sort_values(["method", "rank", "penalty"], ignore_index=True)
+        table = pd.DataFrame(map(asdict, self._fvu)).assign(
+            n_tokens=self._refitter.regression.n_tokens,
+            fvu=list(self._fvu.values()),
+            kl=[np.mean(self._kl.get(setting, np.nan)) for setting in self._fvu],
+            cosine=list(self._cosine.values()),
+            chosen=[setting == chosen for setting in self._fvu],
+        )
+        return table.sort_values(["method", "rank", "penalty"], ignore_index=True)
 
     def _setting(self, rank: int, power: int) -> Setting:
         """A rank of 0 stands for ridge."""
-        penalty = self._options.penalty or self._refitter.statistics.unit * 2.0**power
+        penalty = self._options.penalty or self._refitter.regression.unit * 2.0**power
         if not rank:
             return Setting("ridge", penalty=penalty)
         # By default the two penalties keep the paper's proportion.
@@ -141,38 +139,26 @@ class Chooser:
         """The power at which the error stops falling."""
         best = _FIRST_POWER
         for step in (1, -1):
-            while best + step in _POWERS and self._try(at(best + step)).fvu < self._try(at(best)).fvu:
+            while best + step in _POWERS and self._error(at(best + step)) < self._error(at(best)):
                 best += step
         return best
 
-    def _try(self, setting: Setting) -> Candidate:
-        if setting not in self._tried:
-            decoder = self._refitter.fit(setting)
-            values = self._encoded.reconstruct(decoder)
-            cosine = self._drift.mean(self._drift.cosines(decoder))
-            error = squares(values - self._encoded.outputs).sum() / self._spread
-            self._tried[setting] = Candidate(setting, float(error), cosine, values)
-        return self._tried[setting]
+    def _error(self, setting: Setting) -> float:
+        if setting not in self._fvu:
+            self._reconstructions[setting] = self._reconstruct(setting)
+        return self._fvu[setting]
 
-    def _reconstruct(self, candidate: Candidate) -> Values:
-        if candidate.reconstruction is not None:
-            return candidate.reconstruction
-        return self._encoded.reconstruct(self._refitter.fit(candidate.setting))
+    def _reconstruct(self, setting: Setting) -> Values:
+        """Also notes the fit's error and cosine."""
+        if setting in self._reconstructions:
+            return self._reconstructions.pop(setting)
+        decoder = self._refitter.fit(setting)
+        values = self._encoded.reconstruct(decoder)
+        self._fvu[setting] = float(squares(values - self._encoded.outputs).sum() / self._spread)
+        self._cosine[setting] = self._drift.mean(self._drift.cosines(decoder))
+        return values
 
-    def _improves(self, candidate: Candidate) -> bool:
-        """Whether it is clearly better than no change."""
-        fixed = self._tried[FIXED]
-        _, _, high = self._held_out.bootstrap.summarise(candidate.kl - fixed.kl)
-        return bool(high < 0) and candidate.fvu <= fixed.fvu
-
-    def _closest(self, among: Iterable[Candidate]) -> Setting:
-        """Of those that are about as good as the best, the one that moves features least."""
-        candidates = list(among)
-        best = min((candidate.kl for candidate in candidates), key=np.mean)
-        slack = _SLACK * self._tried[FIXED].kl.mean()
-
-        def good(candidate: Candidate) -> bool:
-            excess = candidate.kl - best
-            return bool(excess.mean() <= max(slack, excess.std(ddof=1) / np.sqrt(len(excess))))
-
-        return max(filter(good, candidates), key=lambda candidate: candidate.cosine).setting
+    def _is_safe(self, setting: Setting) -> bool:
+        """Whether it is no change, or clearly better than that."""
+        _, _, high = self._held_out.bootstrap.summarise(self._kl[setting] - self._kl[FIXED])
+        return setting == FIXED or (bool(high < 0) and self._fvu[setting] <= self._fvu[FIXED])

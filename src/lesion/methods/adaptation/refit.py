@@ -1,13 +1,14 @@
 """New decoders for frozen codes, in closed form."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from lesion.dictionaries.codes import Decoder, Values
+from lesion.dictionaries.codes import Decoder, Encoded, Values
 from lesion.methods.adaptation import geometry
-from lesion.methods.adaptation.solver import DIRECT, CodeStatistics, Solver
+from lesion.methods.adaptation.solver import DIRECT, Regression
 from lesion.stats.bootstrap import Floats
 
 
@@ -31,34 +32,34 @@ FIXED, BIAS = Setting("fixed"), Setting("bias")
 
 
 class Refitter:
-    def __init__(self, original: Decoder, statistics: CodeStatistics, direct: int = DIRECT) -> None:
-        self.original, self.statistics, self.solver = original, statistics, Solver(statistics, direct)
+    def __init__(self, original: Decoder, pieces: Iterable[Encoded], direct: int = DIRECT) -> None:
+        self.original, self.regression = original, Regression(original, pieces, direct)
         self._kept: dict[Setting, Decoder] = {}
 
     def fit(self, setting: Setting) -> Decoder:
         decoder = self._kept.get(setting) or self._fit(setting)
-        if not self.solver.direct:  # Such a fit takes too long to make twice.
+        if not self.regression.direct:  # Such a fit takes too long to make twice.
             self._kept[setting] = decoder
         return decoder
 
     def _fit(self, setting: Setting) -> Decoder:
         if setting == FIXED:
             return self.original
-        statistics, directions = self.statistics, self.original.directions
+        regression, directions = self.regression, self.original.directions
         if setting.method == "rotation":
             return Decoder(self._rotated(setting.rank), self.original.bias)
         if setting.method == "ridge":
             directions = directions.copy()
-            directions[statistics.live] += self.solver.solve(self._pull, setting.penalty)
+            directions[regression.live] += regression.solve(self._pull, setting.penalty)
         elif setting.method == "gae":
             directions = self._rotated(setting.rank)
             inside, outside = np.hsplit(self._active, [setting.rank])
             # The rotated decoder has nothing outside the subspace, so the two penalties simply add there.
-            pull = statistics.cross @ inside - self.solver.times(directions[statistics.live] @ inside)
-            within = self.solver.solve(pull, setting.penalty)
-            beyond = self.solver.solve(statistics.cross @ outside, setting.penalty + setting.geometry_penalty)
-            directions[statistics.live] += np.hstack([within, beyond]) @ self._active.T
-        bias = statistics.mean - statistics.code_mean @ directions[statistics.live]
+            pull = regression.cross @ inside - regression.times(directions[regression.live] @ inside)
+            within = regression.solve(pull, setting.penalty)
+            beyond = regression.solve(regression.cross @ outside, setting.penalty + setting.geometry_penalty)
+            directions[regression.live] += np.hstack([within, beyond]) @ self._active.T
+        bias = regression.mean - regression.code_mean @ directions[regression.live]
         return Decoder(directions, bias.astype(np.float32))
 
     def _rotated(self, rank: int) -> Values:
@@ -69,12 +70,12 @@ class Refitter:
     @cached_property
     def _pull(self) -> Floats:
         """[L, width] the centred codes times the original decoder's errors."""
-        live = self.original.directions[self.statistics.live].astype(np.float64)
-        return self.statistics.cross - self.solver.times(live)
+        live = self.original.directions[self.regression.live].astype(np.float64)
+        return self.regression.cross - self.regression.times(live)
 
     @cached_property
     def _active(self) -> Floats:
-        return geometry.principal_axes(self.statistics.scatter)
+        return geometry.principal_axes(self.regression.scatter)
 
     @cached_property
     def _decoder_spread(self) -> tuple[Floats, Floats]:

@@ -1,15 +1,13 @@
 """The entry point: cut the text, diagnose, refit, and gather the result."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import pandas as pd
 
 from lesion.data.corpus.windows import check_enough
 from lesion.data.tokens.examples import Tokens
-from lesion.dictionaries import files, placing
+from lesion.dictionaries import placing
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.placing import Placed
 from lesion.engine.forward.runner import running
@@ -50,7 +48,9 @@ def adapt_dictionary(model: Model, options: AdaptOptions) -> Result:
             text = _measure(placed, test, progress.at("Measuring on the new text"))
             refit = PartialResult(dict.fromkeys(("chosen", "rotation", "n_tokens", "silent_in_fit")))
         else:
-            text, refit = _refit(placed, fitting, test, rank, options)
+            choosing = HeldOut(runner, opened.site, fitting[1], options.seed)
+            fits = choice.fit_and_choose(placed, fitting[0], choosing, options)
+            text, refit = comparison.compare(fits, placed, test, rank, progress)
         refit |= PartialResult(warnings=rounding.on_text(runner, tested))
     part = _gather(placed, text, reference, refit, rank, options)
     fitted = not options.diagnose_only and part.summary["chosen"]["method"] != "fixed"
@@ -84,21 +84,6 @@ def _measure(placed: Placed, held_out: HeldOut, progress: Progress) -> Domain:
     encoded = encode(placed.dictionary, *held_out.pair)
     values = encoded.reconstruct(Decoder.of(placed.dictionary))
     return Domain(held_out, encoded, held_out.measure([values], progress))
-
-
-def _refit(
-    placed: Placed, windows: Sequence[list[Tokens]], test: HeldOut, rank: int, options: AdaptOptions
-) -> tuple[Domain, PartialResult]:
-    """Fit on the first set of windows and choose on the second. The test measures the input as well."""
-    fitted, choosing = windows
-    encoded = encode(placed.dictionary, *test.pair)
-    fits = choice.fit_and_choose(
-        placed, fitted, HeldOut(test.runner, test.site, choosing, options.seed), options
-    )
-    part, estimates, chosen = comparison.compare(fits, test, encoded, rank, options.progress)
-    adapted = chosen.put_in(replace(options.opened.dictionary, centred=placed.dictionary.centred))
-    part |= PartialResult(subfolders={files.FOLDER: partial(files.write_dictionary, adapted)})
-    return Domain(test, encoded, {name: estimates[name] for name in ("fvu", "delta_ce", "kl")}), part
 
 
 def _gather(

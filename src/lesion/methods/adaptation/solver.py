@@ -1,14 +1,12 @@
 """Ridge problems on sparse, centred codes: by Cholesky in the smaller dimension, or iteratively."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import linalg, sparse
 
-from lesion.dictionaries.codes import Encoded, product
+from lesion.dictionaries.codes import Decoder, Encoded, product
 from lesion.errors import LesionError
 from lesion.stats.bootstrap import Floats
 
@@ -20,67 +18,47 @@ _TOLERANCE = 1e-4
 _MOST_STEPS = 500
 
 
-@dataclass(frozen=True)
-class CodeStatistics:
-    """All that a refit needs of N tokens, on which L features fire: codes, and sums in place of targets."""
+class Regression:
+    """Of N tokens' targets on the L features that fire on them. It keeps codes, and sums in place of targets.
 
-    live: NDArray[np.intp]
-    """[L] their numbers."""
-    codes: "sparse.csr_array[np.float32, tuple[int, int]]"
-    """[N, L]."""
-    code_mean: Floats
-    """[L]."""
-    mean: Floats
-    """[width] of the targets."""
-    cross: Floats
-    """[L, width] centred codes times centred targets, summed."""
-    scatter: Floats
-    """[width, width] the same for the targets with themselves."""
+    G is the [L, L] Gram matrix of the centred codes. It is formed only if it is small.
 
-    @property
-    def unit(self) -> float:
-        """The mean square of an active code. A penalty of this size weighs as much as one firing."""
-        return float(np.square(self.codes.data, dtype=np.float64).mean()) if self.codes.nnz else 1.0
+    Attributes:
+        live, code_mean: [L] the features' numbers, and their mean codes.
+        mean: [width] of the targets.
+        cross: [L, width] centred codes times centred targets, summed.
+        scatter: [width, width] the same for the targets with themselves.
+        unit: The mean square of an active code. A penalty of this size weighs as much as one firing.
+    """
 
-
-def summarise(pieces: Iterable[Encoded]) -> CodeStatistics:
-    kept: list[sparse.csr_array[np.float32, tuple[int, int]]] = []
-    cross = total = scatter = np.zeros(0)
-    for piece in pieces:
-        targets, rows = piece.targets.astype(np.float64), np.unique(piece.codes.indices)
-        if not kept:
-            width = targets.shape[1]
-            cross = np.zeros((piece.codes.shape[1], width))
-            total, scatter = np.zeros(width), np.zeros((width, width))
-        cross[rows] += np.asarray(piece.codes[:, rows].T.tocsr() @ targets)
-        total += targets.sum(0)
-        scatter += targets.T @ targets
-        kept.append(piece.codes)
-    codes = sparse.vstack(kept, format="csr")
-    live, n = np.unique(codes.indices).astype(np.intp), codes.shape[0]
-    codes, mean, cross = codes[:, live], total / n, cross[live]
-    code_mean = np.bincount(codes.indices, codes.data, len(live)) / n
-    cross -= np.outer(code_mean, total)
-    return CodeStatistics(live, codes, code_mean, mean, cross, scatter - np.outer(mean, total))
-
-
-class Solver:
-    """G is the [L, L] Gram matrix of the centred codes. It is formed only if it is small."""
-
-    def __init__(self, statistics: CodeStatistics, direct: int = DIRECT) -> None:
-        self._statistics, self._n = statistics, statistics.codes.shape[0]
-        self.direct = min(statistics.codes.shape) <= direct
-        self._dual = self._n < len(statistics.live)
+    def __init__(self, original: Decoder, pieces: Iterable[Encoded], direct: int) -> None:
+        cross, total, kept = np.zeros(original.directions.shape), np.zeros(len(original.bias)), []
+        scatter = np.zeros((len(total), len(total)))
+        for piece in pieces:
+            targets, rows = piece.targets.astype(np.float64), np.unique(piece.codes.indices)
+            cross[rows] += np.asarray(piece.codes[:, rows].T.tocsr() @ targets)
+            total += targets.sum(0)
+            scatter += targets.T @ targets
+            kept.append(piece.codes)
+        codes = sparse.vstack(kept, format="csr")
+        self.live, self.n_tokens = np.unique(codes.indices).astype(np.intp), codes.shape[0]
+        self._codes = codes = codes[:, self.live]
+        self.code_mean: Floats = np.bincount(codes.indices, codes.data, len(self.live)) / self.n_tokens
+        self.mean, self.cross = total / self.n_tokens, cross[self.live]
+        self.cross -= np.outer(self.code_mean, total)
+        self.scatter = scatter - np.outer(self.mean, total)
+        self.unit = float(np.square(codes.data, dtype=np.float64).mean()) if codes.nnz else 1.0
+        self.direct, self._dual = min(codes.shape) <= direct, self.n_tokens < len(self.live)
         self.converged = True
 
     def times(self, matrix: Floats) -> Floats:
         """G @ [L, m]."""
         if self.direct and not self._dual:
             return self._gram @ matrix
-        mean, total = self._statistics.code_mean, np.zeros_like(matrix)
-        for start in range(0, self._n, _ROWS):
-            codes = self._statistics.codes[start : start + _ROWS]
-            total += codes.T @ (codes @ matrix - mean @ matrix)
+        total = np.zeros_like(matrix)
+        for start in range(0, self.n_tokens, _ROWS):
+            codes = self._codes[start : start + _ROWS]
+            total += codes.T @ (codes @ matrix - self.code_mean @ matrix)
         return total
 
     def solve(self, right: Floats, penalty: float) -> Floats:
@@ -99,17 +77,16 @@ class Solver:
         if not self._dual:
             return np.asarray(linalg.cho_solve(factor, right, check_finite=False))
         # Woodbury's identity.
-        codes, mean = self._statistics.codes, self._statistics.code_mean
-        weights = linalg.cho_solve(factor, codes @ right - mean @ right, check_finite=False)
-        solved: Floats = (right - codes.T @ (weights - weights.mean(0))) / penalty
+        weights = linalg.cho_solve(factor, self._codes @ right - self.code_mean @ right, check_finite=False)
+        solved: Floats = (right - self._codes.T @ (weights - weights.mean(0))) / penalty
         return solved
 
     @cached_property
     def _gram(self) -> Floats:
         """G, or if there are fewer tokens than features, the tokens' Gram matrix."""
-        codes, mean = self._statistics.codes.astype(np.float64), self._statistics.code_mean
+        codes, mean = self._codes.astype(np.float64), self.code_mean
         if not self._dual:
-            primal: Floats = (codes.T @ codes).toarray() - self._n * np.outer(mean, mean)
+            primal: Floats = (codes.T @ codes).toarray() - self.n_tokens * np.outer(mean, mean)
             return primal
         gram: Floats = (codes @ codes.T).toarray()
         gram -= gram.mean(0)
@@ -118,10 +95,10 @@ class Solver:
 
     def _iterate(self, right: Floats, penalty: float) -> Floats:
         """Conjugate gradients, preconditioned by the diagonal. SciPy's takes only one column at a time."""
-        codes, mean = self._statistics.codes, self._statistics.code_mean.astype(np.float32)
+        codes, mean = self._codes, self.code_mean.astype(np.float32)
         transposed = codes.T.tocsr()
         squares = np.bincount(codes.indices, np.square(codes.data), len(mean))
-        diagonal = (squares - self._n * self._statistics.code_mean**2 + penalty).astype(np.float32)[:, None]
+        diagonal = (squares - self.n_tokens * self.code_mean**2 + penalty).astype(np.float32)[:, None]
         residual = right.astype(np.float32)
         solution, direction = np.zeros_like(residual), residual / diagonal
         first = size = (residual * direction).sum(0)
