@@ -1,6 +1,6 @@
 """Held-out perplexity against sparsity, for each order of removal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,9 @@ from lesion.engine.forward.edits import INTACT
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.likelihood import losses
 from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.methods.pruning.compensation import Compensation
-from lesion.progress import Progress
+from lesion.methods.pruning.options import PruneOptions
 from lesion.stats.bootstrap import Floats
 from lesion.units import Target
 
@@ -21,35 +22,30 @@ OURS = "sequential"
 _STEPS = 3
 
 
-class Curves:
-    def __init__(self, runner: Runner, windows: Sequence[Tokens], count: int, progress: Progress) -> None:
-        """`count` is the most heads that are removed."""
-        self._runner, self._windows, self._progress = runner, windows, progress
-        self._counts = sorted({max(1, round(count * step / _STEPS)) for step in range(1, _STEPS + 1)})
-        self.dense = losses(runner, windows, [INTACT], progress.at("Measuring the dense model"))[0]
-        """[windows] in nats a token."""
-        check_finite(self.dense)
-        self.losses: dict[tuple[str, str, int], Floats] = {}
-        """[windows] by method, compensation and number of heads removed."""
+def measure_curves(
+    runner: Runner,
+    windows: Sequence[Tokens],
+    orders: Mapping[tuple[str, Compensation], Sequence[Target]],
+    options: PruneOptions,
+) -> PartialResult:
+    """The table `curve`, and the losses by window behind its rows, in nats a token.
 
-    def add(self, method: str, compensation: Compensation, order: Sequence[Target]) -> None:
-        progress = self._progress.at(f"Measuring {method} pruning, compensation {compensation.name}")
-        edit_sets = [compensation.edits(order[:count]) for count in self._counts]
-        found = losses(self._runner, self._windows, edit_sets, progress)
-        check_finite(found)
-        self.losses |= {
-            (method, compensation.name, n): row for n, row in zip(self._counts, found, strict=True)
-        }
-
-    def table(self, seed: int) -> pd.DataFrame:
-        """A row for each of `losses`. Ratios are of perplexities, with intervals paired by window."""
-        table = pd.DataFrame(list(self.losses), columns=["method", "compensation", "n_removed"])
-        values = np.array(list(self.losses.values()))
-        ours = np.array([self.losses[OURS, compensation, count] for _, compensation, count in self.losses])
-        table["sparsity"] = table["n_removed"] / len(self._runner.model.heads)
-        table["perplexity"] = np.exp(values.mean(1))
-        bootstrap, _ = resampling(self._windows, seed)
-        for name, reference in (("ratio", self.dense), ("over_sequential", ours)):
-            ends = np.exp(bootstrap.summarise(values - reference))
-            table[name], table[f"{name}_low"], table[f"{name}_high"] = ends
-        return table
+    `orders` holds the heads that each method removes. Ratios are of perplexities, paired by window.
+    """
+    dense = losses(runner, windows, [INTACT], options.progress.at("Measuring the dense model"))[0]
+    found: dict[tuple[str, str, int], Floats] = {}
+    for (method, compensation), order in orders.items():
+        counts = sorted({max(1, round(len(order) * step / _STEPS)) for step in range(1, _STEPS + 1)})
+        progress = options.progress.at(f"Measuring {method} pruning, compensation {compensation.name}")
+        rows = losses(runner, windows, [compensation.edits(order[:n]) for n in counts], progress)
+        check_finite(rows - dense)
+        found |= {(method, compensation.name, n): row for n, row in zip(counts, rows, strict=True)}
+    table = pd.DataFrame(list(found), columns=["method", "compensation", "n_removed"])
+    values, ours = np.array(list(found.values())), np.array([found[OURS, name, n] for _, name, n in found])
+    table["sparsity"] = table["n_removed"] / len(runner.model.heads)
+    table["perplexity"] = np.exp(values.mean(1))
+    bootstrap, _ = resampling(windows, options.seed)
+    for name, reference in (("ratio", dense), ("over_sequential", ours)):
+        ends = np.exp(bootstrap.summarise(values - reference))
+        table[name], table[f"{name}_low"], table[f"{name}_high"] = ends
+    return PartialResult(tables={"curve": table}, arrays={"dense": dense, "losses": values})

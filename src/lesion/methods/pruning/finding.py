@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from lesion.methods.pruning.curves import OURS
+from lesion.methods.pruning.options import PruneOptions
 
 _HELP = {
     "refit": "with a least-squares refit",
@@ -32,8 +33,9 @@ def summarise(curve: pd.DataFrame, compensation: str) -> dict[str, Any]:
     return summary
 
 
-def describe(summary: dict[str, Any], compensation: str, *, sampled: bool) -> str:
-    what = "perplexity on the model's own text" if sampled else "held-out perplexity"
+def describe(summary: dict[str, Any], options: PruneOptions) -> str:
+    compensation = options.compensation
+    what = "held-out perplexity" if options.corpora else "perplexity on the model's own text"
     sentences = [
         f"Removing {len(summary['removed'])} of {summary['n_heads']} heads {_HELP[compensation]} takes "
         f"{what} from {summary['perplexity_dense']:.1f} to {summary['perplexity_pruned']:.1f}, "
@@ -52,18 +54,18 @@ def describe(summary: dict[str, Any], compensation: str, *, sampled: bool) -> st
     return " ".join(sentences)
 
 
-def cautions(summary: dict[str, Any], settings: dict[str, Any], width: int) -> Iterator[str]:
+def cautions(summary: dict[str, Any], options: PruneOptions, width: int) -> Iterator[str]:
     """`width` is that of a layer's heads, side by side."""
     if summary["text"] == "sampled":
         yield "The model wrote the calibration text itself, which is only a proxy for real text. Use --text."
     for what, got, asked in (
-        ("calibration", summary["n_windows"], settings["windows"]),
-        ("held-out", summary["n_eval_windows"], settings["eval_windows"]),
+        ("calibration", summary["n_windows"], options.windows),
+        ("held-out", summary["n_eval_windows"], options.eval_windows),
     ):
         if got < asked:
             yield f"The text gave only {got} of the {asked} {what} windows."
     if summary["n_eval_windows"] < _FEW_WINDOWS:
         yield "With so few held-out windows, the perplexities are rough."
     tokens, needed = summary["n_windows"] * summary["length"], _TOKENS_A_COORDINATE * width
-    if settings["compensation"] == "refit" and tokens < needed:
+    if options.compensation == "refit" and tokens < needed:
         yield f"The refit had {tokens:,} tokens, and may overfit with under {needed:,}. Raise --windows."

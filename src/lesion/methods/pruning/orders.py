@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -30,14 +30,6 @@ _VERIFIED_SHARE = 1 / 4
 _VERIFIED_AT_ONCE = 24
 
 
-@dataclass(frozen=True)
-class Removal:
-    head: Target
-    step: int
-    energy: float
-    """The exact energy of removing it, given the heads of earlier steps."""
-
-
 class Orders:
     def __init__(
         self, runner: Runner, windows: Sequence[Tokens], compensation: Compensation, seed: int
@@ -46,18 +38,21 @@ class Orders:
         self._windows = [windows[i] for i in stream(seed, "calibration").permutation(len(windows))]
         self._batch = min(len(windows), math.ceil(_STEP_TOKENS / len(windows[0])))
         self._heads = runner.model.units(Kind.HEADS)
-        self._first: Floats | None = None
 
-    def sequential(self, count: int, progress: Progress) -> list[Removal]:
-        """Remove the heads of least conditional energy, a few at a time. Each step reads other windows."""
-        removals: list[Removal] = []
+    def sequential(self, count: int, progress: Progress) -> dict[Target, tuple[int, float]]:
+        """Remove the heads of least conditional energy, a few at a time. Each step reads other windows.
+
+        Gives each head its step, and the exact energy of removing it after the heads of earlier steps.
+        """
+        removals: dict[Target, tuple[int, float]] = {}
         steps = math.ceil(count / max(1, round(_STEP * len(self._heads))))
         for step in progress.track(range(steps), steps):
-            removed = [removal.head for removal in removals]
-            wanted = count * (step + 1) // steps - len(removed)
-            left = [head for head in self._ranked(self._screen(removed, step)) if head not in removed]
-            shortlist = self._verify(left[: _SHORTLIST * wanted], removed, step)
-            removals += sorted(shortlist, key=lambda removal: removal.energy)[:wanted]
+            removed, wanted = list(removals), count * (step + 1) // steps - len(removals)
+            ranked = self._ranked(self._screen(removed, step) if step else self._one_shot)
+            shortlist = [head for head in ranked if head not in removals][: _SHORTLIST * wanted]
+            energies = dict(zip(shortlist, self._verify(shortlist, removed, step), strict=True))
+            for head in sorted(shortlist, key=energies.__getitem__)[:wanted]:
+                removals[head] = step + 1, energies[head]
         return removals
 
     def baselines(self) -> dict[str, list[Target]]:
@@ -73,7 +68,7 @@ class Orders:
         text = to_predict(self._windows[: self._batch])
         slopes = gradients.estimate_slopes(self._runner, text, compensation.ablations(()))
         scores = {
-            "one-shot": self._screen([], 0),
+            "one-shot": self._one_shot,
             "taylor": np.abs(slopes).mean(1),
             "wanda": np.concatenate(wanda),
             "magnitude": np.concatenate(magnitude),
@@ -88,7 +83,7 @@ class Orders:
         rows = range(step * self._batch, (step + 1) * self._batch)
         return [Example(r, self._windows[r % len(self._windows)], reading=Reading("all")) for r in rows]
 
-    def _verify(self, heads: list[Target], removed: list[Target], step: int) -> Iterator[Removal]:
+    def _verify(self, heads: list[Target], removed: list[Target], step: int) -> Iterator[float]:
         examples = self._examples(step)[: math.ceil(_VERIFIED_SHARE * self._batch)]
         state = self._compensation.edits(removed)
         for start in range(0, len(heads), _VERIFIED_AT_ONCE):
@@ -96,18 +91,18 @@ class Orders:
             interventions = [Intervention(self._compensation.further(removed, head), state) for head in some]
             energies = sweep.measure(self._runner, examples, interventions).energy.mean(1)
             check_finite(energies)
-            for head, energy in zip(some, energies.tolist(), strict=True):
-                yield Removal(head, step + 1, energy)
+            yield from energies.tolist()
+
+    @cached_property
+    def _one_shot(self) -> Floats:
+        return self._screen([], 0)
 
     def _screen(self, removed: list[Target], step: int) -> Floats:
         """[heads] estimated energies, over all positions."""
-        if not removed and self._first is not None:
-            return self._first
         state, ablations = self._compensation.edits(removed), self._compensation.ablations(removed)
         found = gradients.estimate_energies(
             self._runner, self._examples(step), [state], ablations, draws=1, seed=self._seed
         )
         check_finite(found)
         energies: Floats = found[0].mean(1)
-        self._first = energies if self._first is None else self._first
         return energies

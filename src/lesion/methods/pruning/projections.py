@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -15,8 +13,7 @@ from lesion.engine.forward.edits import Linear
 from lesion.engine.model.model import Model
 from lesion.engine.model.weights import fetch
 from lesion.errors import LesionError, first_line
-
-Floats = NDArray[np.float64]
+from lesion.stats.bootstrap import Floats
 
 
 def obstacle(model: Model) -> str | None:

@@ -10,7 +10,7 @@ import pandas as pd
 from lesion.data.corpus import windows as cutting
 from lesion.data.tokens.examples import Example, Tokens
 from lesion.engine.forward.edits import Linear
-from lesion.engine.forward.runner import Runner, running
+from lesion.engine.forward.runner import running
 from lesion.engine.measure import activity
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
@@ -20,10 +20,11 @@ from lesion.methods.common.part import PartialResult
 from lesion.methods.common.text import cut_text, encoder_of, window_length, with_text
 from lesion.methods.pruning import finding, projections
 from lesion.methods.pruning.compensation import Compensation
-from lesion.methods.pruning.curves import OURS, Curves
+from lesion.methods.pruning.curves import OURS, measure_curves
 from lesion.methods.pruning.options import PruneOptions
 from lesion.methods.pruning.orders import Orders
 from lesion.results.result import Result
+from lesion.units import Target
 
 
 @entry_point(PruneOptions)
@@ -36,48 +37,38 @@ def prune(model: Model, options: PruneOptions) -> Result:
     count = _check_model(model, options.sparsity, options.compensation)
     used, held_out = _cut(model, options)
     with running(model) as runner:
-        part, maps = _remove_heads(runner, options, count, used, held_out)
-        part |= PartialResult(warnings=rounding.on_text(runner, held_out))
-    about_model = model.describe()
-    part |= PartialResult(subfolders={"model": partial(_save, model, about_model["weights"], maps)})
-    fitted = "text" in options.corpora and options.compensation != "none"
-    found = finding.describe(part.summary, options.compensation, sampled=not options.corpora)
-    return with_text(part, model, options, held_out, fitted=fitted).finish(options, about_model, found)
-
-
-def _remove_heads(
-    runner: Runner, options: PruneOptions, count: int, used: list[Tokens], held_out: list[Tokens]
-) -> tuple[PartialResult, Mapping[int, Linear]]:
-    """The perplexity curves, and for each layer the map that takes the heads out and stands in for them."""
-    model, progress, compensation = runner.model, options.progress, options.compensation
-    examples = [Example(row, window) for row, window in enumerate(used)]
-    spreads = activity.head_spreads(runner, examples, progress.at("Calibrating"))
-    curves, removals = Curves(runner, held_out, count, progress), {}
-    for name in dict.fromkeys([compensation, "none"] if options.baselines else [compensation]):
-        stand_in = Compensation(name, model, spreads)
-        orders = Orders(runner, used, stand_in, options.seed)
-        removals[name] = orders.sequential(count, progress.at(f"Choosing heads, compensation {name}"))
-        curves.add(OURS, stand_in, [removal.head for removal in removals[name]])
-        for method, order in orders.baselines().items() if options.baselines else ():
-            curves.add(method, stand_in, order)
-    removed, curve = [removal.head for removal in removals[compensation]], curves.table(options.seed)
+        examples = [Example(row, window) for row, window in enumerate(used)]
+        spreads = activity.head_spreads(runner, examples, options.progress.at("Calibrating"))
+        names = dict.fromkeys([options.compensation, "none"] if options.baselines else [options.compensation])
+        stand_ins, removals = [Compensation(name, model, spreads) for name in names], []
+        orders: dict[tuple[str, Compensation], list[Target]] = {}
+        for stand_in in stand_ins:
+            chooser = Orders(runner, used, stand_in, options.seed)
+            progress = options.progress.at(f"Choosing heads, compensation {stand_in.name}")
+            removals.append(chooser.sequential(count, progress))
+            methods = {OURS: list(removals[-1])} | (chooser.baselines() if options.baselines else {})
+            orders |= {(method, stand_in): order[:count] for method, order in methods.items()}
+        part, noise = measure_curves(runner, held_out, orders, options), rounding.on_text(runner, held_out)
+    steps, about_model = [(str(head), *found) for head, found in removals[0].items()], model.describe()
     summary = {
-        "removed": [str(head) for head in removed],
-        "perplexity_dense": float(np.exp(curves.dense.mean())),
-        **finding.summarise(curve, compensation),
+        "removed": [str(head) for head in removals[0]],
+        "perplexity_dense": float(np.exp(part.arrays["dense"].mean())),
+        **finding.summarise(part.tables["curve"], options.compensation),
         "n_heads": len(model.heads),
         "text": "given" if "text" in options.corpora else "sampled",
         "n_windows": len(used),
         "n_eval_windows": len(held_out),
         "length": window_length(options, model),
     }
-    steps = [(str(removal.head), removal.step, removal.energy) for removal in removals[compensation]]
-    return PartialResult(
+    part |= PartialResult(
         summary,
-        {"curve": curve, "removed": pd.DataFrame(steps, columns=["unit", "step", "energy"])},
-        list(finding.cautions(summary, options.settings(), len(spreads[0].mean))),
-        {"dense": curves.dense, "losses": np.array(list(curves.losses.values()))},
-    ), Compensation(compensation, model, spreads).maps(removed)
+        {"removed": pd.DataFrame(steps, columns=["unit", "step", "energy"])},
+        [*finding.cautions(summary, options, len(spreads[0].mean)), *noise],
+        subfolders={"model": partial(_save, model, about_model["weights"], stand_ins[0].maps(removals[0]))},
+    )
+    fitted = "text" in options.corpora and options.compensation != "none"
+    part = with_text(part, model, options, held_out, fitted=fitted)
+    return part.finish(options, about_model, finding.describe(summary, options))
 
 
 def _check_model(model: Model, sparsity: float, compensation: str) -> int:
