@@ -42,9 +42,8 @@ class ScaledPrompts:
         halves = [" (1 of 2)", " (2 of 2)"] if len(self._evaluators) > 1 else [""]
         sides = zip(self._evaluators, halves, strict=True)
         found = (side.measure(edit_sets, progress.at(progress.label + half)) for side, half in sides)
-        return np.concatenate([(x.metric, x.correct, x.top_choice) for x in found], axis=-1)[
-            ..., self._chosen
-        ]
+        joined = np.concatenate([(x.metric, x.correct, x.top_choice) for x in found], axis=-1)
+        return joined[..., self._chosen]
 
     def above_floor(self, metric: Floats) -> Floats:
         """[..., prompts] in the metric's units, signed so that more is more of the behaviour."""
@@ -54,6 +53,9 @@ class ScaledPrompts:
     def left(self, edit_sets: Sequence[Edits], progress: Progress = SILENT) -> Floats:
         """[edit sets, prompts] how far above the floor each leaves the metric."""
         return self.above_floor(self.values(edit_sets, progress)[0])
+
+    def share_left(self, edits: Edits) -> float:
+        return float(self.left([edits]).mean()) / self.whole.value
 
     def harms(self, pairs: Sequence[tuple[Edits, Edits]], progress: Progress = SILENT) -> Floats:
         """[pairs, prompts] what is lost on going from a pair's first edits to its second."""
@@ -88,22 +90,30 @@ class Ablator:
     circuit itself use `tested`: every prompt for a given circuit, and the fresh ones for a proposed one.
     """
 
-    def __init__(self, runner: Runner, dataset: Dataset, options: AuditOptions, given: Units) -> None:
-        """`given` is the circuit, or empty if one is to be proposed."""
-        model, self.kinds = runner.model, options.kinds
-        self.runner, self.ablation, self.proposed = runner, dataset.ablation, not given
-        self.seed, self.progress, self.exact = options.seed, options.progress, options.exact
+    def __init__(self, runner: Runner, dataset: Dataset, options: AuditOptions) -> None:
+        model, claim = runner.model, options.circuit
+        self.runner, self.options, self.kinds, self.progress = (
+            runner,
+            options,
+            options.kinds,
+            options.progress,
+        )
+        self.claimed = {model.placed(unit): role for unit, role in claim.roles.items()} if claim else {}
+        """Each member's role. It is empty if a circuit is to be proposed."""
         output = HookPoint(model.n_layers - 1, Kind.RESID_POST)
         points = [output, *(point for kind in self.kinds for point in model.points(kind))]
+        reach = [*self.claimed, *(Target(*point) for point in points)]
+        for unit in reach:
+            model.check_target(unit)
+            dataset.check_target(unit)
         self.replacement = dataset.replacement(runner, points)
         self.floor = self.without([Target(*output)])
         """Nothing of the prompt reaches the logits."""
-        reach = [*(Target(*point) for point in points), *given]
         splits = [dataset.search, dataset.held_out] if is_split(dataset) else [dataset.examples]
-        self._sides = [Evaluator(runner, examples, self.replacement, self.seed, reach) for examples in splits]
+        self._sides = [Evaluator(runner, side, self.replacement, options.seed, reach) for side in splits]
         self.searched = ScaledPrompts(self._sides[:1], self.floor)
         self.fresh = ScaledPrompts(self._sides[-1:], self.floor)
-        self.tested = ScaledPrompts(self._sides, self.floor) if given else self.fresh
+        self.tested = ScaledPrompts(self._sides, self.floor) if claim else self.fresh
 
     def release(self) -> None:
         for side in self._sides:
@@ -142,13 +152,13 @@ class Ablator:
         """Random sets like `units`, from outside the circuit."""
         pool = apart_from(circuit, self.live)
         pools = {kind: [unit for unit in pool if unit.kind is kind] for kind in self.kinds}
-        return Controls(units, pools, count, self.seed)
+        return Controls(units, pools, count, self.options.seed)
 
     @cached_property
     def has_gradients(self) -> bool:
         """Only an exact audit may have a metric without any."""
         try:
-            if self.exact:
+            if self.options.exact:
                 self.effects(INTACT, (), direct=True)
         except LesionError:
             return False
@@ -162,7 +172,7 @@ class Ablator:
         """
         found = []
         for kind in self.kinds:
-            if direct or not (self.exact or kind in WHOLE):
+            if direct or not (self.options.exact or kind in WHOLE):
                 for side in self._sides[1:]:
                     side.release()
                 found.append(-self._sides[0].slopes(kind, base, direct=direct))
@@ -170,9 +180,8 @@ class Ablator:
             units = self.runner.model.units(kind)
             harms, chosen = np.zeros((len(units), len(self.searched.examples))), [u in wanted for u in units]
             if any(chosen):
-                harms[chosen] = self.searched.harms(
-                    [(base, base | self.without([u])) for u in compress(units, chosen)]
-                )
+                pairs = [(base, base | self.without([unit])) for unit in compress(units, chosen)]
+                harms[chosen] = self.searched.harms(pairs)
             found.append(harms)
         return np.concatenate(found)
 

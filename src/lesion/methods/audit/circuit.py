@@ -1,37 +1,40 @@
 """The circuit under audit, and the measurements that several checks share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from lesion.dictionaries.placing import Placed
 from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit import takeover
 from lesion.methods.audit.ablator import Ablator, ScaledPrompts
+from lesion.methods.audit.options import AuditOptions
+from lesion.methods.audit.prompts import AuditPrompts
+from lesion.methods.audit.verdicts import Check
+from lesion.methods.common.collateral import Collateral
 from lesion.methods.common.controls import Controls
 from lesion.stats.bootstrap import Floats
 from lesion.units import Target
 
-_RANDOM_BACKUPS = 6
-
 
 @dataclass(frozen=True)
-class AuditedCircuit:
-    """One circuit under one kind of ablation."""
+class Audit:
+    """One circuit under one kind of ablation, with all that a check may use."""
 
+    options: AuditOptions
+    prompts: AuditPrompts
     ablator: Ablator
     roles: Mapping[Target, str]
-    threshold: float
-    """That of `complete`."""
+    collateral: Collateral
+    dictionary: Placed | None
     n_sets: int = 12
     """Of random units, as controls."""
+    done: dict[str, Check] = field(default_factory=dict)
+    """The checks that have run so far."""
 
     @cached_property
     def units(self) -> list[Target]:
         return list(self.roles)
-
-    @cached_property
-    def parts(self) -> takeover.Parts:
-        return takeover.parts_of(self.roles)
 
     @cached_property
     def controls(self) -> Controls:
@@ -52,8 +55,6 @@ class AuditedCircuit:
         return self.ablator.searched.has_scale and self.ablator.fresh.has_scale
 
     @cached_property
-    def backups(self) -> tuple[takeover.Takeover, Controls] | None:
-        """What takes over, and random sets like it. None if no unit is outside."""
-        if (found := takeover.search(self.ablator, self.units, self.parts, self.threshold)) is None:
-            return None
-        return found, self.ablator.controls(found.worst.units, self.units, min(self.n_sets, _RANDOM_BACKUPS))
+    def backups(self) -> takeover.Takeover | None:
+        """None if no search can be made, or if no unit is outside."""
+        return takeover.search(self.ablator, self.roles, self.n_sets) if self.can_search else None

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,25 +30,19 @@ CircuitLike = (
     | pd.DataFrame
     | Result
 )
-# Where each kind of result names its units.
-_NAMED = {
-    "audit": ("circuit",),
-    "backups": ("primary", "backups"),
-    "retrieval": ("heads",),
-    "sweep": ("top",),
-}
 
 
 @dataclass(frozen=True)
 class ClaimedCircuit:
-    roles: Roles
     source: Circuit
     path: str | None = None
     earlier: dict[str, Any] | None = None
-    """The provenance of the result that named it."""
+    """The provenance of the result that picked it from its prompts."""
     warnings: list[str] = field(default_factory=list)
-    picked: bool = True
-    """Whether that result chose it from its prompts."""
+
+    @cached_property
+    def roles(self) -> Roles:
+        return self.source.roles
 
     @property
     def setting(self) -> str | list[str] | None:
@@ -98,7 +93,7 @@ class ClaimedCircuit:
 
     def cautions(self, model: dict[str, Any], prompts: Collection[str]) -> Iterator[str]:
         yield from self.warnings
-        if not (self.earlier and self.picked):
+        if not self.earlier:
             return
         if self.earlier["model"]["weights"] != model["weights"]:
             yield f"The circuit was found on other weights, those of {self.earlier['model']['name']}."
@@ -116,10 +111,8 @@ def read_claim(circuit: CircuitLike) -> ClaimedCircuit:
         path, warnings = Path(circuit).expanduser(), list[str]()
         if path.is_dir() or path.name == INDEX:
             return _from_result(load_result(path if path.is_dir() else path.parent), os.fspath(circuit))
-        found = read_file(path, warnings)
-        return ClaimedCircuit(found.roles, found, os.fspath(circuit), warnings=warnings)
-    found = from_object(circuit)
-    return ClaimedCircuit(found.roles, found)
+        return ClaimedCircuit(read_file(path, warnings), os.fspath(circuit), warnings=warnings)
+    return ClaimedCircuit(from_object(circuit))
 
 
 def _is_path(text: str) -> bool:
@@ -132,16 +125,16 @@ def _is_path(text: str) -> bool:
 
 
 def _from_result(result: Result, path: str | None) -> ClaimedCircuit:
-    if result.kind not in _NAMED:
+    kind, summary = result.kind, result.summary
+    if kind == "audit":
+        named: object = result.tables["members"][["unit", "role"]]
+    elif kind == "backups":
+        named = {role: summary[role] for role in ("primary", "backups")}
+    elif kind in ("retrieval", "sweep"):
+        named = summary["heads" if kind == "retrieval" else "top"]
+    else:
         raise LesionError(
-            f"A result of kind {quote(result.kind)} names no circuit. Give one of: {', '.join(_NAMED)}."
+            f"A result of kind {quote(kind)} names no circuit. Give one of: audit, backups, retrieval, sweep."
         )
-    named: object = {key: result.summary[key] for key in _NAMED[result.kind]}
-    if result.kind == "audit":
-        named = result.tables["members"][["unit", "role"]]
-    elif result.kind != "backups":
-        named = result.summary[_NAMED[result.kind][0]]
-    found = from_object(named, f"that {result.kind} result")
-    return ClaimedCircuit(
-        found.roles, found, path, result.provenance, picked=result.summary.get("proposed", True)
-    )
+    earlier = result.provenance if summary.get("proposed", True) else None
+    return ClaimedCircuit(from_object(named, f"that {kind} result"), path, earlier)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, SKIPPED, Check
+from lesion.methods.common.dataset import Dataset
 from lesion.units import HOLDERS, NOUNS, Kind, Target, join
 
 _ABLATED = {
@@ -20,11 +21,8 @@ def overall(checks: Mapping[str, Check]) -> str:
     verdicts = {check.verdict for check in checks.values()}
     if FAIL in verdicts:
         return FAIL
-    return (
-        INCONCLUSIVE
-        if INCONCLUSIVE in verdicts or PASS not in verdicts or any(c.owed for c in checks.values())
-        else PASS
-    )
+    unsettled = INCONCLUSIVE in verdicts or PASS not in verdicts or any(c.owed for c in checks.values())
+    return INCONCLUSIVE if unsettled else PASS
 
 
 def counted(circuit: Collection[Target]) -> str:
@@ -58,9 +56,7 @@ def describe(checks: Mapping[str, Check], circuit: Collection[Target], proposed:
     return " ".join(sentences + untested + list(dict.fromkeys(c.reading for c in checks.values() if c.owed)))
 
 
-def left_intact(
-    kinds: Sequence[Kind], circuit: Collection[Target], ablation: str, reference: str | None
-) -> str:
+def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dataset) -> str:
     """What running the circuit alone ablates, and what it does not."""
     intact = ["the embeddings and norms"]
     branches = {HOLDERS.get(kind, kind) for kind in kinds}
@@ -70,5 +66,5 @@ def left_intact(
     spans = ", and so is each member outside its span" * any(unit.at for unit in circuit)
     return (
         f"When the circuit runs alone, every other {join(NOUNS[kind] for kind in kinds)} is "
-        f"{_ABLATED[ablation, reference]}{spans}. Left intact: {join(intact)}."
+        f"{_ABLATED[dataset.ablation, dataset.reference]}{spans}. Left intact: {join(intact)}."
     )

@@ -9,13 +9,13 @@ import pandas as pd
 
 from lesion.engine.forward.edits import Edits
 from lesion.methods.audit.ablator import Ablator, Units
-from lesion.methods.audit.options import Band
-from lesion.methods.audit.takeover import WHOLE, Parts
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, some
+from lesion.methods.audit.circuit import Audit
+from lesion.methods.audit.takeover import WHOLE, Parts, parts_of
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check
 from lesion.methods.common.part import PartialResult
 from lesion.progress import SILENT
 from lesion.stats.estimate import Estimate, percent
-from lesion.units import Target
+from lesion.units import Target, join
 
 ACTIVE, IDLE, UNCLEAR, UNTESTED = "active", "idle", "unclear", "untested"
 # Of a larger circuit, only this many of the weakest members are measured exactly.
@@ -40,11 +40,11 @@ class _State:
         return ablator.without(others), ablator.without([*others, unit])
 
 
-def minimal(ablator: Ablator, roles: Mapping[Target, str], parts: Parts, band: Band | None) -> Check:
+def minimal(audit: Audit) -> Check:
     """By default a member must move 1% of the behaviour, or in a large circuit half of an equal share."""
-    band = band or (min(0.01, 0.5 / len(roles)), math.inf)
-    circuit, least = list(roles), band[0]
-    seen = _remove_each(ablator, circuit, parts, least)
+    band = audit.options.bands.get("minimal", (min(0.01, 0.5 / len(audit.units)), math.inf))
+    ablator, circuit, least = audit.ablator, audit.units, band[0]
+    seen = _remove_each(ablator, circuit, parts_of(audit.roles), least)
     best = {
         unit: max(tries, key=lambda tried: (_size(tried[1]).low >= least, abs(tried[1].value)))
         for unit, tries in seen.items()
@@ -55,7 +55,6 @@ def minimal(ablator: Ablator, roles: Mapping[Target, str], parts: Parts, band: B
         status[unit] = (
             ACTIVE if sizes[-1].low >= least else IDLE if all(s.high < least for s in sizes) else UNCLEAR
         )
-    table = members_table(roles).assign(status=list(status.values()))
     details = [
         seen[u][0][1].columns("harm_intact") | {"state": best[u][0].name} | best[u][1].columns("effect")
         if u in seen
@@ -67,9 +66,8 @@ def minimal(ablator: Ablator, roles: Mapping[Target, str], parts: Parts, band: B
     )
     weakest = min(idle or unclear or best, key=lambda unit: abs(best[unit][1].value))
     effect, control = _size(best[weakest][1]), _control(ablator, circuit, weakest, best[weakest][0])
-    part = PartialResult(
-        {"idle": [str(unit) for unit in idle]}, {"members": table.join(pd.DataFrame(details))}
-    )
+    table = members_table(audit.roles).assign(status=list(status.values())).join(pd.DataFrame(details))
+    part = PartialResult({"idle": [str(unit) for unit in idle]}, {"members": table})
     verdict, advice = PASS, ""
     reading = f"Every member matters. The weakest, {weakest}, moves the behaviour by {effect}."
     reading += " Random units in its place do as much." * (control.value >= effect.value)
@@ -77,10 +75,8 @@ def minimal(ablator: Ablator, roles: Mapping[Target, str], parts: Parts, band: B
         verdict, reading = FAIL, f"{_some(idle)} nothing, even with other members gone."
         advice = _dropping(ablator, circuit, idle)
     elif unclear:
-        verdict, reading = (
-            INCONCLUSIVE,
-            f"{_some(unclear)} little, but may reach {percent(least)} of the behaviour.",
-        )
+        verdict = INCONCLUSIVE
+        reading = f"{_some(unclear)} little, but may reach {percent(least)} of the behaviour."
     elif untested:
         verdict = INCONCLUSIVE
         reading = f"The {len(seen)} weakest members matter. {len(untested)} more were not measured."
@@ -159,13 +155,15 @@ def _control(ablator: Ablator, circuit: Units, unit: Target, state: _State) -> E
 
 
 def _some(units: Units) -> str:
-    return f"{some(units)} do{'es' * (len(units) == 1)}"
+    """A list that fits in a sentence, and its verb."""
+    shown = [*units[:6], f"{len(units) - 6} more"] if len(units) > 7 else units
+    return f"{join(shown)} do{'es' * (len(units) == 1)}"
 
 
 def _dropping(ablator: Ablator, circuit: Units, idle: Units) -> str:
     prompts, rest = ablator.tested, [unit for unit in circuit if unit not in set(idle)]
     if not rest:
-        remedy = "Try other --units" if ablator.proposed else "Leave out --circuit to have one proposed"
+        remedy = "Leave out --circuit to have one proposed" if ablator.claimed else "Try other --units"
         return f"No member was shown to matter. {remedy}."
     before, after = prompts.shares(prompts.left([ablator.alone(circuit), ablator.alone(rest)]))
     them = "it" if len(idle) == 1 else "them"

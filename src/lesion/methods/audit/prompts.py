@@ -24,8 +24,9 @@ class AuditPrompts:
     dataset: Dataset
     second: Dataset
     """The same split, under the ablation that `robust` tries."""
-    groups: tuple[str, list[str]] | None
-    """A column's name, and its value in each row."""
+    group_column: str
+    groups: list[str]
+    """That column's value in each row. It is empty if there is no such column."""
     held_out_groups: list[str] | None
     needled: list[Example] | None
     """Each row with its needle as its only span."""
@@ -39,26 +40,26 @@ def read_audit_prompts(model: Model, options: AuditOptions) -> AuditPrompts:
     plain, prompts = every_row.distinct(), every_row.source.prompts
     if len({example.original for example in plain.examples}) < 2:
         raise LesionError("An audit needs at least two different prompts, and a few dozen to decide much.")
-    groups = _groups(prompts, options)
+    column, groups = _groups(prompts, options)
     # A proposed circuit is audited on groups that it has never met.
-    apart = groups[1] if groups and not options.circuit and len(set(groups[1])) > 1 else None
+    apart = groups if not options.circuit and len(set(groups)) > 1 else None
     dataset, second = _split(plain, apart or _mirrors(plain.examples, len(prompts)), options)
-    held = [apart[example.row] for example in dataset.held_out] if apart else []
+    held = list(dict.fromkeys(apart[example.row] for example in dataset.held_out)) if apart else []
     needles = _with_needles(prompts, options.needle) if options.wants("retrieval") else None
     if options.target is not None:
         read_target(prompts, labels[0], options.kind, [])
     needled = plain.encoder.examples(needles, []) if needles else None
-    return AuditPrompts(every_row, dataset, second, groups, list(dict.fromkeys(held)) or None, needled)
+    return AuditPrompts(every_row, dataset, second, column, groups, held or None, needled)
 
 
-def _groups(prompts: Sequence[Prompt], options: AuditOptions) -> tuple[str, list[str]] | None:
+def _groups(prompts: Sequence[Prompt], options: AuditOptions) -> tuple[str, list[str]]:
     if options.group_by is not None:
         values = cells(prompts, column := columns.normalise(options.group_by))
     elif any((column := columns.TEMPLATE) in prompt.labels for prompt in prompts):
         # Nobody asked for this column, so a gap in it is a group and not an error.
         values = [prompt.labels.get(column, "").strip() or "(blank)" for prompt in prompts]
     else:
-        return None
+        values = []
     if not options.keep_text:  # A template's name is often its text.
         numbers = {value: f"#{number}" for number, value in enumerate(dict.fromkeys(values), 1)}
         values = [numbers[value] for value in values]

@@ -8,7 +8,6 @@ import pandas as pd
 from lesion.errors import LesionError
 from lesion.methods.audit import takeover
 from lesion.methods.audit.ablator import Ablator
-from lesion.methods.audit.options import Band
 from lesion.units import Target
 
 CORE, BACKUP = "core", "backup"
@@ -19,11 +18,9 @@ _ROUNDS = 2
 _ROOM = 0.25
 
 
-def propose(
-    ablator: Ablator, most: int, sufficient: Band, threshold: float
-) -> tuple[dict[Target, str], pd.DataFrame]:
+def propose(ablator: Ablator, most: int) -> tuple[dict[Target, str], pd.DataFrame]:
     """Each member with how it was found, and the share of the behaviour that was left at each size."""
-    prompts = ablator.searched
+    prompts, sufficient = ablator.searched, ablator.options.bands["sufficient"]
     if not prompts.has_scale:
         raise LesionError(
             "The intact model does no better on these prompts than with everything ablated, so there is no "
@@ -35,7 +32,7 @@ def propose(
     kept, rows = list(ablator.live), []
 
     def left(units: list[Target]) -> float:
-        return float(prompts.left([ablator.alone(units)]).mean()) / prompts.whole.value
+        return prompts.share_left(ablator.alone(units))
 
     core, exact = math.ceil(most * (1 - _ROOM)), max(_EXACT, most)
     with ablator.progress.at("Pruning to a circuit").meter(_passes_left(len(kept), exact)) as advance:
@@ -52,8 +49,7 @@ def propose(
 
     found = dict.fromkeys(kept, CORE)
     for _ in range(_ROUNDS):
-        parts = takeover.parts_of(dict.fromkeys(found, ""))
-        others = takeover.search(ablator, list(found), parts, threshold) if len(found) < most else None
+        others = takeover.search(ablator, dict.fromkeys(found, "")) if len(found) < most else None
         if not (others and others.named):
             break
         found |= dict.fromkeys(list(others.named)[: most - len(found)], BACKUP)
@@ -79,13 +75,11 @@ def _passes_left(size: int, exact: int) -> int:
 
 def _ranked(ablator: Ablator, kept: list[Target], exact: int) -> list[Target]:
     """By the size of each one's effect when these units run alone, largest first."""
+    whole = ablator.alone(kept)
     if len(kept) > exact:
         places = {unit: place for place, unit in enumerate(ablator.units)}
-        harms = ablator.effects(ablator.alone(kept), set(kept))[[places[unit] for unit in kept]]
+        sizes = np.abs(ablator.effects(whole, set(kept))[[places[unit] for unit in kept]]).mean(1)
     else:
-        whole = ablator.alone(kept)
-        harms = ablator.searched.harms(
-            [(whole, ablator.alone([u for u in kept if u != unit])) for unit in kept]
-        )
-    sizes = np.abs(harms).mean(1) if len(kept) > exact else np.abs(harms.mean(1))
+        pairs = [(whole, ablator.alone([other for other in kept if other != unit])) for unit in kept]
+        sizes = np.abs(ablator.searched.harms(pairs).mean(1))
     return [kept[index] for index in np.argsort(-sizes, kind="stable")]

@@ -1,35 +1,23 @@
 """Do the answers survive another kind of ablation, and other groups of prompts?"""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from lesion.methods.audit.ablator import ScaledPrompts
-from lesion.methods.audit.circuit import AuditedCircuit
+from lesion.methods.audit.ablator import Ablator, ScaledPrompts
+from lesion.methods.audit.circuit import Audit
 from lesion.methods.audit.options import Band
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, skipped
-from lesion.methods.common.controls import Controls
 from lesion.methods.common.part import PartialResult
-from lesion.stats.bootstrap import Floats
 from lesion.stats.estimate import Estimate, percent
 from lesion.units import join
 
 # Smaller groups are pooled, since their intervals would say nothing.
 _GROUP = 8
-
-
-@dataclass(frozen=True)
-class Measure:
-    """One check's effect, which can be read again on any of its prompts."""
-
-    prompts: ScaledPrompts
-    values: Callable[[ScaledPrompts], Floats]
-    """→ [1 + random sets, prompts]."""
-    controls: Controls
+_RANDOM_SETS = 3
 
 
 @dataclass(frozen=True)
@@ -44,43 +32,63 @@ class _Variant:
     pooled: bool = False
 
 
-def measures(circuit: AuditedCircuit, names: Collection[str]) -> dict[str, Measure]:
-    """Those of the named checks that can be read again."""
-    tested = circuit.ablator.tested
-    found = {
-        "necessary": Measure(tested, circuit.lost, circuit.controls),
-        "sufficient": Measure(tested, circuit.kept, circuit.controls),
-    }
-    if "complete" in names and circuit.can_search and circuit.backups:
-        backups, controls = circuit.backups
-        found["complete"] = Measure(
-            circuit.ablator.fresh, partial(backups.values, controls=controls), controls
-        )
-    return {name: measure for name, measure in found.items() if name in names}
-
-
-def _variant(name: str, check: str, measure: Measure, prompts: ScaledPrompts) -> _Variant:
-    found = (
-        prompts.compared(measure.values(prompts), measure.controls)
-        if prompts.has_scale
-        else (Estimate(), Estimate())
+def robust(audit: Audit) -> Check:
+    """The effect is how far the worst variant lands on the other side of a check's threshold."""
+    checks = [c for c in ("necessary", "sufficient", "complete") if audit.done[c].verdict in (PASS, FAIL)]
+    groups = [variant for check in checks for variant in _by_group(audit, check)]
+    audit.ablator.release()
+    second = Ablator(audit.ablator.runner, audit.prompts.second, audit.options)
+    again, name = (
+        replace(audit, ablator=second, n_sets=_RANDOM_SETS),
+        f"{audit.prompts.second.ablation} ablation",
     )
-    return _Variant(name, check, prompts, *found, measure.prompts.whole.value)
+    variants = [_variant(again, c, name) for c in checks if c != "complete" or again.backups] + groups
+    column = audit.prompts.group_column
+    covered = f"under {name} and across each {column}"
+    if not groups:
+        covered = f"under {name}. No groups of prompts were compared"
+    elif any(variant.pooled for variant in groups):
+        covered = (
+            f"under {name} and by {column}. Groups of under {_GROUP} prompts were pooled with others, which "
+            "can hide a failure"
+        )
+    rows = [
+        {"check": variant.check, "variant": variant.name, "n_prompts": len(variant.prompts.examples)}
+        | variant.effect.columns("effect")
+        | variant.control.columns("control")
+        for variant in variants
+    ]
+    check = _judged(audit.done, variants, audit.options.bands["robust"], covered)
+    return replace(check, part=PartialResult(tables={"variants": pd.DataFrame(rows)} if rows else {}))
 
 
-def by_group(measures: Mapping[str, Measure], column: str, groups: Sequence[str]) -> list[_Variant]:
+def _prompts(audit: Audit, check: str) -> ScaledPrompts:
+    return audit.ablator.fresh if check == "complete" else audit.ablator.tested
+
+
+def _variant(audit: Audit, check: str, name: str, rows: Collection[int] | None = None) -> _Variant:
+    """The check's effect, read again on all of its prompts or on some."""
+    every, backups = _prompts(audit, check), audit.backups if check == "complete" else None
+    prompts = every if rows is None else every.only(rows)
+    values = backups.values if backups else audit.lost if check == "necessary" else audit.kept
+    effect = control = Estimate()
+    if prompts.has_scale:
+        effect, control = prompts.compared(values(prompts), (backups or audit).controls)
+    return _Variant(name, check, prompts, effect, control, every.whole.value)
+
+
+def _by_group(audit: Audit, check: str) -> Iterator[_Variant]:
     """These cost no pass."""
-    variants = []
-    for check, measure in measures.items():
-        rows: dict[str, list[int]] = {}
-        for example in sorted(measure.prompts.examples, key=lambda example: example.row):
-            rows.setdefault(groups[example.row], []).append(example.row)
-        if len(pools := _pooled(rows)) > 1:
-            for names, members in pools:
-                listed = join([*names[:3], "others"] if len(names) > 4 else names)
-                variant = _variant(f"{column} {listed}", check, measure, measure.prompts.only(set(members)))
-                variants.append(replace(variant, pooled=len(names) > 1))
-    return variants
+    if not (groups := audit.prompts.groups):
+        return
+    rows: dict[str, list[int]] = {}
+    for row in sorted(example.row for example in _prompts(audit, check).examples):
+        rows.setdefault(groups[row], []).append(row)
+    pools = _pooled(rows)
+    for names, members in pools if len(pools) > 1 else ():
+        listed = join([*names[:3], "others"] if len(names) > 4 else names)
+        variant = _variant(audit, check, f"{audit.prompts.group_column} {listed}", set(members))
+        yield replace(variant, pooled=len(names) > 1)
 
 
 def _pooled(rows: dict[str, list[int]]) -> list[tuple[list[str], list[int]]]:
@@ -97,43 +105,9 @@ def _pooled(rows: dict[str, list[int]]) -> list[tuple[list[str], list[int]]]:
     return pools
 
 
-def by_ablation(measures: Mapping[str, Measure], ablation: str) -> list[_Variant]:
-    return [
-        _variant(f"{ablation} ablation", check, measure, measure.prompts)
-        for check, measure in measures.items()
-    ]
-
-
-def tried(ablation: str, column: str | None, groups: Sequence[_Variant]) -> str:
-    """What a pass covers."""
-    if not groups:
-        return f"under {ablation} ablation. No groups of prompts were compared"
-    if not any(variant.pooled for variant in groups):
-        return f"under {ablation} ablation and across each {column}"
-    return (
-        f"under {ablation} ablation and by {column}. Groups of under {_GROUP} prompts were pooled with "
-        "others, which can hide a failure"
-    )
-
-
-def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band, covered: str) -> Check:
-    """The effect is how far the worst variant lands on the other side of a check's threshold."""
-    table = pd.DataFrame(
-        [
-            {"check": variant.check, "variant": variant.name, "n_prompts": len(variant.prompts.examples)}
-            | variant.effect.columns("effect")
-            | variant.control.columns("control")
-            for variant in variants
-        ]
-    )
-    part = PartialResult(tables={"variants": table} if variants else {})
-    usable = [
-        v for v in variants if checks[v.check].verdict in (PASS, FAIL) and not math.isnan(v.effect.value)
-    ]
-    if not usable:
-        return replace(
-            skipped("None of necessary, sufficient and complete has an answer to test again."), part=part
-        )
+def _judged(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band, covered: str) -> Check:
+    if not (usable := [variant for variant in variants if not math.isnan(variant.effect.value)]):
+        return skipped("None of necessary, sufficient and complete has an answer to test again.")
     crossings = [_crossing(variant, variant.effect, checks[variant.check]) for variant in usable]
     # Among many variants one would cross by chance, so a failure needs a bound that holds for all at once.
     bounds = [
@@ -144,26 +118,20 @@ def robust(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band
     place = max(range(len(usable)), key=lambda i: bounds[i] if failed else crossings[i].high)
     worst, effect = usable[place], crossings[place]
     control = _crossing(worst, worst.control, checks[worst.check])
-    where = "With" if worst.name.endswith(" ablation") else "On"
-    verdict, advice = FAIL if failed else PASS if effect.high <= band[1] else INCONCLUSIVE, ""
-    before = checks[worst.check].effect
-    reading = f"{where} {worst.name}, `{worst.check}` goes from {before} to {worst.effect}."
-    if verdict == PASS:
-        reading = f"The answers {'nearly ' * (effect.value > 0)}hold {covered}."
-    elif verdict == INCONCLUSIVE:
-        reading = (
-            f"{where} {worst.name}, `{worst.check}` is {worst.effect}, but too uncertain to rule out the "
-            "other answer."
-        )
-    if verdict == PASS and (doubt := _doubt(checks, variants, usable, band)):
+    where, remedy = "On", "Limit the claim to the other prompts, or audit those prompts alone"
+    if worst.name.endswith(" ablation"):
+        where, remedy = "With", "Say which ablation the claim is for, or audit with that one"
+    subject, advice = f"{where} {worst.name}, `{worst.check}`", ""
+    if failed:
+        verdict, reading = FAIL, f"{subject} goes from {checks[worst.check].effect} to {worst.effect}."
+    elif not effect.high <= band[1]:
+        verdict = INCONCLUSIVE
+        reading = f"{subject} is {worst.effect}, but too uncertain to rule out the other answer."
+    elif doubt := _doubt(checks, variants, usable, band):
         verdict, (reading, advice) = INCONCLUSIVE, doubt
-    remedy = (
-        "Say which ablation the claim is for" if where == "With" else "Limit the claim to the other prompts"
-    )
-    return Check(verdict, reading, advice, effect, control, band, part).advised(
-        f"{remedy}, or audit {'with that one' if where == 'With' else 'those prompts alone'} to see what "
-        "differs."
-    )
+    else:
+        verdict, reading = PASS, f"The answers {'nearly ' * (effect.value > 0)}hold {covered}."
+    return Check(verdict, reading, advice, effect, control, band).advised(f"{remedy} to see what differs.")
 
 
 def _doubt(

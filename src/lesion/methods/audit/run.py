@@ -10,25 +10,23 @@ import numpy as np
 import pandas as pd
 
 from lesion.engine.forward.edits import INTACT
-from lesion.engine.forward.runner import Runner, running
+from lesion.engine.forward.runner import running
 from lesion.engine.model.model import Model
 from lesion.methods.audit import finding, other_methods
 from lesion.methods.audit.ablator import Ablator
-from lesion.methods.audit.checks import Audit, random_sets, run_checks
-from lesion.methods.audit.circuit import AuditedCircuit
+from lesion.methods.audit.checks import run_checks
+from lesion.methods.audit.circuit import Audit
 from lesion.methods.audit.members import members_table
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.audit.prompts import AuditPrompts, read_audit_prompts
 from lesion.methods.audit.proposal import propose
 from lesion.methods.audit.verdicts import ASKED, Check
 from lesion.methods.common import accuracy, rounding
-from lesion.methods.common.collateral import Collateral, ordinary_windows
-from lesion.methods.common.dataset import Dataset
+from lesion.methods.common.collateral import Collateral
 from lesion.methods.common.entry import entry_point
 from lesion.methods.common.features import attach
 from lesion.methods.common.part import PartialResult
 from lesion.results.result import Result
-from lesion.units import Target
 
 
 @entry_point(AuditOptions)
@@ -39,57 +37,40 @@ def audit(model: Model, options: AuditOptions) -> Result:
     residual stream ablated. `summary["checks"]` maps each check to `pass`, `fail`, `inconclusive` or
     `skipped`. The audit is of units, not of the edges between them, and says nothing of how they work.
     """
-    prompts = read_audit_prompts(model, options)
-    ordinary = ordinary_windows(options.corpora.get("text"), prompts.dataset.encoder)
+    prompts, claim = read_audit_prompts(model, options), options.circuit
     attached = attach(model, options.opened, prompts.dataset.search)
+    if claim:
+        claim.check(attached.model)
     with running(attached.model) as runner:
-        circuit, found_as, proposal = _circuit(runner, prompts.dataset, options)
-        collateral = Collateral(runner, ordinary, options.seed, options.progress)
-        checks = run_checks(Audit(circuit, prompts, options, collateral, attached.placed))
-        measured = (
-            _levels(circuit, prompts.dataset, checks, options) | random_sets(circuit, checks) | proposal
-        )
+        collateral = Collateral(runner, prompts.dataset.encoder, options)
+        ablator = Ablator(runner, prompts.dataset, options)
+        found_as, steps = ({}, None) if options.max_units is None else propose(ablator, options.max_units)
+        # How a member was found is no role: it says nothing of which others cover for it.
+        roles = ablator.claimed or dict.fromkeys(found_as, "")
+        audited = Audit(options, prompts, ablator, roles, collateral, attached.placed)
+        checks = run_checks(audited)
+        measured = _levels(audited) | _random_sets(audited)
     if not options.wants("probe"):
         checks["probe"] = ASKED
     elif options.target is not None:
-        checks["probe"] = other_methods.probed(model, prompts.every_row, circuit.units, options)
+        checks["probe"] = other_methods.probed(model, audited)
     about_model = attached.model.describe()
-    part = _of_inputs(prompts, options, about_model) | attached.part
-    part |= _of_verdicts(checks, circuit, prompts, found_as, measured)
-    found = finding.describe(checks, circuit.units, not options.circuit)
-    return part.finish(
-        options, about_model, f"{found} {options.circuit.scope if options.circuit else ''}".strip()
+    part = (
+        _of_inputs(prompts, options, about_model) | attached.part | _of_verdicts(audited, checks) | measured
     )
+    part = reduce(or_, (check.part for check in checks.values()), part)
+    if steps is not None:
+        part.tables["proposal"], part.tables["members"]["found_as"] = steps, list(found_as.values())
+    found = finding.describe(checks, roles, not claim)
+    return part.finish(options, about_model, f"{found} {claim.scope if claim else ''}".strip())
 
 
-def _circuit(
-    runner: Runner, dataset: Dataset, options: AuditOptions
-) -> tuple[AuditedCircuit, list[str], PartialResult]:
-    """The one that was given. Or a proposed one, with how each member was found and the proposal's steps."""
-    model, claim, threshold = runner.model, options.circuit, options.bands["complete"][1]
-    if claim:
-        claim.check(model)
-    roles = {model.placed(unit): role for unit, role in claim.roles.items()} if claim else {}
-    for unit in (*roles, *(Target(*point) for kind in options.kinds for point in model.points(kind))):
-        model.check_target(unit)
-        dataset.check_target(unit)
-    ablator = Ablator(runner, dataset, options, list(roles))
-    if options.max_units is None:
-        return AuditedCircuit(ablator, roles, threshold), [], PartialResult()
-    found_as, steps = propose(ablator, options.max_units, options.bands["sufficient"], threshold)
-    # How a member was found is no role: it says nothing of which others cover for it.
-    circuit = AuditedCircuit(ablator, dict.fromkeys(found_as, ""), threshold)
-    return circuit, list(found_as.values()), PartialResult(tables={"proposal": steps})
-
-
-def _levels(
-    circuit: AuditedCircuit, dataset: Dataset, checks: dict[str, Check], options: AuditOptions
-) -> PartialResult:
+def _levels(audit: Audit) -> PartialResult:
     """The metric on the tested prompts, in the states that were run."""
-    ablator, tested, answer_metric = circuit.ablator, circuit.ablator.tested, dataset.search[0].answer_metric
-    states = {"intact": INTACT, "floor": ablator.floor}
-    states |= {"removed": ablator.without(circuit.units)} if len(checks["necessary"].effect.draws) else {}
-    states |= {"alone": ablator.alone(circuit.units)} if len(checks["sufficient"].effect.draws) else {}
+    ablator, tested, dataset = audit.ablator, audit.ablator.tested, audit.prompts.dataset
+    states, answer_metric = {"intact": INTACT, "floor": ablator.floor}, dataset.search[0].answer_metric
+    states |= {"removed": ablator.without(audit.units)} if len(audit.done["necessary"].effect.draws) else {}
+    states |= {"alone": ablator.alone(audit.units)} if len(audit.done["sufficient"].effect.draws) else {}
     metric, correct, top_choice = tested.values(list(states.values()))
     summary = {
         "metric": dataset.metric.value,
@@ -105,10 +86,33 @@ def _levels(
     rows = np.array([example.row for example in tested.examples], dtype=np.int64)
     return PartialResult(
         summary,
-        {"prompts": dataset.table(keep_text=options.keep_text)},
+        {"prompts": dataset.table(keep_text=audit.options.keep_text)},
         rounding.on_prompts(ablator.runner, tested.examples),
         {"rows": rows} | dict(zip(states, metric, strict=True)),
     )
+
+
+def _random_sets(audit: Audit) -> PartialResult:
+    """Each random set's shares, and how well the sets match the circuit."""
+    prompts, controls, size = audit.ablator.tested, audit.controls, len(audit.units)
+    table = pd.DataFrame({"units": [" ".join(map(str, units)) for units in controls.sets]})
+    for name, column, values in (("necessary", "lost", audit.lost), ("sufficient", "kept", audit.kept)):
+        if len(audit.done[name].control.draws):
+            table[column] = values(prompts)[1:].mean(1) / prompts.whole.value
+    warnings = []
+    if controls.short == size:
+        warnings.append("No units like the circuit's are left outside it, so there are no random sets.")
+    elif controls.short:
+        warnings.append(
+            f"The circuit has {size} members, and only {size - controls.short} like them are left outside "
+            "it. The random sets are that much smaller, and so easier to beat."
+        )
+    elif controls.mismatched:
+        warnings.append(
+            f"The circuit's layers have too few other units, so {controls.mismatched} of the {size} in each "
+            "random set came from the nearest layers instead."
+        )
+    return PartialResult(tables={"controls": table} if len(table.columns) > 1 else {}, warnings=warnings)
 
 
 def _of_inputs(prompts: AuditPrompts, options: AuditOptions, about_model: dict[str, Any]) -> PartialResult:
@@ -122,32 +126,19 @@ def _of_inputs(prompts: AuditPrompts, options: AuditOptions, about_model: dict[s
     return part | PartialResult.of_text(options.corpora)
 
 
-def _of_verdicts(
-    checks: dict[str, Check],
-    circuit: AuditedCircuit,
-    prompts: AuditPrompts,
-    found_as: list[str],
-    measured: PartialResult,
-) -> PartialResult:
-    dataset = prompts.dataset
+def _of_verdicts(audit: Audit, checks: dict[str, Check]) -> PartialResult:
     summary = {
         "verdict": finding.overall(checks),
         "checks": {name: check.verdict for name, check in checks.items()},
         "advice": {name: check.advice for name, check in checks.items() if check.advice},
-        "circuit": [str(unit) for unit in circuit.units],
-        "proposed": circuit.ablator.proposed,
+        "circuit": [str(unit) for unit in audit.units],
+        "proposed": not audit.options.circuit,
         "missing": [],
         "idle": [],
-        "left_intact": finding.left_intact(
-            circuit.ablator.kinds, circuit.units, dataset.ablation, dataset.reference
-        ),
-        "second_ablation": prompts.second.ablation,
-        "held_out_groups": prompts.held_out_groups,
+        "left_intact": finding.left_intact(audit.ablator.kinds, audit.units, audit.prompts.dataset),
+        "second_ablation": audit.prompts.second.ablation,
+        "held_out_groups": audit.prompts.held_out_groups,
         "text_source": None,
     }
     table = pd.DataFrame([{"check": name} | check.row() for name, check in checks.items()])
-    part = PartialResult(summary, {"checks": table, "members": members_table(circuit.roles)}) | measured
-    part = reduce(or_, (check.part for check in checks.values()), part)
-    if found_as:
-        part.tables["members"]["found_as"] = found_as
-    return part
+    return PartialResult(summary, {"checks": table, "members": members_table(audit.roles)})

@@ -5,6 +5,7 @@ intact model. It is positive for units that help more, and for those that stop o
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
@@ -12,19 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit.ablator import Ablator, ScaledPrompts, Units
-from lesion.methods.audit.options import Band
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, judge
 from lesion.methods.common.controls import Controls
-from lesion.methods.common.part import PartialResult
-from lesion.methods.common.screening import Screen
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.estimate import Estimate
-from lesion.units import Target, join
+from lesion.units import Target
 
 Parts = dict[str, list[Target]]
 
@@ -35,7 +31,7 @@ _VERIFIED, _MOST_NAMED = 24, 16
 _UNNAMED = 3
 # A unit is named if it takes over this share of the check's threshold by itself.
 _NAMED = 0.1
-_LINKS, _SHOWN = 3, 6
+_LINKS, _RANDOM_SETS = 3, 6
 _LEADING = (1, 2, 4, 8)
 
 
@@ -84,21 +80,21 @@ class Takeover:
     ablator: Ablator
     worst: Substitutes
     """The part that is best made up for. With nothing named, its units are only the best of a poor lot."""
+    controls: Controls
+    """Random sets like its units."""
     named: dict[Target, Substitutes]
     table: pd.DataFrame
 
-    def values(self, prompts: ScaledPrompts, controls: Controls, progress: Progress = SILENT) -> Floats:
+    def values(self, prompts: ScaledPrompts, progress: Progress = SILENT) -> Floats:
         """[1 + random sets, prompts] for the worst part."""
-        groups = [self.worst, *(replace(self.worst, units=units) for units in controls.sets)]
+        groups = [self.worst, *(replace(self.worst, units=units) for units in self.controls.sets)]
         takeovers: Floats = _measure(self.ablator, prompts, groups, progress)[0]
         return takeovers
 
 
 def _gain(ablator: Ablator, part: Units) -> float:
     """Removing a part that opposes the answer magnifies whatever helps it. That is no takeover."""
-    return max(
-        1.0, float(ablator.searched.left([ablator.without(part)]).mean()) / ablator.searched.whole.value
-    )
+    return max(1.0, ablator.searched.share_left(ablator.without(part)))
 
 
 def _measure(
@@ -117,24 +113,26 @@ def _measure(
     return found
 
 
-def search(ablator: Ablator, circuit: Units, parts: Parts, threshold: float) -> Takeover | None:
+def shares(ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes]) -> list[Estimate]:
+    """Each group's takeover, as a share of the behaviour."""
+    return prompts.shares(_measure(ablator, prompts, groups)[0]) if groups else []
+
+
+def search(ablator: Ablator, roles: Mapping[Target, str], n_sets: int = 1) -> Takeover | None:
     """None if nothing is outside."""
-    prompts, outside = ablator.searched, ablator.outside(circuit)
-    if not outside:
+    circuit, parts, threshold = list(roles), parts_of(roles), ablator.options.bands["complete"][1]
+    if not (outside := ablator.outside(circuit)):
         return None
-    seen = _Growth(ablator, parts, outside).verified(_VERIFIED, "Measuring the leaders exactly")
-    named = first = _clear(seen, threshold)
-    if named and (left := outside - set(named)):
+    seen = _leaders(ablator, parts, outside, _VERIFIED, "Measuring the leaders exactly")
+    first, later = _clear(seen, threshold), {}
+    if first and (left := outside - set(first)):
         # Those that take over also mask each other, so look once more without them.
-        worst = _worst(ablator, _joined(parts, [seen[unit].backups for unit in named]))
-        growth = _Growth(ablator, {worst.name: [*worst.part, *worst.units]}, left)
-        later = growth.verified(_VERIFIED // 2, "Measuring the next ones")
-        seen |= {unit: later[unit] for unit in _clear(later, threshold)}
-        named = [*named, *_clear(later, threshold)][:_MOST_NAMED]
-    if (chain := _covered(ablator, circuit, named, outside, threshold)).units:
-        (share,) = prompts.shares(_measure(ablator, prompts, [chain])[0])
-        seen |= dict.fromkeys(chain.units, _Measured(chain, share, math.nan, math.nan))
-        named = [*named, *chain.units]
+        worst = _worst(ablator, _joined(parts, [measured.backups for measured in first.values()]))
+        masking = {worst.name: [*worst.part, *worst.units]}
+        later = _clear(_leaders(ablator, masking, left, _VERIFIED // 2, "Measuring the next ones"), threshold)
+    named = [*first, *later][:_MOST_NAMED]
+    chain = _covered(ablator, circuit, named, outside, threshold)
+    seen, named = seen | later | chain, [*named, *chain]
 
     ranked = sorted(seen, key=lambda unit: -seen[unit].share.value)
     rows = [
@@ -146,13 +144,10 @@ def search(ablator: Ablator, circuit: Units, parts: Parts, threshold: float) -> 
     groups = {unit: seen[unit].backups for unit in ranked if unit in named}
     joint = _joined(parts, list(groups.values()) or [seen[unit].backups for unit in ranked[:_UNNAMED]])
     # Takeovers do not add up: removing an early unit can undo a later one's. So the leaders also go alone.
-    fewer = [
-        replace(backups, units=backups.units[:n])
-        for backups in joint
-        for n in _LEADING
-        if n < len(backups.units)
-    ]
-    return Takeover(ablator, _worst(ablator, [*joint, *fewer]), groups, pd.DataFrame(rows))
+    fewer = [replace(each, units=each.units[:n]) for each in joint for n in _LEADING if n < len(each.units)]
+    worst = _worst(ablator, [*joint, *fewer])
+    controls = ablator.controls(worst.units, circuit, min(n_sets, _RANDOM_SETS))
+    return Takeover(ablator, worst, controls, groups, pd.DataFrame(rows))
 
 
 class _Measured(NamedTuple):
@@ -164,59 +159,36 @@ class _Measured(NamedTuple):
     after: float
 
 
-class _Growth(Screen):
-    """The outside units, each with the part under whose loss its estimated effect grows most."""
-
-    def __init__(self, ablator: Ablator, parts: Parts, outside: set[Target]) -> None:
-        super().__init__(len(ablator.units))
-        self._ablator, self._parts, self._n_outside = ablator, list(parts.items()), len(outside)
-        before, progress = (
-            ablator.effects(INTACT, outside).mean(1),
-            ablator.progress.at("Looking for what takes over"),
-        )
-        growths = [
-            ablator.effects(ablator.without(part), outside).mean(1)
-            - np.maximum(before, _gain(ablator, part) * before)
-            for part in progress.track(parts.values(), len(parts))
-        ]
-        self._growths = np.where([unit in outside for unit in ablator.units], growths, -np.inf)
-
-    def order(self) -> NDArray[np.intp]:
-        return np.argsort(-self._growths.max(0), kind="stable")[: self._n_outside]
-
-    def verified(self, count: int, doing: str) -> dict[Target, _Measured]:
-        self._progress, self._seen = self._ablator.progress.at(doing), dict[Target, _Measured]()
-        self.verify_leaders(count, self._ablator.seed)
-        return self._seen
-
-    def _measure(self, units: list[int]) -> None:
-        ablator, prompts = self._ablator, self._ablator.searched
-        groups = [
-            Substitutes(*self._parts[self._growths[:, unit].argmax()], [ablator.units[unit]])
-            for unit in units
-        ]
-        values = _measure(ablator, prompts, groups, self._progress)
-        found = zip(
-            groups, prompts.shares(values[0]), *values[1:].mean(-1) / prompts.whole.value, strict=True
-        )
-        self._seen |= {backups.units[0]: _Measured(backups, *measured) for backups, *measured in found}
+def _leaders(
+    ablator: Ablator, parts: Parts, outside: set[Target], count: int, doing: str
+) -> dict[Target, _Measured]:
+    """The outside units whose estimated effects grow most, each under the part that makes it grow most."""
+    prompts, progress = ablator.searched, ablator.progress.at("Looking for what takes over")
+    before = ablator.effects(INTACT, outside).mean(1)
+    growths = [
+        ablator.effects(ablator.without(part), outside).mean(1)
+        - np.maximum(before, _gain(ablator, part) * before)
+        for part in progress.track(parts.values(), len(parts))
+    ]
+    growth, named = np.where([u in outside for u in ablator.units], growths, -np.inf), list(parts.items())
+    order = np.argsort(-growth.max(0), kind="stable")[: min(count, len(outside))]
+    groups = [Substitutes(*named[growth[:, index].argmax()], [ablator.units[index]]) for index in order]
+    values = _measure(ablator, prompts, groups, ablator.progress.at(doing))
+    found = zip(groups, prompts.shares(values[0]), *values[1:].mean(-1) / prompts.whole.value, strict=True)
+    return {backups.units[0]: _Measured(backups, *measured) for backups, *measured in found}
 
 
-def _clear(seen: Mapping[Target, _Measured], threshold: float) -> list[Target]:
+def _clear(seen: Mapping[Target, _Measured], threshold: float) -> dict[Target, _Measured]:
     clear = [u for u in seen if seen[u].share.low > 0 and seen[u].share.value >= _NAMED * threshold]
-    return sorted(clear, key=lambda unit: -seen[unit].share.value)[:_MOST_NAMED]
+    return {unit: seen[unit] for unit in sorted(clear, key=lambda u: -seen[u].share.value)[:_MOST_NAMED]}
 
 
 def _joined(parts: Parts, groups: Sequence[Substitutes]) -> list[Substitutes]:
     """One group for each part, with its units in their order."""
-    return [
-        Substitutes(
-            name,
-            parts[name],
-            list(dict.fromkeys(u for backups in groups if backups.name == name for u in backups.units)),
-        )
-        for name in dict.fromkeys(backups.name for backups in groups)
-    ]
+    units = defaultdict[str, list[Target]](list)
+    for backups in groups:
+        units[backups.name] += backups.units
+    return [Substitutes(name, parts[name], list(dict.fromkeys(found))) for name, found in units.items()]
 
 
 def _worst(ablator: Ablator, groups: Sequence[Substitutes]) -> Substitutes:
@@ -226,7 +198,7 @@ def _worst(ablator: Ablator, groups: Sequence[Substitutes]) -> Substitutes:
 
 def _covered(
     ablator: Ablator, circuit: Units, named: Units, outside: set[Target], threshold: float
-) -> Substitutes:
+) -> dict[Target, _Measured]:
     """Backups that have backups. Removing one changes nothing, but its direct effect gives it away.
 
     They count only if removing the whole chain does harm.
@@ -237,57 +209,14 @@ def _covered(
         left, bases = outside - set(known), (ablator.without([*circuit, *known]), INTACT)
         after, before = (ablator.effects(base, (), direct=True).mean(1) for base in bases)
         growth = (after - before) * [unit in left for unit in ablator.units] / prompts.whole.value
-        if not (
-            found := [
-                ablator.units[i] for i in np.argsort(-growth)[:_MOST_NAMED] if growth[i] > 2 * threshold
-            ]
-        ):
+        found = [ablator.units[i] for i in np.argsort(-growth)[:_MOST_NAMED] if growth[i] > 2 * threshold]
+        if not found:
             break
         chain += found
+    if not chain:
+        return {}
     backups = Substitutes(WHOLE, [*circuit, *named], chain)
-    if chain and prompts.shares(_measure(ablator, prompts, [backups])[0])[0].low > threshold:
-        return backups
-    return replace(backups, units=[])
-
-
-def judged(found: Takeover, controls: Controls, band: Band) -> Check:
-    """The check `complete`: measure again, on fresh prompts, what the search found."""
-    ablator, worst = found.ablator, found.worst
-    prompts, progress = ablator.fresh, ablator.progress.at("Checking them on held-out prompts")
-    effect, control = prompts.compared(found.values(prompts, controls, progress), controls)
-    again = prompts.shares(_measure(ablator, prompts, list(found.named.values()))[0]) if found.named else []
-    confirmed = {str(unit): share for unit, share in zip(found.named, again, strict=True)}
-    verdict, advice, missing = judge(effect, band), "", [u for u, share in confirmed.items() if share.low > 0]
-    if verdict == PASS:
-        missing = []
-    elif verdict == FAIL and (rest := [unit for unit in worst.units if str(unit) not in missing]):
-        clear = replace(worst, units=[unit for unit in worst.units if unit not in rest])
-        if (
-            not clear.units
-            or prompts.shares(_measure(ablator, prompts, [clear])[0])[0].value < effect.value / 2
-        ):
-            missing += map(str, rest)  # They are clear only together.
-    # The sentence names only what the advice names.
-    shown = [unit for unit in worst.units if str(unit) in missing or not missing][:_SHOWN] or worst.units
-    more = len(worst.units) - len(shown)
-    reading = (
-        f"{join([*shown, f'{more} more'] if more else shown)} take{'s' * (len(worst.units) == 1)} over "
-        f"{effect} of the behaviour on the loss of {worst.name}."
-    )
-    if verdict == PASS:
-        made_up = effect if effect.value > 0 else "none"
-        reading = (
-            f"Nothing was found to take over much: the likeliest units make up {made_up} of the behaviour."
-        )
-    elif verdict == FAIL and len(control.draws) and effect.minus(control, prompts.bootstrap).low <= 0:
-        verdict, reading = INCONCLUSIVE, f"{reading} Random units take over as much."
-        advice = "Everything matters more once that part is gone. Try the logit difference, or resampling."
-    fresh = [confirmed.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
-    table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(missing))
-    blind = "The metric has no gradient, so backups that other backups cover completely were not looked for."
-    part = PartialResult(
-        {"missing": missing}, {"takeover": table}, warnings=[] if ablator.has_gradients else [blind]
-    )
-    return Check(verdict, reading, advice, effect, control, band, part).advised(
-        f"Add {join(missing or worst.units)} to the circuit, and audit again."
+    (share,) = shares(ablator, prompts, [backups])
+    return dict.fromkeys(
+        chain if share.low > threshold else (), _Measured(backups, share, math.nan, math.nan)
     )

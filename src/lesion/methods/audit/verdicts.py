@@ -1,7 +1,6 @@
 """From an effect, its interval and its control to a verdict."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +8,6 @@ from lesion.methods.audit.options import Band
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Bootstrap
 from lesion.stats.estimate import Estimate
-from lesion.units import join
 
 PASS, FAIL, INCONCLUSIVE, SKIPPED = "pass", "fail", "inconclusive", "skipped"
 MORE_PROMPTS = "Use more prompts, since the interval reaches across the threshold."
@@ -38,6 +36,20 @@ class Check:
             | {"at_least": least, "at_most": most, "reading": self.reading, "advice": self.advice}
         )
 
+    def against_control(self, bootstrap: Bootstrap, advice: str) -> "Check":
+        """A pass says nothing if random units pass too, or are not clearly further from the threshold."""
+        effect, control, (least, most) = self.effect, self.control, self.band
+        if self.verdict != PASS:
+            return self
+        if math.isnan(control.value):
+            reading = f"{self.reading} No units are left for a control."
+            return replace(self, verdict=INCONCLUSIVE, reading=reading, advice="Audit a smaller circuit.")
+        side = 1 if control.value < least else -1 if control.value > most else 0
+        if bootstrap.interval(side * (effect.draws - control.draws))[0] > 0:
+            return self
+        reading = f"{self.reading} Random units do {'almost ' * bool(side)}as well."
+        return replace(self, verdict=INCONCLUSIVE, reading=reading, advice=advice)
+
     def advised(self, on_failure: str) -> "Check":
         advice = {FAIL: on_failure, INCONCLUSIVE: self.advice or MORE_PROMPTS}
         return replace(self, advice=advice.get(self.verdict, ""))
@@ -48,30 +60,15 @@ def skipped(reason: str, *, owed: bool = False) -> Check:
 
 
 ASKED = skipped("It was skipped on request.")
+NO_SCALE = skipped(
+    "The intact model does not clearly beat one with everything ablated, so there is no behaviour to "
+    "explain.",
+    owed=True,
+)
 
 
-def judge(effect: Estimate, band: Band) -> str:
+def judged(reading: str, effect: Estimate, control: Estimate, band: Band) -> Check:
     """The whole interval must lie on one side of the threshold."""
-    if band[0] <= effect.low and effect.high <= band[1]:
-        return PASS
-    return FAIL if effect.high < band[0] or effect.low > band[1] else INCONCLUSIVE
-
-
-def against_control(check: Check, bootstrap: Bootstrap, advice: str) -> Check:
-    """A pass says nothing about these units if random ones pass too, or are not clearly further from it."""
-    effect, control, (least, most) = check.effect, check.control, check.band
-    if check.verdict != PASS:
-        return check
-    if math.isnan(control.value):
-        reading = f"{check.reading} No units are left for a control."
-        return replace(check, verdict=INCONCLUSIVE, reading=reading, advice="Audit a smaller circuit.")
-    side = 1 if control.value < least else -1 if control.value > most else 0
-    if bootstrap.interval(side * (effect.draws - control.draws))[0] > 0:
-        return check
-    reading = f"{check.reading} Random units do {'almost ' * bool(side)}as well."
-    return replace(check, verdict=INCONCLUSIVE, reading=reading, advice=advice)
-
-
-def some(units: Sequence[object]) -> str:
-    """A list that fits in a sentence."""
-    return join([*units[:6], f"{len(units) - 6} more"] if len(units) > 7 else units)
+    inside = band[0] <= effect.low and effect.high <= band[1]
+    outside = effect.high < band[0] or effect.low > band[1]
+    return Check(PASS if inside else FAIL if outside else INCONCLUSIVE, reading, "", effect, control, band)

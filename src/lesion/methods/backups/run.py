@@ -18,7 +18,7 @@ from lesion.methods.backups.search import Search
 from lesion.methods.backups.setup import Setup
 from lesion.methods.backups.synergy import measure_synergy
 from lesion.methods.common import rounding
-from lesion.methods.common.collateral import Collateral, ordinary_windows
+from lesion.methods.common.collateral import Collateral
 from lesion.methods.common.dataset import Dataset, read_dataset
 from lesion.methods.common.entry import entry_point
 from lesion.methods.common.features import attach
@@ -38,11 +38,10 @@ def find_backups(model: Model, options: BackupOptions) -> Result:
     """
     dataset = read_dataset(model, options).split(options.ablation, options.holdout)
     model, of_dictionary, _ = attach(model, options.opened, dataset.search)
-    ordinary = ordinary_windows(options.corpora.get("text"), dataset.encoder)
     with running(model) as runner:
+        collateral = Collateral(runner, dataset.encoder, options)
         setup, proposal = _set_up(runner, dataset, options)
         search = Search(setup, options.min_gain).run(exact=options.exact)
-        collateral = Collateral(runner, ordinary, options.seed, options.progress)
         part = _examine(search, dataset, collateral, options) | proposal
     about_model = model.describe()
     given = _of_inputs(dataset.part(part.summary["accuracy_clean"]), options, about_model) | of_dictionary

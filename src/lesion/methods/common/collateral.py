@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from lesion.data.corpus.corpus import Corpus
 from lesion.data.corpus.windows import resampling, windows
 from lesion.data.tokens.encoder import Encoder
 from lesion.data.tokens.examples import Example, Tokens
@@ -14,7 +13,7 @@ from lesion.engine.measure.likelihood import losses
 from lesion.engine.measure.means import mean_outputs
 from lesion.engine.measure.sampling import own_text
 from lesion.methods.common.dataset import check_finite
-from lesion.progress import Progress
+from lesion.methods.common.options import TextOptions
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.units import Target
 
@@ -22,22 +21,18 @@ _LENGTH, _WINDOWS = 64, 8
 RANDOM_SETS = 6
 
 
-def ordinary_windows(corpus: Corpus | None, encoder: Encoder) -> Sequence[Tokens] | None:
-    length = min(_LENGTH, encoder.max_tokens or _LENGTH)
-    return None if corpus is None else windows(corpus, replace(encoder, chat=False), length, 2 * _WINDOWS)
-
-
 class Collateral:
-    def __init__(self, runner: Runner, given: Sequence[Tokens] | None, seed: int, progress: Progress) -> None:
-        """Without windows, the model writes some when they are first needed."""
-        self._runner, self._given, self._seed, self._progress = runner, given, seed, progress
-        self.source = "sampled" if given is None else "given"
+    def __init__(self, runner: Runner, encoder: Encoder, options: TextOptions) -> None:
+        """Without `--text`, the model writes some when it is first needed."""
+        self._runner, self._seed, self._progress = runner, options.seed, options.progress
+        self._length, corpus = min(_LENGTH, encoder.max_tokens or _LENGTH), options.corpora.get("text")
+        self._given = corpus and windows(corpus, replace(encoder, chat=False), self._length, 2 * _WINDOWS)
+        self.source = "sampled" if corpus is None else "given"
 
     @cached_property
     def _windows(self) -> Sequence[Tokens]:
-        length = min(_LENGTH, self._runner.model.max_tokens or _LENGTH)
         progress = self._progress.at("Sampling ordinary text from the model")
-        return self._given or own_text(self._runner, length, _WINDOWS, self._seed, progress)
+        return self._given or own_text(self._runner, self._length, _WINDOWS, self._seed, progress)
 
     @property
     def bootstrap(self) -> Bootstrap:

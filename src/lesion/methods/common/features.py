@@ -10,6 +10,7 @@ from lesion.dictionaries.site_values import read_site
 from lesion.engine.forward.runner import running
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
+from lesion.methods.common.fidelity import dictionary_part
 from lesion.methods.common.part import PartialResult
 
 # This many tokens are enough to tell how well a dictionary fits.
@@ -38,10 +39,7 @@ def attach(model: Model, opened: Opened | None, examples: Sequence[Example]) -> 
         f"The dictionary leaves {placed.fvu:.0%} of the variance on these prompts unexplained. That part is "
         "kept in the model and belongs to no feature, so it may hold the cause. See `lesion adapt`."
     )
-    part = PartialResult(
-        {"dictionary": placed.describe() | {"fvu": placed.fvu}},
-        warnings=placed.warnings + [caution] * (placed.fvu > placing.POOR),
-        inputs={"dictionary": opened.dictionary.digest()},
-        provenance=opened.provenance,
-    )
+    part = dictionary_part("dictionary", opened, placed)
+    summary = {"dictionary": placed.describe() | {"fvu": placed.fvu}}
+    part |= PartialResult(summary, warnings=[caution] * (placed.fvu > placing.POOR))
     return Attached(placing.with_features(model, placed), part, placed)

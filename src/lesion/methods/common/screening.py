@@ -29,9 +29,9 @@ class Screen(ABC):
         """Those that must be exact in the end."""
         return list(self.order()[:depth].tolist())
 
+    @abstractmethod
     def in_doubt(self, measured: list[int]) -> bool:
         """Whether the units of the last round show that the screen may have missed a leader."""
-        return False
 
     def verify(self, units: Iterable[int]) -> None:
         if wanted := [unit for unit in dict.fromkeys(units) if not self.exact[unit]]:
@@ -39,7 +39,7 @@ class Screen(ABC):
             self.exact[wanted] = True
 
     def verify_leaders(
-        self, depth: int, seed: int, *, first: Iterable[int] = (), spot_checks: int = 0, widening: int = 0
+        self, depth: int, seed: int, *, first: list[int], spot_checks: int, widening: int
     ) -> None:
         """Measure `first` and some random units, and then any leader that is still an estimate.
 
@@ -53,7 +53,7 @@ class Screen(ABC):
             self.spot_checks += (random := left[: scale * spot_checks].tolist())
             return [*best, *random]
 
-        wanted = with_spot_checks(list(first) or self.leaders(depth))
+        wanted = with_spot_checks(first)
         while wanted:
             self.verify(wanted)
             if self.in_doubt(wanted):
