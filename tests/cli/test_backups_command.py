@@ -65,7 +65,8 @@ def test_the_reports_command_repeats_every_analysis(backups, cli):
     ]
     assert backups(*options, "--out", "a")[0] == 0
     first = lesion.load_result("a")
-    assert set(first.tables) <= set(BackupOptions.tables)
+    asked = BackupOptions(task="ioi", compare=True, synergy="found", until_gone=True)
+    assert set(first.tables) <= set(asked.tables)
     assert cli(*shlex.split(command(first))[1:], "--out", "b")[0] == 0
     assert Path("a/result.json").read_bytes() == Path("b/result.json").read_bytes()
 
@@ -76,6 +77,20 @@ def test_overwrite_never_takes_the_users_own_file(backups):
     status, _, err = backups("--prompts", "mine/prompts.csv", "--out", "mine", "--overwrite")
     assert (status, Path("mine/prompts.csv").read_bytes()) == (2, content)
     assert err.startswith("Error: mine/prompts.csv is not part of an earlier result")
+
+
+def test_a_file_is_in_the_way_only_of_a_table_that_was_asked_for(backups):
+    Path("mine").mkdir()
+    Path("mine/rounds.csv").write_text("my own")
+    arguments = ["--primary", "L2H0", "--holdout", "0", "--out", "mine", "--overwrite"]
+    status, _, err = backups(*arguments, "--until-gone")
+    assert (status, "rounds.csv is not part of an earlier result" in err, "Loading" in err) == (
+        2,
+        True,
+        False,
+    )
+    assert backups(*arguments)[0] == 0
+    assert Path("mine/rounds.csv").read_text() == "my own"
 
 
 def test_new_weights_in_the_same_folder_do_not_replace_the_old_result(cli, planted):

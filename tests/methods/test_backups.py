@@ -68,7 +68,7 @@ def test_a_head_that_wakes_up_against_the_answer_is_not_confirmed():
 def test_the_knockout_does_not_confirm_a_head_that_always_helps(planted):
     examples = read_dataset(planted, PromptOptions(key_prompts(24))).examples
     with running(planted) as runner:
-        setup = Setup.of(runner, examples, examples, parse_units("L2H0"), Kind.HEADS, Zero(), 0)
+        setup = Setup(runner, examples, examples, parse_units("L2H0"), Kind.HEADS, Zero(), 0)
         helper = parse_units("L5H2")
         check = knock_out(setup, helper, helper, setup.controls(helper))
     assert check.summary["knockout"]["extra_damage_low"] > 0.5
@@ -94,7 +94,7 @@ def test_a_curved_metric_does_not_turn_independent_damage_into_a_takeover(metric
         parse_units("L5H2"),
     )
     with running(model) as runner:
-        setup = Setup.of(runner, examples, examples, parse_units("L2H0"), Kind.HEADS, Zero(), 0)
+        setup = Setup(runner, examples, examples, parse_units("L2H0"), Kind.HEADS, Zero(), 0)
         check = knock_out(setup, helper, helper, setup.controls(helper, 5)).summary["knockout"]
 
     @torch.no_grad()

@@ -26,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("audit")(command("audit", audit.audit, AuditOptions, audit.AuditFlags))
+app.command("audit")(command("audit", run_method, AuditOptions, audit.AuditFlags))
 for options in (
     BackupOptions,
     SweepOptions,

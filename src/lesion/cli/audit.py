@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from lesion.cli.running import RunFlags, compute, say
+from lesion.cli.running import RunFlags, say
 from lesion.errors import printable
-from lesion.methods.audit.options import AuditOptions
 from lesion.methods.common.declaring import Option, switch
 
 if TYPE_CHECKING:
@@ -21,14 +20,12 @@ if TYPE_CHECKING:
 class AuditFlags(RunFlags):
     strict: Option[bool] = switch(False, "Exit with status 1 if a check fails.")
 
-
-def audit(name: str, options: AuditOptions, flags: AuditFlags) -> None:
-    result = compute(name, options, flags)
-    if not flags.json:
-        _list_checks(result)
-    flags.deliver(result)
-    if flags.strict and result.summary["verdict"] == "fail":
-        raise typer.Exit(1)
+    def deliver(self, result: "Result") -> None:
+        if not self.json:
+            _list_checks(result)
+        super().deliver(result)
+        if self.strict and result.summary["verdict"] == "fail":
+            raise typer.Exit(1)
 
 
 def _list_checks(result: "Result") -> None:

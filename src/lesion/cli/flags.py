@@ -30,7 +30,7 @@ def command(
             Path(given["out"] or _unnamed(name, argument, given)).expanduser() if "out" in given else None
         )
         values = [_values(options, given) for options in flags]
-        with Launch(target, values[0].get("keep_text", True)).running():
+        with Launch(target=target, keep_text=values[0].get("keep_text", True)).running():
             run(argument, *(group(**keywords) for group, keywords in zip(groups, values, strict=True)))
 
     first = inspect.Parameter("argument", _KEYWORD, annotation=Annotated[str, argument])

@@ -7,9 +7,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import typer
 
@@ -24,12 +24,10 @@ class _Terminated(KeyboardInterrupt):
 
 
 @dataclass
-class Launch:
+class Launch(job.Job):
     target: Path | None = None
     """The work is kept beside this folder. None keeps none."""
-    keep_text: bool = True
     _work: Path | None = None
-    _job: job.Job = field(default_factory=job.Job)
     _stack: ExitStack = field(default_factory=ExitStack)
 
     def keep_work(self) -> None:
@@ -42,18 +40,17 @@ class Launch:
 
         from lesion.engine.jobs.journal import Journal
 
-        job.current().journal = Journal(self._work)
+        self.journal = Journal(self._work)
 
     def drop_work(self) -> None:
-        for folder in filter(None, [self._work, *self._job.workspaces]):
+        for folder in filter(None, [self._work, *self.workspaces]):
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        before, who = _launch.set(self), "" if leads() else f"In process {os.environ['RANK']}: "
-        self._job.keep_text = self.keep_text
+        who = "" if leads() else f"In process {os.environ['RANK']}: "
         try:
-            with _stopping_on_sigterm(), self._stack, job.doing(self._job):
+            with _stopping_on_sigterm(), self._stack, job.doing(self):
                 self._join()
                 yield
         except KeyboardInterrupt as stop:
@@ -72,15 +69,13 @@ class Launch:
             raise LesionError(
                 f"{who}Memory ran out ({first_line(error)}). Use smaller inputs, or {REMEDIES}.{self._kept()}"
             ) from error
-        finally:
-            _launch.reset(before)
 
     def _join(self) -> None:
         if not _shared():
             return
         from lesion.engine.jobs.processes import join
 
-        job.current().processes = join()
+        self.processes = join()
         if not leads():
             nowhere = self._stack.enter_context(Path(os.devnull).open("w"))  # noqa: SIM115
             self._stack.enter_context(redirect_stdout(nowhere))
@@ -88,16 +83,14 @@ class Launch:
 
     def _kept(self) -> str:
         folders = [self._work.parent] if self._work and self._work.exists() else []
-        folders += [folder for folder in self._job.workspaces if folder.exists()]
+        folders += [folder for folder in self.workspaces if folder.exists()]
         places = " and ".join(map(str, folders))
         return places and f" The finished work is kept in {places}, and the same command goes on from it."
 
 
-_launch: ContextVar[Launch | None] = ContextVar("launch", default=None)
-
-
 def current() -> Launch:
-    return _launch.get() or Launch()
+    """Every command runs as one."""
+    return cast(Launch, job.current())
 
 
 def leads() -> bool:

@@ -75,16 +75,11 @@ class RunFlags(LoadFlags):
         say(f"Report: {folder / 'report.html'}", sys.stderr if self.json else sys.stdout)
 
 
-def compute(name: str, options: Options, flags: RunFlags) -> "Result":
+def run_method(name: str, options: Options, flags: RunFlags) -> None:
     flags.check_out(options, name)
     model = flags.load(name)
     options.load_models(flags.load)
-    result: Result = getattr(lesion, options.function).run(model, options)
-    return result
-
-
-def run_method(name: str, options: Options, flags: RunFlags) -> None:
-    flags.deliver(compute(name, options, flags))
+    flags.deliver(getattr(lesion, options.function).run(model, options))
 
 
 def say(text: str, stream: TextIO, *, wrap: bool = False) -> None:

@@ -5,10 +5,12 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from lesion.engine.forward.edits import INTACT, Edits
 from lesion.engine.measure import activity, gradients
 from lesion.methods.backups.scoring import ROUNDING
 from lesion.methods.backups.search import Search
 from lesion.methods.backups.setup import Setup
+from lesion.methods.common.controls import interval_columns
 from lesion.methods.common.dataset import check_finite
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Bootstrap, Floats
@@ -23,10 +25,10 @@ _TOP = 8
 def baseline_scores(search: Search) -> dict[str, Floats]:
     """[candidates] by method. Higher means more like a backup."""
     setup, (single, conditional) = search.setup, search.energies.mean(-1)
-    intact, ablated = (_attributions(setup, removed) for removed in ([], setup.primary))
+    intact, ablated = (_attributions(setup, base) for base in (INTACT, setup.base))
     together = activity.correlations(setup.runner, setup.searched.examples, setup.kind, setup.primary)
     return {
-        "gain": np.exp(search.gains().logs.mean(1)),
+        "gain": np.exp(search.gains.logs.mean(1)),
         "growth": conditional - single,
         "ratio": (conditional + ROUNDING) / (single + ROUNDING),
         "single": single,
@@ -37,15 +39,10 @@ def baseline_scores(search: Search) -> dict[str, Floats]:
     }
 
 
-def _attributions(setup: Setup, removed: list[Target]) -> dict[str, Floats]:
-    progress = setup.progress.at("Scoring the baselines" + " without the primaries" * bool(removed))
-    found = gradients.attribution_scores(
-        setup.runner,
-        setup.searched.examples,
-        setup.without(removed),
-        setup.searched.ablations(setup.kind),
-        progress,
-    )
+def _attributions(setup: Setup, base: Edits) -> dict[str, Floats]:
+    progress = setup.progress.at("Scoring the baselines" + " without the primaries" * bool(base))
+    examples, ablations = setup.searched.examples, setup.searched.ablations(setup.kind)
+    found = gradients.attribution_scores(setup.runner, examples, base, ablations, progress)
     check_finite(found)
     patching, integrated, dropped = found[:, setup.is_candidate]
     return {
@@ -73,17 +70,13 @@ def compare_methods(search: Search, backups: list[Target], known: list[Target]) 
     return PartialResult({"comparison": {"n_top": len(tops[0]), "auc": aucs}}, {"comparison": table} | tables)
 
 
-def _knock_outs(setup: Setup, tops: list[list[Target]]) -> dict[str, Floats]:
+def _knock_outs(setup: Setup, tops: list[list[Target]]) -> dict[str, list[float]]:
     """Each top set's damage without the primaries, and how much of that it does not do with them."""
     removed = [setup.without(setup.primary + top) for top in ([], *tops)]
     metric = setup.measure(removed, "Knocking out each method's leaders").metric
     damage, beyond = setup.metric.better * (metric[:1] - metric[1:]), setup.interactions(tops, metric[1:])
-    columns = {}
-    for name, values in (("damage", damage), ("interaction", beyond)):
-        columns[name], columns[f"{name}_low"], columns[f"{name}_high"] = setup.held_out.bootstrap.summarise(
-            values
-        )
-    return columns
+    quantities = {"damage": damage, "interaction": beyond}
+    return interval_columns(quantities, setup.held_out.bootstrap, None, len(tops))
 
 
 def _against(

@@ -1,6 +1,6 @@
 """The causal check: on fresh prompts, do the backups matter more than other units of their layers?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import pandas as pd
 
 from lesion.methods.backups.setup import Setup
 from lesion.methods.common import accuracy
-from lesion.methods.common.controls import Controls, beside_controls
+from lesion.methods.common.collateral import RANDOM_SETS, Collateral
+from lesion.methods.common.controls import Controls, beside_controls, interval_columns
 from lesion.methods.common.part import PartialResult
 from lesion.stats.bootstrap import Floats
-from lesion.stats.estimate import as_columns
 from lesion.units import Target
 
 _AS_DAMAGING = 1
@@ -40,13 +40,12 @@ def knock_out(
     sets, n = [*removed.values(), *(primary + units for units in controls.sets)], len(removed)
     values = setup.measure([setup.without(units) for units in sets], "Checking on held-out prompts")
 
-    table, shares = pd.DataFrame({"removed": [*removed, "primary+random"]}), setup.shares(values)
-    drops = setup.metric.better * (values.metric[0] - values.metric)
-    for name, by_prompt in {"metric": values.metric, **shares, "drop": drops}.items():
-        table = table.assign(**as_columns(name, beside_controls(by_prompt, bootstrap, controls, n)))
+    quantities, drops = setup.quantities(values), setup.metric.better * (values.metric[0] - values.metric)
+    columns = interval_columns(quantities | {"drop": drops}, bootstrap, controls, n)
+    table = pd.DataFrame({"removed": [*removed, "primary+random"], **columns})
     table = table.iloc[[*range(n - 1), n, n - 1]].reset_index(drop=True)
     random_sets = pd.DataFrame({"units": [" ".join(map(str, units)) for units in controls.sets]}).assign(
-        **{name: by_prompt[n:].mean(1) for name, by_prompt in {"metric": values.metric, **shares}.items()}
+        **{name: by_prompt[n:].mean(1) for name, by_prompt in quantities.items()}
     )
     summary = _verdict(setup, backups, controls, values.metric[2], values.metric[3], values.metric[n:])
     for name, row in (("backups", 3), ("first_order", 4)):
@@ -56,17 +55,11 @@ def knock_out(
             f"top_choice_without_{name}_too": accuracy.top_share(setup.answer_metric, values.top_choice[row]),
         }
     summary["first_order"] = [str(unit) for unit in first_order]
-    drop = table.set_index("removed")["drop"]
-    recovered = {
-        "primary": float(drop["primary"]),
-        "with_backups": float(drop["primary+backups"]),
-        "with_random": float(drop["primary+random"]),
-    }
-    tables, warnings = (
-        {"knockout": table, "controls": random_sets},
-        _cautions(summary, len(backups), setup.noun),
-    )
-    return PartialResult({"knockout": summary, "recovered": recovered}, tables, list(warnings))
+    drop = columns["drop"]
+    recovered = {"primary": drop[2], "with_backups": drop[3], "with_random": drop[n]}
+    warnings = list(_cautions(summary, len(backups), setup.noun))
+    tables = {"knockout": table, "controls": random_sets}
+    return PartialResult({"knockout": summary, "recovered": recovered}, tables, warnings)
 
 
 def _verdict(
@@ -75,11 +68,8 @@ def _verdict(
     """From the metric without the primaries, without the backups too, and without each random set too."""
     bootstrap, better = setup.held_out.bootstrap, setup.metric.better
     with_backups, with_random = beside_controls(np.vstack([after, random]), bootstrap, controls)
-    extra = (
-        with_random.minus(with_backups, bootstrap)
-        if better > 0
-        else with_backups.minus(with_random, bootstrap)
-    )
+    higher, lower = (with_random, with_backups) if better > 0 else (with_backups, with_random)
+    extra = higher.minus(lower, bootstrap)
     # A unit that always helps is no backup: the damage must be larger once the primaries are gone.
     (interaction,) = beside_controls(setup.interactions([backups], after[None]), bootstrap, None)
     as_damaging = int((better * random.mean(1) <= better * after.mean()).sum())
@@ -99,6 +89,17 @@ def _verdict(
         "n_controls_as_damaging": as_damaging,
         "n_mismatched": controls.mismatched,
     }
+
+
+def damage(
+    setup: Setup, collateral: Collateral, removed: Mapping[str, list[Target]], controls: Controls | None
+) -> pd.DataFrame:
+    """The rise in loss on ordinary text, in nats a token: for each set, and for the random ones."""
+    random = [setup.primary + units for units in controls.sets[:RANDOM_SETS]] if controls else []
+    loss, values = collateral.rises([*removed.values(), *random], setup.searched.replacement)
+    rises = interval_columns({"rise": values}, collateral.bootstrap, controls, len(removed))
+    names = [*removed, *["primary+random"] * bool(controls)]
+    return pd.DataFrame({"removed": names, "loss": loss + np.array(rises["rise"]), **rises})
 
 
 def _cautions(summary: dict[str, Any], n_backups: int, noun: str) -> Iterator[str]:

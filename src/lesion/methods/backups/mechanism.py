@@ -72,9 +72,8 @@ def hand_off(setup: Setup, backups: list[Target], controls: Controls) -> Partial
 
 def freeze(setup: Setup, backups: list[Target], controls: Controls) -> PartialResult:
     """The further loss of metric, with the primaries gone, when a set is pinned to its intact outputs."""
-    base = setup.without(setup.primary)
     pinned = [INTACT, *(ablate(units, CLEAN) for units in (backups, *controls.sets))]
-    metric = setup.measure([base | edits for edits in pinned], "Freezing the backups").metric
+    metric = setup.measure([setup.base | edits for edits in pinned], "Freezing the backups").metric
     losses = beside_controls(
         setup.metric.better * (metric[0] - metric[1:]), setup.held_out.bootstrap, controls
     )

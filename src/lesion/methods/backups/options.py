@@ -11,6 +11,7 @@ from lesion.methods.common.declaring import (
     count,
     listed,
     number,
+    path_of,
     refuse_if,
     spell_all,
     switch,
@@ -19,7 +20,7 @@ from lesion.methods.common.options import ABLATIONS, DictionaryOptions, PromptOp
 from lesion.units import NOUNS, UNITS, Kind, Target, parse_units
 
 if TYPE_CHECKING:
-    from lesion.methods.backups.retrieved import Retrieved
+    from lesion.results.result import Result
 
 FOUND = "found"
 MOST_IN_SYNERGY = 24
@@ -46,29 +47,6 @@ class BackupOptions(DictionaryOptions, TextOptions, PromptOptions):
     """Find the heads, MLPs, neurons or features that take over when the primaries are removed."""
 
     command, function = "backups", "find_backups"
-    tables = (
-        *(
-            "scores",
-            "screen",
-            "proposal",
-            "prompts",
-            "knockout",
-            "controls",
-            "wake_up",
-            "hand_off",
-            "freezing",
-        ),
-        *(
-            "collateral",
-            "comparison",
-            "baselines",
-            "paired_tests",
-            "synergy",
-            "dormancy",
-            "removal",
-            "rounds",
-        ),
-    )
 
     primary: Option[object] = Option(
         None,
@@ -112,18 +90,26 @@ class BackupOptions(DictionaryOptions, TextOptions, PromptOptions):
     def kind(self) -> Kind:
         return UNITS[self.units]
 
-    @cached_property
-    def retrieved(self) -> "Retrieved | None":
-        from lesion.methods.backups.retrieved import from_retrieval
+    @property
+    def tables(self) -> list[str]:  # type: ignore[override]
+        names = ["scores", "screen", "proposal", "prompts"]
+        names += ["knockout", "controls", "wake_up", "hand_off", "freezing", "collateral"]
+        names += ["comparison", "baselines", "paired_tests"] * self.compare
+        names += ["synergy", "dormancy"] * (self.synergy is not None)
+        return names + ["removal", "rounds"] * self.until_gone
 
-        return from_retrieval(self.primary, wants_prompts=self.prompts is None and self.task is None)
+    @cached_property
+    def retrieval(self) -> "Result | None":
+        from lesion.methods.backups.retrieved import read_retrieval
+
+        return read_retrieval(self.primary)
 
     @cached_property
     def primaries(self) -> list[Target]:
         """Empty if they are to be proposed."""
         if self.primary is None:
             return []
-        units = parse_units(self.retrieved.heads if self.retrieved else self.primary)
+        units = parse_units(self.retrieval.summary["heads"] if self.retrieval else self.primary)
         refuse_if(
             not units, "The list of primaries is empty. Name some, or leave it out to have them proposed."
         )
@@ -134,12 +120,17 @@ class BackupOptions(DictionaryOptions, TextOptions, PromptOptions):
         return [*self.primaries, *(self.known or ()), *(self.synergy or ())]
 
     def check(self) -> None:
-        if (retrieved := self.retrieved) and retrieved.prompts:
+        self.on_trials = self.retrieval is not None and self.prompts is None and self.task is None
+        """Whether the prompts are the retrieval result's."""
+        if self.retrieval and self.on_trials:
+            from lesion.methods.backups.retrieved import right_trials
+
+            chat, bos = self.retrieval.settings["chat"], self.retrieval.settings["bos"]
             refuse_if(
-                (self.chat and not retrieved.chat) or (self.bos and not retrieved.bos),
+                (self.chat and not chat) or (self.bos and not bos),
                 "The retrieval result's trials are run as they were then. Leave out --chat and --bos.",
             )
-            self.prompts, self.chat, self.bos = retrieved.prompts, retrieved.chat, retrieved.bos
+            self.prompts, self.chat, self.bos = right_trials(self.retrieval), chat, bos
         self.compare = self.compare or self.known
         for unit in self.known or ():
             refuse_if(
@@ -157,5 +148,5 @@ class BackupOptions(DictionaryOptions, TextOptions, PromptOptions):
         )
 
     def settings(self) -> dict[str, Any]:
-        trials_from = self.retrieved.path if self.retrieved and self.retrieved.prompts else None
+        trials_from = path_of(self.primary) if self.on_trials else None
         return super().settings() | {"primary": spell_all(self.primaries) or None, "retrieval": trials_from}

@@ -1,61 +1,41 @@
 """Backups of backups: search again without all that was found, until the behaviour is gone."""
 
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
 from lesion.data.tokens.examples import Metric
 from lesion.engine.measure import sweep
-from lesion.methods.backups.checks import damage
-from lesion.methods.backups.primaries import writers
+from lesion.methods.backups.knockout import damage
 from lesion.methods.backups.search import Search
 from lesion.methods.backups.setup import Setup
 from lesion.methods.common import accuracy
 from lesion.methods.common.collateral import Collateral
-from lesion.methods.common.controls import beside_controls
+from lesion.methods.common.controls import interval_columns
 from lesion.methods.common.part import PartialResult
-from lesion.stats.estimate import as_columns
 from lesion.units import Target
 
 _MOST_ROUNDS = 12
 # The behaviour is gone when this share of it is left.
 _LEFT = 0.1
 _RANDOM_SETS = 20
+_DIRECT = "direct effect"
+_Round = tuple[str, list[Target]]
+"""How its units were found, and the units."""
 
 
-def remove_behaviour(
-    search: Search, collateral: Collateral, *, exact: bool, min_gain: float
-) -> PartialResult:
+def remove_behaviour(search: Search, collateral: Collateral) -> PartialResult:
     """The primaries and the fewest added units that were found to end the behaviour.
 
     Once nothing grows, the rest comes from units that never depended on the primaries, or that cover for
     each other completely. Later rounds then add whatever still writes the answer, and are labelled so.
     """
-    setup, added, by = search.setup, list[Target](), "growth"
-    remaining, direct = _Remaining(setup), list[Target]()
-    rounds = [remaining.row(0, "primary", setup.primary, [])]
-    stopped = None if remaining.level([], intact=True) > 0 else "the intact model does not show the behaviour"
-    while stopped is None and not remaining.gone(added):
-        later, found = replace(setup, primary=setup.primary + added), list[Target]()
-        if len(rounds) > _MOST_ROUNDS or not later.candidates:
-            stopped = "that is the limit" if later.candidates else f"no {setup.noun} is left"
-            break
-        if by == "growth":
-            found = _helpers(Search(later, min_gain).run(exact=exact) if added else search)
-        if not found:
-            by, (found, _) = "direct effect", writers(later, "Finding what still writes the answer")
-            if remaining.value(added + found) >= remaining.value(added):
-                stopped = "nothing grows, and removing what still writes the answer does no harm"
-                break
-            direct += found
-        added += found
-        rounds.append(remaining.row(len(rounds), by, found, added))
-
-    needed = list(added)
+    setup, (rounds, stopped) = search.setup, _add_rounds(search)
+    needed = added = [unit for _, units in rounds[1:] for unit in units]
     for unit in reversed(added if stopped is None else []):
-        if remaining.gone(fewer := [other for other in needed if other != unit]):
+        if _gone(setup, setup.primary + (fewer := [other for other in needed if other != unit])):
             needed = fewer
+    direct = [unit for by, units in rounds if by == _DIRECT for unit in units]
     summary = {
         "units": [str(unit) for unit in setup.primary + needed],
         "unneeded": [str(unit) for unit in added if unit not in needed],
@@ -64,16 +44,43 @@ def remove_behaviour(
         "by_direct_effect": [str(unit) for unit in needed if unit in direct],
         "n_rounds": len(rounds) - 1,
     }
-    return _check(setup, needed, summary, collateral) | PartialResult(tables={"rounds": pd.DataFrame(rounds)})
+    rows, removed = [], list[Target]()
+    for number, (by, units) in enumerate(rounds):
+        removed += units
+        means = {name: float(x.mean()) for name, x in setup.quantities(_searched(setup, removed)).items()}
+        rows.append({"round": number, "by": by, "added": " ".join(map(str, units))} | means)
+    return _check(setup, needed, summary, collateral) | PartialResult(tables={"rounds": pd.DataFrame(rows)})
+
+
+def _add_rounds(search: Search) -> tuple[list[_Round], str | None]:
+    """The first round is the primaries. Also gives why they stopped, unless the behaviour is gone."""
+    setup, removed, by = search.setup, search.setup.primary, "growth"
+    rounds = [("primary", removed)]
+    if _level(setup, _searched(setup, [])) <= 0:
+        return rounds, "the intact model does not show the behaviour"
+    while not _gone(setup, removed):
+        later, found = setup.with_primary(removed) if len(rounds) > 1 else setup, list[Target]()
+        if len(rounds) > _MOST_ROUNDS or not later.candidates:
+            return rounds, "that is the limit" if later.candidates else f"no {setup.noun} is left"
+        if by == "growth":
+            found = _helpers(search if later is setup else search.again(later))
+        if not found:
+            by, (found, _) = _DIRECT, later.writers("Finding what still writes the answer")
+            before, after = (_searched(setup, units).metric.mean() for units in (removed, removed + found))
+            if setup.metric.better * (after - before) >= 0:
+                return rounds, "nothing grows, and removing what still writes the answer does no harm"
+        removed = removed + found
+        rounds.append((by, found))
+    return rounds, None
 
 
 def _helpers(search: Search) -> list[Target]:
     """The backups whose removal, on average, does harm."""
     harm = -search.setup.metric.better * search.effects[1].mean(1)
-    return [search.candidates[index] for index in search.named(search.gains()) if harm[index] > 0]
+    return [search.candidates[index] for index in search.named if harm[index] > 0]
 
 
-def _level(setup: Setup, values: sweep.Swept, row: int) -> float:
+def _level(setup: Setup, values: sweep.Swept, row: int = 0) -> float:
     """How much of the behaviour there is. Only a logit difference has a zero that means none of it."""
     if setup.metric is Metric.LOGIT_DIFFERENCE:
         return float(values.metric[row].mean())
@@ -81,51 +88,27 @@ def _level(setup: Setup, values: sweep.Swept, row: int) -> float:
     return float(values.correct[row].mean()) - chance
 
 
-class _Remaining:
-    """How much of the behaviour remains on the searched prompts, without the primaries and added units."""
+def _searched(setup: Setup, removed: list[Target]) -> sweep.Swept:
+    return setup.searched.measure([setup.without(removed)])
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
 
-    def _values(self, removed: list[Target]) -> sweep.Swept:
-        return self._setup.searched.measure([self._setup.without(removed)])
-
-    def level(self, added: list[Target], *, intact: bool = False) -> float:
-        return _level(self._setup, self._values([] if intact else self._setup.primary + added), 0)
-
-    def value(self, added: list[Target]) -> float:
-        """The metric, signed so that more is more of the behaviour."""
-        return self._setup.metric.better * float(self._values(self._setup.primary + added).metric.mean())
-
-    def gone(self, added: list[Target]) -> bool:
-        return self.level(added) <= _LEFT * self.level([], intact=True)
-
-    def row(self, number: int, by: str, new: list[Target], added: list[Target]) -> dict[str, Any]:
-        values = self._values(self._setup.primary + added)
-        found = {"metric": values.metric, **self._setup.shares(values)}
-        return {"round": number, "by": by, "added": " ".join(map(str, new))} | {
-            name: float(by_prompt.mean()) for name, by_prompt in found.items()
-        }
+def _gone(setup: Setup, removed: list[Target]) -> bool:
+    return _level(setup, _searched(setup, removed)) <= _LEFT * _level(setup, _searched(setup, []))
 
 
 def _check(
     setup: Setup, added: list[Target], summary: dict[str, Any], collateral: Collateral
 ) -> PartialResult:
     """The final set beside random ones, on the held-out prompts if there are any."""
-    fresh, setup = setup.has_held_out, setup.checkable()
     controls = setup.controls(added, _RANDOM_SETS) if 0 < 2 * len(added) <= len(setup.candidates) else None
     random = [setup.primary + units for units in controls.sets] if controls else []
     removed = [[], setup.primary + added, *random]
     values = setup.measure([setup.without(units) for units in removed], "Checking the final set")
-    table = pd.DataFrame({"removed": ["nothing", "set", "primary+random"][: 2 + bool(controls)]})
     setup.searched.release()
-    for name, by_prompt in {"metric": values.metric, **setup.shares(values)}.items():
-        table = table.assign(
-            **as_columns(name, beside_controls(by_prompt, setup.held_out.bootstrap, controls, 2))
-        )
     text = damage(setup, collateral, {"nothing": [], "set": setup.primary + added}, controls)
-    table = table.merge(text.drop(columns="loss"), on="removed")
-    summary |= {"held_out": fresh, "text": collateral.source}
+    columns = interval_columns(setup.quantities(values), setup.checked.bootstrap, controls, 2)
+    table = text[["removed"]].assign(**columns).join(text.drop(columns=["removed", "loss"]))
+    summary |= {"held_out": setup.has_held_out, "text": collateral.source}
     summary |= {name: float(table[name][1]) for name in ("metric", "accuracy", "rise")}
     summary["top_choice"] = accuracy.top_share(setup.answer_metric, values.top_choice[1])
     if summary["gone"] and _level(setup, values, 1) > 2 * _LEFT * _level(setup, values, 0):

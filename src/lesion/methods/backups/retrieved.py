@@ -2,9 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from lesion.data.prompts.sources import PromptSet, read_prompts
 from lesion.errors import LesionError, quote
@@ -12,27 +10,10 @@ from lesion.results.result import Result, load_result
 from lesion.results.storage import INDEX
 
 
-@dataclass(frozen=True)
-class Retrieved:
-    heads: list[str]
-    prompts: PromptSet | None
-    """The trials that the model got right, if they were asked for."""
-    chat: bool
-    bos: bool
-    path: str | None
-    model: dict[str, Any]
-
-    def cautions(self, model: dict[str, Any]) -> Iterator[str]:
-        if model["weights"] != self.model["weights"]:
-            yield f"The retrieval heads were found on other weights, those of {self.model['name']}."
-
-
-def from_retrieval(primary: object, *, wants_prompts: bool) -> Retrieved | None:
+def read_retrieval(primary: object) -> Result | None:
     """None if `primary` is neither a result nor a folder."""
-    path = None
     if isinstance(primary, os.PathLike) or (isinstance(primary, str) and _is_folder(primary)):
-        path = str(os.fspath(primary))
-        primary = load_result(path)
+        primary = load_result(primary)
     if not isinstance(primary, Result):
         return None
     if primary.kind != "retrieval":
@@ -41,25 +22,18 @@ def from_retrieval(primary: object, *, wants_prompts: bool) -> Retrieved | None:
         )
     if not primary.summary["heads"]:
         raise LesionError("That retrieval result ranked no heads, so it has no primaries to give.")
-    prompts, trials, settings = None, primary.tables["trials"], primary.settings
-    if wants_prompts:
-        if "prompt" not in trials:
-            raise LesionError("That retrieval result was saved without its text. Give --prompts as well.")
-        rows = trials[trials["right"]].to_dict("records")
-        prompts = read_prompts(
-            [{"prompt": row["prompt"], "answer": json.loads(row["answers"])} for row in rows]
-        )
-        pairs = zip(prompts.prompts, rows, strict=True)
-        asked = [replace(prompt, at_once=True, source=row.get("needle_number")) for prompt, row in pairs]
-        prompts = replace(prompts, prompts=asked)
-    return Retrieved(
-        primary.summary["heads"],
-        prompts,
-        settings["chat"],
-        settings["bos"],
-        path,
-        primary.provenance["model"],
-    )
+    return primary
+
+
+def right_trials(retrieval: Result) -> PromptSet:
+    """Those that the model got right."""
+    if "prompt" not in (trials := retrieval.tables["trials"]):
+        raise LesionError("That retrieval result was saved without its text. Give --prompts as well.")
+    rows = trials[trials["right"]].to_dict("records")
+    prompts = read_prompts([{"prompt": row["prompt"], "answer": json.loads(row["answers"])} for row in rows])
+    pairs = zip(prompts.prompts, rows, strict=True)
+    asked = [replace(prompt, at_once=True, source=row.get("needle_number")) for prompt, row in pairs]
+    return replace(prompts, prompts=asked)
 
 
 def _is_folder(text: str) -> bool:

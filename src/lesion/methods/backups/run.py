@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from lesion.data.tokens.examples import Reading
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure import gradients
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
-from lesion.methods.backups import finding, outcome
-from lesion.methods.backups.checks import check_backups
+from lesion.methods.backups import finding, knockout, mechanism, outcome
 from lesion.methods.backups.compare import compare_methods
 from lesion.methods.backups.options import MOST_IN_SYNERGY, BackupOptions
-from lesion.methods.backups.primaries import propose_primaries
 from lesion.methods.backups.removal import remove_behaviour
 from lesion.methods.backups.search import Search
 from lesion.methods.backups.setup import Setup
@@ -25,6 +25,10 @@ from lesion.methods.common.features import attach
 from lesion.methods.common.part import PartialResult
 from lesion.results.result import Result
 from lesion.units import Kind, Target
+
+_ON_REQUEST = ("comparison", "synergy", "removal")
+_CAUSAL = ("recovered", "wake_up", "hand_off", "freezing", "collateral")
+"""These entries of the summary, like those above, are None where they were not measured."""
 
 
 @entry_point(BackupOptions)
@@ -41,7 +45,7 @@ def find_backups(model: Model, options: BackupOptions) -> Result:
     with running(model) as runner:
         collateral = Collateral(runner, dataset.encoder, options)
         setup, proposal = _set_up(runner, dataset, options)
-        search = Search(setup, options.min_gain).run(exact=options.exact)
+        search = Search(setup, options.min_gain, exact=options.exact)
         part = _examine(search, dataset, collateral, options) | proposal
     about_model = model.describe()
     given = _of_inputs(dataset.part(part.summary["accuracy_clean"]), options, about_model) | of_dictionary
@@ -59,14 +63,17 @@ def _set_up(runner: Runner, dataset: Dataset, options: BackupOptions) -> tuple[S
     searched, held_out = (
         [replace(example, reading=reading) for example in side] for side in (dataset.search, dataset.held_out)
     )
-    primary, replacement = (
-        named[: len(options.primaries)],
-        dataset.replacement(runner, {u.point for u in named}),
-    )
-    setup = Setup.of(runner, searched, held_out, primary, kind, replacement, options.seed, options.progress)
+    primary = _placed(model, options.primaries)
+    replacement = dataset.replacement(runner, {u.point for u in named})
+    setup = Setup(runner, searched, held_out, primary, kind, replacement, options.seed, options.progress)
     if not primary:
-        primary, table = propose_primaries(setup)
-        setup, proposal = replace(setup, primary=primary), PartialResult(tables={"proposal": table})
+        writers, table = setup.writers("Proposing primaries")
+        if not (primary := writers[: len(setup.candidates) - 1]):
+            raise LesionError(
+                f"No {setup.noun} writes the answer directly, so none can be proposed. Name them with "
+                "--primary."
+            )
+        setup, proposal = setup.with_primary(primary), PartialResult(tables={"proposal": table})
     _check_candidates(setup, _placed(model, options.known))
     if callable(options.metric) and (options.compare or options.until_gone):
         # Learn before the search if it has no gradient.
@@ -78,28 +85,50 @@ def _examine(
     search: Search, dataset: Dataset, collateral: Collateral, options: BackupOptions
 ) -> PartialResult:
     """What the search found, its causal checks, and whatever else was asked for."""
-    setup, gains, model = search.setup, search.gains(), search.setup.runner.model
-    backups = [search.candidates[index] for index in search.named(gains)]
-    part = outcome.summarise(search, gains, dataset, options) | check_backups(search, backups, collateral)
-    noise = rounding.on_prompts(setup.runner, setup.searched.examples, energy=True)
-    part |= PartialResult(dict.fromkeys(("comparison", "synergy", "removal")), warnings=noise)
+    setup, model = search.setup, search.setup.runner.model
+    backups = [search.candidates[index] for index in search.named]
+    part = outcome.summarise(search, dataset, options) | PartialResult(dict.fromkeys(_CAUSAL + _ON_REQUEST))
+    part |= _check(search, backups, collateral)
+    part |= PartialResult(warnings=rounding.on_prompts(setup.runner, setup.searched.examples, energy=True))
     if options.compare:
         part |= compare_methods(search, backups, _placed(model, options.known))
     if options.synergy is not None:
         units = _placed(model, options.synergy) or (setup.primary + backups)[:MOST_IN_SYNERGY]
-        part |= measure_synergy(setup.checkable(), units)
+        part |= measure_synergy(setup, units)
     if options.until_gone:
-        part |= remove_behaviour(search, collateral, exact=options.exact, min_gain=options.min_gain)
+        part |= remove_behaviour(search, collateral)
     return part
+
+
+def _check(search: Search, backups: list[Target], collateral: Collateral) -> PartialResult:
+    """All the causal checks, with the same random sets."""
+    setup = search.setup
+    if reason := knockout.obstacle(setup, backups):
+        return PartialResult({"knockout": {"verdict": "skipped", "reason": reason}})
+    by_single = np.argsort(-search.energies[0].mean(1), kind="stable")
+    first_order = [setup.candidates[index] for index in by_single[: len(backups)]]
+    controls = setup.controls(backups)
+    part = knockout.knock_out(setup, backups, first_order, controls)
+    for check in (mechanism.wake_up, mechanism.hand_off, mechanism.freeze):
+        part |= check(setup, backups, controls)
+
+    added = {"primary": [], "primary+backups": backups, "primary+first_order": first_order}
+    removed = {name: setup.primary + units for name, units in added.items()}
+    table = knockout.damage(setup, collateral, removed, controls)
+    names = ("primary", "with_backups", "with_first_order", "with_random")
+    summary = {"text": collateral.source} | dict(zip(names, table["rise"].tolist(), strict=True))
+    return part | PartialResult({"collateral": summary}, {"collateral": table})
 
 
 def _of_inputs(
     of_prompts: PartialResult, options: BackupOptions, about_model: dict[str, Any]
 ) -> PartialResult:
-    if retrieved := options.retrieved:
-        of_prompts |= PartialResult(warnings=list(retrieved.cautions(about_model)))
-        if retrieved.prompts:
-            of_prompts = replace(of_prompts, inputs={"retrieval": of_prompts.inputs["prompts"]})
+    then = options.retrieval.provenance["model"] if options.retrieval else about_model
+    if then["weights"] != about_model["weights"]:
+        caution = f"The retrieval heads were found on other weights, those of {then['name']}."
+        of_prompts |= PartialResult(warnings=[caution])
+    if options.on_trials:
+        of_prompts = replace(of_prompts, inputs={"retrieval": of_prompts.inputs["prompts"]})
     return of_prompts | PartialResult.of_text(options.corpora)
 
 

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from lesion.data.tokens.examples import Metric
 from lesion.engine.forward.edits import INTACT, Intervention
 from lesion.engine.measure import gradients, sweep
-from lesion.methods.backups.scoring import FLOOR_SHARE, ROUNDING, Gains, score_gains
+from lesion.methods.backups.scoring import FLOOR_SHARE, ROUNDING, score_gains
 from lesion.methods.backups.setup import Setup
 from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.methods.common.screening import Screen
 from lesion.stats.bootstrap import Floats
 from lesion.units import SCALARS, WHOLE
@@ -35,7 +36,8 @@ _SAMPLES = 128
 class Search(Screen):
     """Arrays are [2, candidates, prompts]: first in the intact model, then without the primaries."""
 
-    def __init__(self, setup: Setup, min_gain: float) -> None:
+    def __init__(self, setup: Setup, min_gain: float, *, exact: bool) -> None:
+        """Runs the search. Afterwards the leaders, and every unit that is named, are exact."""
         super().__init__(len(setup.candidates))
         self.setup, self._min_gain = setup, min_gain
         self.candidates, self.bootstrap = setup.candidates, setup.searched.bootstrap
@@ -45,40 +47,39 @@ class Search(Screen):
         """The metric after ablating the candidate, minus before. NaN where it was not measured."""
         self.states = sweep.Swept(*np.zeros((4, 2, len(setup.searched.examples))))
         """[2, prompts] with no candidate ablated."""
+        if exact or setup.kind in WHOLE:
+            self.verify(range(len(self.candidates)))
+        else:
+            self._screen()
+        setup.searched.release()
+
+    def again(self, setup: Setup) -> "Search":
+        """The same kind of search, for other primaries."""
+        return Search(setup, self._min_gain, exact=self._estimates is None)
+
+    def _score(self) -> None:
+        self.primary_energy = float(self.states.energy[1].mean())
+        """Of removing the primaries. 0 until something is measured."""
+        # A neuron writes one direction where a head writes many, so its floor is that much lower.
+        scalar, (single, conditional) = self.setup.kind in SCALARS, self.energies
+        share = FLOOR_SHARE / (self.setup.runner.model.anatomy.head_width if scalar else 1)
+        gains = score_gains(single, conditional, self.primary_energy, self._min_gain, self.bootstrap, share)
+        passing: list[int] = gains.order[gains.clears[gains.order]].tolist()
+        self.gains, self._passing = gains, passing[:MOST_NEURONS] if scalar else passing
 
     @property
-    def primary_energy(self) -> float:
-        """Of removing the primaries. 0 until something is measured."""
-        return float(self.states.energy[1].mean())
-
-    def gains(self) -> Gains:
-        single, conditional = self.energies
-        # A neuron writes one direction where a head writes many, so its floor is that much lower.
-        width = self.setup.runner.model.anatomy.head_width if self.setup.kind in SCALARS else 1
-        share = FLOOR_SHARE / width
-        return score_gains(single, conditional, self.primary_energy, self._min_gain, self.bootstrap, share)
-
-    def named(self, gains: Gains) -> list[int]:
+    def named(self) -> list[int]:
         """The candidates that are backups, best first."""
-        return [index for index in self._passing(gains) if self.exact[index]]
+        return [index for index in self._passing if self.exact[index]]
 
-    def uncertain(self, gains: Gains) -> list[int]:
+    def uncertain(self) -> list[int]:
         """Measured candidates that grew as a backup does, yet did not pass the test. Largest growth first."""
-        single, conditional = self.energies.mean(-1)
+        gains, (single, conditional) = self.gains, self.energies.mean(-1)
         growth, gain = conditional - single, np.exp(gains.logs.mean(1))
         large = (gain > max(gains.threshold, gains.ordinary)) & (growth > 0)
         large |= (conditional > _TRIPLED * single) & (growth > gains.floor)
         order = np.argsort(-growth, kind="stable")
         return [int(index) for index in order[(large & self.exact & ~gains.clears)[order]]]
-
-    def run(self, *, exact: bool) -> "Search":
-        """Afterwards the leaders, and every unit that is named, are exact."""
-        if exact or self.setup.kind in WHOLE:
-            self.verify(range(len(self.candidates)))
-        else:
-            self._screen()
-        self.setup.searched.release()
-        return self
 
     def _screen(self) -> None:
         setup, searched = self.setup, self.setup.searched
@@ -86,7 +87,7 @@ class Search(Screen):
         estimates = gradients.estimate_energies(
             setup.runner,
             searched.examples,
-            [INTACT, setup.without(setup.primary)],
+            [INTACT, setup.base],
             searched.ablations(setup.kind),
             draws=min(max(math.ceil(_SAMPLES / len(searched.examples)), 2), 8),
             seed=setup.seed,
@@ -95,6 +96,7 @@ class Search(Screen):
         self._estimates = estimates[:, setup.is_candidate]
         check_finite(self._estimates)
         self.energies[:] = self._estimates
+        self._score()
         by_growth = np.argsort((self.energies[0] - self.energies[1]).mean(1), kind="stable")
         first = sorted({*self.leaders(_LEADERS + _SPARE), *by_growth[:_BY_GROWTH].tolist()})
         # In doubt, measure every head. Neurons are too many, so go on until a round finds no backup.
@@ -102,26 +104,18 @@ class Search(Screen):
         self.verify_leaders(_LEADERS, setup.seed, first=first, spot_checks=_SPOT_CHECKS, widening=widening)
 
     def order(self) -> NDArray[np.intp]:
-        return self.gains().order
+        return self.gains.order
 
     def leaders(self, depth: int) -> list[int]:
-        gains = self.gains()
-        return sorted({*self._passing(gains), *gains.order[:depth].tolist()})
+        return sorted({*self._passing, *super().leaders(depth)})
 
     def in_doubt(self, measured: list[int]) -> bool:
-        found, agreement = set(measured) & set(self.named(self.gains())), self.agreement()
-        assert agreement is not None
-        poor = summarise_agreement(agreement)["ratio_error"] > _TRUSTED_ERROR
-        return bool(found & set(self.spot_checks)) or (
-            poor and (bool(found) or self.setup.kind not in SCALARS)
-        )
-
-    def _passing(self, gains: Gains) -> list[int]:
-        indices: list[int] = gains.order[gains.clears[gains.order]].tolist()
-        return indices[:MOST_NEURONS] if self.setup.kind in SCALARS else indices
+        found = set(measured) & set(self.named)
+        poor = self.of_screen().summary["screen"]["ratio_error"] > _TRUSTED_ERROR
+        return bool(found & set(self.spot_checks) or (poor and (found or self.setup.kind not in SCALARS)))
 
     def _measure(self, units: list[int]) -> None:
-        setup, bases = self.setup, (INTACT, self.setup.without(self.setup.primary))
+        setup, bases = self.setup, (INTACT, self.setup.base)
         edit_sets = [setup.without([self.candidates[index]]) for index in units]
         interventions = [Intervention(edits, base) for base in bases for edits in edit_sets]
         progress = setup.progress.at(f"Measuring {len(units):,} {setup.noun}{'s' * (len(units) > 1)} exactly")
@@ -131,21 +125,22 @@ class Search(Screen):
         self.energies[:, units] = values.energy[:-2].reshape(shape)
         self.effects[:, units] = values.metric[:-2].reshape(shape) - values.metric[-2:, None]
         self.states = sweep.Swept(*(array[-2:] for array in astuple(values)))
+        self._score()
 
-    def opposing(self, indices: list[int]) -> list[int]:
-        """Of these measured candidates, those whose removal clearly helps once the primaries are gone."""
+    def opposing(self) -> list[int]:
+        """The backups whose removal clearly helps once the primaries are gone."""
         if self.setup.metric is Metric.KL:
             return []
-        _, low, _ = self.bootstrap.summarise(self.effects[1, indices])
-        return [index for index, least in zip(indices, low, strict=True) if least > 0]
+        _, low, _ = self.bootstrap.summarise(self.effects[1, self.named])
+        return [index for index, least in zip(self.named, low, strict=True) if least > 0]
 
-    def agreement(self) -> pd.DataFrame | None:
-        """The screen's estimate beside the exact value, for each verified unit. None without a screen."""
+    def of_screen(self) -> PartialResult:
+        """Each verified unit's estimate beside its exact value, and by what factor the median one was off."""
         if self._estimates is None:
-            return None
+            return PartialResult({"screen": None})
         verified = np.flatnonzero(self.exact)
         estimated, exact = self._estimates[:, verified].mean(-1), self.energies[:, verified].mean(-1)
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {
                 "unit": [str(self.candidates[index]) for index in verified],
                 "spot_check": np.isin(verified, self.spot_checks),
@@ -155,17 +150,11 @@ class Search(Screen):
                 "conditional": exact[1],
             }
         )
-
-
-def summarise_agreement(table: pd.DataFrame) -> dict[str, float | int]:
-    """By what factor the screen was off, for the median verified unit: in energy, and in the ratio."""
-    exact = table[["single", "conditional"]].to_numpy()
-    errors = np.log(
-        (table[["single_estimate", "conditional_estimate"]].to_numpy() + ROUNDING) / (exact + ROUNDING)
-    )
-    return {
-        "n_verified": len(table),
-        "n_spot_checks": int(table["spot_check"].sum()),
-        "energy_error": float(np.exp(np.median(np.abs(errors)))),
-        "ratio_error": float(np.exp(np.median(np.abs(errors[:, 1] - errors[:, 0])))),
-    }
+        errors = np.log((estimated + ROUNDING) / (exact + ROUNDING))
+        summary = {
+            "n_verified": len(table),
+            "n_spot_checks": len(self.spot_checks),
+            "energy_error": float(np.exp(np.median(np.abs(errors)))),
+            "ratio_error": float(np.exp(np.median(np.abs(errors[1] - errors[0])))),
+        }
+        return PartialResult({"screen": summary}, {"screen": table})

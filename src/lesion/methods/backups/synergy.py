@@ -28,12 +28,12 @@ _DORMANT = 1 / 4
 
 
 def measure_synergy(setup: Setup, units: list[Target]) -> PartialResult:
-    """Of each pair of the units, and of each with the primaries as a set. Uses the held-out prompts."""
+    """Of each pair of the units, and of each with the primaries as a set. Uses the checked prompts."""
     pairs, others = list(combinations(units, 2)), [unit for unit in units if unit not in setup.primary]
     edits = [(setup.without([a]), setup.without([b])) for a, b in pairs]
-    edits += [(setup.without(setup.primary), setup.without([unit])) for unit in others]
+    edits += [(setup.base, setup.without([unit])) for unit in others]
     energies = interaction_energies(
-        setup.runner, setup.held_out.examples, edits, setup.progress.at("Measuring synergy")
+        setup.runner, setup.checked.examples, edits, setup.progress.at("Measuring synergy")
     )
     check_finite(energies)
 
@@ -42,7 +42,7 @@ def measure_synergy(setup: Setup, units: list[Target]) -> PartialResult:
         return ratio
 
     among = energies[:, : len(pairs)]
-    low, high = setup.held_out.bootstrap.interval(normalised(setup.held_out.bootstrap.means(among)))
+    low, high = setup.checked.bootstrap.interval(normalised(setup.checked.bootstrap.means(among)))
     table = pd.DataFrame([(str(a), str(b)) for a, b in pairs], columns=["unit", "other"], dtype=str).assign(
         synergy=normalised(among.mean(-1)), synergy_low=low, synergy_high=high
     )

@@ -6,11 +6,6 @@ from lesion.data.tokens.examples import Metric
 from lesion.stats.bootstrap import Floats
 
 
-def shares(answer_metric: Metric, correct: Floats, top_choice: Floats) -> dict[str, Floats]:
-    """A table's columns. Without answers there is none to be the top choice."""
-    return {"accuracy": correct} | ({} if answer_metric is Metric.KL else {"top_choice": top_choice})
-
-
 def top_share(answer_metric: Metric, top_choice: Floats) -> float | None:
     """For a summary."""
     return None if answer_metric is Metric.KL else float(np.mean(top_choice))

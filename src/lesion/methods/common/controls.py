@@ -7,7 +7,7 @@ import numpy as np
 
 from lesion.stats.bootstrap import DRAWS, Bootstrap, Floats
 from lesion.stats.controls import matched_units
-from lesion.stats.estimate import Estimate
+from lesion.stats.estimate import Estimate, as_columns
 from lesion.stats.seeds import stream
 from lesion.units import Kind, Target
 
@@ -44,6 +44,14 @@ def beside_controls(
     if controls and len(values) > n:
         estimates.append(Estimate.of(values[n:].mean(), controls.pooled(draws[n:]), bootstrap))
     return estimates
+
+
+def interval_columns(
+    quantities: Mapping[str, Floats], bootstrap: Bootstrap, controls: Controls | None, n: int
+) -> dict[str, list[float]]:
+    """`beside_controls` for each quantity, as a table's columns `NAME`, `NAME_low` and `NAME_high`."""
+    each = (as_columns(name, beside_controls(x, bootstrap, controls, n)) for name, x in quantities.items())
+    return {name: column for columns in each for name, column in columns.items()}
 
 
 def _draw(

@@ -154,14 +154,14 @@ def listed(default: object, help: str, metavar: str, parse: Callable[[Any], Any]
 
 def path(default: object, help: str, python: str = "", *, typed: type = str) -> Option[Any]:
     """An input, kept as it was given for a cached property to read. Only a file's name is saved."""
+    return Option(default, help, "PATH", spell=path_of, typed=typed, python=python)
 
-    def spell(value: object) -> object:
-        if isinstance(value, str | os.PathLike):
-            return os.fspath(value)
-        # What was read earlier knows its file. A DataFrame's `path` would be a column.
-        return getattr(value, "path", None) if is_dataclass(value) else None
 
-    return Option(default, help, "PATH", spell=spell, typed=typed, python=python)
+def path_of(value: object) -> object:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    # What was read earlier knows its file. A DataFrame's `path` would be a column.
+    return getattr(value, "path", None) if is_dataclass(value) else None
 
 
 def items(value: object) -> list[object]:

@@ -22,13 +22,13 @@ from lesion.units import Kind, Target, spell_place
 class Baseline:
     """The intact model on the prompts and, where units are patched from them, on the counterfactuals."""
 
-    def __init__(self, runner: Runner, dataset: Dataset, denoise: bool) -> None:
-        self._runner, self.dataset, self._denoise = runner, dataset, denoise
+    def __init__(self, runner: Runner, dataset: Dataset, options: SweepOptions) -> None:
+        self._runner, self.dataset, self._options, self._denoise = runner, dataset, options, options.denoise
         self.paired = dataset.ablation == "resample" and dataset.reference == "counterfactuals"
         self._sides = [dataset.search]
         if self.paired:
             self._sides.append([alignment.swapped(example) for example in dataset.search])
-        self.examples = self._sides[denoise]
+        self.examples = self._sides[options.denoise]
         """Those on which the edits are run."""
 
     @cached_property
@@ -44,22 +44,17 @@ class Baseline:
         return float(np.abs(nudged - before).mean())
 
     def report(
-        self,
-        effects: Effects,
-        names: Sequence[str],
-        units: Sequence[Target | None],
-        labels: Sequence[str],
-        options: SweepOptions,
+        self, effects: Effects, names: Sequence[str], units: Sequence[Target | None], labels: Sequence[str]
     ) -> PartialResult:
         """`labels` name spans in place of positions. A unit is None for a part that is in no layer."""
         examples, clean, before = self.examples, self._intact[0], self._intact[self._denoise].metric[0]
-        bootstrap = Bootstrap([example.original for example in examples], options.seed)
+        bootstrap = Bootstrap([example.original for example in examples], self._options.seed)
         scores = effects.scores(names, bootstrap).assign(**_axes(units), label=labels)
-        prompts = self.dataset.table(keep_text=options.keep_text).assign(metric_clean=clean.metric[0])
+        prompts = self.dataset.table(keep_text=self._options.keep_text).assign(metric_clean=clean.metric[0])
         if self.paired:
             prompts["n_counterfactual_tokens"] = [len(example.context) for example in self._sides[1]]
             prompts["metric_counterfactual"] = self._intact[1].metric[0]
-            gap, low, high = bootstrap.summarise(self._intact[not options.denoise].metric[0] - before)
+            gap, low, high = bootstrap.summarise(self._intact[not self._denoise].metric[0] - before)
             if abs(gap) > self.noise and not low <= 0 <= high:
                 scores["share"] = scores["effect"] / gap
         scores = scores.sort_values("rank", ignore_index=True)
@@ -82,13 +77,10 @@ class Baseline:
             "axes": {"at": ["all"], "keys": ["all"]},
             "spans": {},
             "swapped": [],
-            "screen": effects.summarise_screen(),
         }
-        screen = {} if (agreement := effects.agreement(names)) is None else {"screen": agreement}
         exact = np.stack([effects.values[unit] for unit in effects.order().tolist() if effects.exact[unit]])
-        return PartialResult(
-            summary, {"scores": scores, **screen, "prompts": prompts}, [], {"effects": exact}
-        )
+        tables = {"scores": scores, "prompts": prompts}
+        return PartialResult(summary, tables, arrays={"effects": exact}) | effects.of_screen(names)
 
 
 def _axes(units: Sequence[Target | None]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lesion.methods.common.dataset import check_finite
+from lesion.methods.common.part import PartialResult
 from lesion.methods.common.screening import Screen
 from lesion.stats.bootstrap import Bootstrap, Floats
 from lesion.stats.moments import Moments
@@ -49,9 +50,8 @@ class Effects(Screen):
         """A random unit was a leader, or the round found leaders and their estimates were poor."""
         sizes = np.abs(self.means())
         least = max(self._noise, NEGLIGIBLE * sizes.max())
-        found = {unit for unit in self.leaders(LEADERS) if sizes[unit] > least} & set(
-            measured
-        ) - self.unscreened
+        leaders = {unit for unit in self.leaders(LEADERS) if sizes[unit] > least}
+        found = leaders.intersection(measured) - self.unscreened
         return bool(found & set(self.spot_checks) or (found and self.error() > _TRUSTED_ERROR))
 
     def error(self) -> float:
@@ -82,21 +82,15 @@ class Effects(Screen):
             _, low[units], high[units] = bootstrap.summarise(values)
             spread = Moments(len(units)).add(bootstrap.pooled(values))
             clear[units] = np.abs(effect[units]) - spread.margin(self.size) > self._noise
-        columns = {
-            "unit": names,
-            "effect": effect,
-            "low": low,
-            "high": high,
-            "rank": np.argsort(self.order()) + 1,
-        }
-        return pd.DataFrame(columns | {"exact": self.exact, "clear": clear})
+        table = pd.DataFrame({"unit": names, "effect": effect, "low": low, "high": high})
+        return table.assign(rank=np.argsort(self.order()) + 1, exact=self.exact, clear=clear)
 
-    def agreement(self, names: Sequence[str]) -> pd.DataFrame | None:
-        """The screen's estimate beside the exact effect, for each verified unit. None without a screen."""
+    def of_screen(self, names: Sequence[str]) -> PartialResult:
+        """The screen's estimate beside the exact effect, for each verified unit."""
         if self.estimates is None:
-            return None
+            return PartialResult({"screen": None})
         units = [u for u in self.order().tolist() if self.exact[u] and u not in self.unscreened]
-        return pd.DataFrame(
+        table = pd.DataFrame(
             {
                 "unit": [names[unit] for unit in units],
                 "spot_check": np.isin(units, self.spot_checks),
@@ -104,13 +98,10 @@ class Effects(Screen):
                 "effect": self.means()[units],
             }
         )
-
-    def summarise_screen(self) -> dict[str, float | int] | None:
-        if self.estimates is None:
-            return None
-        return {
-            "n_verified": len(self.values) - len(self.unscreened),
+        summary = {
+            "n_verified": len(units),
             "n_spot_checks": len(self.spot_checks),
             "n_unscreened": len(self.unscreened),
             "error": self.error(),
         }
+        return PartialResult({"screen": summary}, {"screen": table})

@@ -53,10 +53,8 @@ def lay_out(runner: Runner, options: SweepOptions, dataset: Dataset) -> Grid:
             raise LesionError("The layers differ in their number of neurons. Pick like ones with --layers.")
         parts = range(sizes.pop())
     # Editing a feature that never fires changes nothing.
-    features = options.kind is Kind.FEATURES
-    if not any(
-        live := live_features(runner, examples, [INTACT]).tolist() if features else [True] * len(parts)
-    ):
+    live = [True] * len(parts)
+    if options.kind is Kind.FEATURES and not any(live := live_features(runner, examples, [INTACT]).tolist()):
         raise LesionError("None of the dictionary's features fires on these prompts. Check its site.")
     if (size := len(points) * len(places) * len(keys) * sum(live)) > MAX_UNITS:
         raise LesionError(

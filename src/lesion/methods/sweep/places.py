@@ -1,13 +1,31 @@
 """What the positions of a sweep are in the prompts: which spans hold them, and where the text is swapped."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from lesion.data.tokens.examples import Example
 from lesion.methods.sweep.grid import Grid
 from lesion.units import Kind, Place, spell_place
 
 _STREAM = (Kind.RESID_PRE, Kind.RESID_MID, Kind.RESID_POST)
+
+
+def describe(grid: Grid, examples: Sequence[Example], paired: bool) -> tuple[list[str], dict[str, Any]]:
+    """Each unit's name, with a span in place of a position that is all of it; and entries for the summary."""
+    holders = _holders(grid, examples)
+    same: dict[Place, Place] = {
+        place: (name,)
+        for place, name in holders.items()
+        if all(e.positions(place) == e.positions((name,)) for e in examples)
+    }
+    labels = [str(replace(u, at=same.get(u.at, u.at), keys=same.get(u.keys, u.keys))) for u in grid.units]
+    return labels, {
+        "axes": {"at": list(map(spell_place, grid.places)), "keys": list(map(spell_place, grid.keys))},
+        "spans": {spell_place(place): name for place, name in holders.items()},
+        "swapped": _swapped(grid, examples) if paired and grid.points[0].kind in _STREAM else [],
+    }
 
 
 def _holders(grid: Grid, examples: Sequence[Example]) -> dict[Place, str]:
@@ -22,38 +40,11 @@ def _holders(grid: Grid, examples: Sequence[Example]) -> dict[Place, str]:
     return found
 
 
-def spans_at(grid: Grid, examples: Sequence[Example]) -> dict[str, str]:
-    return {spell_place(place): name for place, name in _holders(grid, examples).items()}
-
-
-def labels(grid: Grid, examples: Sequence[Example]) -> list[str]:
-    """Each unit's name, with a span in place of a position that is the whole of that span."""
-    same: dict[Place, Place] = {
-        place: (name,)
-        for place, name in _holders(grid, examples).items()
-        if all(e.positions(place) == e.positions((name,)) for e in examples)
-    }
-    return [str(replace(u, at=same.get(u.at, u.at), keys=same.get(u.keys, u.keys))) for u in grid.units]
-
-
-def swapped(grid: Grid, examples: Sequence[Example]) -> list[str]:
+def _swapped(grid: Grid, examples: Sequence[Example]) -> list[str]:
     """The places where, in half the pairs or more, a patch of the stream puts in another token."""
-    if grid.points[0].kind not in _STREAM:
-        return []
-    differing = [
-        {
-            here
-            for here, (token, there) in enumerate(zip(e.context, e.donor_positions(), strict=False))
-            if token != (e.donor or ())[there]
-        }
-        for e in examples
-    ]
-    return [
-        spell_place(place)
-        for place in grid.places
-        if 2
-        * sum(
-            not changed.isdisjoint(e.positions(place)) for e, changed in zip(examples, differing, strict=True)
-        )
-        >= len(examples)
-    ]
+    counts = Counter[Place]()
+    for e in examples:
+        pairs = enumerate(zip(e.context, e.donor_positions(), strict=False))
+        changed = {here for here, (token, there) in pairs if token != (e.donor or ())[there]}
+        counts.update(place for place in grid.places if not changed.isdisjoint(e.positions(place)))
+    return [spell_place(place) for place in grid.places if 2 * counts[place] >= len(examples)]

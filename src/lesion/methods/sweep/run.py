@@ -25,7 +25,7 @@ from lesion.methods.sweep.options import SweepOptions
 from lesion.results.result import Result
 from lesion.stats.bootstrap import Floats
 from lesion.stats.moments import Moments
-from lesion.units import SCALARS, Kind, parse_target, spell_place
+from lesion.units import SCALARS, Kind, parse_target
 
 # Measuring this many units costs about as much as a sweep of heads, so they need no screen.
 _FEW_UNITS = 256
@@ -42,7 +42,7 @@ def sweep(model: Model, options: SweepOptions) -> Result:
         _check_attribution(model, dataset)
     attached = attach(model, options.opened, dataset.search)
     with running(attached.model) as runner:
-        baseline = Baseline(runner, dataset, options.denoise)
+        baseline = Baseline(runner, dataset, options)
         part = (_attribute if options.attribution else _edit_each)(runner, options, baseline)
     about_model, scores = model.describe(), part.tables["scores"]
     part = dataset.part(part.summary["accuracy_clean"]) | part | attached.part
@@ -70,17 +70,10 @@ def _with_ablation(dataset: Dataset, options: SweepOptions) -> Dataset:
 
 
 def _edit_each(runner: Runner, options: SweepOptions, baseline: Baseline) -> PartialResult:
-    examples = baseline.examples
-    grid = lay_out(runner, options, replace(baseline.dataset, search=examples))
+    grid = lay_out(runner, options, replace(baseline.dataset, search=baseline.examples))
     effects = _measure(runner, options, baseline, grid)
-    part = baseline.report(effects, spell_all(grid.units), grid.units, places.labels(grid, examples), options)
-    return part | PartialResult(
-        {
-            "axes": {"at": list(map(spell_place, grid.places)), "keys": list(map(spell_place, grid.keys))},
-            "spans": places.spans_at(grid, examples),
-            "swapped": places.swapped(grid, examples) if baseline.paired else [],
-        }
-    )
+    labels, summary = places.describe(grid, baseline.examples, baseline.paired)
+    return baseline.report(effects, spell_all(grid.units), grid.units, labels) | PartialResult(summary)
 
 
 def _measure(runner: Runner, options: SweepOptions, baseline: Baseline, grid: Grid) -> Effects:
@@ -135,7 +128,7 @@ def _attribute(runner: Runner, options: SweepOptions, baseline: Baseline) -> Par
     units = [parse_target(name) if name.startswith("L") else None for name in names]
     effects = Effects(len(parts), lambda numbers: -parts[numbers], baseline.noise)
     effects.verify(range(len(parts)))
-    part = baseline.report(effects, names, units, names, options)
+    part = baseline.report(effects, names, units, names)
     part.tables["scores"]["contribution"] = -part.tables["scores"]["effect"]
     part.tables["prompts"]["logit"] = logits
     return part | PartialResult({"logit": float(logits.mean())})

@@ -31,7 +31,7 @@ def measure(run: Reproduction, name: str, model: Model) -> None:
     held_out = [Example(row, ids + ids[:1], (ids[1:],)) for row, ids in enumerate(evaluate)]
     with running(model) as runner:
         primary = _detect(runner, detect)
-        setup = Setup.of(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
+        setup = Setup(runner, searched, held_out, primary, Kind.HEADS, Zero(), run.seed, run.progress)
         groups = {method: [units] for method, units in _choose(setup, exact=run.full).items()}
         groups["matched by layer"] = setup.controls(groups["growth"][0], RANDOM_SETS).sets
         groups["random"] = from_any_layer(setup.candidates, _ADDED, stream(run.seed, "any layer"))
@@ -77,10 +77,10 @@ def _highest(scores: Floats, count: int) -> list[int]:
 
 def _choose(setup: Setup, *, exact: bool) -> dict[str, list[Target]]:
     """The leaders by each score. All of them are measured exactly."""
-    search = Search(setup, 1).run(exact=exact)
+    search = Search(setup, 1, exact=exact)
     while True:
         single, conditional = search.energies.mean(-1)
-        scores = {"growth": conditional - single, "single": single, "gain": search.gains().logs.mean(1)}
+        scores = {"growth": conditional - single, "single": single, "gain": search.gains.logs.mean(1)}
         leaders = {name: _highest(score, _ADDED) for name, score in scores.items()}
         if search.exact[wanted := [index for top in leaders.values() for index in top]].all():
             return {name: [setup.candidates[index] for index in top] for name, top in leaders.items()}

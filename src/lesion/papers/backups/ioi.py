@@ -72,7 +72,7 @@ def _dataset(model: Model, seed: int) -> Dataset:
 def _setup(run: Reproduction, runner: Runner, dataset: Dataset, primary: str | list[str]) -> Setup:
     """As in the paper, the checks use the prompts that were searched."""
     examples, units = dataset.examples, parse_units(primary)
-    return Setup.of(runner, examples, examples, units, Kind.HEADS, Zero(), dataset.seed, run.progress)
+    return Setup(runner, examples, examples, units, Kind.HEADS, Zero(), dataset.seed, run.progress)
 
 
 def _top(scores: "pd.Series[float]") -> list[Target]:
@@ -104,7 +104,7 @@ def _knock_out(log: Log, setup: Setup, scores: pd.DataFrame, rng: np.random.Gene
         "random": from_any_layer(setup.candidates, _TOP, rng),
         "matched by layer": setup.controls(documented, RANDOM_SETS).sets,
     }
-    sets, base = [units for group in groups.values() for units in group], setup.without(setup.primary)
+    sets, base = [units for group in groups.values() for units in group], setup.base
     names = np.repeat(list(groups), [len(group) for group in groups.values()])
     removed = setup.measure([INTACT, base, *(base | setup.without(units) for units in sets)], "Knocking out")
     frozen = setup.measure([base | ablate(units, CLEAN) for units in sets], "Freezing").metric.mean(1)
