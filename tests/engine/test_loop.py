@@ -1,10 +1,12 @@
 """Work that is shared, resumed or cut smaller gives what one uninterrupted process gives."""
 
 import copy
+import shutil
 import time
 from collections import Counter
 from dataclasses import astuple, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from lesion.engine.forward import loop
 from lesion.engine.forward.edits import INTACT, Affine, Function, Intervention, Zero, ablate
 from lesion.engine.forward.mask import every
 from lesion.engine.forward.runner import running
+from lesion.engine.jobs import digests
 from lesion.engine.jobs.journal import CutShortError
 from lesion.engine.measure import activity, gradients, sampling, sweep
 from lesion.engine.measure.generation import Decoding, generate
@@ -170,6 +173,15 @@ def test_no_change_meets_stale_work(change, tmp_path):
     old, new = journalled(tmp_path, work(None)), work(change)
     np.testing.assert_array_equal(journalled(tmp_path, new), new())
     assert (new() != old).any()
+
+
+def test_a_change_to_a_methods_code_meets_no_stale_work(tmp_path, monkeypatch):
+    package = Path(lesion.__file__).parent
+    copied = shutil.copytree(package, tmp_path / "lesion", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(digests, "__file__", copied / Path(digests.__file__).relative_to(package))
+    before = digests.software.__wrapped__()
+    (copied / "methods" / "changed.py").write_text("STEPS = 2")
+    assert digests.software.__wrapped__() != before
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,6 @@ def raw(tensor: torch.Tensor) -> memoryview:
 @cache
 def software() -> str:
     """Lesion's own code, which can change while its version does not, and the libraries that compute."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    code = [path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))]
     versions = [version(name) for name in ("torch", "transformers", "numpy", "scipy")]
     return digest([hashlib.sha256(b"".join(code)).hexdigest(), versions])
