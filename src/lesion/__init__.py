@@ -6,51 +6,30 @@ The names in `__all__` are public. Every submodule is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lesion._version import __version__
-from lesion.errors import LesionError
+from lesion._version import __version__ as __version__
+from lesion.errors import LesionError as LesionError
 
 if TYPE_CHECKING:
-    from lesion.data.prompts.sources import read_prompts
-    from lesion.engine.loading.loading import load, wrap
-    from lesion.engine.model.model import Model
-    from lesion.methods.adaptation.run import adapt_dictionary
-    from lesion.methods.audit.run import audit
-    from lesion.methods.backups.run import find_backups
-    from lesion.methods.interventions.calls import capture, generate, run
-    from lesion.methods.interventions.edit import Edit
-    from lesion.methods.probes.run import probe
-    from lesion.methods.pruning.run import prune
-    from lesion.methods.retrieval.run import find_retrieval_heads
-    from lesion.methods.spectrum.koopman import Koopman
-    from lesion.methods.spectrum.run import fit_spectrum
-    from lesion.methods.sweep.run import sweep
-    from lesion.methods.training.run import train_dictionary
-    from lesion.results.result import Result, load_result
-
-__all__ = [
-    "Edit",
-    "Koopman",
-    "LesionError",
-    "Model",
-    "Result",
-    "__version__",
-    "adapt_dictionary",
-    "audit",
-    "capture",
-    "find_backups",
-    "find_retrieval_heads",
-    "fit_spectrum",
-    "generate",
-    "load",
-    "load_result",
-    "probe",
-    "prune",
-    "read_prompts",
-    "run",
-    "sweep",
-    "train_dictionary",
-    "wrap",
-]
+    from lesion.data.prompts.sources import read_prompts as read_prompts
+    from lesion.engine.loading.loading import load as load
+    from lesion.engine.loading.loading import wrap as wrap
+    from lesion.engine.model.model import Model as Model
+    from lesion.methods.adaptation.run import adapt_dictionary as adapt_dictionary
+    from lesion.methods.audit.run import audit as audit
+    from lesion.methods.backups.run import find_backups as find_backups
+    from lesion.methods.interventions.calls import capture as capture
+    from lesion.methods.interventions.calls import generate as generate
+    from lesion.methods.interventions.calls import run as run
+    from lesion.methods.interventions.edit import Edit as Edit
+    from lesion.methods.probes.run import probe as probe
+    from lesion.methods.pruning.run import prune as prune
+    from lesion.methods.retrieval.run import find_retrieval_heads as find_retrieval_heads
+    from lesion.methods.spectrum.koopman import Koopman as Koopman
+    from lesion.methods.spectrum.run import fit_spectrum as fit_spectrum
+    from lesion.methods.sweep.run import sweep as sweep
+    from lesion.methods.training.run import train_dictionary as train_dictionary
+    from lesion.results.result import Result as Result
+    from lesion.results.result import load_result as load_result
 
 # Imported on first use, so that `lesion --help` and opening a result do not wait for torch.
 _HOMES = {
@@ -77,12 +56,12 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted([*_HOMES, "LesionError", "__version__"])
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'lesion' has no attribute {name!r}")
         return getattr(import_module(f"lesion.{_HOMES[name]}"), name)
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -181,7 +181,7 @@ def test_a_command_hashes_the_weights_once_unless_they_are_trained(tmp_path):
 
     first, again, trained = journalled(tmp_path, work)
     assert first is again
-    assert first.weights != trained.weights
+    assert first[0] != trained[0]
 
 
 def test_half_precision_reports_a_floor_of_the_size_of_its_real_error():

@@ -11,7 +11,6 @@ from lesion.data.tokens.examples import Example
 from lesion.engine.forward import kernels
 from lesion.engine.forward.batching import split_batches
 from lesion.engine.forward.edits import INTACT, Intervention, Resample, Zero, ablate
-from lesion.engine.forward.readout import Measurements
 from lesion.engine.forward.runner import running
 from lesion.engine.measure import sweep
 from lesion.engine.measure.means import mean_outputs
@@ -36,6 +35,7 @@ def assert_same(found, expected, tolerance=1e-4):
     np.testing.assert_allclose(found.energy, expected.energy, atol=tolerance, rtol=0, equal_nan=False)
     np.testing.assert_allclose(found.metric, expected.metric, atol=tolerance, rtol=0, equal_nan=False)
     np.testing.assert_array_equal(found.correct, expected.correct)
+    np.testing.assert_array_equal(found.top_choice, expected.top_choice)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_rounds_give_the_twins_numbers_however_they_follow_each_other(memory):
         found = [rounds.measure(interventions[part]) for part in parts]
     expected = plain.measure(model, examples, interventions)
     for part, values in zip(parts, found, strict=True):
-        assert_same(values, Measurements(*(array[part] for array in astuple(expected))))
+        assert_same(values, sweep.Swept(*(array[part] for array in astuple(expected))))
 
 
 def test_a_batch_holds_each_prefix_once_and_no_padding():

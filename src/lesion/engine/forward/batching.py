@@ -15,7 +15,6 @@ import torch
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward.runner import Runner
 from lesion.engine.jobs.journal import CutShortError
-from lesion.engine.model.anatomy import Anatomy
 from lesion.progress import SILENT, Progress
 from lesion.units import HookPoint
 
@@ -33,31 +32,69 @@ Task = tuple[list[int], list[int]]
 
 @dataclass(frozen=True)
 class Batches:
-    """Examples, with what decides how many of them go in a batch. See `split_batches`."""
+    """Examples, with what decides how many of them go in a batch."""
 
     runner: Runner
     examples: Sequence[Example]
     gradients: bool = False
     kept: Collection[HookPoint] = ()
+    """The points whose values are held for every token, besides the activation cache."""
     groups: Sequence[int] | None = None
     """A number for each example. Those of different numbers share no batch."""
     ordered: bool = False
-    """Keep the examples in the order given."""
+    """Keep the examples in the order given. Otherwise like lengths and like prefixes end up together."""
 
     def of(self, indices: Iterable[int]) -> list[Example]:
         return [self.examples[index] for index in indices]
 
     def cut(self, indices: Sequence[int] | None = None) -> list[list[int]]:
-        grouped = defaultdict(list)
-        for index in range(len(self.examples)) if indices is None else indices:
+        """Indices into the examples, a list a batch. One that exceeds the budget gets a batch of its own."""
+        grouped, examples = defaultdict(list), self.examples
+        for index in range(len(examples)) if indices is None else indices:
             grouped[self.group(index)].append(index)
-        return [
-            [group[place] for place in batch]
-            for group in grouped.values()
-            for batch in split_batches(
-                self.runner, self.of(group), gradients=self.gradients, kept=self.kept, ordered=self.ordered
-            )
-        ]
+        for group in () if self.ordered else grouped.values():
+            group.sort(key=lambda index: (examples[index].length, examples[index].context))
+        return [batch for group in grouped.values() for batch in self._fill(group)]
+
+    def _fill(self, order: list[int]) -> list[list[int]]:
+        """Put examples into a batch until it is full, and then start the next."""
+        anatomy, costs = self.runner.model.anatomy, self._costs()
+        most_tokens = most_at_once = math.inf
+        if self.runner.model.device.type == "cpu":
+            weights = len(anatomy.layers) * anatomy.width * (4 * anatomy.width + 3 * anatomy.inner_width)
+            most_tokens, most_at_once = _CPU_TOKENS, max(_CPU_WORK / weights, _FEWEST_TOKENS)
+        batches: list[list[int]] = []
+        tokens = sequences = reads = longest = later = 0
+        for index in order:
+            example = self.examples[index]
+            stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
+            answered = sum(map(len, stems))
+            read = len(example.energy_positions) + answered
+            added = len(example.context) + len(example.after) + longer + answered, len(stems), read
+            tokens, sequences, reads = tokens + added[0], sequences + added[1], reads + added[2]
+            longest, later = max(longest, example.length), later + len(example.after)
+            sizes = tokens, sequences * (longest + longer), reads
+            # Tokens that follow a prompt are generated one by one, which is fast only for many prompts.
+            too_many = tokens > most_tokens or tokens - later > most_at_once
+            if not batches or too_many or sum(map(operator.mul, sizes, costs)) > self.runner.memory:
+                batches.append([])
+                tokens, sequences, reads, longest, later = *added, example.length, len(example.after)
+            batches[-1].append(index)
+        return batches
+
+    def _costs(self) -> tuple[int, int, int]:
+        """Generous bytes for each token, each cell of attention's grid, and each position that is read."""
+        anatomy, size = self.runner.model.anatomy, self.runner.model.dtype.itemsize
+        heads, layers = anatomy.n_heads * anatomy.head_width, len(anatomy.layers)
+        token, cell = 3 * anatomy.inner_width + 4 * anatomy.width + 2 * heads, 4 * heads
+        if self.gradients:  # The screen holds two graphs, which share their first layers.
+            token, cell = (x + 3 * x * layers // 2 for x in (token, cell))
+        else:
+            token += (anatomy.width + heads) * layers
+        if anatomy.features:
+            token += (8 if self.gradients else 4) * len(anatomy.features.directions)
+        token += sum(math.prod(anatomy.shape(point)) for point in self.kept)
+        return size * token, size * cell, 4 * 6 * anatomy.vocabulary
 
     def group(self, index: int) -> int:
         return 0 if self.groups is None else self.groups[index]
@@ -112,41 +149,9 @@ class Batches:
             self.runner.memory //= 2
 
 
-def split_batches(
-    runner: Runner,
-    examples: Sequence[Example],
-    *,
-    gradients: bool = False,
-    kept: Iterable[HookPoint] = (),
-    ordered: bool = False,
-) -> list[list[int]]:
-    """Indices into `examples`, a list a batch. Like lengths and like prefixes end up together,
-    unless `ordered`.
-
-    `kept` are the points whose values are held for every token, besides the activation cache.
-    An example that exceeds the budget by itself gets a batch of its own.
-    """
-    model, costs = runner.model, _costs(runner, gradients, kept)
-    most_tokens, most_at_once = _cpu_limits(model.anatomy) if model.device.type == "cpu" else [math.inf] * 2
-    batches: list[list[int]] = []
-    tokens = sequences = reads = longest = later = 0
-    order = range(len(examples))
-    for index in order if ordered else sorted(order, key=lambda i: (examples[i].length, examples[i].context)):
-        example = examples[index]
-        stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
-        answered = sum(map(len, stems))
-        read = len(example.energy_positions) + answered
-        added = len(example.context) + len(example.after) + longer + answered, len(stems), read
-        tokens, sequences, reads = tokens + added[0], sequences + added[1], reads + added[2]
-        longest, later = max(longest, example.length), later + len(example.after)
-        sizes = tokens, sequences * (longest + longer), reads
-        # Tokens that follow a prompt are generated one by one, which is fast only for many prompts at once.
-        too_many = tokens > most_tokens or tokens - later > most_at_once
-        if not batches or too_many or sum(map(operator.mul, sizes, costs)) > runner.memory:
-            batches.append([])
-            tokens, sequences, reads, longest, later = *added, example.length, len(example.after)
-        batches[-1].append(index)
-    return batches
+def split_batches(runner: Runner, examples: Sequence[Example]) -> list[list[int]]:
+    """For a caller that runs the batches itself."""
+    return Batches(runner, examples).cut()
 
 
 def is_exhausted(error: BaseException) -> bool:
@@ -161,23 +166,3 @@ def release_memory() -> None:
     """Call between batches. Their sizes differ, so glibc's heap fills with holes that it would keep."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def _cpu_limits(anatomy: Anatomy) -> tuple[float, float]:
-    weights = len(anatomy.layers) * anatomy.width * (4 * anatomy.width + 3 * anatomy.inner_width)
-    return _CPU_TOKENS, max(_CPU_WORK / weights, _FEWEST_TOKENS)
-
-
-def _costs(runner: Runner, gradients: bool, kept: Iterable[HookPoint]) -> tuple[int, int, int]:
-    """Generous bytes for each token, each cell of attention's grid, and each position that is read."""
-    anatomy, size = runner.model.anatomy, runner.model.dtype.itemsize
-    heads, layers = anatomy.n_heads * anatomy.head_width, len(anatomy.layers)
-    token, cell = 3 * anatomy.inner_width + 4 * anatomy.width + 2 * heads, 4 * heads
-    if gradients:  # The screen holds two graphs, which share their first layers.
-        token, cell = (x + 3 * x * layers // 2 for x in (token, cell))
-    else:
-        token += (anatomy.width + heads) * layers
-    if anatomy.features:
-        token += (8 if gradients else 4) * len(anatomy.features.directions)
-    token += sum(math.prod(anatomy.shape(point)) for point in kept)
-    return size * token, size * cell, 4 * 6 * anatomy.vocabulary

@@ -30,16 +30,10 @@ _PLAIN_MLPS = {
 }
 
 
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear` by oneDNN, in full float32."""
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return output
-
-
-def _onednn_linear_gelu(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """oneDNN applies GELU while each tile of the product is in the CPU's cache, at almost no cost."""
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "gelu", [], "tanh")
-    return output
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
+    """`functional.linear` by oneDNN, in full float32. A GELU acts on each tile in the cache, almost free."""
+    after, variant = ("gelu", "tanh") if gelu else ("none", "")
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, after, [], variant))
 
 
 def _gelu(values: Tensor) -> Tensor:
@@ -60,7 +54,7 @@ def onednn_works() -> bool:
     weight = torch.arange(12, dtype=torch.float32, device="cpu").reshape(4, 3)
     try:
         packed, small = onednn_pack(weight), weight / 50 - 0.1
-        fused = _onednn_linear_gelu(small, packed).allclose(_gelu(small @ weight.T), atol=1e-6)
+        fused = onednn_linear(small, packed, gelu=True).allclose(_gelu(small @ weight.T), atol=1e-6)
         return fused and onednn_linear(weight, packed).equal(weight @ weight.T)
     except (AttributeError, RuntimeError):
         return False
@@ -96,17 +90,12 @@ class _FrozenLinear(torch.autograd.Function):
         return _product(gradient, ctx.weight.T, ctx.weight.T, None), None, None, None
 
 
-def _linear(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if not inputs.requires_grad:
-        return _product(inputs, weight, packed, bias)
-    output: Tensor = _FrozenLinear.apply(inputs, weight, packed, bias)  # type: ignore[no-untyped-call]
-    return output
-
-
-def _linear_gelu(weight: Tensor, packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    if inputs.requires_grad or not _AVX512:
-        return _gelu(_linear(weight, packed, bias, inputs))
-    return _onednn_linear_gelu(inputs, packed, bias)
+def _linear(weight: Tensor, packed: Tensor, bias: Tensor | None, gelu: bool, inputs: Tensor) -> Tensor:
+    if gelu and _AVX512 and not inputs.requires_grad:
+        return onednn_linear(inputs, packed, bias, gelu=True)
+    product: Callable[..., Tensor] = _FrozenLinear.apply if inputs.requires_grad else _product
+    output = product(inputs, weight, packed, bias)
+    return _gelu(output) if gelu else output
 
 
 def _gelu_after(model: nn.Module) -> dict[nn.Module, nn.Module]:
@@ -146,10 +135,10 @@ def fast_kernels(model: nn.Module) -> Iterator[None]:
             forwards.setdefault(module, _gelu)
         elif (weight := _plain_matrix(module)) is not None and onednn_works():
             room -= weight.nbytes
-            packed, kernel = onednn_pack(weight) if room >= 0 else weight, _linear
+            packed, bias = onednn_pack(weight) if room >= 0 else weight, cast(Tensor | None, module.bias)
+            forwards[module] = partial(_linear, weight, packed, bias, module in gelu_after)
             if module in gelu_after:
-                forwards[gelu_after[module]], kernel = lambda values: values, _linear_gelu
-            forwards[module] = partial(kernel, weight, packed, cast(Tensor | None, module.bias))
+                forwards[gelu_after[module]] = lambda values: values
     with ExitStack() as stack:
         for module, forward in forwards.items():
             stack.enter_context(temporary.attribute(module, "forward", forward))

@@ -12,24 +12,26 @@ import io
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import chain, starmap
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lesion.engine.forward.batching import Batches, Task
 from lesion.engine.forward.runner import Runner
 from lesion.engine.jobs import job, records
 from lesion.engine.jobs.digests import OpaqueError, digest, software
 from lesion.engine.jobs.journal import Journal
-from lesion.engine.jobs.processes import Processes
 from lesion.engine.jobs.records import Arrays, Piece
 from lesion.progress import SILENT, Progress
 
 Work = Callable[[list[int], list[int]], Iterable[Arrays]]
 """(a batch's indices, some of the steps in rising order) → the values of each of those steps."""
+_Run = Callable[[list[Task]], Iterator[tuple[list[int], int, Arrays]]]
 
 # Running sums are saved, and processes exchange results, this often: less if it takes a tenth of the time.
 _SAVE_SECONDS = 5
@@ -47,7 +49,8 @@ def by_step(
     text: bool = False,
 ) -> Iterator[Piece]:
     """`text` says that the values are tokens which may repeat the input, so --no-text does not save them."""
-    return _over(batches, about, steps, work, text=text).pieces(progress)
+    loop = _Loop(batches.runner, [about, steps, batches.examples, batches.groups], text=text)
+    return loop.pieces(batches.cut(), steps, partial(batches.run, work=work), progress)
 
 
 def by_batch(
@@ -63,19 +66,29 @@ def by_batch(
         yield piece.indices, piece.values
 
 
+def by_example(
+    batches: Batches, about: object, shape: Sequence[int], work: Callable[..., Tensor], progress: Progress
+) -> NDArray[np.float64]:
+    """[*shape, examples] from the [*shape, B] that `work` gives for a batch's indices."""
+    found = np.zeros((*shape, len(batches.examples)))
+    for indices, (values,) in by_batch(batches, about, lambda some: (work(some).cpu().numpy(),), progress):
+        found[..., indices] = values
+    return found
+
+
 def totals(
     batches: Batches, about: object, work: Callable[[list[int]], Arrays], progress: Progress = SILENT
 ) -> Iterator[tuple[int, Arrays]]:
     """Each group's float64 sums of what its batches give. Pieces may be large, so only the sums are kept."""
     sizes = Counter(map(batches.group, range(len(batches.examples))))
-    loop = _over(batches, about, 1, lambda indices, _: [work(indices)])
-    loop = replace(loop, group=batches.group, files=tuple(sizes))
+    loop = _Loop(batches.runner, [about, batches.examples, batches.groups])
+    loop.group, run = batches.group, partial(batches.run, work=lambda indices, _: [work(indices)])
     sums, unsaved = dict[int, Piece](), set[int]()
     due = time.monotonic() + _SAVE_SECONDS
-    for piece in loop.pieces(progress):
+    for piece in loop.pieces(batches.cut(), 1, run, progress):
         group = batches.group(piece.indices[0])
         sums[group] = _add(sums.get(group), piece)
-        unsaved |= set() if piece.replayed else {group}
+        unsaved |= set() if loop.replaying else {group}
         finished = len(sums[group].indices) == sizes[group]
         del piece
         if loop.journal and ((now := time.monotonic()) >= due or finished):
@@ -104,70 +117,50 @@ def each(
 ) -> Iterator[tuple[int, Arrays]]:
     """A loop over `count` numbered parts, such as fits. The runner is None if they use no model."""
 
-    def run(tasks: list[Task]) -> Iterator[Piece]:
-        return (Piece(indices, 0, work(indices[0])) for indices, _ in tasks)
+    def run(tasks: list[Task]) -> Iterator[tuple[list[int], int, Arrays]]:
+        return ((indices, 0, work(indices[0])) for indices, _ in tasks)
 
-    loop = _Loop(count, 1, lambda: [[n] for n in range(count)], run).named(runner, [about, count])
-    return ((piece.indices[0], piece.values) for piece in loop.pieces(progress))
-
-
-def _over(batches: Batches, about: object, steps: int, work: Work, *, text: bool = False) -> "_Loop":
-    loop = _Loop(
-        len(batches.examples), steps, batches.cut, lambda tasks: starmap(Piece, batches.run(tasks, work))
-    )
-    loop = loop.named(batches.runner, [about, steps, batches.examples, batches.groups])
-    return replace(loop, journal=None) if text and not job.current().keep_text else loop
+    pieces = _Loop(runner, [about, count]).pieces([[number] for number in range(count)], 1, run, progress)
+    return ((piece.indices[0], piece.values) for piece in pieces)
 
 
-@dataclass(frozen=True)
 class _Loop:
-    size: int
-    steps: int
-    cut: Callable[[], list[list[int]]]
-    run: Callable[[list[Task]], Iterator[Piece]]
-    group: Callable[[int], int] | None = None
-    """Each example's group, if only the groups' sums are wanted. The caller then saves those."""
-    journal: Journal | None = None
-    key: str = ""
-    files: tuple[int, ...] = (0,)
-    """The numbers of its files in the journal."""
-    processes: Processes | None = None
-    outline: str = ""
-    """A hash that every process must agree on, even if they round differently."""
+    """One loop, with the current job's journal and processes."""
 
-    def named(self, runner: Runner | None, about: object) -> "_Loop":
-        """The loop with the current job's journal and processes."""
-        journal, processes = job.current().journal, job.current().processes
-        if not (journal or processes):
-            return self
+    def __init__(self, runner: Runner | None, about: object, *, text: bool = False) -> None:
+        current = job.current()
+        self._processes, self.replaying = current.processes, True
+        self.group: Callable[[int], int] | None = None
+        """Each example's group, if only the groups' sums are wanted. The caller then saves those."""
+        self.journal: Journal | None = None
+        if not (current.journal or current.processes):
+            return
         content = [software(), runner and runner.model.identity(), about]
-        loop = (
-            replace(self, processes=processes, outline=digest(content, outline=True)) if processes else self
-        )
-        try:
-            return replace(loop, journal=journal, key=digest(content)) if journal else loop
-        except (
-            OpaqueError
-        ):  # A user's function may have changed since the last run, so its work is not saved.
-            return loop
+        # Every process must agree on this hash, even if they round differently.
+        self._outline = digest(content, outline=True) if current.processes else ""
+        if current.journal and (current.keep_text or not text):
+            # A user's function may have changed since the last run, so its work is not saved.
+            with suppress(OpaqueError):
+                self.key, self.journal = digest(content), current.journal
 
-    def pieces(self, progress: Progress) -> Iterator[Piece]:
+    def pieces(self, batches: list[list[int]], steps: int, run: _Run, progress: Progress) -> Iterator[Piece]:
         """Replay the journal, then compute and save the rest."""
-        done = np.zeros((self.steps, self.size), dtype=bool)
-        files = (self.journal.read(f"{self.key}-{number}") for number in self.files if self.journal)
+        done = np.zeros((steps, sum(map(len, batches))), dtype=bool)
+        groups = dict.fromkeys(self.group(batch[0]) for batch in batches) if self.group else [0]
+        files = (self.journal.read(f"{self.key}-{number}") for number in groups if self.journal)
         for piece in self._pooled(map(Piece.decode, chain.from_iterable(files))):
             done[piece.step, piece.indices] = True
-            yield replace(piece, replayed=True)
+            yield piece
             del piece
         if done.any() and self.journal and self.journal.resumes:
             progress = progress.at(f"{progress.label} (resumed at {done.mean():.0%})")
-        tasks = _pending(self.cut(), done)
-        if processes := self.processes:
+        tasks, self.replaying = _pending(batches, done), False
+        if processes := self._processes:
             # All take the first's batches, since another's GPU may have more or less room.
-            plan = processes.gather(self.outline, b"" if processes.rank else json.dumps(tasks).encode())[0]
+            plan = processes.gather(self._outline, b"" if processes.rank else json.dumps(tasks).encode())[0]
             tasks = _share(json.loads(plan), processes.rank, processes.size)
         with progress.meter(int((~done).sum())) as advance:
-            for piece in self._pooled(self.run(tasks)):
+            for piece in self._pooled(starmap(Piece, run(tasks))):
                 if self.journal and not self.group:
                     self.journal.append(f"{self.key}-0", piece.encode())
                 advance(len(piece.indices))
@@ -176,16 +169,16 @@ class _Loop:
 
     def _pooled(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         """From this process's pieces, those of all. They work for a few seconds, exchange, and repeat."""
-        if not (processes := self.processes):
+        if not (processes := self._processes):
             yield from pieces
             return
         seconds = _SAVE_SECONDS
-        while any(processes.numbers(self.outline, len(message := self._round(pieces, seconds)))):
+        while any(processes.numbers(self._outline, len(message := self._round(pieces, seconds)))):
             started = time.monotonic()
-            for received in processes.gather(self.outline, message):
+            for received in processes.gather(self._outline, message):
                 yield from map(Piece.decode, records.read(io.BytesIO(received)))
             # All must work equally long, or some would stand waiting.
-            seconds = max(processes.numbers(self.outline, _interval(started)))
+            seconds = max(processes.numbers(self._outline, _interval(started)))
 
     def _round(self, pieces: Iterator[Piece], seconds: int) -> bytes:
         """The pieces of the next few seconds, as records. It is empty once there are no more."""

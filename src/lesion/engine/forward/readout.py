@@ -1,6 +1,6 @@
 """From a batch's logits to one number an example."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,8 +16,8 @@ from lesion.stats.seeds import stream
 
 
 @dataclass(frozen=True)
-class Measurements:
-    """Each is [interventions, examples]."""
+class Swept:
+    """What a sweep gives. Each is [interventions, examples]."""
 
     energy: NDArray[np.float64]
     """Variance of the change in logits from the base, under the intact next-token distribution."""
@@ -25,6 +25,8 @@ class Measurements:
     """The metric under all the intervention's edits."""
     correct: NDArray[np.float64]
     """1 where the answer wins under all the intervention's edits, else 0."""
+    top_choice: NDArray[np.float64]
+    """1 where greedy decoding gives an answer, else 0. It is `correct` unless there are wrong answers."""
 
 
 def _likeliest(logits: Tensor) -> Tensor:
@@ -172,3 +174,10 @@ class Readout:
                 "and leave out compare, known and until_gone."
             )
         return value.to(logits)
+
+
+def slope_of(score: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+    """[R, vocabulary] the slope of the examples' [B] scores at these logits."""
+    leaf = logits.detach().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(score(leaf).sum(), leaf)[0]

@@ -81,13 +81,7 @@ class Replacer:
         batch, hooks = self._batch, Hooks()
         donors = pack([as_donor(example) for example in batch.examples], runner.model.device)
         nodes = donors.grid[batch.sequences, batch.by_node(Example.donor_positions)]
-        values = self.recorded[Resample()] = {}
-
-        def keep(point: HookPoint, on_donors: Tensor) -> None:
-            values[point] = on_donors[nodes]
-
-        for point in points:
-            hooks.watchers[point] = partial(keep, point)
+        self.recorded[Resample()] = hooks.record(points, nodes)
         if batch.examples[0].denoising:
             self.reference = runner.forward(donors, hooks)
         else:

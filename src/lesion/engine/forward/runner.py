@@ -1,5 +1,6 @@
 """The fast forward pass: the model's own modules on a flat batch, resumed from any layer and position."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from lesion.engine import temporary
 from lesion.engine.forward.kernels import fast_kernels
-from lesion.engine.model.anatomy import Features, Query, first, with_first
+from lesion.engine.model.anatomy import Anatomy, first, with_first
 from lesion.engine.model.model import Model
 from lesion.engine.model.weights import refetching
 from lesion.engine.packing.attention import Attention, Route, per_query_head
@@ -41,11 +42,15 @@ class Hooks:
     def touch(self, point: HookPoint) -> bool:
         return point in self.edits or point in self.watchers
 
-    def record(self, points: Iterable[HookPoint]) -> dict[HookPoint, Any]:
-        """A dict that the pass will fill."""
-        values: dict[HookPoint, Any] = {}
-        self.watchers |= {point: partial(values.__setitem__, point) for point in points}
-        return values
+    def record(self, points: Iterable[HookPoint], rows: Tensor | None = None) -> dict[HookPoint, Any]:
+        """A dict that the pass will fill with each point's values, or with these rows of them."""
+        seen: dict[HookPoint, Any] = {}
+
+        def keep(point: HookPoint, values: Any) -> None:
+            seen[point] = values if rows is None else values[rows]
+
+        self.watchers |= {point: partial(keep, point) for point in points}
+        return seen
 
 
 @dataclass
@@ -65,26 +70,6 @@ class ActivationCache:
         return ActivationCache(dict(self.residuals), dict(self.heads), stored)
 
 
-@dataclass
-class _Pass:
-    view: View
-    hooks: Hooks
-    cache: ActivationCache
-    keep: bool
-    start: HookPoint
-    needed: Tensor | None
-    """The rows that the last layer must finish. None is all."""
-    direct: bool
-    last_layer: int
-    rows: Tensor | None = None
-    """The rows that the running module was narrowed to."""
-    residual: Tensor | None = None
-    features: Features | None = None
-    """The model's, if the pass edits or watches them."""
-    source: Tensor | None = None
-    """What a transcoder's features are computed from."""
-
-
 class _FinishedError(Exception):
     """Nothing further is wanted of the pass."""
 
@@ -96,8 +81,7 @@ class Runner:
         self.model = model
         self.memory = memory
         """Bytes that the activations of one batch of prompts may take."""
-        self._state: _Pass | None = None
-        self._layers = {layer.attention: index for index, layer in enumerate(model.anatomy.layers)}
+        self._pass: _Pass | None = None
 
     def forward(
         self,
@@ -110,7 +94,7 @@ class Runner:
         reads: Tensor | None = None,
         keep: bool = True,
         direct: bool = False,
-        last_layer: int | None = None,
+        last_layer: int = sys.maxsize,
     ) -> Tensor:
         """The [R, vocabulary] float32 logits at the nodes `reads`, by default the batch's.
 
@@ -118,29 +102,16 @@ class Runner:
         which rise and include the reads. With `keep`, the pass updates the cache: all of it, or with
         `nodes` its keys and values alone. With `direct`, gradients skip every attention and MLP.
         """
-        view, hooks, last = View(batch, nodes), hooks or Hooks(), self.model.n_layers - 1
-        reads = batch.reads if reads is None else reads
+        view, reads = View(batch, nodes), batch.reads if reads is None else reads
         reads = reads if nodes is None else torch.searchsorted(nodes, reads)
-        late = any(point > (last, Kind.HEADS) or point == (last, Kind.FEATURES) for point in hooks.watchers)
-        needed, features = None if late else reads.unique(), self.model.anatomy.features
-        keep = keep and cache is not None
-        self._state = _Pass(
-            view,
-            hooks,
-            cache or ActivationCache(),
-            keep,
-            start,
-            needed,
-            direct,
-            last if last_layer is None else last_layer,
-            features=features if features and hooks.touch(features.point) else None,
-        )
+        keep, cache = keep and cache is not None, cache or ActivationCache()
+        hooks = hooks or Hooks()
+        self._pass = _Pass(self.model.anatomy, view, hooks, cache, start, reads, keep, direct, last_layer)
         try:
             tokens, positions = view.rows(batch.tokens), view.rows(batch.positions)
-            attend = partial(self._attend, self._state)
-            return call_flat(self.model.hf_model, tokens, positions, reads, attend)
+            return call_flat(self.model.hf_model, tokens, positions, reads, self._pass.attend)
         finally:
-            self._state = None
+            self._pass = None
 
     def watch(self, batch: Batch, hooks: Hooks, **options: Any) -> None:
         """A pass that only reads activations. It ends after the last watcher's layer, and keeps nothing."""
@@ -150,137 +121,152 @@ class Runner:
             reads = batch.reads[:1] if nodes is None else nodes[:1]
             self.forward(batch, hooks, reads=reads, keep=False, last_layer=last_layer, **options)
 
-    def _hook(self, state: _Pass, point: HookPoint, values: Tensor) -> Tensor:
-        nodes = state.view.nodes
-        if state.rows is not None:
-            nodes = state.rows if nodes is None else nodes[state.rows]
-        features = state.features
+    def _instead(self, method: Forward, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        return method(self._pass, layer, forward, *args, **kwargs) if self._pass else forward(*args, **kwargs)
+
+    def _after(self, method: Forward, point: HookPoint, module: nn.Module, args: Any, output: Any) -> Any:
+        return method(self._pass, point, output) if self._pass else output
+
+
+@dataclass
+class _Pass:
+    """One call of `Runner.forward`. Its public methods stand in for the model's modules, or follow them."""
+
+    anatomy: Anatomy
+    view: View
+    hooks: Hooks
+    cache: ActivationCache
+    start: HookPoint
+    reads: Tensor
+    keep: bool
+    direct: bool
+    last_layer: int
+
+    def __post_init__(self) -> None:
+        last, features, watched = len(self.anatomy.layers) - 1, self.anatomy.features, self.hooks.watchers
+        late = any(point > (last, Kind.HEADS) or point == (last, Kind.FEATURES) for point in watched)
+        self._needed = None if late else self.reads.unique()
+        """The rows that the last layer must finish. None is all."""
+        self._nodes = self.view.nodes
+        """Those that the running module works on."""
+        self._features = features if features and self.hooks.touch(features.point) else None
+        self._layer = 0
+        """That of the running attention."""
+        # The running block's input, and what a transcoder's features are computed from.
+        self._residual = self._source = torch.empty(0)
+
+    def _hook(self, point: HookPoint, values: Tensor) -> Tensor:
+        nodes, features = self._nodes, self._features
         if features and point == features.site:
-            source = values if point == features.source else state.source
-            positions = state.view.batch.positions
-            assert source is not None
-            edit = partial(self._hook, state, features.point)
+            source, positions = (
+                values if point == features.source else self._source,
+                self.view.batch.positions,
+            )
+            edit = partial(self._hook, features.point)
             values = features.edited(values, source, positions if nodes is None else positions[nodes], edit)
-        for hook in state.hooks.edits.get(point, ()):
+        for hook in self.hooks.edits.get(point, ()):
             values = hook(values, nodes)
         if features and point == features.source:
-            state.source = values
-        if point in state.hooks.watchers:
-            state.hooks.watchers[point](values)
+            self._source = values
+        if point in self.hooks.watchers:
+            self.hooks.watchers[point](values)
         return values
 
-    def _block(self, layer: int, forward: Forward, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (state := self._state) is None:
-            return forward(residual, *args, **kwargs)
-        if layer > state.last_layer:
+    def block(self, layer: int, forward: Forward, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if layer > self.last_layer:
             raise _FinishedError
-        if layer < state.start.layer:
-            return (residual, None) if self.model.anatomy.layers[layer].returns_tuple else residual
+        if layer < self.start.layer:
+            return (residual, None) if self.anatomy.layers[layer].returns_tuple else residual
         rows = residual[0]
-        if layer == state.start.layer:
-            rows = state.view.rows(state.cache.residuals[layer])
-        elif state.keep and state.view.nodes is None:
-            state.cache.residuals[layer] = rows
-        state.residual = self._hook(state, HookPoint(layer, Kind.RESID_PRE), rows)
-        return forward(state.residual[None], *args, **kwargs)
+        if layer == self.start.layer:
+            rows = self.view.rows(self.cache.residuals[layer])
+        elif self.keep and self.view.nodes is None:
+            self.cache.residuals[layer] = rows
+        self._residual = self._hook(HookPoint(layer, Kind.RESID_PRE), rows)
+        return forward(self._residual[None], *args, **kwargs)
 
-    def _attention(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        if (state := self._state) is None:
-            return forward(*args, **kwargs)
-        watched = any(point.layer == layer and point.kind < Kind.HEADS for point in state.hooks.watchers)
-        unused = layer in state.hooks.pinned and not state.keep and not watched
-        if state.start < (layer, Kind.HEADS) and not unused:
+    def attention(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        watched = any(point.layer == layer and point.kind < Kind.HEADS for point in self.hooks.watchers)
+        unused = layer in self.hooks.pinned and not self.keep and not watched
+        if self.start < (layer, Kind.HEADS) and not unused:
+            self._layer = layer
             return forward(*args, **kwargs)
         # The heads' real outputs come from the cache or from the edit, inside the projection.
-        anatomy, residual = self.model.anatomy, state.residual
-        assert residual is not None
+        anatomy, residual = self.anatomy, self._residual
         blank = residual.new_zeros(1, len(residual), anatomy.n_heads * anatomy.head_width)
         return anatomy.layers[layer].projection(blank), None
 
-    def _query(self, layer: int, query: Query, module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        point, state = HookPoint(layer, Kind.Q_RAW), self._state
-        if state is None or not state.hooks.touch(point):
-            return output
-        return query.edited(output, partial(self._hook, state, point))
-
-    def _attend(
-        self, state: _Pass, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule
-    ) -> Tensor:
-        layer = self._layers[module]
-        attention = Attention(
-            state.view,
-            self._hook(state, HookPoint(layer, Kind.Q), query),
-            self._for_all_nodes(state, HookPoint(layer, Kind.K), key),
-            self._for_all_nodes(state, HookPoint(layer, Kind.V), value),
-            rule,
-            state.hooks.routes.get(layer, ()),
+    def query(self, point: HookPoint, output: Tensor) -> Tensor:
+        query = self.anatomy.layers[point.layer].query
+        return (
+            query.edited(output, partial(self._hook, point)) if query and self.hooks.touch(point) else output
         )
-        if watcher := state.hooks.watchers.get(HookPoint(layer, Kind.ROUTE)):
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        layer = self._layer
+        query = self._hook(HookPoint(layer, Kind.Q), query)
+        key = self._for_all_nodes(HookPoint(layer, Kind.K), key)
+        value = self._for_all_nodes(HookPoint(layer, Kind.V), value)
+        attention = Attention(self.view, query, key, value, rule, self.hooks.routes.get(layer, ()))
+        if watcher := self.hooks.watchers.get(HookPoint(layer, Kind.ROUTE)):
             watcher(attention)
         return attention.outputs()
 
-    def _for_all_nodes(self, state: _Pass, point: HookPoint, values: Tensor) -> Tensor:
+    def _for_all_nodes(self, point: HookPoint, values: Tensor) -> Tensor:
         """[A, ...] new keys or values → [N, ...], with the cache's for the other nodes."""
-        values, stored, nodes = self._hook(state, point, values), state.cache.keys_values, state.view.nodes
+        values, stored, nodes = self._hook(point, values), self.cache.keys_values, self.view.nodes
         if stored is None:
             return values
         if nodes is None:
-            if state.keep:
+            if self.keep:
                 stored[point] = values.contiguous()  # A slice would keep the fused queries alive.
             return values
-        if not state.keep:
+        if not self.keep:
             return per_query_head(stored[point], values.shape[1]).index_copy(0, nodes, values)
         if point not in stored:
-            stored[point] = values.new_zeros(len(state.view.batch.tokens), *values.shape[1:])
+            stored[point] = values.new_zeros(len(self.view.batch.tokens), *values.shape[1:])
         return stored[point].index_copy_(0, nodes, values)
 
-    def _projection(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
-        if (state := self._state) is None:
-            return forward(inputs)
-        heads = inputs[0].unflatten(1, (self.model.n_heads, -1))
-        if state.start >= (layer, Kind.HEADS):
-            heads = state.view.rows(state.cache.heads[layer])
-        heads = heads.detach() if state.direct else heads
-        if state.keep and state.view.nodes is None:
-            state.cache.heads[layer] = heads
-        heads = self._hook(state, HookPoint(layer, Kind.HEADS), heads)
-        return self._where_needed(state, layer, forward, heads.flatten(1)[None])
+    def projection(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
+        heads = inputs[0].unflatten(1, (self.anatomy.n_heads, -1))
+        if self.start >= (layer, Kind.HEADS):
+            heads = self.view.rows(self.cache.heads[layer])
+        heads = heads.detach() if self.direct else heads
+        if self.keep and self.view.nodes is None:
+            self.cache.heads[layer] = heads
+        heads = self._hook(HookPoint(layer, Kind.HEADS), heads)
+        return self._where_needed(layer, forward, heads.flatten(1)[None])
 
-    def _mlp(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
-        if (state := self._state) is None:
-            return forward(inputs)
-        return self._where_needed(state, layer, forward, inputs.detach() if state.direct else inputs)
+    def mlp(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
+        return self._where_needed(layer, forward, inputs.detach() if self.direct else inputs)
 
-    def _neurons(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
-        if (state := self._state) is None:
-            return forward(inputs)
-        return forward(self._hook(state, HookPoint(layer, Kind.NEURONS), inputs[0])[None])
+    def neurons(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
+        return forward(self._hook(HookPoint(layer, Kind.NEURONS), inputs[0])[None])
 
-    def _where_needed(self, state: _Pass, layer: int, forward: Forward, inputs: Tensor) -> Any:
+    def _where_needed(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
         """After the last attention no token affects another, so only those that are read need work."""
-        if layer < self.model.n_layers - 1 or state.needed is None:
+        needed, nodes = self._needed, self.view.nodes
+        if layer < len(self.anatomy.layers) - 1 or needed is None:
             return forward(inputs)
-        state.rows = state.needed
-        output = forward(inputs.index_select(1, state.needed))
-        state.rows = None
-        rows = first(output)
-        whole = rows.new_zeros(1, inputs.shape[1], rows.shape[2]).index_copy_(1, state.needed, rows)
+        self._nodes = needed if nodes is None else nodes[needed]
+        output = forward(inputs.index_select(1, needed))
+        self._nodes, rows = nodes, first(output)
+        whole = rows.new_zeros(1, inputs.shape[1], rows.shape[2]).index_copy_(1, needed, rows)
         return with_first(output, whole)
 
-    def _output(self, point: HookPoint, module: nn.Module, args: Any, output: Any) -> Any:
-        if (state := self._state) is None or point.layer < state.start.layer:
+    def output(self, point: HookPoint, output: Any) -> Any:
+        if point.layer < self.start.layer:
             return output
-        values = self._hook(state, point, first(output)[0])
+        values = self._hook(point, first(output)[0])
         middle = HookPoint(point.layer, Kind.RESID_MID)
-        wanted = state.hooks.touch(middle) or (state.features and state.features.source == middle)
+        wanted = self.hooks.touch(middle) or (self._features and self._features.source == middle)
         if point.kind is Kind.ATTN_OUT and wanted:
             # No module yields the middle of the stream, so attention's output makes up the difference.
-            assert state.residual is not None
-            old = state.residual + values
-            new = self._hook(state, middle, old)
+            old = self._residual + values
+            new = self._hook(middle, old)
             # A mask's gate at zero changes no value, but its gradient must get through.
             unchanged = values + (new - old) if new.requires_grad else values
-            values = unchanged.where(new == old, new - state.residual)
+            values = unchanged.where(new == old, new - self._residual)
         return with_first(output, values[None])
 
 
@@ -308,18 +294,19 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
         stack.enter_context(flat_attention(model.hf_model))
         stack.enter_context(fast_kernels(model.hf_model))
         for index, layer in enumerate(model.anatomy.layers):
-            for module, wrapper in (
-                (layer.block, runner._block),
-                (layer.attention, runner._attention),
-                (layer.projection, runner._projection),
-                (layer.mlp, runner._mlp),
-                (layer.down, runner._neurons),
+            for module, method in (
+                (layer.block, _Pass.block),
+                (layer.attention, _Pass.attention),
+                (layer.projection, _Pass.projection),
+                (layer.mlp, _Pass.mlp),
+                (layer.down, _Pass.neurons),
             ):
                 if module is not None:
-                    stack.enter_context(temporary.around(module, partial(wrapper, index)))
-            if query := layer.query:
-                stack.enter_context(query.module.register_forward_hook(partial(runner._query, index, query)))
+                    stack.enter_context(temporary.around(module, partial(runner._instead, method, index)))
+            if layer.query:
+                hook = partial(runner._after, _Pass.query, HookPoint(index, Kind.Q_RAW))
+                stack.enter_context(layer.query.module.register_forward_hook(hook))
             for kind, module in layer.outputs.items():
-                hook = partial(runner._output, HookPoint(index, kind))
+                hook = partial(runner._after, _Pass.output, HookPoint(index, kind))
                 stack.enter_context(module.register_forward_hook(hook))
         yield runner

@@ -25,7 +25,9 @@ class Job:
     """None when this process runs alone."""
     keep_text: bool = True
     """False keeps tokens that could give the input away out of the journal."""
-    hashes: "WeakKeyDictionary[Any, tuple[object, Any]]" = field(default_factory=WeakKeyDictionary)
+    hashes: "WeakKeyDictionary[Any, tuple[object, tuple[str, str]]]" = field(
+        default_factory=WeakKeyDictionary
+    )
     """Each network's hashes, with the parameters' version counters at the time."""
     workspaces: list[Path] = field(default_factory=list)
     """Folders of work outside the journal, to be deleted once the result is saved."""

@@ -21,8 +21,6 @@ class Piece:
     """The batch's examples."""
     step: int
     values: Arrays
-    replayed: bool = False
-    """Whether it comes from the journal."""
 
     def encode(self) -> bytes:
         arrays = {str(number): np.asarray(array, order="C") for number, array in enumerate(self.values)}

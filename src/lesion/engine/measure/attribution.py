@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,13 +13,11 @@ from lesion.data.tokens.examples import Example, Reading
 from lesion.engine.forward import loop
 from lesion.engine.forward.edits import INTACT, Edits
 from lesion.engine.forward.passes import Passes
-from lesion.engine.forward.readout import Readout
+from lesion.engine.forward.readout import Readout, slope_of
 from lesion.engine.forward.runner import Runner
-from lesion.engine.jobs.records import Arrays
 from lesion.engine.measure.capture import batches_under
 from lesion.engine.model.anatomy import Layer
 from lesion.engine.model.model import Model
-from lesion.engine.packing.prefix_tree import Batch
 from lesion.progress import SILENT, Progress
 from lesion.units import SITES, HookPoint, Kind, Target
 
@@ -76,45 +73,28 @@ def _attribute(
     runner: Runner, examples: Sequence[Example], units: Sequence[Target], edits: Edits, progress: Progress
 ) -> NDArray[np.float64]:
     """[units + 2, examples], ending with the biases' share and the logit."""
-    found = np.zeros((len(units) + 2, len(examples)))
     examples = [replace(example, scorer=None, reading=Reading()) for example in examples]
     points = {unit.point for unit in units}
     batches, ready = batches_under(runner, examples, edits)
 
-    def work(indices: list[int]) -> Arrays:
+    def work(indices: list[int]) -> Tensor:
         parts, biases, logit = _attribute_batch(runner, ready(indices), edits, points)
-        rows = [*(parts[unit.point][:, unit.index or 0] for unit in units), biases, logit]
-        return (torch.stack(rows).cpu().numpy(),)
+        return torch.stack([*(parts[unit.point][:, unit.index or 0] for unit in units), biases, logit])
 
-    for indices, (values,) in loop.by_batch(batches, ("attribution", units, edits), work, progress):
-        found[:, indices] = values
-    return found
-
-
-def _weights(batch: Batch, logits: Tensor) -> Tensor:
-    """[R, vocabulary] the slope of the answers' score at the intact logits."""
-    leaf = logits.detach().requires_grad_()
-    readout = Readout(batch, leaf)
-    with torch.enable_grad():
-        (slope,) = torch.autograd.grad(readout.answer_score(leaf).sum(), leaf)
-    return slope
+    return loop.by_example(batches, ("attribution", units, edits), [len(units) + 2], work, progress)
 
 
 def _attribute_batch(
     runner: Runner, passes: Passes, edits: Edits, points: Collection[HookPoint]
 ) -> tuple[dict[HookPoint, Tensor], Tensor, Tensor]:
     """[B, units] for each of the points, then [B] the biases outside the MLPs and [B] the logit."""
-    model, batch, seen = runner.model, passes.batch, dict[HookPoint, Tensor]()
+    model, batch, features = runner.model, passes.batch, runner.model.anatomy.features
     last, heads = HookPoint(model.n_layers - 1, Kind.RESID_POST), model.points(Kind.HEADS)
-
-    def keep(point: HookPoint, values: Tensor) -> None:
-        seen[point] = values[batch.reads][None]
-
-    hooks, features = passes.hooks(edits), model.anatomy.features
-    watched = [last, *heads, *points, *([features.site] if features else [])]
-    hooks.watchers |= {point: partial(keep, point) for point in watched}
+    hooks = passes.hooks(edits)
+    seen = hooks.record([last, *heads, *points, *([features.site] if features else [])], batch.reads[None])
     logits = runner.forward(batch, hooks)
-    choice = _weights(batch, passes.clean if edits else logits)
+    logits = passes.clean if edits else logits
+    choice = slope_of(Readout(batch, logits).answer_score, logits)
 
     normed, direction, biases = readout_direction(model, seen[last], choice[None])
     logit = _dot(choice[None], model.hf_model.get_output_embeddings()(normed))

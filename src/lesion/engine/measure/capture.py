@@ -93,13 +93,11 @@ def capture(
 
 def seen_keys(runner: Runner, queries: Sequence[int]) -> NDArray[np.bool_]:
     """[layers, queries, keys] whether a query at each position sees each key, under the model's own masks."""
-    batch, seen = pack([Example(0, (0, 0))], runner.model.device, unshared), list[Tensor]()
+    batch, hooks = pack([Example(0, (0, 0))], runner.model.device, unshared), Hooks()
     rows, keys = batch.tokens.new_tensor(queries), torch.arange(max(queries) + 1, device=batch.tokens.device)
-
-    def note(attention: Attention) -> None:
-        seen.append(attention.rule.visibility.sees(rows[None, None, :, None], keys)[0, 0])
-
-    runner.watch(batch, Hooks(watchers=dict.fromkeys(runner.model.points(Kind.ROUTE), note)))
+    attentions = hooks.record(runner.model.points(Kind.ROUTE))
+    runner.watch(batch, hooks)
+    seen = [attention.rule.sees(rows[None, None, :, None], keys)[0, 0] for attention in attentions.values()]
     return torch.stack(seen).cpu().numpy()
 
 

@@ -86,7 +86,14 @@ def generate(
 
     def work(indices: list[int]) -> Arrays:
         some = batches.of(indices)
-        step = (_rerunning if _follows_other_runs(edits) else _cached)(runner, some, edits, needs)
+
+        def rerun(going: list[int], tokens: list[Tokens]) -> Tensor:
+            return Passes(runner, [replace(some[i], after=tokens[i]) for i in going], needs).logits(edits)
+
+        step: Step = rerun
+        if not _follows_other_runs(edits):
+            cache = KVCache(runner, some, needs)
+            step = cache.steps(edits, (~cache.batch.inside((CONTINUATION,))).nonzero()[:, 0])
         return tuple(map(np.array, decoding.run(some, step)))
 
     for indices, tokens in loop.by_batch(batches, ("generate", edits, decoding), work, progress, text=text):
@@ -102,13 +109,6 @@ def _follows_other_runs(edits: Edits) -> bool:
         if isinstance(edit.replacement, From) or (late and isinstance(edit.replacement, Resample)):
             return True
     return False
-
-
-def _rerunning(runner: Runner, examples: list[Example], edits: Edits, needs: Needs) -> Step:
-    def step(going: list[int], tokens: list[Tokens]) -> Tensor:
-        return Passes(runner, [replace(examples[i], after=tokens[i]) for i in going], needs).logits(edits)
-
-    return step
 
 
 class KVCache:
@@ -134,8 +134,3 @@ class KVCache:
             return forward(nodes=reads, reads=reads)
 
         return step
-
-
-def _cached(runner: Runner, examples: list[Example], edits: Edits, needs: Needs) -> Step:
-    cache = KVCache(runner, examples, needs)
-    return cache.steps(edits, (~cache.batch.inside((CONTINUATION,))).nonzero()[:, 0])

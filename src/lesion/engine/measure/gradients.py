@@ -1,6 +1,6 @@
 """Attribution patching: first-order estimates for all units of a kind, in the order of `Model.units`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -37,22 +37,22 @@ def estimate_energies(
     distribution. For a random v with covariance F, (v · d)² has that mean, and one backward pass gives
     v · d for every unit. All bases use the same v, so much of the noise cancels in their ratios.
     """
+    batches, shape = Batches(runner, examples, gradients=True), (len(bases), _n_units(runner, ablations))
 
-    def of_batch(some: list[Example]) -> NDArray[np.float64]:
-        mask, by_base = Mask(runner, some, ablations, INTACT.union(*bases)), list[Tensor]()
+    def work(indices: list[int]) -> Tensor:
+        mask, by_base = Mask(runner, batches.of(indices), ablations, INTACT.union(*bases)), list[Tensor]()
         for before, base in zip([None, *bases], bases, strict=False):
             start = START if before is None else min(edit.target.point for edit in base ^ before)
             by_base.append(mask.forward(base, start=start))
         fisher = Fisher(mask.batch, runner.forward(mask.batch) if bases[0] else by_base[0].detach())
-        energies = _zeros(runner, len(bases), ablations, some)
+        energies = torch.zeros(*shape, len(indices), dtype=torch.float64)
         for draw in range(draws):
             direction = fisher.direction(seed, draw)
             for total, logits in zip(energies, by_base, strict=True):
                 total += _by_unit(slopes(logits, mask.gates, direction)) ** 2 / draws
         return energies
 
-    found = _zeros(runner, len(bases), ablations, examples)
-    return _fill(found, runner, examples, ("energies", bases, ablations, draws, seed), of_batch, progress)
+    return loop.by_example(batches, ("energies", bases, ablations, draws, seed), shape, work, progress)
 
 
 def estimate_slopes(
@@ -69,15 +69,15 @@ def estimate_slopes(
     It is negative for a unit that helps the answer. With `direct`, only the path from the unit straight to
     the logits counts, so later layers cannot mask the effect.
     """
+    batches, shape = Batches(runner, examples, gradients=True), [_n_units(runner, ablations)]
 
-    def of_batch(some: list[Example]) -> NDArray[np.float64]:
-        mask = Mask(runner, some, ablations, base)
+    def work(indices: list[int]) -> Tensor:
+        mask = Mask(runner, batches.of(indices), ablations, base)
         logits = mask.forward(base, direct=direct, keep=False)
         score = _score(Readout(mask.batch, runner.forward(mask.batch) if base else logits), logits)
         return _by_unit(slopes(score, mask.gates, last=True))
 
-    found = _zeros(runner, 1, ablations, examples)[0]
-    return _fill(found, runner, examples, ("slopes", ablations, base, direct), of_batch, progress)
+    return loop.by_example(batches, ("slopes", ablations, base, direct), shape, work, progress)
 
 
 def attribution_scores(
@@ -100,7 +100,8 @@ def attribution_scores(
         mask = Mask(runner, batches.of(indices), ablations, base, tracked=outputs)
         return _scores_by_layer(runner, mask, list(ablations), base, steps)
 
-    scores, ends = _zeros(runner, 3, ablations, examples), np.cumsum([0, *map(model.n_units, ablations)])
+    ends = np.cumsum([0, *map(model.n_units, ablations)])
+    scores = np.zeros((3, ends[-1], len(examples)))
     for piece in loop.by_step(batches, ("attribution scores", base, ablations), len(outputs), work, progress):
         slope, integrated, dropped = piece.values
         if len(slope):
@@ -134,25 +135,9 @@ def _scores_by_layer(
         yield tuple(score[:, 0].T.cpu().numpy() for score in (slope, integrated, dropped))
 
 
-def _fill(
-    found: NDArray[np.float64],
-    runner: Runner,
-    examples: Sequence[Example],
-    about: object,
-    of_batch: Callable[[list[Example]], NDArray[np.float64]],
-    progress: Progress,
-) -> NDArray[np.float64]:
-    """Fill `found`, whose last axis is the examples, batch by batch."""
-    batches = Batches(runner, examples, gradients=True)
-    pieces = loop.by_batch(batches, about, lambda indices: (of_batch(batches.of(indices)),), progress)
-    for indices, (values,) in pieces:
-        found[..., indices] = values
-    return found
-
-
-def _by_unit(by_layer: Sequence[Tensor]) -> NDArray[np.float64]:
-    """[B, 1, units] for each layer → [all units, B]."""
-    return torch.cat(list(by_layer), dim=2)[:, 0].T.cpu().double().numpy()
+def _by_unit(by_layer: Sequence[Tensor]) -> Tensor:
+    """[B, 1, units] for each layer → [all units, B], in float64 on the CPU."""
+    return torch.cat(list(by_layer), dim=2)[:, 0].T.cpu().double()
 
 
 def _score(readout: Readout, logits: Tensor) -> Tensor:
@@ -160,5 +145,5 @@ def _score(readout: Readout, logits: Tensor) -> Tensor:
         return readout.answer_score(logits).sum()
 
 
-def _zeros(runner: Runner, n: int, ablations: Ablations, examples: Sequence[Example]) -> NDArray[np.float64]:
-    return np.zeros((n, sum(map(runner.model.n_units, ablations)), len(examples)))
+def _n_units(runner: Runner, ablations: Ablations) -> int:
+    return sum(map(runner.model.n_units, ablations))

@@ -13,7 +13,7 @@ from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import Replacement, Resample, Zero, ablate, value_points
 from lesion.engine.forward.mask import Mask, slopes
-from lesion.engine.forward.readout import Readout
+from lesion.engine.forward.readout import Readout, slope_of
 from lesion.engine.forward.runner import Runner
 from lesion.engine.jobs.records import Arrays
 from lesion.engine.packing.attention import Attention
@@ -68,17 +68,15 @@ def estimate_effects(
 
 def _on_metric(mask: Mask, logits: Tensor, along: Callable[[Tensor, bool], Tensor], seed: int) -> Tensor:
     """The effects on the metric. `along(direction, last)` gives those along [R, vocabulary] logits."""
-    example, leaf = mask.batch.examples[0], logits.detach().requires_grad_()
-    reference = mask.replacer.reference
-    readout = Readout(mask.batch, leaf if reference is None else reference)
+    example, reference = mask.batch.examples[0], mask.replacer.reference
+    readout = Readout(mask.batch, logits if reference is None else reference)
     if example.metric is Metric.KL and not example.denoising:
         # The KL from the intact model has no slope there. It is half the Fisher energy instead.
         total = torch.zeros(())
         for draw in range(_KL_DRAWS):
             total = total + along(readout.fisher.direction(seed, draw), False) ** 2 / (2 * _KL_DRAWS)
         return total
-    with torch.enable_grad():
-        (direction,) = torch.autograd.grad(readout.value(leaf).sum(), leaf)
+    direction = slope_of(readout.value, logits)
     del readout  # It holds the whole distribution, which the backward pass does not need.
     return along(direction, True)
 

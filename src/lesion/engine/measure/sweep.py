@@ -1,30 +1,20 @@
 """The exact sweep: interventions, in an order that shares as much work as it can."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import Edits, Intervention
 from lesion.engine.forward.passes import Needs, Passes, anchor
-from lesion.engine.forward.readout import Measurements
+from lesion.engine.forward.readout import Swept as Swept
 from lesion.engine.forward.runner import Runner
 from lesion.engine.jobs.records import Arrays
 from lesion.progress import SILENT, Progress
-
-_Run = Callable[[list[int], list[Intervention]], Iterator[Arrays]]
-
-
-@dataclass(frozen=True)
-class Swept(Measurements):
-    top_choice: NDArray[np.float64]
-    """1 where greedy decoding gives an answer, else 0. It is `correct` unless there are wrong answers."""
 
 
 def measure(
@@ -34,13 +24,8 @@ def measure(
     progress: Progress = SILENT,
 ) -> Swept:
     """Run every intervention on every example."""
-    needs = Needs(chain.from_iterable((each.base, each.all_edits) for each in interventions))
-    batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
-
-    def run(indices: list[int], some: list[Intervention]) -> Iterator[Arrays]:
-        return _run(Passes(runner, batches.of(indices), needs), interventions, some)
-
-    return _measure(batches, interventions, run, progress)
+    edit_sets = chain.from_iterable((each.base, each.all_edits) for each in interventions)
+    return Rounds(runner, examples, edit_sets)._measure(interventions, progress, keep=False)
 
 
 class Rounds:
@@ -53,32 +38,28 @@ class Rounds:
         self._passes: Passes | None = None
 
     def measure(self, interventions: Sequence[Intervention], progress: Progress = SILENT) -> Swept:
-        batches = self._batches
-        if len(batches.cut()) != 1:
-            self._passes = None
-            return measure(batches.runner, batches.examples, interventions, progress)
+        if len(self._batches.cut()) == 1:
+            return self._measure(interventions, progress, keep=True)
+        self._passes = None
+        return measure(self._batches.runner, self._batches.examples, interventions, progress)
 
-        def run(indices: list[int], some: list[Intervention]) -> Iterator[Arrays]:
+    def _measure(self, interventions: Sequence[Intervention], progress: Progress, *, keep: bool) -> Swept:
+        batches, order = self._batches, sharing_order(interventions)
+
+        def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
             # They are put back only after a success, so that running out of memory frees them.
-            whole, passes, self._passes = len(indices) == len(batches.examples), self._passes, None
-            if passes is None or not whole:
+            kept, passes, self._passes = keep and len(indices) == len(batches.examples), self._passes, None
+            if passes is None or not kept:
                 passes = Passes(batches.runner, batches.of(indices), self._needs)
-            passes.rewind()
-            yield from _run(passes, interventions, some)
-            self._passes = passes if whole else None
+            if kept:
+                passes.rewind()
+            yield from _run(passes, interventions, [interventions[order[step]] for step in steps])
+            self._passes = passes if kept else None
 
-        return _measure(batches, interventions, run, progress)
-
-
-def _measure(batches: Batches, interventions: Sequence[Intervention], run: _Run, progress: Progress) -> Swept:
-    order, found = sharing_order(interventions), np.zeros((4, len(interventions), len(batches.examples)))
-
-    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
-        return run(indices, [interventions[order[step]] for step in steps])
-
-    for piece in loop.by_step(batches, ("interventions", interventions), len(interventions), work, progress):
-        (found[:, order[piece.step], piece.indices],) = piece.values
-    return Swept(*found)
+        found = np.zeros((4, len(order), len(batches.examples)))
+        for piece in loop.by_step(batches, ("interventions", interventions), len(order), work, progress):
+            (found[:, order[piece.step], piece.indices],) = piece.values
+        return Swept(*found)
 
 
 def sharing_order(interventions: Sequence[Intervention]) -> list[int]:

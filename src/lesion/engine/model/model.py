@@ -117,7 +117,7 @@ class Model:
         return {
             "name": self.name,
             "revision": self.revision,
-            "weights": hashes(self.hf_model).weights,
+            "weights": hashes(self.hf_model)[0],
             "wrapped": self.wrapped,
             "remote_code": self.remote_code,
             "architecture": self.hf_model.config.model_type,

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,16 +15,11 @@ from lesion.engine.jobs.digests import digest, raw
 from lesion.errors import LesionError, quote
 
 
-@dataclass(frozen=True)
-class Hashes:
-    weights: str
-    """SHA-256 of the parameters, the same whether or not they are offloaded."""
-    rest: str
-    """Of the configuration and the buffers."""
+def hashes(network: Any) -> tuple[str, str]:
+    """SHA-256 of the parameters, whether or not they are offloaded, and of the configuration and buffers.
 
-
-def hashes(network: Any) -> Hashes:
-    """A command computes them once. From Python, the weights can change between calls unnoticed."""
+    A command computes them once. From Python, the weights can change between calls unnoticed.
+    """
     known, writes = job.current().hashes, [parameter._version for parameter in network.parameters()]
     if network not in known or known[network][0] != writes:
         hashed = hashlib.sha256()
@@ -33,9 +27,8 @@ def hashes(network: Any) -> Hashes:
             hashed.update(raw(values))
         buffers = [buffer for buffer in network.buffers() if not buffer.is_meta]
         rest = digest([network.config.to_json_string(), buffers])
-        known[network] = writes, Hashes(hashed.hexdigest(), rest)
-    found: Hashes = known[network][1]
-    return found
+        known[network] = writes, (hashed.hexdigest(), rest)
+    return known[network][1]
 
 
 @torch.no_grad()
@@ -107,11 +100,6 @@ def _pack(module: nn.Module, saved: Tensor) -> Callable[[], Tensor]:
     for name, weight in module.named_parameters(recurse=False):
         plain = type(weight) is nn.Parameter and weight.is_contiguous() and weight.dtype == saved.dtype
         if plain and (weight.data_ptr(), weight.numel()) == (saved.data_ptr(), saved.numel()):
-            return partial(_refetch, module, name, saved.device, saved.shape, saved.stride())
+            device, layout = saved.device, (saved.shape, saved.stride())  # Holding `saved` would keep it.
+            return lambda: fetch(module, name).to(device).contiguous().as_strided(*layout)
     return saved.detach().detach
-
-
-def _refetch(
-    module: nn.Module, name: str, device: torch.device, shape: torch.Size, stride: tuple[int, ...]
-) -> Tensor:
-    return fetch(module, name).to(device).contiguous().as_strided(shape, stride)

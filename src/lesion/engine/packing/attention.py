@@ -153,24 +153,23 @@ class Attention:
         view = self.view
         keys = torch.arange(view.key_grid.shape[1], device=view.key_grid.device)
         queries = keys[None] if view.nodes is None else view.queries(view.rows(view.batch.positions))
-        seen = self.rule.visibility.sees(queries[:, None, :, None], keys)
+        seen = self.rule.sees(queries[:, None, :, None], keys)
         if (seen & (keys > queries[:, None, :, None])).any():
             raise ValueError("its attention is not causal")
         return seen
 
     def _mask(self) -> Tensor:
-        masks, visibility = self.view.masks, self.rule.visibility
-        if visibility not in masks:
-            masks[visibility] = self._seen()
-        return masks[visibility]
+        if self.rule.sees not in (masks := self.view.masks):
+            masks[self.rule.sees] = self._seen()
+        return masks[self.rule.sees]
 
     def _is_causal(self) -> bool:
         """Whether the plain causal mask will do."""
-        view, visibility = self.view, self.rule.visibility
-        if visibility not in view.causal:
+        view, sees = self.view, self.rule.sees
+        if sees not in view.causal:
             keys = torch.arange(view.key_grid.shape[1], device=view.key_grid.device)
-            view.causal[visibility] = view.nodes is None and all(
-                bool((visibility.sees(queries, keys) == (keys <= queries)).all())
+            view.causal[sees] = view.nodes is None and all(
+                bool((sees(queries, keys) == (keys <= queries)).all())
                 for queries in keys[None, None, :, None].split(256, dim=2)
             )
-        return view.causal[visibility]
+        return view.causal[sees]

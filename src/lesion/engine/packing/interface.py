@@ -14,25 +14,15 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from lesion.engine import temporary
 
 _NAME = "lesion_flat"
-
-
-@dataclass(frozen=True, eq=False)
-class Visibility:
-    """Stands in for a mask. It keeps the model's rule, which must be applied to true positions."""
-
-    rule: Callable[..., Tensor]
-
-    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """Whether a query sees a key, from their positions. The two broadcast."""
-        zero = keys.new_zeros(())
-        return self.rule(zero, zero, queries, keys)
+Visibility = Callable[[Tensor, Tensor], Tensor]
+"""Whether a query sees a key, from their true positions, which broadcast. It stands in for a mask."""
 
 
 @dataclass(frozen=True)
 class Rule:
     """How a layer turns queries and keys into attention weights."""
 
-    visibility: Visibility
+    sees: Visibility
     scale: float
     softcap: float | None = None
     sinks: Tensor | None = None
@@ -46,7 +36,7 @@ _handler: ContextVar[Handler] = ContextVar("handler")
 
 
 def _build_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Visibility:
-    return Visibility(mask_function)
+    return lambda queries, keys: mask_function(keys.new_zeros(()), keys.new_zeros(()), queries, keys)
 
 
 def _attend(
@@ -62,12 +52,10 @@ def _attend_as_method(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Visibility
 ) -> tuple[Tensor, None]:
     """GPT-Neo and its kin predate the interface. They attend in a method, and keep windows in a buffer."""
-    if isinstance(table := getattr(module, "bias", None), Tensor):
-        attention_mask = Visibility(lambda _batch, _head, queries, keys: table[0, 0, queries, keys])
+    table = getattr(module, "bias", None)
+    sees = (lambda queries, keys: table[0, 0, queries, keys]) if isinstance(table, Tensor) else attention_mask
     scaling = 1 / float(getattr(module, "scale_attn", 1))
-    heads, _ = _attend(
-        module, query.to(value.dtype), key.to(value.dtype), value, attention_mask, scaling=scaling
-    )
+    heads, _ = _attend(module, query.to(value.dtype), key.to(value.dtype), value, sees, scaling=scaling)
     return heads.transpose(1, 2), None
 
 

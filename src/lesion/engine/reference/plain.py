@@ -27,7 +27,7 @@ from lesion.engine.forward.edits import (
     Zero,
     walk,
 )
-from lesion.engine.forward.readout import Measurements
+from lesion.engine.forward.readout import Swept
 from lesion.engine.forward.replacements import as_donor
 from lesion.engine.model.anatomy import Query, first, with_first
 from lesion.engine.model.model import Model
@@ -37,11 +37,11 @@ from lesion.units import HookPoint, Kind
 _IN_ATTENTION = (Kind.Q, Kind.K, Kind.V, Kind.ROUTE)
 
 
-def measure(model: Model, examples: Sequence[Example], interventions: Sequence[Intervention]) -> Measurements:
+def measure(model: Model, examples: Sequence[Example], interventions: Sequence[Intervention]) -> Swept:
     """What `sweep.measure` must return."""
     run = cache(partial(logits, model))
     values = [[_score(run, example, intervention) for example in examples] for intervention in interventions]
-    return Measurements(*np.moveaxis(np.array(values, dtype=np.float64), -1, 0))
+    return Swept(*np.moveaxis(np.array(values, dtype=np.float64), -1, 0))
 
 
 def logits(model: Model, example: Example, edits: Edits = INTACT, after: Tokens = ()) -> Tensor:
@@ -182,9 +182,7 @@ class PlainPass:
         return torch.zeros_like(like)
 
 
-def _score(
-    run: Callable[..., Tensor], example: Example, intervention: Intervention
-) -> tuple[float, float, bool]:
+def _score(run: Callable[..., Tensor], example: Example, intervention: Intervention) -> tuple[float, ...]:
     reference = as_donor(example) if example.denoising else example
     intact = run(reference, INTACT, ()).log_softmax(-1)
     before = run(example, intervention.base, ()).log_softmax(-1)
@@ -196,7 +194,8 @@ def _score(
         energies.append(float(p @ (change - p @ change) ** 2))
     energy, clean, edited = float(np.mean(energies)), intact[-1], after[-1]
     if example.metric is Metric.KL:
-        return energy, float(clean.exp() @ (clean - edited)), bool(clean.argmax() == edited.argmax())
+        unchanged = bool(clean.argmax() == edited.argmax())
+        return energy, float(clean.exp() @ (clean - edited)), unchanged, unchanged
 
     def score(answers: tuple[Tokens, ...]) -> tuple[float, bool]:
         total, greedy = [], False
@@ -208,6 +207,6 @@ def _score(
 
     right, greedy = score(example.answers)
     if example.metric is Metric.LOG_PROBABILITY:
-        return energy, right, greedy
+        return energy, right, greedy, greedy
     difference = right - score(example.wrong_answers)[0]
-    return energy, difference, difference > 0
+    return energy, difference, difference > 0, greedy
