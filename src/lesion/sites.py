@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from lesion.errors import LesionError, quote
-from lesion.units import SITES, HookPoint, Kind
+from lesion.units import LENS_HOOKS, SITES, HookPoint, Kind
 
 
 class Input(StrEnum):
@@ -58,9 +58,7 @@ KINDS = (*SITES, Kind.HEADS, Kind.NEURONS)
 _WORDS: dict[str, Kind | Input] = {kind.word: kind for kind in KINDS}
 _WORDS |= {word.value: word for word in Input}
 _HOOKS: dict[str, Kind | Input] = {
-    **{f"hook_{kind.word}": kind for kind in SITES},
-    "attn.hook_z": Kind.HEADS,
-    "mlp.hook_post": Kind.NEURONS,
+    **{name: kind for name, kind in LENS_HOOKS.items() if kind in KINDS},
     "hook_mlp_in": Input.STREAM,
     "ln2.hook_normalized": Input.NORMALIZED,
     "mlp.hook_in": Input.MLP,

@@ -225,7 +225,7 @@ def parse_place(value: object) -> Place:
 _KINDS = {kind.word: kind for kind in OWN_KINDS} | {"z": Kind.HEADS}
 # TransformerLens's hook_q and hook_k come before the rotation and ours after it, so they are no aliases.
 # Nor is hook_pattern: editing a route changes its keys and values, not its weights.
-_LENS = {f"hook_{kind.word}": kind for kind in SITES} | {
+LENS_HOOKS = {f"hook_{kind.word}": kind for kind in SITES} | {
     "attn.hook_z": Kind.HEADS,
     "attn.hook_v": Kind.V,
     "mlp.hook_post": Kind.NEURONS,
@@ -235,8 +235,8 @@ _LENS = {f"hook_{kind.word}": kind for kind in SITES} | {
 def _parse_name(name: str) -> Target | None:
     if (found := re.fullmatch(rf"l?{_NUMBER}\.(\w+)", name)) and found[2] in _KINDS:
         return Target(int(found[1]), _KINDS[found[2]])
-    if (found := re.fullmatch(rf"blocks\.{_NUMBER}\.(.+)", name)) and found[2] in _LENS:
-        return Target(int(found[1]), _LENS[found[2]])
+    if (found := re.fullmatch(rf"blocks\.{_NUMBER}\.(.+)", name)) and found[2] in LENS_HOOKS:
+        return Target(int(found[1]), LENS_HOOKS[found[2]])
     if found := re.fullmatch(rf"l{_NUMBER}\.?kv{_NUMBER}\.([kv])", name):
         return Target(int(found[1]), _KINDS[found[3]], int(found[2]), grouped=True)
     if found := re.fullmatch(r"(.+)\.(q_raw|q|k|v|z|route)", name):

@@ -1,9 +1,8 @@
 """Changes to a user's model that are undone on the way out."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Any, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
 
 from torch import nn
 
@@ -21,11 +20,6 @@ def attribute(owner: object, name: str, value: object) -> Iterator[None]:
             attributes[name] = before
         else:
             attributes.pop(name, None)
-
-
-def around(module: nn.Module, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Route a module's calls through `wrapper(forward, *args, **kwargs)`. Its hooks still fire."""
-    return attribute(module, "forward", partial(wrapper, module.forward))
 
 
 @contextmanager

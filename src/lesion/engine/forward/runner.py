@@ -302,7 +302,8 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
                 (layer.down, _Pass.neurons),
             ):
                 if module is not None:
-                    stack.enter_context(temporary.around(module, partial(runner._instead, method, index)))
+                    rerouted = partial(runner._instead, method, index, module.forward)
+                    stack.enter_context(temporary.attribute(module, "forward", rerouted))
             if layer.query:
                 hook = partial(runner._after, _Pass.query, HookPoint(index, Kind.Q_RAW))
                 stack.enter_context(layer.query.module.register_forward_hook(hook))
