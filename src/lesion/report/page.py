@@ -25,7 +25,7 @@ KINDS = (
 
 
 def _drawer(kind: str) -> ModuleType:
-    """A kind of result has a template, and a module in `kinds` with `figures` and `leaders`."""
+    """A kind of result has a template, and a module in `kinds` with `figures` and perhaps `leaders`."""
     if kind not in KINDS:
         raise LesionError(f"This release cannot draw a result of kind {quote(kind)}. Upgrade lesion.")
     return import_module(f"lesion.report.kinds.{kind.replace('-', '_')}")
@@ -48,7 +48,7 @@ def render(result: Record) -> str:
         images=images,
         metric=Metric(result.summary["metric"]) if "metric" in result.summary else None,
         unit_kind=unit_kind(result),
-        leaders=drawer.leaders(result).to_dict("records"),
+        leaders=drawer.leaders(result).to_dict("records") if hasattr(drawer, "leaders") else [],
         pairs=partial(prompts.pairs, result),
         share_labels=partial(prompts.share_labels, result),
         command=repeat.command(result),

@@ -16,7 +16,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from numpy.typing import NDArray
 
 from lesion.report.record import Record
@@ -83,10 +83,6 @@ def capital(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def ticks_as(form: str, unit: str = "") -> FuncFormatter:
-    return FuncFormatter(lambda value, _: format(value, form) + unit)
-
-
 def for_tables(result: Record, **drawers: Callable[[Record], Figure]) -> dict[str, Figure]:
     """Each drawer is named as a table, and is called if the result has that table."""
     return {name: draw(result) for name, draw in drawers.items() if name in result.tables}
@@ -145,7 +141,7 @@ def log_ticks(axes: Axes, form: str, *, linear_below: float = 0) -> None:
     subs = (1, 2, 5) if span < 300 else (1,)
     axes.yaxis.set_major_locator(MaxNLocator(6) if span < linear_below else LogLocator(subs=subs))
     axes.yaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_formatter(ticks_as(form))
+    axes.yaxis.set_major_formatter(form)
     axes.grid(axis="y")
 
 
@@ -168,15 +164,9 @@ def head_grid(result: Record, table: pd.DataFrame, column: str, empty: float = m
 def head_map(axes: Axes, grid: NDArray[Any], gap: float, **colours: Any) -> QuadMesh:
     """A cell for each of [layers, heads], with white lines as wide as `gap` between them."""
     rows, columns = (np.arange(size + 1) - 0.5 for size in grid.shape[:2])
-    mesh = axes.pcolormesh(columns, rows, grid, edgecolor="white", linewidth=gap, **colours)
-    head_axes(axes, len(grid))
-    return mesh
-
-
-def head_axes(axes: Axes, n_layers: int) -> None:
-    """Dress a map whose cells are layers by heads."""
-    axes.set(xlabel="Head", ylim=(n_layers - 0.5, -0.5))
+    axes.set(xlabel="Head", ylim=(len(grid) - 0.5, -0.5))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(12, integer=True))
     axes.tick_params(length=0, labelsize=8)
     axes.spines[:].set_visible(False)
+    return axes.pcolormesh(columns, rows, grid, edgecolor="white", linewidth=gap, **colours)

@@ -58,14 +58,11 @@ def _without(text: str, marks: bytearray) -> str:
 class Runs:
     """Runs of tokens. They show the copies that lines do not, such as rows that differ only in a number."""
 
-    def __init__(self) -> None:
+    def __init__(self, windows: Sequence[Tokens]) -> None:
+        """These windows, which have one length, are remembered without being checked."""
         # There may be millions of the first, and the second grows a window at a time.
-        self._given = np.zeros(1, np.uint64)
-        self._admitted: set[int] = set()
-
-    def give(self, windows: Sequence[Tokens]) -> None:
-        """Remember these windows, which have one length, without checking them."""
-        self._given = np.sort(np.concatenate([self._given, _hashes(np.array(windows, np.uint64)).ravel()]))
+        given = _hashes(np.array(windows, np.uint64)) if windows else np.zeros(1, np.uint64)
+        self._given, self._admitted = np.sort(given, axis=None), set[int]()
 
     def admit(self, window: Tokens) -> bool:
         """Whether the window is mostly new. If so, it is remembered too."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -35,6 +36,8 @@ class Windows(list[Tokens]):
 @dataclass(frozen=True, slots=True)
 class _Passage:
     text: str
+    part: int
+    """Passages of one part stay on one side of a split."""
     source: int
 
 
@@ -42,11 +45,7 @@ def windows(
     corpus: Corpus, encoder: Encoder, length: int, count: int, apart_from: Sequence[Tokens] = ()
 ) -> Windows:
     """Up to `count` windows, evenly spaced in the text. None copies another, or one of `apart_from`."""
-    seen = Runs()
-    if apart_from:
-        seen.give(apart_from)
-    passages = [passage for _, passage in _passages(corpus, length)]
-    return _cut(passages, encoder, length, count, corpus.name, seen)
+    return _cut(list(_passages(corpus, length)), encoder, length, count, corpus.name, Runs(apart_from))
 
 
 def split_windows(
@@ -57,25 +56,21 @@ def split_windows(
     The text is shared out as the counts are. A held-out set that falls short gets up to `floor` of it.
     No held-out window is a copy of any other window.
     """
-    groups: dict[int, list[_Passage]] = {}
-    for part, passage in _passages(corpus, length):
-        groups.setdefault(part, []).append(passage)
-    if len(groups) < len(counts):
-        few = "only one group" if len(groups) == 1 else f"only {len(groups)} groups"
+    passages, sizes = list(_passages(corpus, length)), Counter[int]()
+    for passage in passages:
+        sizes[passage.part] += len(passage.text)
+    if len(sizes) < len(counts):
+        few = "only one group" if len(sizes) == 1 else f"only {len(sizes)} groups"
         cause = "is too short" if corpus.documents[0].group is None else f"has {few}"
         parts_wanted = "no part of it can" if len(counts) == 2 else f"{len(counts) - 1} parts of it cannot"
         raise LesionError(f"{corpus.name} {cause}, so {parts_wanted} be held out. Give more text.")
-    parts = list(groups.values())
-    splits = _share_out([_size(passages) for passages in parts], length, counts, seed, floor)
-    found, seen = [], Runs()
-    held_out_name = f"The held-out part of {corpus.name}"
-    for split, count in enumerate(counts):
-        passages = list(chain(*(part for part, taken in zip(parts, splits, strict=True) if taken == split)))
-        name = held_out_name if split else f"The part of {corpus.name} that is not held out"
-        found.append(_cut(passages, encoder, length, count, name, seen if split else None))
-        if not split:
-            seen.give(found[0])
-    return found
+    splits = _share_out(list(sizes.values()), length, counts, seed, floor)
+    passages.sort(key=lambda passage: passage.part)
+    used, *others = ([p for p in passages if splits[p.part] == split] for split in range(len(counts)))
+    found = _cut(used, encoder, length, counts[0], f"The part of {corpus.name} that is not held out", None)
+    seen, name = Runs(found), f"The held-out part of {corpus.name}"
+    held_out = zip(others, counts[1:], strict=True)
+    return [found, *(_cut(held, encoder, length, count, name, seen) for held, count in held_out)]
 
 
 def _share_out(sizes: list[int], length: int, counts: Sequence[int], seed: int, floor: float) -> list[int]:
@@ -125,15 +120,14 @@ def to_predict(tokens: Sequence[Tokens]) -> list[Example]:
     return [Example(row, window[:1], (window[1:],)) for row, window in enumerate(tokens)]
 
 
-def _passages(corpus: Corpus, length: int) -> Iterator[tuple[int, _Passage]]:
-    """Each passage with a number. Those with the same number stay on one side of a split."""
+def _passages(corpus: Corpus, length: int) -> Iterator[_Passage]:
     numbers: dict[object, int] = {}
     for place, document in enumerate(corpus.documents):
         whole = document.group is not None or len(corpus.documents) >= _MANY
         owner = place if document.group is None else document.group
         for part, piece in enumerate(_pieces(document.text, length)):
             number = numbers.setdefault(owner if whole else (place, part), len(numbers))
-            yield number, _Passage(piece, number if whole else 0)
+            yield _Passage(piece, number, number if whole else 0)
 
 
 def _pieces(text: str, length: int) -> Iterator[str]:
@@ -147,17 +141,14 @@ def _pieces(text: str, length: int) -> Iterator[str]:
     yield text[start:].rstrip() + "\n\n"
 
 
-def _size(passages: Sequence[_Passage]) -> int:
-    return sum(len(passage.text) for passage in passages)
-
-
 def _cut(
     passages: list[_Passage], encoder: Encoder, length: int, count: int, name: str, seen: Runs | None
 ) -> Windows:
     """Up to `count` evenly spaced windows. One that `seen` takes for a copy is replaced by another."""
     room = length - len(encoder.prefix)
     # Tokenising all of a large corpus would take minutes.
-    passages = passages[:: max(1, _size(passages) // max(2**21, 8 * count * length * _CHARACTERS_PER_TOKEN))]
+    size = sum(len(passage.text) for passage in passages)
+    passages = passages[:: max(1, size // max(2**21, 8 * count * length * _CHARACTERS_PER_TOKEN))]
     pieces = [encoder.raw(passage.text) for passage in passages]
     tokens = list(chain.from_iterable(pieces))
     available = len(tokens) // room

@@ -101,10 +101,8 @@ class RetrievalPrompts:
         warnings, unheard = (self.warnings, list[str]()) if from_user else (None, None)
         without = [replace(trial, needle=replace(trial.needle, text="")) for trial in trials]
         twins = [replace(trial, needle=trial.needle.literal) for trial in trials if trial.needle.literal]
-        questions, without_needle = self._questions(trials, warnings), self._questions(without, unheard)
-        return TrialSet(
-            trials, questions, without_needle, self._questions(twins, warnings) if twins else None
-        )
+        asked = self._questions(trials, warnings), self._questions(without, unheard)
+        return TrialSet(trials, *asked, self._questions(twins, warnings) if twins else None)
 
     def _questions(self, trials: list[Trial], warnings: list[str] | None) -> QuestionSet:
         return QuestionSet(

@@ -54,7 +54,7 @@ def _rates(result: Record) -> Figure:
     axes.plot([floor, 1], [floor, 1], **GUIDE)
     axes.set(xscale="log", yscale="log", xlabel="Firing rate on the reference", ylabel="On the new text")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(style.ticks_as("g"))
+        axis.set_major_formatter("{x:g}")
     return figure
 
 

@@ -24,10 +24,6 @@ UNMAPPED = [row.plural for row in UNIT_KINDS if row.kind not in _MAPPED]
 _MEMBERS, _OUTSIDERS, _VARIANTS = 48, 18, 17
 
 
-def leaders(result: Record) -> pd.DataFrame:
-    return result.tables["checks"]
-
-
 def figures(result: Record) -> dict[str, Figure]:
     tables, drawn = result.tables, dict[str, Figure]()
     checks = tables["checks"].set_index("check")

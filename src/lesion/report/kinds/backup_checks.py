@@ -1,5 +1,6 @@
 """The figures of the checks and comparisons that follow a backup search."""
 
+from collections.abc import Sequence
 from textwrap import fill
 
 import numpy as np
@@ -22,14 +23,25 @@ def figures(result: Record) -> dict[str, Figure]:
     return checks | style.for_tables(result, comparison=_comparison, synergy=_synergy, rounds=_rounds)
 
 
-def _share_axis(axes: Axes, label: str) -> None:
-    axes.set(xlabel=fill(style.capital(label), 18), xlim=(-0.12, 1.15), xticks=[0, 0.5, 1])
-    axes.xaxis.set_major_formatter(style.ticks_as(".0%"))
+def _outcomes(
+    result: Record, rows: pd.DataFrame, colours: Sequence[str], height: float, spare: int = 0
+) -> tuple[Figure, list[Axes]]:
+    """A panel for the metric, one for each share of right answers, and then the `spare` ones."""
+    shares = share_labels(result)
+    ratios = [3] + [2] * (len(shares) + spare)
+    figure, panels = style.panels(height, len(ratios), sharey=True, width_ratios=ratios)
+    style.dots(panels[0], rows, "metric", colours, ".2f")
+    panels[0].set_xlabel(style.capital(Metric(result.summary["metric"]).label))
+    for axes, (name, label) in zip(panels[1:], shares.items(), strict=False):
+        style.dots(axes, rows, name, colours, ".0%")
+        axes.set(xlabel=fill(style.capital(label), 18), xlim=(-0.12, 1.15), xticks=[0, 0.5, 1])
+        axes.xaxis.set_major_formatter("{x:.0%}")
+    return figure, panels
 
 
 def _knockout(result: Record) -> Figure:
     table, controls = result.tables["knockout"].set_index("removed"), result.tables["controls"]
-    n, metric = len(result.summary["backups"]), Metric(result.summary["metric"])
+    n, text = len(result.summary["backups"]), result.tables.get("collateral")
     rows = {
         "nothing": ("Intact", MUTED),
         "backups": ("Without the backups only", MUTED),
@@ -40,16 +52,12 @@ def _knockout(result: Record) -> Figure:
     }
     rows = {name: look for name, look in rows.items() if name in table.index}
     labels, colours = zip(*rows.values(), strict=True)
-    text, shares = result.tables.get("collateral"), share_labels(result)
-    ratios = [3] + [2] * (len(shares) + (text is not None))
-    figure, panels = style.panels(0.85 + 0.42 * len(rows), len(ratios), sharey=True, width_ratios=ratios)
+    figure, panels = _outcomes(
+        result, table.loc[list(rows)], colours, 0.85 + 0.42 * len(rows), text is not None
+    )
     jitter = 3.22 + 0.2 * (np.arange(len(controls)) * 0.618 % 1)
-    for axes, name in zip(panels, ("metric", *shares), strict=False):
+    for axes, name in zip(panels, ("metric", *share_labels(result)), strict=False):
         axes.scatter(controls[name], jitter, 7, CONTROL, alpha=0.4, linewidths=0)
-        style.dots(axes, table.loc[list(rows)], name, colours, ".0%" if name in shares else ".2f")
-        if name in shares:
-            _share_axis(axes, shares[name])
-    panels[0].set_xlabel(style.capital(metric.label))
     style.name_rows(panels[0], labels)
     if text is not None:
         style.dots(panels[-1], text.set_index("removed").reindex(list(rows)), "rise", colours, "+.3f")
@@ -68,7 +76,7 @@ def _mechanism(result: Record) -> Figure:
         style.line(waking, rows["n_removed"], rows["ratio"], "o-", colour, units)
     waking.set(title="Wake-up", xlabel="Primaries removed", ylabel="Output norm over intact")
     waking.xaxis.set_major_locator(MaxNLocator(integer=True))
-    waking.yaxis.set_major_formatter(style.ticks_as(".3g", "×"))
+    waking.yaxis.set_major_formatter("{x:.3g}×")
     waking.legend(loc="upper left")
     for axes in middle:
         order = ["primary", *_SETS].index
@@ -133,17 +141,10 @@ def _synergy(result: Record) -> Figure:
 
 
 def _rounds(result: Record) -> Figure:
-    table, metric = result.tables["rounds"], Metric(result.summary["metric"])
-    shares = share_labels(result)
-    sizes = [3] + [2] * len(shares)
-    figure, (left, *rest) = style.panels(1 + 0.36 * len(table), len(sizes), sharey=True, width_ratios=sizes)
+    table = result.tables["rounds"]
     colours = [{"primary": INK, "growth": ACCENT}.get(by, MUTED) for by in table["by"]]
-    style.dots(left, table, "metric", colours, ".2f")
-    for axes, (name, label) in zip(rest, shares.items(), strict=True):
-        style.dots(axes, table, name, colours, ".0%")
-        _share_axis(axes, label)
+    figure, (left, *_) = _outcomes(result, table, colours, 1 + 0.36 * len(table))
     totals = np.cumsum([len(added.split()) for added in table["added"]])
     style.name_rows(left, [f"Round {n}: {total} removed" for n, total in enumerate(totals)])
     left.axvline(0, **GUIDE)
-    left.set_xlabel(style.capital(metric.label))
     return figure

@@ -108,7 +108,7 @@ def _ranking(result: Record) -> Figure:
         left.axvspan(low, min(ordinary, high), color=FAINT, alpha=0.6, linewidth=0, zorder=0)
     left.set_xlim(low, high)
     left.set_xticks([tick for tick in ticks if low <= tick <= high])
-    left.xaxis.set_major_formatter(style.ticks_as(".3g", "×"))
+    left.xaxis.set_major_formatter("{x:.3g}×")
     left.xaxis.set_minor_locator(NullLocator())
     style.name_rows(left, rows["unit"])
     right.axvline(0, **GUIDE)
@@ -133,7 +133,7 @@ def _screen(result: Record) -> Figure:
         axes.set_xscale("log", base=base)
         axes.set_yscale("log", base=base)
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(style.ticks_as(".3g"))
+            axis.set_major_formatter("{x:.3g}")
             axis.set_minor_locator(NullLocator())
     panels[0].legend(loc="upper left", handletextpad=0.2)
     return figure

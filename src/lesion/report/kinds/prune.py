@@ -41,8 +41,8 @@ def _curves(result: Record) -> Figure:
             ours = method == "sequential"
             style.line(axes, shares, middle, look, colour, str(method), linewidth=1 + ours, zorder=2 + ours)
         axes.set(title=_TITLES[name], xlabel="Heads removed", yscale="log")
-        style.log_ticks(axes, ".5g", linear_below=4)
-        axes.xaxis.set_major_formatter(style.ticks_as(".0%"))
+        style.log_ticks(axes, "{x:.5g}", linear_below=4)
+        axes.xaxis.set_major_formatter("{x:.0%}")
     panels[0].set_ylabel("Held-out perplexity (log scale)")
     style.side_legend(figure, panels[0])
     return figure

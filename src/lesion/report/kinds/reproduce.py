@@ -1,7 +1,6 @@
 """The figure of a `reproduce` result."""
 
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
 
 from lesion.report import style
@@ -12,13 +11,8 @@ _COLOURS = {"figure matches": CONTROL, "direction only": INK, "contradicted": AC
 _COLOURS |= {"reproduced": CONTROL, "not reproduced": ACCENT}  # The outcomes of earlier releases.
 
 
-def leaders(result: Record) -> pd.DataFrame:
-    """The claims that were measured."""
-    return result.tables["claims"].dropna(subset="measured")
-
-
 def figures(result: Record) -> dict[str, Figure]:
-    rows = leaders(result)
+    rows = result.tables["claims"].dropna(subset="measured")
     width = rows["accept_high"] - rows["accept_low"]
     rows = rows[np.isfinite(width) & (width > 0)]
     if rows.empty:

@@ -45,10 +45,9 @@ def _maps(result: Record) -> Figure:
     titles = {"score": "Writes from the needle", "attention": "Attends to it"}
     for axes, (column, title) in zip(panels, titles.items(), strict=True):
         grid = style.head_grid(result, result.tables["scores"], column, 0.0)
-        image = axes.imshow(grid, cmap="RdBu_r", norm=CenteredNorm(), aspect="auto", interpolation="none")
-        figure.colorbar(image, ax=axes, location="bottom", aspect=24)
+        mesh = style.head_map(axes, grid, 0.4, cmap="RdBu_r", norm=CenteredNorm())
+        figure.colorbar(mesh, ax=axes, location="bottom", aspect=24)
         axes.set_title(title)
-        style.head_axes(axes, depth)
     panels[0].set_ylabel("Layer")
     for name, prefix, look, colour in (("score", "", "o-", ACCENT), ("patching", "patching_", "s-", CONTROL)):
         if name in layers:

@@ -82,7 +82,7 @@ def _convergence(result: Record) -> Figure:
             axes.plot(tokens, theory, "--", color=MUTED, linewidth=0.9, label="1/√M" * (name == "mean"))
         axes.set(title=f"Layer {layer}", xlabel="Tokens in each part, M", xscale="log", yscale="log")
         axes.set_xticks(tokens, [f"{count:,.0f}" for count in tokens])
-        style.log_ticks(axes, ".2g")
+        style.log_ticks(axes, "{x:.2g}")
         axes.xaxis.set_minor_locator(NullLocator())
     first = next(iter(panels.values()))
     first.set_ylabel("Distance between parts")
@@ -99,6 +99,6 @@ def _comparison(result: Record) -> Figure:
         axes.bar(table["layer"] + shift, ratios, 0.36, color=colour, label=f"{name} control")
     axes.set(xlabel="Layer", ylabel="Distance over the floor", ylim=(0, 1.1 * max(table["ratio"].max(), 1.2)))
     axes.set_xticks(table["layer"][:: math.ceil(len(table) / 32)])
-    axes.yaxis.set_major_formatter(style.ticks_as(".3g", "×"))
+    axes.yaxis.set_major_formatter("{x:.3g}×")
     figure.legend(loc="outside upper right", ncols=2)
     return figure

@@ -28,13 +28,9 @@ class _Axis:
     column: str
     title: str
     values: list[int] | list[str]
-    names: list[str] | None = None
+    labels: list[str]
     numbered: bool = False
     """Whether the values count up from 0, so that matplotlib can place the ticks."""
-
-    @property
-    def labels(self) -> list[str]:
-        return self.names or list(map(str, self.values))
 
 
 def leaders(result: Record) -> pd.DataFrame:
@@ -61,7 +57,9 @@ def _layout(result: Record) -> tuple[_Axis, _Axis, dict[str, pd.DataFrame]]:
     row, routes = unit_kind(result), result.settings["units"] == "routes"
     scores = result.tables["scores"].query("layer >= 0")
     layers = sorted(set(scores["layer"]))
-    by_layer = _Axis("layer", "Layer", layers, numbered=layers == list(range(len(layers))))
+    by_layer = _Axis(
+        "layer", "Layer", layers, list(map(str, layers)), numbered=layers == list(range(len(layers)))
+    )
     places = _places(result, "position", "at", "Query" if routes else "Position")
     if result.settings["attribution"]:
         heads = range(result.provenance["model"]["n_heads"])
@@ -84,7 +82,7 @@ def _layout(result: Record) -> tuple[_Axis, _Axis, dict[str, pd.DataFrame]]:
         "" if place == "all" else f"At {label}": scores[scores["position"] == place]
         for place, label in zip(places.values, places.labels, strict=True)
     }
-    return by_layer, _Axis("number", title, numbers, numbered=step == 1), panels
+    return by_layer, _Axis("number", title, numbers, list(map(str, numbers)), numbered=step == 1), panels
 
 
 def count_panels(result: Record) -> int:

@@ -1,17 +1,12 @@
 """The figures of a `train-dictionary` result."""
 
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from lesion.report import style
 from lesion.report.record import Record
 from lesion.report.style import ACCENT, CONTROL
-
-
-def leaders(result: Record) -> pd.DataFrame:
-    return result.tables["features"].nlargest(10, "rate")
 
 
 def figures(result: Record) -> dict[str, Figure]:
