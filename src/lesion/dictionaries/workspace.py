@@ -1,19 +1,16 @@
 """What a training run keeps on disk: its activations, so that memory is flat, and its progress."""
 
-import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock, Timeout
 from huggingface_hub import constants
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from lesion.dictionaries.codes import Values
 from lesion.dictionaries.training import Trainer
 from lesion.engine.jobs import job
 from lesion.engine.jobs.journal import CutShortError, sync
@@ -23,48 +20,23 @@ from lesion.progress import Progress
 _SAVE_SECONDS = 10
 
 
-class Workspace:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def rows(
-        self, shape: tuple[int, int], step: int, make: Callable[[int], Values], progress: Progress
-    ) -> Values:
-        """A matrix on disk. `make(n)` gives its n-th `step` rows, unless they are there already."""
-        path, size, piece = self._folder / "activations", 4 * shape[0] * shape[1], 4 * step * shape[1]
-        with path.open("ab") as file:
-            pieces = range(-(-shape[0] // step))
-            pieces = pieces[len(pieces) if file.tell() == size else file.tell() // piece :]
-            if size - file.tell() > (free := shutil.disk_usage(self._folder).free):
-                raise CutShortError(
-                    f"The activations need {size / 1e9:,.1f} GB in {self._folder.parent}, which has "
-                    f"{free / 1e9:,.1f} GB free. Lower --tokens, or set HF_ASSETS_CACHE to a folder on a "
-                    "larger disk."
-                )
-            file.truncate(min(pieces.start * piece, size))
-            for number in progress.track(pieces, len(pieces)) if pieces else ():
-                file.write(make(number).tobytes())
-                file.flush()
-                os.fsync(file.fileno())  # Their size alone says how many are there.
-        return np.asarray(np.memmap(path, np.float32, "r", shape=shape))
-
-    def train(self, trainer: Trainer, progress: Progress) -> None:
-        """From the last saved step to the end."""
-        path, saved = self._folder / "state.safetensors", time.monotonic()
-        with suppress(FileNotFoundError, SafetensorError):  # A damaged state is trained again.
-            trainer.restore(load_file(path))
-            progress = progress.at(f"{progress.label}, resumed at step {trainer.step:,} of {trainer.steps:,}")
-        for _ in progress.track(range(trainer.step, trainer.steps), trainer.steps - trainer.step):
-            trainer.advance()
-            if trainer.step == trainer.steps or time.monotonic() - saved > _SAVE_SECONDS:
-                save_file(trainer.state(), draft := path.with_suffix(".partial"))
-                sync(draft)
-                draft.replace(path)
-                saved = time.monotonic()
+def resume(trainer: Trainer, folder: Path, progress: Progress) -> None:
+    """Train from the last step that was saved in the folder to the end."""
+    path, saved = folder / "state.safetensors", time.monotonic()
+    with suppress(FileNotFoundError, SafetensorError):  # A damaged state is trained again.
+        trainer.restore(load_file(path))
+        progress = progress.at(f"{progress.label}, resumed at step {trainer.step:,} of {trainer.steps:,}")
+    for _ in progress.track(range(trainer.step, trainer.steps), trainer.steps - trainer.step):
+        trainer.advance()
+        if trainer.step == trainer.steps or time.monotonic() - saved > _SAVE_SECONDS:
+            save_file(trainer.state(), draft := path.with_suffix(".partial"))
+            sync(draft)
+            draft.replace(path)
+            saved = time.monotonic()
 
 
 @contextmanager
-def workspace(identity: str) -> Iterator[Workspace]:
+def workspace(identity: str) -> Iterator[Path]:
     """`identity` is a digest of all that decides the run. Its folder is kept only if the run is cut short."""
     job.go_alone()
     folder = Path(constants.HF_ASSETS_CACHE, "lesion", "training", identity[:24])
@@ -74,7 +46,7 @@ def workspace(identity: str) -> Iterator[Workspace]:
             folder.mkdir(exist_ok=True)
             job.current().workspaces.append(folder)
             try:
-                yield Workspace(folder)
+                yield folder
             except CutShortError:
                 raise
             except LesionError:  # The same settings would fail in the same way.

@@ -17,7 +17,7 @@ from lesion.dictionaries.codes import Decoder, Values, encode
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.invariance import MOST_FEATURES, Invariance
 from lesion.dictionaries.training import Recipe, Trainer
-from lesion.dictionaries.workspace import workspace
+from lesion.dictionaries.workspace import resume, workspace
 from lesion.engine.forward.runner import running
 from lesion.engine.jobs.digests import digest, software
 from lesion.engine.model.model import Model
@@ -101,22 +101,13 @@ def _train(
     # Hooks can change a wrapped model in ways that only its activations show.
     seen = hashlib.sha256(held_out.pair[1].numpy().data).hexdigest() if model.wrapped else None
     source = earlier and (earlier.digest(), earlier.centred, objective.start is None)
-    identity = [
-        software(),
-        model.identity(),
-        seen,
-        str(objective.site),
-        np.array(windows),
-        tokens,
-        recipe,
-        source,
-    ]
-    with workspace(digest(identity)) as space:
-        progress = options.progress.at(f"Collecting {tokens:,} activations")
-        inputs, targets, steps = collect(held_out.runner, objective, windows, tokens, space, progress)
+    data = seen, str(objective.site), np.array(windows), tokens
+    with workspace(digest([software(), model.identity(), data, recipe, source])) as folder:
+        path, progress = folder / "activations", options.progress.at(f"Collecting {tokens:,} activations")
+        inputs, targets, steps = collect(held_out.runner, objective, windows, tokens, path, progress)
         penalty = Invariance(inputs, steps, recipe.features, model.device) if recipe.invariance else None
         trainer = Trainer(recipe, inputs, targets, model.device, objective.start, penalty)
-        space.train(trainer, progress.at("Training"))
+        resume(trainer, folder, progress.at("Training"))
     history = _history(trainer.history.numpy(), tokens * recipe.epochs)
     summary = {"fvu_training": float(history["fvu"].iloc[-1]), "n_tokens": tokens, "n_steps": trainer.steps}
     return _labelled(trainer.dictionary, objective, model), PartialResult(summary, {"history": history})
