@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,6 +76,22 @@ def test_the_knockout_does_not_confirm_a_head_that_always_helps(planted):
     assert check.summary["knockout"]["extra_damage_low"] > 0.5
     assert check.summary["knockout"]["verdict"] != "confirmed"
     assert "only 5 different random sets" in check.warnings[0]
+
+
+def test_the_direct_effects_of_every_unit_are_freed_once_the_writers_are_picked(planted, monkeypatch):
+    """With neurons they are as large as the search itself, and each round of --until-gone makes new ones."""
+    estimate, made = gradients.estimate_slopes, []
+
+    def watched(*arguments, **keywords):
+        made.append(weakref.ref(slopes := estimate(*arguments, **keywords)))
+        return slopes
+
+    monkeypatch.setattr(gradients, "estimate_slopes", watched)
+    examples = read_dataset(planted, PromptOptions(key_prompts(8))).examples
+    with running(planted) as runner:
+        setup = Setup(runner, examples, examples, [], Kind.HEADS, Zero(), 0)
+        assert setup.writers("")[0][:1] == parse_units("L2H0")
+    assert [slopes() for slopes in made] == [None]
 
 
 def test_a_backup_for_a_few_prompts_is_pointed_out():

@@ -21,20 +21,22 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 def command(
     name: str, run: Callable[..., None], *groups: type[Declared], argument: Any = MODEL
 ) -> Callable[..., None]:
-    """A function for typer. It calls `run` with the argument, and with an instance of each group."""
-    flags = [[option for option in group.declared() if option.typed] for group in groups]
+    """A function for typer. It calls `run` with the argument, and with an instance of each group.
+
+    A required option that has no flag takes the argument too.
+    """
 
     def launched(argument: str, **given: Any) -> None:
         _quieten()
         target = (
             Path(given["out"] or _unnamed(name, argument, given)).expanduser() if "out" in given else None
         )
-        values = [_values(options, given) for options in flags]
+        values = [_values(group, argument, given) for group in groups]
         with Launch(target=target, keep_text=values[0].get("keep_text", True)).running():
             run(argument, *(group(**keywords) for group, keywords in zip(groups, values, strict=True)))
 
     first = inspect.Parameter("argument", _KEYWORD, annotation=Annotated[str, argument])
-    parameters = [first, *(_parameter(option) for options in flags for option in options)]
+    parameters = [first, *(_parameter(x) for group in groups for x in group.declared() if x.typed)]
     vars(launched)["__signature__"] = inspect.Signature(parameters)
     launched.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     launched.__doc__ = run.__doc__ or groups[0].__doc__
@@ -53,11 +55,13 @@ def _parameter(option: Option[Any]) -> inspect.Parameter:
     return inspect.Parameter(option.name, _KEYWORD, default=default, annotation=Annotated[option.typed, flag])
 
 
-def _values(options: list[Option[Any]], given: dict[str, Any]) -> dict[str, Any]:
+def _values(group: type[Declared], argument: str, given: dict[str, Any]) -> dict[str, Any]:
     """As Python would pass them."""
-    values = {}
-    for option in options:
-        if option.typed != list[str]:
+    values: dict[str, Any] = {}
+    for option in group.declared():
+        if option.typed is None:
+            values |= {option.name: argument} if option.default is REQUIRED else {}
+        elif option.typed != list[str]:
             values[option.name] = not given[option.name] if option.default is True else given[option.name]
         elif given[option.name]:
             values[option.name] = ",".join(given[option.name])

@@ -1,7 +1,5 @@
 """`lesion reproduce`."""
 
-from dataclasses import replace
-
 import typer
 
 from lesion.cli.flags import command
@@ -11,7 +9,6 @@ from lesion.papers.options import PAPERS, ReproduceOptions
 
 
 def _run(name: str, options: ReproduceOptions, flags: RunFlags) -> None:
-    options = replace(options, name=name)
     flags.check_out(options, options.model)
     if options.train or name in ("dictionaries", "spectrum"):  # These mostly train, which is not shared.
         job.go_alone()

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lesion.errors import LesionError, quote
-from lesion.methods.common.declaring import Option, path, refuse_if, switch
+from lesion.methods.common.declaring import REQUIRED, Option, path, refuse_if, switch
 from lesion.methods.common.options import EVAL_TEXT, TextOptions
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class ReproduceOptions(TextOptions):
     command = "reproduce"
     tables = ("claims", "checks", "measurements")
 
-    name: Option[str] = Option(None, "The paper. The command adds it once the flags are read.", typed=None)
+    name: Option[str] = Option(REQUIRED, "The paper.", typed=None)
     _: KW_ONLY
     full: Option[bool] = switch(False, "Use more data and the larger models. It takes hours on a CPU.")
     model: Option[str | None] = Option(None, "Run what applies on this model instead of the paper's.", "NAME")
@@ -42,8 +42,7 @@ class ReproduceOptions(TextOptions):
     keep_text: Option[bool] = Option(True, "No flag: a reproduction saves no text.", spell=None, typed=None)
 
     def check(self) -> None:
-        if (name := self.name) is None:
-            return
+        name = self.name
         refuse_if(name not in PAPERS, f"There is no paper {quote(name)}. Use one of: {', '.join(PAPERS)}.")
         ignored = set().union(*PAPERS.values()) - set(PAPERS[name])
         for option in self.declared():
@@ -60,8 +59,6 @@ class ReproduceOptions(TextOptions):
 
     @cached_property
     def corpora(self) -> "dict[str, Corpus]":
-        if self.name is None:
-            return {}
         from lesion.data.corpus.corpus import read_texts
 
         text, eval_text, column = self.text, self.eval_text, self.text_column

@@ -114,6 +114,7 @@ class Ablator:
         self.searched = ScaledPrompts(self._sides[:1], self.floor)
         self.fresh = ScaledPrompts(self._sides[-1:], self.floor)
         self.tested = ScaledPrompts(self._sides, self.floor) if claim else self.fresh
+        self._slopes: dict[tuple[Kind, Edits, bool], Floats] = {}
 
     def release(self) -> None:
         for side in self._sides:
@@ -173,9 +174,10 @@ class Ablator:
         found = []
         for kind in self.kinds:
             if direct or not (self.options.exact or kind in WHOLE):
-                for side in self._sides[1:]:
-                    side.release()
-                found.append(-self._sides[0].slopes(kind, base, direct=direct))
+                if (key := (kind, base, direct)) not in self._slopes:
+                    self.release()
+                    self._slopes[key] = self._sides[0].slopes(kind, base, direct=direct)
+                found.append(-self._slopes[key])
                 continue
             units = self.runner.model.units(kind)
             harms, chosen = np.zeros((len(units), len(self.searched.examples))), [u in wanted for u in units]

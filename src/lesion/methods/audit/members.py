@@ -45,25 +45,15 @@ def minimal(audit: Audit) -> Check:
     band = audit.options.bands.get("minimal", (min(0.01, 0.5 / len(audit.units)), math.inf))
     ablator, circuit, least = audit.ablator, audit.units, band[0]
     seen = _remove_each(ablator, circuit, parts_of(audit.roles), least)
-    best = {
-        unit: max(tries, key=lambda tried: (_size(tried[1]).low >= least, abs(tried[1].value)))
-        for unit, tries in seen.items()
-    }
-    status = dict.fromkeys(circuit, UNTESTED)
+    status, best, rows = dict.fromkeys(circuit, UNTESTED), {}, {}
     for unit, tries in seen.items():
         sizes = [_size(share) for _, share in tries]
-        status[unit] = (
-            ACTIVE if sizes[-1].low >= least else IDLE if all(s.high < least for s in sizes) else UNCLEAR
-        )
-    details = [
-        seen[u][0][1].columns("harm_intact") | {"state": best[u][0].name} | best[u][1].columns("effect")
-        if u in seen
-        else {"state": ""}
-        for u in circuit
-    ]
-    idle, unclear, untested = (
-        [unit for unit in circuit if status[unit] == name] for name in (IDLE, UNCLEAR, UNTESTED)
-    )
+        small = all(size.high < least for size in sizes)
+        status[unit] = ACTIVE if sizes[-1].low >= least else IDLE if small else UNCLEAR
+        state, share = best[unit] = max(tries, key=lambda x: (_size(x[1]).low >= least, abs(x[1].value)))
+        rows[unit] = tries[0][1].columns("harm_intact") | {"state": state.name} | share.columns("effect")
+    details = [rows.get(unit, {"state": ""}) for unit in circuit]
+    idle, unclear, untested = ([u for u in circuit if status[u] == x] for x in (IDLE, UNCLEAR, UNTESTED))
     weakest = min(idle or unclear or best, key=lambda unit: abs(best[unit][1].value))
     effect, control = _size(best[weakest][1]), _control(ablator, circuit, weakest, best[weakest][0])
     table = members_table(audit.roles).assign(status=list(status.values())).join(pd.DataFrame(details))

@@ -38,12 +38,9 @@ def robust(audit: Audit) -> Check:
     groups = [variant for check in checks for variant in _by_group(audit, check)]
     audit.ablator.release()
     second = Ablator(audit.ablator.runner, audit.prompts.second, audit.options)
-    again, name = (
-        replace(audit, ablator=second, n_sets=_RANDOM_SETS),
-        f"{audit.prompts.second.ablation} ablation",
-    )
+    again = replace(audit, ablator=second, n_sets=_RANDOM_SETS)
+    name, column = f"{audit.prompts.second.ablation} ablation", audit.prompts.group_column
     variants = [_variant(again, c, name) for c in checks if c != "complete" or again.backups] + groups
-    column = audit.prompts.group_column
     covered = f"under {name} and across each {column}"
     if not groups:
         covered = f"under {name}. No groups of prompts were compared"

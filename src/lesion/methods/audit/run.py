@@ -38,26 +38,25 @@ def audit(model: Model, options: AuditOptions) -> Result:
     `skipped`. The audit is of units, not of the edges between them, and says nothing of how they work.
     """
     prompts, claim = read_audit_prompts(model, options), options.circuit
-    attached = attach(model, options.opened, prompts.dataset.search)
+    edited, of_dictionary, placed = attach(model, options.opened, prompts.dataset.search)
     if claim:
-        claim.check(attached.model)
-    with running(attached.model) as runner:
+        claim.check(edited)
+    with running(edited) as runner:
         collateral = Collateral(runner, prompts.dataset.encoder, options)
         ablator = Ablator(runner, prompts.dataset, options)
         found_as, steps = ({}, None) if options.max_units is None else propose(ablator, options.max_units)
         # How a member was found is no role: it says nothing of which others cover for it.
         roles = ablator.claimed or dict.fromkeys(found_as, "")
-        audited = Audit(options, prompts, ablator, roles, collateral, attached.placed)
+        audited = Audit(options, prompts, ablator, roles, collateral, placed)
         checks = run_checks(audited)
         measured = _levels(audited) | _random_sets(audited)
     if not options.wants("probe"):
         checks["probe"] = ASKED
     elif options.target is not None:
         checks["probe"] = other_methods.probed(model, audited)
-    about_model = attached.model.describe()
-    part = (
-        _of_inputs(prompts, options, about_model) | attached.part | _of_verdicts(audited, checks) | measured
-    )
+    about_model = edited.describe()
+    part = _of_inputs(prompts, options, about_model) | of_dictionary
+    part |= _of_verdicts(audited, checks) | measured
     part = reduce(or_, (check.part for check in checks.values()), part)
     if steps is not None:
         part.tables["proposal"], part.tables["members"]["found_as"] = steps, list(found_as.values())

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from lesion.engine.forward.edits import CLEAN, INTACT, ablate
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward.edits import CLEAN, INTACT, Edits, ablate
+from lesion.engine.forward.runner import Runner
 from lesion.engine.measure import activity, attribution
 from lesion.methods.backups.setup import Setup
 from lesion.methods.common.controls import Controls, beside_controls
@@ -18,18 +20,17 @@ _MOST_STEPS = 6
 # Keeps the ratio finite for units that are exactly silent in the intact model.
 _SILENCE = 1e-9
 _LABELS = ("backups", "random")
+_Measure = Callable[[Runner, Sequence[Example], list[Target], Edits], Floats]
+"""→ [units, prompts]."""
 
 
 def wake_up(setup: Setup, backups: list[Target], controls: Controls) -> PartialResult:
     """The size of the set's outputs at the last token, over its intact size, as more primaries go."""
     counts = np.unique(np.linspace(0, len(setup.primary), _MOST_STEPS + 1).round().astype(int)).tolist()
-    held_out, bootstrap = setup.held_out.examples, setup.held_out.bootstrap
+    bootstrap = setup.held_out.bootstrap
 
     def sizes(count: int) -> list[Estimate]:
-        edits = setup.without(setup.primary[:count])
-        norms = _by_set(
-            lambda units: activity.last_norms(setup.runner, held_out, units, edits), [backups, *controls.sets]
-        )
+        norms = _by_set(setup, activity.last_norms, setup.primary[:count], [backups, *controls.sets])
         return beside_controls(norms + _SILENCE, bootstrap, controls)
 
     rows, intact = [], sizes(0)
@@ -48,16 +49,8 @@ def hand_off(setup: Setup, backups: list[Target], controls: Controls) -> Partial
         return PartialResult(
             warnings=[f"The hand-off of direct attribution was skipped, because {obstacle}."]
         )
-    held_out, bootstrap = setup.held_out.examples, setup.held_out.bootstrap
-
-    def written(removed: list[Target]) -> Floats:
-        edits = setup.without(removed)
-        return _by_set(
-            lambda units: attribution.attribute_units(setup.runner, held_out, units, edits),
-            [setup.primary, backups, *controls.sets],
-        )
-
-    intact, after = written([]), written(setup.primary)
+    bootstrap, sets = setup.held_out.bootstrap, [setup.primary, backups, *controls.sets]
+    intact, after = (_by_set(setup, attribution.attribute_units, gone, sets) for gone in ([], setup.primary))
     found = beside_controls(intact, bootstrap, controls, 2) + beside_controls(after[1:], bootstrap, controls)
     labels = {"units": ["primary", *_LABELS, *_LABELS], "removed": ["nothing"] * 3 + ["primary"] * 2}
     summary = {
@@ -81,10 +74,11 @@ def freeze(setup: Setup, backups: list[Target], controls: Controls) -> PartialRe
     return PartialResult({"freezing": _excess(setup, *losses)}, {"freezing": table})
 
 
-def _by_set(measure: Callable[[list[Target]], Floats], sets: Sequence[list[Target]]) -> Floats:
-    """[sets, prompts] means over each set's units, from one measurement of them all."""
+def _by_set(setup: Setup, measure: _Measure, removed: list[Target], sets: Sequence[list[Target]]) -> Floats:
+    """[sets, held-out prompts] means over each set's units, from one measurement of them all."""
     units = list(dict.fromkeys(unit for members in sets for unit in members))
-    values = dict(zip(units, measure(units), strict=True))
+    found = measure(setup.runner, setup.held_out.examples, units, setup.without(removed))
+    values = dict(zip(units, found, strict=True))
     return np.array([np.mean([values[unit] for unit in members], axis=0) for members in sets])
 
 

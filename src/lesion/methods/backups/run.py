@@ -26,9 +26,8 @@ from lesion.methods.common.part import PartialResult
 from lesion.results.result import Result
 from lesion.units import Kind, Target
 
-_ON_REQUEST = ("comparison", "synergy", "removal")
-_CAUSAL = ("recovered", "wake_up", "hand_off", "freezing", "collateral")
-"""These entries of the summary, like those above, are None where they were not measured."""
+_OPTIONAL = ("recovered", "wake_up", "hand_off", "freezing", "collateral", "comparison", "synergy", "removal")
+"""These entries of the summary are None where they were not measured."""
 
 
 @entry_point(BackupOptions)
@@ -87,7 +86,7 @@ def _examine(
     """What the search found, its causal checks, and whatever else was asked for."""
     setup, model = search.setup, search.setup.runner.model
     backups = [search.candidates[index] for index in search.named]
-    part = outcome.summarise(search, dataset, options) | PartialResult(dict.fromkeys(_CAUSAL + _ON_REQUEST))
+    part = outcome.summarise(search, dataset, options) | PartialResult(dict.fromkeys(_OPTIONAL))
     part |= _check(search, backups, collateral)
     part |= PartialResult(warnings=rounding.on_prompts(setup.runner, setup.searched.examples, energy=True))
     if options.compare:

@@ -14,13 +14,11 @@ def top_share(answer_metric: Metric, top_choice: Floats) -> float | None:
 def in_words(answer_metric: str, accuracy: float, top_choice: float | None) -> str:
     """A clause."""
     text = f"the {Metric(answer_metric).accuracy_label} on {accuracy:.0%} of the prompts"
-    return f"{text} and is the top choice on {top_choice:.0%}" if _both(answer_metric) else text
+    both = answer_metric == Metric.LOGIT_DIFFERENCE
+    return f"{text} and is the top choice on {top_choice:.0%}" if both else text
 
 
 def in_figures(answer_metric: str, accuracy: float, top_choice: float | None) -> str:
     """The same shares without their names, to follow `in_words`."""
-    return f"{accuracy:.0%} and {top_choice:.0%}" if _both(answer_metric) else f"{accuracy:.0%}"
-
-
-def _both(answer_metric: str) -> bool:
-    return answer_metric == Metric.LOGIT_DIFFERENCE
+    both = answer_metric == Metric.LOGIT_DIFFERENCE
+    return f"{accuracy:.0%} and {top_choice:.0%}" if both else f"{accuracy:.0%}"

@@ -36,7 +36,6 @@ class Evaluator:
         self._reach = self.without(reach)
         self._rounds: sweep.Rounds | None = None
         self._values: dict[Edits, Floats] = {}
-        self._slopes: dict[tuple[Kind, Edits, bool], Floats] = {}
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
@@ -76,10 +75,9 @@ class Evaluator:
 
         It is negative for a unit that helps the answer. With `direct`, later layers are left out.
         """
-        if (key := (kind, base, direct)) not in self._slopes:
-            self.release()
-            self._slopes[key] = gradients.estimate_slopes(
-                self.runner, self.examples, self.ablations(kind), base=base, direct=direct, progress=progress
-            )
-            check_finite(self._slopes[key])
-        return self._slopes[key]
+        self.release()
+        slopes = gradients.estimate_slopes(
+            self.runner, self.examples, self.ablations(kind), base=base, direct=direct, progress=progress
+        )
+        check_finite(slopes)
+        return slopes

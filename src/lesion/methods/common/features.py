@@ -1,7 +1,6 @@
 """Give a model a dictionary's features as units, for methods that work on prompts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from lesion.data.tokens.examples import Example
 from lesion.dictionaries import placing
@@ -17,17 +16,12 @@ from lesion.methods.common.part import PartialResult
 _TOKENS = 2048
 
 
-class Attached(NamedTuple):
-    """The model with its features, and what the dictionary adds to a result. Without one, it adds nothing."""
-
-    model: Model
-    part: PartialResult
-    placed: placing.Placed | None = None
-
-
-def attach(model: Model, opened: Opened | None, examples: Sequence[Example]) -> Attached:
+def attach(
+    model: Model, opened: Opened | None, examples: Sequence[Example]
+) -> tuple[Model, PartialResult, placing.Placed | None]:
+    """The model with its features, what the dictionary adds to a result, and the dictionary in its place."""
     if opened is None:
-        return Attached(model, PartialResult())
+        return model, PartialResult(), None
     placing.check_place(model, opened)
     prompts = list(dict.fromkeys(example.context for example in examples if len(example.context) > 1))
     if sum(len(prompt) - 1 for prompt in prompts) < 2:
@@ -42,4 +36,4 @@ def attach(model: Model, opened: Opened | None, examples: Sequence[Example]) -> 
     part = dictionary_part("dictionary", opened, placed)
     summary = {"dictionary": placed.describe() | {"fvu": placed.fvu}}
     part |= PartialResult(summary, warnings=[caution] * (placed.fvu > placing.POOR))
-    return Attached(placing.with_features(model, placed), part, placed)
+    return placing.with_features(model, placed), part, placed

@@ -40,12 +40,12 @@ def sweep(model: Model, options: SweepOptions) -> Result:
     dataset = _with_ablation(read_dataset(model, options), options)
     if options.attribution:
         _check_attribution(model, dataset)
-    attached = attach(model, options.opened, dataset.search)
-    with running(attached.model) as runner:
+    edited, of_dictionary, _ = attach(model, options.opened, dataset.search)
+    with running(edited) as runner:
         baseline = Baseline(runner, dataset, options)
         part = (_attribute if options.attribution else _edit_each)(runner, options, baseline)
     about_model, scores = model.describe(), part.tables["scores"]
-    part = dataset.part(part.summary["accuracy_clean"]) | part | attached.part
+    part = dataset.part(part.summary["accuracy_clean"]) | part | of_dictionary
     part |= PartialResult(warnings=list(finding.cautions(part.summary, scores, about_model["dtype"])))
     return part.finish(options, about_model, finding.describe(part.summary, scores, options, dataset))
 

@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lesion.engine.loading.placement import check_device
 from lesion.errors import LesionError, first_line
 from lesion.papers.digits import task
 from lesion.papers.digits.muon import Muon
@@ -156,7 +155,6 @@ def train(recipe: DigitsRecipe, seed: int, root: Path, device: str, progress: Pr
     # Folders that users already have were named without the prefix.
     digest = hashlib.sha256(repr(recipe).removeprefix("Digits").encode()).hexdigest()
     folder = root / f"digits-model-{seed}-{digest[:8]}"
-    check_device(device)
     file = folder / "training.safetensors"
     try:
         folder.mkdir(parents=True, exist_ok=True)
