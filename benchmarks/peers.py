@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lesion.units import Head
+from lesion.units import Target
 
-Ablate = Callable[[Head | None], Tensor]
+Ablate = Callable[[Target | None], Tensor]
 WIDTH = 64
 
 
@@ -22,7 +22,7 @@ def transformer_lens(name: str, tokens: Tensor) -> Ablate:
         z[:, :, index] = 0
         return z
 
-    def ablate(head: Head | None) -> Tensor:
+    def ablate(head: Target | None) -> Tensor:
         hooks = [(f"blocks.{head.layer}.attn.hook_z", partial(zero, head.index))] if head else []
         return model.run_with_hooks(tokens, fwd_hooks=hooks)[:, -1]
 
@@ -35,7 +35,7 @@ def nnsight(name: str, tokens: Tensor) -> Ablate:
 
     model = TransformersModel(name, dispatch=True)
 
-    def ablate(head: Head | None) -> Tensor:
+    def ablate(head: Target | None) -> Tensor:
         with model.trace({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}):
             if head:
                 heads = model.transformer.h[head.layer].attn.c_proj.input
@@ -59,7 +59,7 @@ def hook_loop(name: str, tokens: Tensor) -> Ablate:
     def zero(index: int, module: object, args: tuple[Tensor]) -> None:
         args[0][:, :, index * WIDTH : (index + 1) * WIDTH] = 0
 
-    def ablate(head: Head | None) -> Tensor:
+    def ablate(head: Target | None) -> Tensor:
         residual = residuals[head.layer if head else -1]
         if head:
             with body.h[head.layer].attn.c_proj.register_forward_pre_hook(partial(zero, head.index)):

@@ -19,16 +19,16 @@ import lesion
 from lesion.data.prompts.sources import task_prompts
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import kernels
-from lesion.engine.forward.batching import split_batches
+from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import Intervention, Zero, ablate
 from lesion.engine.forward.runner import running
 from lesion.engine.measure import sweep
 from lesion.engine.packing.prefix_tree import pack
-from lesion.units import Head
+from lesion.units import Kind, Target
 
 NAME = "openai-community/gpt2"
 PRIMARY = ["L9H9", "L9H6", "L10H0"]
-SAMPLE = [Head(layer, 5 * layer % 12) for layer in range(12)]
+SAMPLE = [Target(layer, Kind.HEADS, 5 * layer % 12) for layer in range(12)]
 OTHERS = {
     "TransformerLens": peers.transformer_lens,
     "nnsight": peers.nnsight,
@@ -46,7 +46,7 @@ def multiply_rate() -> float:
     return 2 * 2048**3 / 1e9 / min(timed(product)[0] for product in products for _ in range(30))
 
 
-def exact_sweep(model: lesion.Model, examples: list[Example], heads: list[Head]) -> np.ndarray:
+def exact_sweep(model: lesion.Model, examples: list[Example], heads: list[Target]) -> np.ndarray:
     with running(model) as runner:
         return sweep.measure(runner, examples, [Intervention(ablate([h], Zero())) for h in heads]).energy
 
@@ -63,7 +63,7 @@ def sweep_gflop(model: lesion.Model, examples: list[Example]) -> float:
     """The weight products that the sweep really computes. Attention's own are left out."""
     with running(model) as runner:
         batches = [
-            pack([examples[i] for i in batch], model.device) for batch in split_batches(runner, examples)
+            pack([examples[i] for i in batch], model.device) for batch in Batches(runner, examples).cut()
         ]
     tokens, reads, square = sum(len(batch.tokens) for batch in batches), len(examples), model.anatomy.width**2
     last, total = model.n_layers - 1, 0
@@ -81,7 +81,7 @@ def sample_sweep(make: Callable[..., peers.Ablate], tokens: torch.Tensor) -> tup
     clean = run(None).clone()
     p = clean.softmax(-1)
 
-    def energy(head: Head) -> np.ndarray:
+    def energy(head: Target) -> np.ndarray:
         change = run(head) - clean
         return (p * (change - (p * change).sum(-1, keepdim=True)) ** 2).sum(-1).numpy()
 

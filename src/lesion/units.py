@@ -133,17 +133,6 @@ _NUMBER = "([0-9]{1,7})"
 _LIST_ITEM = re.compile(r"\([^()]*\)[^\s,;]*|[^\s,;]+")
 
 
-@dataclass(frozen=True, order=True)
-class Head:
-    """One attention head (a query head, under grouped queries). Both numbers count from 0."""
-
-    layer: int
-    index: int
-
-    def __str__(self) -> str:
-        return f"L{self.layer}H{self.index}"
-
-
 def _parse_unit(name: str) -> Target | None:
     """A feature's layer is 0 until `Model.placed` gives it its dictionary's."""
     for row in UNIT_KINDS:
@@ -154,16 +143,14 @@ def _parse_unit(name: str) -> Target | None:
     return None
 
 
-def parse_head(value: object) -> Head:
+def parse_head(value: object) -> Target:
     """Read `L9H9`, `9.9`, `a9.h9`, `9-9` or `(9, 9)`."""
     match value:
-        case Head():
-            return value
         case str():
             if (unit := _parse_unit(value.strip().lower())) and unit.kind is Kind.HEADS:
-                return Head(unit.layer, unit.index or 0)
+                return unit
         case (Integral() as layer, Integral() as index):
-            return Head(int(layer), int(index))
+            return Target(int(layer), Kind.HEADS, int(index))
         case Integral():
             raise LesionError(f"{value} is not a head. Give a list, such as ['L9H9'] or [(9, 9)].")
         case Real():
@@ -183,10 +170,6 @@ def join(units: Iterable[object]) -> str:
     """`L9H9, L9H6 and L10H0`."""
     *most, last = [str(unit) for unit in units]
     return f"{', '.join(most)} and {last}" if most else last
-
-
-def of_head(head: Head) -> Target:
-    return Target(head.layer, Kind.HEADS, head.index)
 
 
 def apart_from(taken: Iterable[Target], units: Iterable[Target]) -> list[Target]:
@@ -246,8 +229,8 @@ def _parse_name(name: str) -> Target | None:
 
 
 def parse_target(value: object) -> Target:
-    if isinstance(value, Head | tuple | Real):
-        return of_head(parse_head(value))
+    if isinstance(value, tuple | Real):
+        return parse_head(value)
     name, placed, places = value.partition("@") if isinstance(value, str) else ("", "", "")
     target = _parse_name(name.strip().lower())
     if target is None or target.kind not in OWN_KINDS:
@@ -292,7 +275,7 @@ def parse_units(values: object, *, places: bool = False) -> list[Target]:
             name, _, place = item.partition("@")
             units.append(replace(parse_units([name])[0], at=parse_place(place)))
             continue
-        unit = _parse_name(item.strip().lower()) if isinstance(item, str) else of_head(parse_head(item))
+        unit = _parse_name(item.strip().lower()) if isinstance(item, str) else parse_head(item)
         if unit is None or unit.kind not in NOUNS or (unit.index is None) != (unit.kind in WHOLE):
             raise LesionError(
                 f"{quote(item)} is not a head, an MLP or a neuron. Write one as in L9H6, L3MLP or L3N120, "

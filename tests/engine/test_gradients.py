@@ -14,10 +14,10 @@ from lesion.engine.forward.runner import running
 from lesion.engine.measure import gradients
 from lesion.engine.reference import plain
 from lesion.papers.planted import word_tokenizer
-from lesion.units import Head, Kind
+from lesion.units import Kind, Target
 from tests import tiny
 
-BASE = Head(1, 1)
+BASE = Target(1, Kind.HEADS, 1)
 
 
 def energies(runner, examples, bases, ablations, draws, copies=50):

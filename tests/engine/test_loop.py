@@ -26,13 +26,14 @@ from lesion.engine.measure.means import mean_outputs
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.progress import SILENT
 from lesion.sites import parse_site
-from lesion.units import Head, Kind
+from lesion.units import Kind, parse_units
 from tests import circuits, needles, probes, released, tiny
 from tests.dictionaries import samples
 from tests.jobs import assert_same_result, journalled, passes, stop_at, together
 
 EXAMPLES = tiny.examples(8)
-ABLATIONS = [Intervention(INTACT), *(Intervention(ablate([Head(n % 4, n // 4)], Zero())) for n in range(7))]
+HEADS = parse_units("L0H0 L1H0 L2H0 L3H0 L0H1 L1H1 L2H1")
+ABLATIONS = [Intervention(INTACT), *(Intervention(ablate([head], Zero())) for head in HEADS)]
 SMALL = 150_000
 
 
@@ -136,7 +137,7 @@ def test_a_resumed_run_gets_the_same_means_although_sums_round_differently(tmp_p
     def work():
         with running(model) as runner:
             mean = mean_outputs(runner, EXAMPLES, model.points(Kind.HEADS))
-        return swept(model, interventions=[Intervention(ablate([Head(1, 1)], mean))])
+        return swept(model, interventions=[Intervention(ablate(parse_units("L1H1"), mean))])
 
     expected, add = journalled(tmp_path, work), torch.Tensor.index_add_
     monkeypatch.setattr(torch.Tensor, "index_add_", lambda *given: add(*given).mul_(1 + 1e-6))
@@ -167,7 +168,7 @@ def test_no_change_meets_stale_work(change, tmp_path):
         if change == "function":
             replacement = Function(lambda values: values * (2 + bool(changed)))
         return partial(
-            swept, model, examples, [Intervention(ablate([Head(1, int(changed == "edit"))], replacement))]
+            swept, model, examples, [Intervention(ablate([HEADS[changed == "edit"]], replacement))]
         )
 
     old, new = journalled(tmp_path, work(None)), work(change)

@@ -9,7 +9,7 @@ import torch
 import lesion
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import kernels
-from lesion.engine.forward.batching import split_batches
+from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import INTACT, Intervention, Resample, Zero, ablate
 from lesion.engine.forward.runner import running
 from lesion.engine.measure import sweep
@@ -17,13 +17,13 @@ from lesion.engine.measure.means import mean_outputs
 from lesion.engine.packing.prefix_tree import pack
 from lesion.engine.reference import plain
 from lesion.papers.planted import word_tokenizer
-from lesion.units import Head, Kind
+from lesion.units import Kind, parse_units
 from tests import tiny
 
 
 def ablations_with(replacement):
-    base = ablate([Head(1, 2), Head(2, 0)], replacement)
-    singles = [ablate([head], replacement) for head in (Head(0, 1), Head(1, 3), Head(3, 3))]
+    base = ablate(parse_units("L1H2 L2H0"), replacement)
+    singles = [ablate([head], replacement) for head in parse_units("L0H1 L1H3 L3H3")]
     return [
         Intervention(INTACT),
         Intervention(base),
@@ -58,10 +58,10 @@ def test_the_sweep_equals_its_plain_twin(family, ablation):
 def test_every_metric_equals_the_twin_under_mixed_edits(answers):
     model, examples = tiny.model("gpt2"), tiny.examples(7, answers, answers)
     with running(model) as runner:
-        mixed = ablate([Head(0, 0)], mean_outputs(runner, examples, model.points(Kind.HEADS))) | ablate(
-            [Head(0, 1)], Resample()
-        )
-        interventions = [Intervention(mixed), Intervention(ablate([Head(2, 2)], Zero()), mixed)]
+        mixed = ablate(
+            parse_units("L0H0"), mean_outputs(runner, examples, model.points(Kind.HEADS))
+        ) | ablate(parse_units("L0H1"), Resample())
+        interventions = [Intervention(mixed), Intervention(ablate(parse_units("L2H2"), Zero()), mixed)]
         found = sweep.measure(runner, examples, interventions)
     assert_same(found, plain.measure(model, examples, interventions))
 
@@ -83,7 +83,7 @@ def test_ablation_equals_zeroing_the_projections_columns():
     expected = cut(torch.tensor([[5, 0, 7, 8]])).logits[0, -1].log_softmax(-1)[9].item()
     with running(model) as runner:
         found = sweep.measure(
-            runner, [Example(0, (5, 0, 7, 8), ((9,),))], [Intervention(ablate([Head(1, 2)], Zero()))]
+            runner, [Example(0, (5, 0, 7, 8), ((9,),))], [Intervention(ablate(parse_units("L1H2"), Zero()))]
         )
     assert found.metric[0, 0] == pytest.approx(expected, abs=1e-5)
 
@@ -117,10 +117,10 @@ def test_the_mean_is_by_distance_from_the_end_and_keeps_the_first_token_apart():
 def test_batching_and_order_change_no_number():
     model, examples, interventions = tiny.model("mistral"), tiny.examples(12), ablations_with(Resample())
     with running(model) as runner:
-        assert len(split_batches(runner, examples)) == 1
+        assert len(Batches(runner, examples).cut()) == 1
         whole = sweep.measure(runner, examples, interventions)
     with running(model, memory=150_000) as runner:
-        assert 2 < len(split_batches(runner, examples)) < 12
+        assert 2 < len(Batches(runner, examples).cut()) < 12
         parts = [sweep.measure(runner, examples[::-1], interventions[half::2]) for half in range(2)]
     for half, part in enumerate(parts):
         assert_same(part, sweep.Swept(*(x[half::2, ::-1] for x in astuple(whole))), tolerance=2e-5)
@@ -154,7 +154,7 @@ def test_no_layer_is_computed_twice_for_the_same_edits():
     model, calls = lesion.wrap(tiny.network("gpt2"), word_tokenizer()), []
     for index, block in enumerate(model.hf_model.transformer.h):
         block.mlp.c_fc.register_forward_pre_hook(lambda _, args, i=index: calls.append((i, args[0].shape[1])))
-    base, edit = ablate([Head(3, 0)], Zero()), ablate([Head(1, 0)], Zero())
+    base, edit = ablate(parse_units("L3H0"), Zero()), ablate(parse_units("L1H0"), Zero())
     with running(model) as runner:
         sweep.measure(
             runner,

@@ -14,7 +14,7 @@ from lesion.data.tokens.examples import Example, Tokens
 from lesion.dictionaries.codes import Values
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.site_values import Pair, read_sites, width_of
-from lesion.engine.forward.batching import split_batches
+from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.runner import Runner
 from lesion.engine.jobs.journal import CutShortError
 from lesion.progress import Progress
@@ -67,7 +67,7 @@ def collect(
     width, each = width_of(runner.model, objective.site), len(windows[0]) - 1
     # A piece is what a kill can lose, so it is at most one pass of the model.
     piece = [Example(row, window) for row, window in enumerate(windows[: max(1, _PIECE // each)])]
-    step, n_parts = len(split_batches(runner, piece)[0]), 1 if objective.copies else 2
+    step, n_parts = len(Batches(runner, piece).cut()[0]), 1 if objective.copies else 2
     layer = objective.next_layer
     further = [] if layer is None else [Site(HookPoint(layer, kind)) for kind in TRANSITION[1:]]
     columns, pieces = width * (n_parts + len(further)), range(-(-tokens // (step * each)))

@@ -143,7 +143,7 @@ def _plant(
     """`asleep` is the coordinate that pulls the head to the first token (None for always), and how hard."""
     head, eye = parse_head(name), torch.eye(8)
     attention = model.transformer.h[head.layer].attn
-    q, k, v = (part * model.config.n_embd + head.index * HEAD for part in range(3))
+    q, k, v = (part * model.config.n_embd + (head.index or 0) * HEAD for part in range(3))
     for start in (q, k, v):
         attention.c_attn.weight[:, start : start + HEAD] = 0
     attention.c_proj.weight[q : q + HEAD] = 0

@@ -149,11 +149,6 @@ class Batches:
             self.runner.memory //= 2
 
 
-def split_batches(runner: Runner, examples: Sequence[Example]) -> list[list[int]]:
-    """For a caller that runs the batches itself."""
-    return Batches(runner, examples).cut()
-
-
 def is_exhausted(error: BaseException) -> bool:
     """Whether memory ran out. Only CUDA's allocator has a class of error for that."""
     signs = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED", "bad_alloc")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.tokens.slots import Slots
-from lesion.units import Head, HookPoint, Kind, Target, of_head
+from lesion.units import HookPoint, Kind, Target
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ class Intervention:
         return self.base | self.edits
 
 
-def ablate(units: Sequence[Head | Target], replacement: Replacement) -> Edits:
-    return frozenset(UnitEdit(of_head(u) if isinstance(u, Head) else u, replacement) for u in units)
+def ablate(units: Sequence[Target], replacement: Replacement) -> Edits:
+    return frozenset(UnitEdit(unit, replacement) for unit in units)
 
 
 def nudge(dtype: torch.dtype) -> Edits:

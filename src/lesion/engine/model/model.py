@@ -10,7 +10,7 @@ import torch
 from lesion.engine.model.anatomy import Anatomy
 from lesion.engine.model.weights import hashes
 from lesion.errors import LesionError
-from lesion.units import NOUNS, WHOLE, Head, HookPoint, Kind, Target
+from lesion.units import NOUNS, WHOLE, HookPoint, Kind, Target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,8 +45,8 @@ class Model:
         return self.anatomy.n_heads
 
     @property
-    def heads(self) -> list[Head]:
-        return [Head(layer, index) for layer in range(self.n_layers) for index in range(self.n_heads)]
+    def heads(self) -> list[Target]:
+        return self.units(Kind.HEADS)
 
     @property
     def device(self) -> torch.device:

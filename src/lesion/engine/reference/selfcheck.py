@@ -10,7 +10,7 @@ from lesion.engine.forward.runner import running
 from lesion.engine.model.anatomy import UnknownAnatomyError
 from lesion.engine.model.model import Model
 from lesion.engine.reference import plain
-from lesion.units import SITES, Head, Kind, Target
+from lesion.units import SITES, Kind, Target
 
 # Largest error allowed, as a share of the spread of the logits. Half precision rounds at every step.
 _TOLERANCE = {torch.float16: 0.1, torch.bfloat16: 0.3}
@@ -38,7 +38,7 @@ def self_check(model: Model) -> None:
         length = min(model.max_tokens or _HOOKED_TOKENS, _HOOKED_TOKENS)
         examples.append(Example(3, tuple((f + 7 * step) % size for step in range(length))))
     start = (model.n_layers - 1) // 2
-    edits = ablate([Head(start, 0), Head(model.n_layers - 1, model.n_heads - 1)], Zero())
+    edits = ablate([Target(start, Kind.HEADS, 0), model.heads[-1]], Zero())
     late = [Target(start, kind, at=(-2,)) for kind in (*SITES, Kind.NEURONS)]
     edits |= ablate([target for target in late if not model.anatomy.obstacle(target.point)], Affine(0.8))
 

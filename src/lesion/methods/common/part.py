@@ -1,16 +1,18 @@
 """A result, put together from what each step of a method adds to it."""
 
+import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from numpy.typing import NDArray
 
+from lesion._version import __version__
 from lesion.data.corpus.corpus import Corpus
 from lesion.methods.common.options import Options
-from lesion.results.provenance import provenance
 from lesion.results.result import Result
 
 
@@ -41,11 +43,14 @@ class PartialResult:
 
     def finish(self, options: Options, about_model: dict[str, Any], finding: str) -> Result:
         """`about_model` is from `Model.describe`, which reads every weight, so call that only once."""
+        versions = {"lesion": __version__, "python": platform.python_version()}
+        versions |= {name: version(name) for name in ("torch", "transformers", "numpy")}
+        provenance = {"model": about_model, "inputs": self.inputs, "versions": versions, "seed": options.seed}
         return Result(
             kind=options.command,
             summary={"finding": finding} | self.summary,
             settings=options.settings() | self.settings,
-            provenance=provenance(about_model, self.inputs, options.seed) | self.provenance,
+            provenance=provenance | self.provenance,
             warnings=list(dict.fromkeys(self.warnings)),
             tables=self.tables,
             arrays=self.arrays,

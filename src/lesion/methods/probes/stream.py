@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import loop
-from lesion.engine.forward.batching import Batches, split_batches
+from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import PerRow, ablate
 from lesion.engine.forward.replacements import tags_for
 from lesion.engine.forward.runner import START, ActivationCache, Hooks, Runner
@@ -60,7 +60,7 @@ class Stream:
         self._runner, self._size, self._layer = runner, len(examples), 0
         per_row = PerRow(1, np.zeros(0, np.float32), {})
         tags = tags_for(ablate([Target(0, Kind.RESID_POST, at=place) for place in places], per_row))
-        self._indices = split_batches(runner, _prompts(examples))
+        self._indices = Batches(runner, _prompts(examples)).cut()
         self._batches = [_pack(runner, [examples[i] for i in part], places, tags) for part in self._indices]
         self._residuals: dict[int, Tensor] = {}
 

@@ -1,6 +1,5 @@
 """The trained dictionaries that GAE is compared with."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,32 +7,16 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from lesion.data.tokens.examples import Tokens
 from lesion.dictionaries.activations import Objective
 from lesion.dictionaries.codes import Decoder, Encoded, encode
 from lesion.dictionaries.dictionary import Dictionary
-from lesion.dictionaries.site_values import Pair, read_sites
+from lesion.dictionaries.site_values import Pair
 from lesion.dictionaries.training import Recipe, Trainer
-from lesion.engine.forward.runner import Runner
 from lesion.progress import Progress
 from lesion.sites import Site
 
 TILT = 2.0
 Coded = tuple[Encoded, Decoder]
-
-
-def activations(
-    runner: Runner, sites: Sequence[Site], windows: Sequence[Tokens], progress: Progress
-) -> list[Pair]:
-    """Each site's inputs and targets, from one pass, on the CPU."""
-    batches = [
-        [(x.cpu(), y.cpu()) for x, y in pairs] for pairs in read_sites(runner, sites, windows, progress)
-    ]
-    return [_joined(pairs) for pairs in zip(*batches, strict=True)]
-
-
-def _joined(pairs: Sequence[Pair]) -> Pair:
-    return torch.cat([x for x, _ in pairs]), torch.cat([y for _, y in pairs])
 
 
 @dataclass(frozen=True)
@@ -50,7 +33,7 @@ class Baselines:
         pieces = [
             objective.inputs_and_targets(*piece) for piece in zip(*(x.split(8192) for x in pair), strict=True)
         ]
-        inputs, targets = (x.cpu().numpy() for x in _joined(pieces))
+        inputs, targets = (torch.cat(parts).cpu().numpy() for parts in zip(*pieces, strict=True))
         trainer = Trainer(replace(self.recipe, **changes), inputs, targets, self.device, objective.start)
         progress = self.progress.at(f"Training at {self.site}: {name}")
         for _ in progress.track(range(trainer.steps), trainer.steps):

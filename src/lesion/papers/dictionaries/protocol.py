@@ -8,7 +8,7 @@ from lesion.data.tokens.examples import Tokens
 from lesion.dictionaries.codes import Decoder, Values
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.placing import Placed
-from lesion.dictionaries.site_values import check_site
+from lesion.dictionaries.site_values import check_site, read_joined
 from lesion.dictionaries.training import Recipe
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure.sampling import own_text
@@ -16,8 +16,9 @@ from lesion.methods.adaptation import causal, choice
 from lesion.methods.adaptation.options import RefitOptions
 from lesion.methods.adaptation.refit import Setting
 from lesion.methods.common.fidelity import HeldOut, table_row
+from lesion.methods.common.text import encoder_of
 from lesion.papers.dictionaries import texts
-from lesion.papers.dictionaries.baselines import TILT, Baselines, Coded, activations, coded
+from lesion.papers.dictionaries.baselines import TILT, Baselines, Coded, coded
 from lesion.papers.dictionaries.case_study import measure_classes
 from lesion.papers.dictionaries.reported import KINDS
 from lesion.papers.dictionaries.theory import measure_mixtures
@@ -38,8 +39,7 @@ def measure(run: Reproduction) -> None:
     sites, rank = [parse_site(f"{layer}.{name}") for name in ("resid_pre", "mlp_in")], min(64, width // 4)
     for site in sites:
         check_site(model, site)
-    encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
-    length = min(LENGTH, model.max_tokens or LENGTH)
+    encoder, length = encoder_of(model), min(LENGTH, model.max_tokens or LENGTH)
     shifts = _shifted_texts(run, encoder, length)
     recipe = Recipe(width * (16 if run.full else 4), k=min(32, width // 4), seed=run.seed)
     baselines = [Baselines(site, recipe, model.device, run.progress) for site in sites]
@@ -47,7 +47,7 @@ def measure(run: Reproduction) -> None:
     with running(model) as runner:
         trained, at_home = _train_at_home(run, runner, encoder, length, baselines)
         for shift, parts in shifts.items():
-            pairs = activations(runner, sites, parts[0], run.progress.at("Collecting activations"))
+            pairs = list(read_joined(runner, sites, parts[0], run.progress.at("Collecting activations")))
             run.log.add(f"tokens for the baselines trained on {shift}", len(pairs[0][0]))
             if shift == "domain":
                 directions = Decoder.of(trained[0]["fixed"]).directions
@@ -91,7 +91,7 @@ def _train_at_home(
     home = text and cutting.windows(text, encoder, length, count)
     sampled = own_text(runner, length, count, run.seed, run.progress.at("Sampling text from the model"))
     sites, collecting = [trainer.site for trainer in baselines], run.progress.at("Collecting activations")
-    pairs = activations(runner, sites, home or sampled, collecting)
+    pairs = list(read_joined(runner, sites, home or sampled, collecting))
     at_home = pairs[0][1].numpy()
     run.log.add("tokens for fixed, TERM and FaithfulSAE", len(at_home))
     trained = [
@@ -99,7 +99,7 @@ def _train_at_home(
         for trainer, pair in zip(baselines, pairs, strict=True)
     ]
     if home:
-        pairs = activations(runner, sites, sampled, collecting)
+        pairs = list(read_joined(runner, sites, sampled, collecting))
         for trainer, dictionaries, pair in zip(baselines, trained, pairs, strict=True):
             dictionaries["FaithfulSAE"] = trainer.train("FaithfulSAE", pair)
     else:

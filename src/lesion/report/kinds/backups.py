@@ -75,7 +75,7 @@ def _maps(result: Record) -> Figure:
     bar.set_ticks([1 / step, 1, step], labels=[f"1/{step:g}×", "1×", f"{step:g}×"])
     bar.minorticks_off()
     for head in map(parse_head, result.summary["backups"]):
-        corner = head.index - 0.5, head.layer - 0.5
+        corner = (head.index or 0) - 0.5, head.layer - 0.5
         panels[2].add_patch(Rectangle(corner, 1, 1, fill=False, edgecolor=INK, linewidth=1.2, clip_on=False))
     return figure
 
