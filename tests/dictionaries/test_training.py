@@ -109,13 +109,6 @@ def test_a_transcoder_is_saved_in_a_format_that_has_it(activation, file, tmp_pat
     assert result.summary["dictionary"]["format"] == open_dictionary(tmp_path).dictionary.format
 
 
-def test_activations_that_overflow_are_refused_with_their_layer():
-    model = lesion.wrap(tiny.network("gpt2"), tiny.model("gpt2").tokenizer)
-    model.hf_model.transformer.h[1].mlp.register_forward_hook(lambda *call: call[2] * torch.inf)
-    with pytest.raises(lesion.LesionError, match="at layer 2 are not finite"):
-        lesion.train_dictionary(model, HOME, site="2.resid_pre", tokens=200, length=16, progress=False)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

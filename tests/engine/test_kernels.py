@@ -29,7 +29,8 @@ def test_gelu_is_not_fused_where_that_would_change_the_model(change):
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neo"])
 @pytest.mark.parametrize("length", [3, 5])
-def test_fused_kernels_give_the_models_logits_and_gradients(family, length):
+@pytest.mark.parametrize("tokens", [5, 5000], ids=["unpacked", "packed"])
+def test_fused_kernels_give_the_models_logits_and_gradients(family, length, tokens):
     network = tiny.network(family, hidden_size=128).requires_grad_(False)
     inputs = (3 * torch.randn(1, length, 128)).requires_grad_()
 
@@ -38,5 +39,5 @@ def test_fused_kernels_give_the_models_logits_and_gradients(family, length):
         return network(inputs_embeds=inputs.detach()).logits, gradient
 
     expected = outcome()
-    with kernels.fast_kernels(network):
+    with kernels.fast_kernels(network, tokens):
         torch.testing.assert_close(outcome(), expected, atol=1e-4, rtol=1e-4)

@@ -1,5 +1,6 @@
 """Faster kernels for the same arithmetic, swapped in while the engine runs."""
 
+import math
 import platform
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from lesion.engine import temporary
 
 # Packed weights are a second copy, so only a small model gets them throughout.
 _PACKED_BYTES = 640 * 2**20
+# Packing takes about as long as it saves on this many tokens.
+_PACKED_TOKENS = 1024
 # Below this many weights a product costs less than setting oneDNN up for it.
 _MIN_WEIGHTS = 2**16
 # With AVX-512, oneDNN is as fast as torch's product on Intel processors, and up to twice as fast on AMD's.
@@ -124,9 +127,9 @@ def _plain_matrix(module: nn.Module) -> Tensor | None:
 
 
 @contextmanager
-def fast_kernels(model: nn.Module) -> Iterator[None]:
+def fast_kernels(model: nn.Module, tokens: float = math.inf) -> Iterator[None]:
     """Fuse GPT-2's GELU, and send float32 products on a CPU to oneDNN where it is faster."""
-    room, gelu_after = _PACKED_BYTES, _gelu_after(model)
+    room, gelu_after = _PACKED_BYTES * (tokens >= _PACKED_TOKENS), _gelu_after(model)
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for module in model.modules():
         if "forward" in vars(module):  # The user's, or accelerate's for offloading.

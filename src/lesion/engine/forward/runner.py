@@ -1,5 +1,6 @@
 """The fast forward pass: the model's own modules on a flat batch, resumed from any layer and position."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -282,8 +283,11 @@ def default_budget(device: torch.device) -> int:
 
 
 @contextmanager
-def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
-    """Prepare a model for fast passes, and leave it as it was, also after an exception."""
+def running(model: Model, memory: int | None = None, *, tokens: float = math.inf) -> Iterator[Runner]:
+    """Prepare a model for fast passes, and leave it as it was, also after an exception.
+
+    `tokens` is about how many the passes will compute in all. A few are not worth much preparation.
+    """
     runner = Runner(model, memory or model.budget or default_budget(model.device))
     with ExitStack() as stack:
         # Tensors made in a caller's inference mode could not take part in the gradient screen.
@@ -292,7 +296,7 @@ def running(model: Model, memory: int | None = None) -> Iterator[Runner]:
         stack.enter_context(temporary.frozen(model.hf_model))
         stack.enter_context(refetching(model.hf_model))
         stack.enter_context(flat_attention(model.hf_model))
-        stack.enter_context(fast_kernels(model.hf_model))
+        stack.enter_context(fast_kernels(model.hf_model, tokens))
         for index, layer in enumerate(model.anatomy.layers):
             for module, method in (
                 (layer.block, _Pass.block),

@@ -29,7 +29,7 @@ def judge(model: Model) -> Judge:
     """A function that scores examples on the intact model."""
 
     def scores(examples: Sequence[Example]) -> list[float]:
-        with running(model) as runner:
+        with running(model, tokens=sum(example.length for example in examples)) as runner:
             return capture.score(runner, examples, INTACT, keep_logits=False)[0].tolist()
 
     return scores

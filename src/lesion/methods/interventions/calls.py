@@ -181,8 +181,9 @@ def _prepared(
         dataset.check_target(target, generating=generating)
     for message in dataset.warnings:
         warnings.warn(message, stacklevel=4)
+    tokens = math.inf if generating else sum(example.length for example in dataset.search)
     try:
-        with running(model) as runner:
+        with running(model, tokens=tokens) as runner:
             made = (_made(runner, dataset, edit, order) for order, edit in enumerate(edits))
             yield runner, dataset, frozenset().union(*made)
     except LesionError:
