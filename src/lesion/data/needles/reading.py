@@ -64,7 +64,7 @@ def read_needles(source: TableLike | NeedleSet, column: str = "needle") -> Needl
     needles, unread = list[Needle](), dict[str, None]()
     for place, fields in records:
         columns.check_distinct(fields, name)
-        row = {columns.normalise(key): value for key, value in fields.items() if not columns.is_blank(value)}
+        row = columns.filled(fields)
         if changing := next(filter(_CHANGING[column].fullmatch, row), None):
             raise LesionError(
                 f"The {changing!r} at {place} would change the prompt, and lesion cannot follow it. Remove it"

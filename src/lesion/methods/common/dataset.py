@@ -21,6 +21,7 @@ from lesion.errors import LesionError, quote
 from lesion.methods.common import reading
 from lesion.methods.common.options import PromptOptions
 from lesion.methods.common.part import PartialResult
+from lesion.methods.common.text import encoder_of
 from lesion.stats.bootstrap import Floats
 from lesion.units import CONTINUATION, HookPoint, Place, Target
 
@@ -207,7 +208,7 @@ def read_dataset(
     A row that repeats another is left out, unless `every_row`. A column that may hold answers is refused if
     the prompts are `scored`, unless it is one of the `labels` that the caller reads.
     """
-    encoder = Encoder(model.tokenizer, options.bos, model.max_tokens, model.anatomy.vocabulary, options.chat)
+    encoder = encoder_of(model, bos=options.bos, chat=options.chat)
     source = options.source or sources.task_prompts(str(options.task), options.seed, encoder.raw)
     chat, judge = options.chat or any_messages(source.prompts), reading.judge(model) if scored else None
     encoder, warnings = replace(encoder, chat=chat, judge=judge), list(source.warnings)

@@ -15,8 +15,8 @@ from lesion.methods.common.part import PartialResult
 from lesion.sites import Site
 
 
-def encoder_of(model: Model) -> Encoder:
-    return Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
+def encoder_of(model: Model, *, bos: bool = False, chat: bool = False) -> Encoder:
+    return Encoder(model.tokenizer, bos, model.max_tokens, model.anatomy.vocabulary, chat)
 
 
 def window_length(options: WindowOptions, *models: Model) -> int:

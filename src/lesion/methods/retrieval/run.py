@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from lesion.data.tokens.encoder import Encoder
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure import attribution
 from lesion.engine.model.model import Model
@@ -11,6 +10,7 @@ from lesion.errors import LesionError, quote
 from lesion.methods.common import rounding
 from lesion.methods.common.entry import entry_point
 from lesion.methods.common.part import PartialResult
+from lesion.methods.common.text import encoder_of
 from lesion.methods.retrieval import cache, finding
 from lesion.methods.retrieval.inputs import RetrievalPrompts, TrialSet
 from lesion.methods.retrieval.options import RetrievalOptions
@@ -33,7 +33,7 @@ def find_retrieval_heads(model: Model, options: RetrievalOptions) -> Result:
     fact on to later ones are missed. The top heads are then ablated on other needles.
     """
     sizes = _check_model(model, options)
-    encoder = Encoder(model.tokenizer, options.bos, model.max_tokens, model.anatomy.vocabulary, options.chat)
+    encoder = encoder_of(model, bos=options.bos, chat=options.chat)
     prompts = RetrievalPrompts(encoder, options)
     with running(model) as runner:
         noise = rounding.on_prompts(runner, prompts.detecting.questions.examples)

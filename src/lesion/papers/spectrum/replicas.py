@@ -10,8 +10,8 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 from lesion import fit_spectrum, wrap
 from lesion.data.corpus.corpus import Corpus
 from lesion.data.corpus.windows import windows
-from lesion.data.tokens.encoder import Encoder
 from lesion.engine.model.model import Model
+from lesion.methods.common.text import encoder_of
 from lesion.papers.run import Reproduction
 from lesion.stats.seeds import stream
 
@@ -57,7 +57,7 @@ def _network(seed: int, device: str) -> Model:
 
 def _trained(run: Reproduction, text: Corpus, seed: int, steps: int) -> Model:
     model, losses = _network(seed, run.device), []
-    encoder = Encoder(model.tokenizer, False, model.max_tokens, model.anatomy.vocabulary)
+    encoder = encoder_of(model)
     tokens = torch.tensor(windows(text, encoder, _LENGTH, steps * _BATCH), device=model.device)
     optimiser = torch.optim.AdamW(model.hf_model.parameters())
     for step in run.progress.at(f"Training the replica of seed {seed}").track(range(steps), steps):
