@@ -1,4 +1,5 @@
 import gc
+from importlib import import_module
 
 import pytest
 from huggingface_hub import constants
@@ -6,7 +7,18 @@ from huggingface_hub import constants
 import lesion
 from lesion.cli import main
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
+from tests import tiny
 from tests.report import drawing
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="Where the tiny models run: cpu, cuda or simulated.")
+
+
+def pytest_configure(config):
+    tiny.DEVICE = config.getoption("--device")
+    if tiny.DEVICE == "simulated":
+        import_module("tests.simulated")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ from lesion.data.corpus.corpus import read_text
 from lesion.methods.spectrum.options import SpectrumOptions
 from lesion.methods.spectrum.text import split_text
 from lesion.papers.planted import WORDS
+from tests import tiny
 
 TEXT = [" ".join(np.random.default_rng(row).choice(WORDS[3:], 400)) for row in range(8)]
 SMALL = {"size": 8, "length": 16, "windows": 64, "progress": False}
@@ -25,6 +26,7 @@ def fitted_windows(model):
 @torch.no_grad()
 def plain(model, tokens, layer, hooks=()):
     """x, u and x' as [sequences, time, width], and the logits. `hooks` may change any of the three."""
+    model = tiny.on_cpu(model)
     own, seen, hooks = model.anatomy.layers[layer], {}, dict(hooks)
 
     def watch(name, values):

@@ -1,5 +1,6 @@
 """Tiny random models of real architectures, and awkward examples for them."""
 
+import copy
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,8 @@ from lesion.data.tokens.examples import Example
 from lesion.papers.planted import word_tokenizer
 
 VOCABULARY = 50
+DEVICE = "cpu"
+"""`pytest --device` sets it."""
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
 FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -52,9 +55,21 @@ def number(family):
     return list(FAMILIES).index(family)
 
 
+def wrap(network, tokenizer=None):
+    """On the device under test. The network itself stays on the CPU, to be compared with."""
+    placed = network if DEVICE == "cpu" else copy.deepcopy(network).to(DEVICE)
+    return lesion.wrap(placed, tokenizer or word_tokenizer())
+
+
 @cache
 def model(family):
-    return lesion.wrap(network(family), word_tokenizer())
+    return wrap(network(family))
+
+
+@cache
+def on_cpu(model):
+    """The same model, for plain passes and ordinary hooks."""
+    return model if DEVICE == "cpu" else lesion.wrap(copy.deepcopy(model.hf_model).cpu(), model.tokenizer)
 
 
 def examples(n, seed=0, answers=2):

@@ -53,5 +53,7 @@ def test_a_contribution_is_the_slope_of_the_whole_score(answers, edited):
     edits = ablate(parse_units("L0MLP"), Zero()) if edited else INTACT
     with running(model) as runner:
         found = attribution.attribute_units(runner, examples, UNITS, edits)
-    np.testing.assert_allclose(found.T, [expected(model, e, edited) for e in examples], atol=1e-4)
+    np.testing.assert_allclose(
+        found.T, [expected(tiny.on_cpu(model), e, edited) for e in examples], atol=1e-4
+    )
     assert np.abs(found).max() > 0.05

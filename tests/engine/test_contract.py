@@ -131,7 +131,7 @@ def test_capture(family):
         found = capture.capture(runner, examples, wanted, edits)
     group = model.n_heads // model.anatomy.n_kv_heads
     for row, example in enumerate(examples):
-        values = plain.PlainPass(model, example, edits).values
+        values = plain.PlainPass(tiny.on_cpu(model), example, edits).values
         for target in wanted:
             expected = values[target.point][example.positions(target.at)]
             if target.index is not None:
@@ -186,7 +186,10 @@ def test_a_heads_attribution_under_post_norms_has_its_closed_form():
         tiny.model("gemma2"),
         replace(tiny.examples(1)[0], answers=((3,),), wrong_answers=((4,),)),
     )
-    body, values = model.hf_model.model, plain.PlainPass(model, example, INTACT).values
+    body, values = (
+        tiny.on_cpu(model).hf_model.model,
+        plain.PlainPass(tiny.on_cpu(model), example, INTACT).values,
+    )
     layer, heads = body.layers[1], values[1, Kind.HEADS][-1]
 
     def frozen(norm, part, whole):
@@ -194,7 +197,7 @@ def test_a_heads_attribution_under_post_norms_has_its_closed_form():
 
     weight = layer.self_attn.o_proj.weight
     write = frozen(layer.post_attention_layernorm, weight[:, 32:48] @ heads[2], weight @ heads.flatten())
-    direction = model.hf_model.lm_head.weight[3] - model.hf_model.lm_head.weight[4]
+    direction = tiny.on_cpu(model).hf_model.lm_head.weight[3] - tiny.on_cpu(model).hf_model.lm_head.weight[4]
     expected = direction @ frozen(body.norm, write, values[3, Kind.RESID_POST][-1])
     with running(model) as runner:
         parts, _ = attribution.attribute(runner, [example])
@@ -202,7 +205,7 @@ def test_a_heads_attribution_under_post_norms_has_its_closed_form():
 
 
 def test_a_late_edit_computes_only_the_tokens_from_there_on():
-    model, calls = tiny.model("gpt2"), []
+    model, calls = tiny.on_cpu(tiny.model("gpt2")), []
     example = replace(tiny.examples(1)[0], context=tuple(range(10)), answers=(), wrong_answers=())
     example = replace(example, donor=(*range(5), 40, *range(6, 10)))
     late, unchanged = (ablate([Target(1, Kind.RESID_PRE, at=(p,))], Resample()) for p in (7, 4))

@@ -44,7 +44,7 @@ def test_writes_sum_to_each_heads_direct_effect_and_all_parts_to_the_logit(famil
     logits = np.array([plain.logits(model, e)[-1, [e.answers[0][0], 1]].tolist() for e in cut])
     logits = 3 * np.arctanh(logits / 3) if family == "gemma2" else logits
     np.testing.assert_allclose(summed.sum(0) + parts[16:].sum(0), logits[:, 0] - logits[:, 1], atol=1e-3)
-    values = plain.PlainPass(model, EXAMPLES[0], INTACT).values
+    values = plain.PlainPass(tiny.on_cpu(model), EXAMPLES[0], INTACT).values
     weights = torch.cat([values[point][[10, 12]] for point in model.points(Kind.ROUTE)], dim=1)
     np.testing.assert_allclose(found[0].reads, weights, atol=1e-5)
 
@@ -54,12 +54,12 @@ def test_the_bare_score_is_the_papers_formula_under_grouped_queries_and_a_window
     with running(model) as runner:
         found = contributions(runner, EXAMPLES, STEPS, bare=True)[0].writes
     values, projection = (
-        plain.PlainPass(model, EXAMPLES[0], INTACT).values,
-        model.hf_model.model.layers[2].self_attn.o_proj,
+        plain.PlainPass(tiny.on_cpu(model), EXAMPLES[0], INTACT).values,
+        tiny.on_cpu(model).hf_model.model.layers[2].self_attn.o_proj,
     )
     for head in range(4):
         written = values[2, Kind.V][:, head] @ projection.weight[:, 8 * head : 8 * head + 8].T
-        expected = values[2, Kind.ROUTE][12, head] * (written @ model.hf_model.lm_head.weight[5])
+        expected = values[2, Kind.ROUTE][12, head] * (written @ tiny.on_cpu(model).hf_model.lm_head.weight[5])
         np.testing.assert_allclose(found[1, 8 + head], expected.detach(), atol=1e-5)
     assert not found[1, :, :9].any()
 

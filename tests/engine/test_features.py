@@ -27,7 +27,7 @@ SITES += ["3.resid_post", "1.mlp_in", "3.mlp_normalized", "2.mlp_resid"]
 def attached(family, site, **changes):
     model = tiny.model(family)
     own = samples.random(site, width_of(model, parse_site(site)), 16, **changes)
-    return with_features(model, Placed(own, own.site, 0)), own
+    return with_features(model, Placed(own.to(model.device), own.site, 0)), own
 
 
 def features(model, indices, at=None):
@@ -38,7 +38,8 @@ def features(model, indices, at=None):
 @pytest.mark.parametrize("centred", [False, True])
 def test_removing_features_equals_a_hook_that_keeps_the_error(site, centred):
     model, own = attached("gpt2", site, centred=centred)
-    block, tokens, seen = model.hf_model.transformer.h[2], tuple(range(3, 12)), {}
+    network = tiny.network("gpt2")
+    block, tokens, seen = network.transformer.h[2], tuple(range(3, 12)), {}
 
     def hook(module, args, output):
         y = output[0]
@@ -50,10 +51,10 @@ def test_removing_features_equals_a_hook_that_keeps_the_error(site, centred):
         return (codes @ own.decoder + own.bias + error)[None]
 
     with ExitStack() as stack, torch.no_grad():
-        intact = model.hf_model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[5]
+        intact = network(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[5]
         stack.enter_context(block.ln_2.register_forward_pre_hook(lambda _, a: seen.update(stream=a[0][0])))
         stack.enter_context((block.mlp if own.transcoder else block).register_forward_hook(hook))
-        expected = model.hf_model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[5]
+        expected = network(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)[5]
     with running(model) as runner:
         found = sweep.measure(
             runner, [Example(0, tokens, ((5,),))], [Intervention(ablate(features(model, range(6)), Zero()))]
@@ -105,7 +106,7 @@ def test_direct_attribution_is_the_share_of_what_the_site_writes(site):
     width = width_of(tiny.model("llama"), parse_site(site))
     own = samples.identity(site, width)
     model, examples = (
-        with_features(tiny.model("llama"), Placed(own, own.site, 0)),
+        with_features(tiny.model("llama"), Placed(own.to(tiny.DEVICE), own.site, 0)),
         [Example(0, (3, 4, 5), ((6,),))],
     )
     wholes = {
@@ -126,7 +127,7 @@ def test_a_transcoder_reads_the_mlps_own_input(family):
     model, windows, seen = tiny.model(family), [(3, 4, 5, 6), (7, 8, 9, 10)], []
     layer = model.anatomy.layers[2]
     with layer.mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0])), torch.no_grad():
-        model.hf_model(torch.tensor(windows))
+        model.hf_model(torch.tensor(windows, device=model.device))
     with running(model) as runner:
         inputs, _ = read_site(runner, parse_site("2.mlp_in"), windows)
         if not family.startswith("olmo"):

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-import lesion
 from lesion.data.tokens.examples import Reading
 from lesion.engine.forward import mask
 from lesion.engine.forward.edits import INTACT, Affine, Intervention, Resample, Zero, ablate
 from lesion.engine.forward.runner import running
 from lesion.engine.measure import gradients
 from lesion.engine.reference import plain
-from lesion.papers.planted import word_tokenizer
 from lesion.units import Kind, Target
 from tests import tiny
 
@@ -43,18 +41,18 @@ def scaled_logits(model, context, scales):
 
 @pytest.mark.parametrize(("family", "width"), [("gpt2", 128), ("gemma2", 32), ("llama", 32)])
 def test_the_screen_converges_to_the_fisher_energy_of_the_jacobian(family, width):
-    model = lesion.wrap(tiny.network(family, hidden_size=width), word_tokenizer())
+    model = tiny.wrap(tiny.network(family, hidden_size=width))
     examples = tiny.examples(2, seed=1, answers=0)
     with running(model) as runner:
         bases, ablations = [INTACT, ablate([BASE], Zero())], mask.every(model, Kind.HEADS, Zero())
         found = energies(runner, examples, bases, ablations, draws=500)
     for column, example in enumerate(examples):
         scales = torch.ones(4, 4)
-        p = scaled_logits(model, example.context, scales).softmax(-1).detach()
+        p = scaled_logits(tiny.on_cpu(model), example.context, scales).softmax(-1).detach()
         for state in range(2):
             scales[BASE.layer, BASE.index] = 1 - state
             jacobian = torch.autograd.functional.jacobian(
-                partial(scaled_logits, model, example.context), scales
+                partial(scaled_logits, tiny.on_cpu(model), example.context), scales
             )
             change = (jacobian * scales).flatten(1)
             expected = p @ (change - p @ change) ** 2
@@ -81,16 +79,17 @@ def test_estimates_depend_on_the_seed_and_the_row_but_not_on_the_batch():
 def test_direct_effects_equal_the_slope_of_the_logit_difference_along_each_heads_write():
     model = tiny.model("gpt2")
     example = replace(tiny.examples(1)[0], answers=((3,),), wrong_answers=((4,),))
-    body, seen = model.hf_model.transformer, []
+    network = tiny.on_cpu(model).hf_model
+    body, seen = network.transformer, []
     modules = [block.attn.c_proj for block in body.h] + [body.ln_f]
     hooks = [
         m.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, -1].detach())) for m in modules
     ]
-    model.hf_model(torch.tensor([example.context]))
+    network(torch.tensor([example.context]))
     for hook in hooks:
         hook.remove()
     residual = seen.pop().requires_grad_()
-    logits = model.hf_model.lm_head(body.ln_f(residual))
+    logits = network.lm_head(body.ln_f(residual))
     (slope,) = torch.autograd.grad(logits[3] - logits[4], residual)
     expected = [
         -(z * (m.weight.detach() @ slope)).view(4, -1).sum(1) for z, m in zip(seen, modules, strict=False)
@@ -140,7 +139,7 @@ def test_the_gradient_baselines_match_their_definitions_by_plain_hooks(kind):
     def slope(example, layer=0, share=1.0, cut=None):
         scales = torch.ones_like(kept)
         scales[layer] = share
-        score = hooked_score(model, example, kind, scales.requires_grad_() * kept, cut)
+        score = hooked_score(tiny.on_cpu(model), example, kind, scales.requires_grad_() * kept, cut)
         return -torch.autograd.grad(score, scales)[0]
 
     for column, example in enumerate(examples):

@@ -38,9 +38,9 @@ SMALL = 150_000
 
 
 def fresh(model=None, budget=SMALL):
-    """A model is for one thread."""
+    """A model is for one thread. These tests count a CPU's passes."""
     model = model or tiny.model("llama")
-    return replace(lesion.wrap(copy.deepcopy(model.hf_model), word_tokenizer()), budget=budget)
+    return replace(lesion.wrap(copy.deepcopy(model.hf_model).cpu(), word_tokenizer()), budget=budget)
 
 
 def swept(model, examples=EXAMPLES, interventions=ABLATIONS):

@@ -50,13 +50,15 @@ def test_gates_at_any_values_give_the_logits_and_gradients_of_ordinary_hooks(kin
     gates = (
         torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 0.3 * (not at_zero)
     ).requires_grad_()
-    expected = torch.stack([hooked_logit(model, e, kind, gates[:, row]) for row, e in enumerate(EXAMPLES)])
+    expected = torch.stack(
+        [hooked_logit(tiny.on_cpu(model), e, kind, gates[:, row]) for row, e in enumerate(EXAMPLES)]
+    )
     with running(model) as runner, torch.enable_grad():
         mask = Mask(runner, EXAMPLES, ablations, places=PLACES)
-        inputs = mask.gates if at_zero else list(gates)
+        inputs = mask.gates if at_zero else list(gates.to(model.device))
         logits = mask.forward() if at_zero else mask.forward_with(dict(zip(ablations, inputs, strict=True)))
         found = torch.stack(slopes(logits[:, 3].sum(), inputs))
-    close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-3)
+    close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-3, check_device=False)
     close(logits[:, 3], expected)
     close(found, torch.autograd.grad(expected.sum(), gates)[0])
 
@@ -72,7 +74,7 @@ def test_gates_that_all_examples_share_can_be_trained_to_find_a_patch():
 
         def loss():
             optimiser.zero_grad()
-            error = (mask.forward_with({point: gate}) - wanted).square().sum()
+            error = (mask.forward_with({point: gate.to(model.device)}).cpu() - wanted).square().sum()
             error.backward()
             return error
 

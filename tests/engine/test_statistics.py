@@ -65,7 +65,9 @@ def test_norms_correlations_and_spreads_leave_out_the_first_token():
     units, edits = parse_units("L2H1 L1MLP L3N5"), zero("L0H0")
 
     def sizes(unit, edits=INTACT):
-        values = (plain.PlainPass(model, example, edits).values[unit.point] for example in examples)
+        values = (
+            plain.PlainPass(tiny.on_cpu(model), example, edits).values[unit.point] for example in examples
+        )
         own = (v if unit.index is None else v[:, unit.index] for v in values)
         return [v.reshape(len(v), -1).norm(dim=1).numpy() for v in own]
 
@@ -77,7 +79,10 @@ def test_norms_correlations_and_spreads_leave_out_the_first_token():
     later = [np.concatenate([v[1:] for v in sizes(unit)]) for unit in [*parse_units("L1H3"), *units]]
     np.testing.assert_allclose(together[7], np.corrcoef(later)[0, 1:], atol=1e-4)
     heads = np.vstack(
-        [plain.PlainPass(model, e, INTACT).values[2, Kind.HEADS][1:].flatten(1) for e in examples]
+        [
+            plain.PlainPass(tiny.on_cpu(model), e, INTACT).values[2, Kind.HEADS][1:].flatten(1)
+            for e in examples
+        ]
     )
     np.testing.assert_allclose(spread.mean, heads.mean(0), atol=1e-4)
     np.testing.assert_allclose(spread.covariance, np.cov(heads.T, bias=True), atol=1e-4)

@@ -40,7 +40,9 @@ def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
                 flow.add(layer, offsets[layer])
         edited, found = np.array([flow.read(0), flow.read(1)]), sweep.measure(runner, examples, interventions)
     for values, own in ((clean, INTACT), (edited, edits)):
-        runs = [plain.PlainPass(model, replace(e, answers=()), own, inside=False) for e in examples]
+        runs = [
+            plain.PlainPass(tiny.on_cpu(model), replace(e, answers=()), own, inside=False) for e in examples
+        ]
         expected = [run.values[HookPoint(3, Kind.RESID_POST)][[0, -1]] for run in runs]
         np.testing.assert_allclose(values, torch.stack(expected, 1), atol=2e-4, rtol=1e-4)
     np.testing.assert_allclose(found.metric, plain.measure(model, examples, interventions).metric, atol=2e-4)

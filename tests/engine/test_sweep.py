@@ -1,4 +1,3 @@
-import copy
 from dataclasses import astuple, replace
 from itertools import cycle
 
@@ -67,7 +66,7 @@ def test_every_metric_equals_the_twin_under_mixed_edits(answers):
 
 
 def test_a_model_wide_enough_for_the_fast_kernels_equals_the_twin(monkeypatch):
-    model = lesion.wrap(tiny.network("gpt2", hidden_size=256), word_tokenizer())
+    model = tiny.wrap(tiny.network("gpt2", hidden_size=256))
     examples, interventions = tiny.examples(4), ablations_with(Zero())
     expected = plain.measure(model, examples, interventions)
     for room in (2**30, 0):
@@ -78,7 +77,7 @@ def test_a_model_wide_enough_for_the_fast_kernels_equals_the_twin(monkeypatch):
 
 def test_ablation_equals_zeroing_the_projections_columns():
     model = tiny.model("llama")  # Its heads are 16 wide, not 32 / 4.
-    cut = copy.deepcopy(model.hf_model)
+    cut = tiny.network("llama")
     cut.model.layers[1].self_attn.o_proj.weight.data[:, 32:48] = 0
     expected = cut(torch.tensor([[5, 0, 7, 8]])).logits[0, -1].log_softmax(-1)[9].item()
     with running(model) as runner:
@@ -103,7 +102,7 @@ def test_the_mean_is_by_distance_from_the_end_and_keeps_the_first_token_apart():
     projection = model.hf_model.transformer.h[2].attn.c_proj
     with projection.register_forward_pre_hook(lambda _, args: seen.append(args[0][0])), torch.no_grad():
         for context in contexts:
-            model.hf_model(torch.tensor([context]))
+            model.hf_model(torch.tensor([context], device=model.device))
     with running(model) as runner:
         mean = mean_outputs(
             runner, [Example(row, context) for row, context in enumerate(contexts)], model.points(Kind.HEADS)

@@ -20,7 +20,7 @@ def test_padding_changes_nothing_and_a_pad_token_in_a_prompt_stays_a_token(side)
     tokenizer = word_tokenizer()
     tokenizer.pad_token, tokenizer.eos_token, tokenizer.padding_side = "<s>", "<s>", side
     network = tiny.network("gpt2")
-    found = lesion.run(lesion.wrap(network, tokenizer), [SHORT, LONG])
+    found = lesion.run(tiny.wrap(network, tokenizer), [SHORT, LONG])
     expected = torch.cat([network(ids(text)).logits[:, -1] for text in (SHORT, LONG)])
     torch.testing.assert_close(found.logits, expected, atol=1e-4, rtol=0)
     assert found.token_ids == [ids(text)[0].tolist() for text in (SHORT, LONG)]
@@ -29,11 +29,11 @@ def test_padding_changes_nothing_and_a_pad_token_in_a_prompt_stays_a_token(side)
 @torch.no_grad()
 def test_sites_equal_a_hand_written_block():
     model, vector = tiny.model("gpt2"), torch.linspace(-1, 1, 32)
-    body, expected = model.hf_model.transformer, {}
+    body, expected = tiny.on_cpu(model).hf_model.transformer, {}
     block = body.h[3]
-    x = expected["blocks.3.hook_resid_pre"] = model.hf_model(
-        ids(LONG), output_hidden_states=True
-    ).hidden_states[3]
+    x = expected["blocks.3.hook_resid_pre"] = (
+        tiny.on_cpu(model).hf_model(ids(LONG), output_hidden_states=True).hidden_states[3]
+    )
     expected["3.attn_out"] = block.attn(block.ln_1(x))[0]
     x = expected["3.resid_mid"] = 2 * (x + expected["3.attn_out"] + vector)
     expected["3.neurons"] = block.mlp.act(block.mlp.c_fc(block.ln_2(x)))
@@ -46,7 +46,7 @@ def test_sites_equal_a_hand_written_block():
         {name: value[0][None] for name, value in found.items()}, expected, atol=1e-4, rtol=1e-4
     )
     # The last site comes before the final norm.
-    logits = model.hf_model.lm_head(body.ln_f(expected["3.resid_post"][:, -1]))
+    logits = tiny.on_cpu(model).hf_model.lm_head(body.ln_f(expected["3.resid_post"][:, -1]))
     torch.testing.assert_close(lesion.run(model, [LONG], edits=edits).logits, logits, atol=1e-4, rtol=0)
 
 
@@ -54,9 +54,7 @@ def test_attention_rows_equal_the_models_own():
     network = tiny.network("mistral")
     network.set_attn_implementation("eager")
     expected = network(ids(LONG), output_attentions=True).attentions[2][0]
-    found = lesion.capture(
-        lesion.wrap(network, word_tokenizer()), [SHORT, LONG], units="2.route@-1, L2H1.route@-1:1+2"
-    )
+    found = lesion.capture(tiny.wrap(network), [SHORT, LONG], units="2.route@-1, L2H1.route@-1:1+2")
     torch.testing.assert_close(found["2.route@-1"][1], expected[:, -1][None])
     torch.testing.assert_close(found["L2H1.route@-1:1+2"][0], found["2.route@-1"][0][:, 1, 1:])
 
@@ -69,7 +67,7 @@ def test_attention_rows_sum_to_one_where_all_scores_are_huge():
     projection = network.transformer.h[0].attn.c_attn
     projection.weight[:, :64], projection.bias[:64] = 0, 200
     expected = network(ids(LONG), output_attentions=True).attentions[0][0].transpose(0, 1)
-    (found,) = lesion.capture(lesion.wrap(network, word_tokenizer()), [LONG], units="0.route")["0.route"]
+    (found,) = lesion.capture(tiny.wrap(network), [LONG], units="0.route")["0.route"]
     torch.testing.assert_close(found.sum(-1), torch.ones(9, 4), atol=1e-6, rtol=0)
     torch.testing.assert_close(found, expected)
 
@@ -79,7 +77,7 @@ def test_attention_rows_leave_a_sink_its_weight():
     sizes = {"head_dim": 16, "num_key_value_heads": 2, "intermediate_size": 48, "num_local_experts": 4}
     network = tiny.network("gpt_oss", **sizes)
     expected = network(ids(LONG), output_attentions=True).attentions[1][0].transpose(0, 1)
-    (found,) = lesion.capture(lesion.wrap(network, word_tokenizer()), [LONG], units="1.route")["1.route"]
+    (found,) = lesion.capture(tiny.wrap(network), [LONG], units="1.route")["1.route"]
     assert expected[0].sum(-1).min() < 0.9
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
@@ -96,7 +94,7 @@ def test_cutting_routes_equals_masking_them_and_keeps_the_window():
     model, steps = tiny.model("mistral"), torch.arange(9)
     seen = (steps[:, None] >= steps) & (steps[:, None] - steps < 4)
     seen[8, 6] = False
-    expected = model.hf_model(ids(LONG), attention_mask=seen[None, None]).logits[:, -1]
+    expected = tiny.on_cpu(model).hf_model(ids(LONG), attention_mask=seen[None, None]).logits[:, -1]
     found = lesion.run(model, [LONG], edits=Edit.zero([f"{layer}.route@-1:6" for layer in range(4)]))
     torch.testing.assert_close(found.logits, expected, atol=1e-4, rtol=0)
 
@@ -127,7 +125,7 @@ def test_steering_while_generating_equals_a_hook():
         tiny.network("llama", eos_token_id=None, vocab_size=len(WORDS)),
         torch.linspace(-3, 3, 32),
     )
-    model = lesion.wrap(network, word_tokenizer())
+    model = tiny.wrap(network)
     found = lesion.generate(model, [SHORT, LONG], edits=Edit.add("1.resid_post", vector), max_new_tokens=8)
     assert found != lesion.generate(model, [SHORT, LONG], max_new_tokens=8)
     network.model.layers[1].register_forward_hook(lambda _, args, output: output + vector)
@@ -140,7 +138,7 @@ def test_steering_while_generating_equals_a_hook():
 
 @pytest.mark.filterwarnings("ignore:The model gave its stop token")
 def test_sampling_follows_the_distribution():
-    model = lesion.wrap(tiny.network("gpt2", vocab_size=len(WORDS)), word_tokenizer())
+    model = tiny.wrap(tiny.network("gpt2", vocab_size=len(WORDS)))
     words = lesion.generate(model, [SHORT] * 600, max_new_tokens=1, temperature=2.0)
     expected = (lesion.run(model, [SHORT]).logits[0] / 2).softmax(-1)[1:]
     np.testing.assert_allclose([words.count(f" {word}") / 600 for word in WORDS[1:]], expected, atol=0.06)
@@ -194,7 +192,7 @@ def test_a_later_edit_undoes_a_cut():
 
 @pytest.mark.parametrize("unit", ["1.v@-1", "L1H2@-1", "L1N3@-1"])
 def test_what_capture_gives_can_be_set(unit):
-    model = lesion.wrap(tiny.network("llama", num_key_value_heads=1), word_tokenizer())
+    model = tiny.wrap(tiny.network("llama", num_key_value_heads=1))
     values = lesion.capture(model, [SHORT], units=unit)[unit]
     for edit in (Edit.set(unit, values), Edit.set(unit, values[0][0])):
         torch.testing.assert_close(lesion.capture(model, [LONG], units=unit, edits=edit)[unit], values)

@@ -5,7 +5,7 @@ from transformers import GenerationConfig
 
 import lesion
 from lesion import Edit
-from lesion.papers.planted import WORDS, word_tokenizer
+from lesion.papers.planted import WORDS
 from tests import tiny
 
 PROMPTS = ["k1 w2 ?", "w3 w4 k5 w1 w7 w8 w9 ?", "w5"]
@@ -14,12 +14,12 @@ PROMPTS = ["k1 w2 ?", "w3 w4 k5 w1 w7 w8 w9 ?", "w5"]
 def wrapped(**settings):
     network = tiny.network("llama", vocab_size=len(WORDS))
     network.generation_config = GenerationConfig(**{"pad_token_id": 0} | settings)
-    return lesion.wrap(network, word_tokenizer())
+    return tiny.wrap(network)
 
 
 def theirs(model, prompt, **options):
     """What transformers' own loop gives."""
-    ids = torch.tensor([[WORDS.index(word) for word in prompt.split()]])
+    ids = torch.tensor([[WORDS.index(word) for word in prompt.split()]], device=model.device)
     made = model.hf_model.generate(
         ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, output_scores=True, **options
     )
@@ -81,7 +81,7 @@ def test_a_stop_string_ends_the_text_where_transformers_does(gpt2, monkeypatch):
 
 def test_sampling_follows_the_models_top_k_and_top_p():
     model = wrapped(do_sample=True, temperature=0.1, top_k=6, top_p=0.7)
-    expected = theirs(model, PROMPTS[0], max_new_tokens=1, temperature=2.0)[1][0][0].softmax(-1)
+    expected = theirs(model, PROMPTS[0], max_new_tokens=1, temperature=2.0)[1][0][0].softmax(-1).cpu()
     words = lesion.generate(model, PROMPTS[:1] * 300, max_new_tokens=1, temperature=2.0)
     found = np.array([words.count(f" {word}") / 300 for word in WORDS])
     assert (found > 0).tolist() == (expected > 0).tolist()

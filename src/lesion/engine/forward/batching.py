@@ -3,12 +3,12 @@
 import ctypes
 import gc
 import math
-import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import reduce
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -30,6 +30,31 @@ Task = tuple[list[int], list[int]]
 """A batch's indices into the examples, and the steps to take on it."""
 
 
+class _Size(NamedTuple):
+    """What a batch holds, if its examples share no prefix."""
+
+    tokens: int = 0
+    later: int = 0
+    """The tokens that follow the prompts."""
+    sequences: int = 0
+    longest: int = 0
+    reads: int = 0
+
+    def plus(self, example: Example) -> "_Size":
+        stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
+        answered = sum(map(len, stems))
+        return _Size(
+            self.tokens + len(example.context) + len(example.after) + longer + answered,
+            self.later + len(example.after),
+            self.sequences + len(stems),
+            max(self.longest, example.length + longer),
+            self.reads + len(example.energy_positions) + answered,
+        )
+
+    def bytes(self, token: int, cell: int, read: int) -> int:
+        return token * self.tokens + cell * self.sequences * self.longest + read * self.reads
+
+
 @dataclass(frozen=True)
 class Batches:
     """Examples, with what decides how many of them go in a batch."""
@@ -43,6 +68,8 @@ class Batches:
     """A number for each example. Those of different numbers share no batch."""
     ordered: bool = False
     """Keep the examples in the order given. Otherwise like lengths and like prefixes end up together."""
+    stack: int = 1
+    """The most copies of a batch that one pass is to hold."""
 
     def of(self, indices: Iterable[int]) -> list[Example]:
         return [self.examples[index] for index in indices]
@@ -61,26 +88,24 @@ class Batches:
         anatomy, costs = self.runner.model.anatomy, self._costs()
         most_tokens = most_at_once = math.inf
         if self.runner.model.device.type == "cpu":
-            weights = len(anatomy.layers) * anatomy.width * (4 * anatomy.width + 3 * anatomy.inner_width)
+            weights = len(anatomy.layers) * anatomy.layer_weights
             most_tokens, most_at_once = _CPU_TOKENS, max(_CPU_WORK / weights, _FEWEST_TOKENS)
         batches: list[list[int]] = []
-        tokens = sequences = reads = longest = later = 0
+        size = _Size()
         for index in order:
-            example = self.examples[index]
-            stems, longer = example.stems, max(0, len(example.donor or ()) - len(example.context))
-            answered = sum(map(len, stems))
-            read = len(example.energy_positions) + answered
-            added = len(example.context) + len(example.after) + longer + answered, len(stems), read
-            tokens, sequences, reads = tokens + added[0], sequences + added[1], reads + added[2]
-            longest, later = max(longest, example.length), later + len(example.after)
-            sizes = tokens, sequences * (longest + longer), reads
+            size = size.plus(self.examples[index])
             # Tokens that follow a prompt are generated one by one, which is fast only for many prompts.
-            too_many = tokens > most_tokens or tokens - later > most_at_once
-            if not batches or too_many or sum(map(operator.mul, sizes, costs)) > self.runner.memory:
+            too_many = size.tokens > most_tokens or size.tokens - size.later > most_at_once
+            if not batches or too_many or size.bytes(*costs) > self.runner.memory:
                 batches.append([])
-                tokens, sequences, reads, longest, later = *added, example.length, len(example.after)
+                size = _Size().plus(self.examples[index])
             batches[-1].append(index)
         return batches
+
+    def copies(self, indices: Iterable[int]) -> int:
+        """How many copies of a batch one pass may hold. The batch's own cache stays beside them."""
+        size = reduce(_Size.plus, self.of(indices), _Size())
+        return max(min(self.runner.memory // size.bytes(*self._costs()) - 1, self.stack), 1)
 
     def _costs(self) -> tuple[int, int, int]:
         """Generous bytes for each token, each cell of attention's grid, and each position that is read."""
@@ -105,7 +130,7 @@ class Batches:
         """`work` gives a value for each of a task's steps. Yields (indices, step, value).
 
         When memory runs out, the runner's budget is halved for good, and the steps that are left are taken
-        on smaller batches.
+        on smaller stacks or batches.
         """
         waiting = list(tasks)[::-1]
         while waiting:
@@ -140,12 +165,13 @@ class Batches:
     def _shrink(self, indices: list[int]) -> None:
         gc.collect()
         torch.cuda.empty_cache()
-        if len(indices) == 1:
+        copies = self.copies(indices)
+        if len(indices) == copies == 1:
             raise CutShortError(
                 f"Memory ran out on a single input of {self.examples[indices[0]].length:,} tokens. "
                 f"Use shorter ones, or {REMEDIES}."
             )
-        while len(self.cut(indices)) == 1:
+        while len(self.cut(indices)) == 1 and self.copies(indices) == copies:
             self.runner.memory //= 2
 
 

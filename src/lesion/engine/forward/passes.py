@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lesion.data.tokens.examples import Example
+from lesion.engine.forward import stacking
 from lesion.engine.forward.edits import CLEAN, INTACT, Edits, From, Resample, UnitEdit, points_with, walk
 from lesion.engine.forward.readout import Readout
 from lesion.engine.forward.replacements import Replacer, tags_for
@@ -82,17 +83,31 @@ class Passes:
         base = self._move_to(anchor(edits))
         if edits == self._edits:
             return base
-        hooks = self.hooks(edits)
-        reads = self.batch.reads
-        is_read = torch.zeros_like(self.batch.tokens, dtype=torch.bool).index_fill_(0, reads, True)
-        start, nodes = self._reach(edits - self._edits, is_read)
+        return self._on_cache(base, [edits])[0]
+
+    def stacked(self, edit_sets: Sequence[Edits]) -> Tensor:
+        """[sets, R, vocabulary] from one pass. Several sets must all pass `stacking.can_stack`."""
+        if len(edit_sets) == 1:
+            return self.logits(edit_sets[0])[None]
+        return self._on_cache(self._move_to(frozenset.intersection(*map(anchor, edit_sets))), edit_sets)
+
+    def _on_cache(self, base: Tensor, edit_sets: Sequence[Edits]) -> Tensor:
+        """[sets, R, vocabulary] under edits that include the cache's, whose logits are `base`."""
+        batch, hooks = self.batch, [self.hooks(edits) for edits in edit_sets]
+        is_read = torch.zeros_like(batch.tokens, dtype=torch.bool).index_fill_(0, batch.reads, True)
+        start, nodes = self._reach(INTACT.union(*edit_sets) - self._edits, is_read)
+        unchanged = base.expand(len(edit_sets), -1, -1)
         if start is None:
-            return base
-        fresh = torch.ones_like(reads, dtype=torch.bool) if nodes is None else torch.isin(reads, nodes)
-        logits = self._runner.forward(
-            self.batch, hooks, cache=self._cache, start=start, nodes=nodes, reads=reads[fresh], keep=False
-        )
-        return logits if fresh.all() else base.index_put((fresh,), logits)
+            return unchanged
+        fresh = None if nodes is None else torch.isin(batch.reads, nodes).nonzero()[:, 0]
+        reads = batch.reads if fresh is None else batch.reads[fresh]
+        if len(hooks) > 1:
+            logits = stacking.forward(self._runner, batch, hooks, self._cache, start, nodes, reads)
+        else:
+            logits = self._runner.forward(
+                batch, hooks[0], cache=self._cache, start=start, nodes=nodes, reads=reads, keep=False
+            )[None]
+        return logits if fresh is None or len(fresh) == len(base) else unchanged.index_copy(1, fresh, logits)
 
     def hooks(self, edits: Edits) -> Hooks:
         """Hooks for a pass under these edits. It first makes the runs that they take values from."""
@@ -144,6 +159,8 @@ class Passes:
         if not active:
             return None, None
         start = min(edit.target.point for edit in active)
+        if self._cache.keys_values is None:  # No token can be skipped without them.
+            return start, None
         changed = self._inside_any({edit.target.at for edit in active})
         if not self._edits and all(edit.replacement == Resample() for edit in active):
             changed &= ~self._replacer.like_donor

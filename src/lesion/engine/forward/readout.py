@@ -1,4 +1,7 @@
-"""From a batch's logits to one number an example."""
+"""From a batch's logits to one number an example.
+
+Logits may have a leading axis, for sets of edits that were run together. The numbers then have it too.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.tokens.examples import Metric, Scorer, Tokens
+from lesion.engine.forward.users_functions import call_on_device
 from lesion.engine.packing.prefix_tree import Batch
 from lesion.errors import LesionError
 from lesion.stats.seeds import stream
@@ -46,8 +50,8 @@ class Fisher:
     def _read(self, logits: Tensor) -> Tensor:
         """[R, vocabulary] → [E, vocabulary]."""
         if self._batch.examples[0].reading.positions == "last":
-            return logits[: len(self._counts)]
-        return logits[self._batch.energy_reads]
+            return logits[..., : len(self._counts), :]
+        return logits[..., self._batch.energy_reads, :]
 
     @cached_property
     def _weights(self) -> Tensor:
@@ -65,7 +69,10 @@ class Fisher:
             change = after - before
             change -= (p * change).sum(-1, keepdim=True)
             energies.append(change.square_().mul_(p).sum(-1))
-        return torch.stack([positions.mean() for positions in torch.cat(energies).split(self._counts)])
+        by_read = torch.cat(energies, -1)
+        if max(self._counts) == 1:
+            return by_read
+        return torch.stack([positions.mean(-1) for positions in by_read.split(self._counts, -1)], -1)
 
     def direction(self, seed: int, draw: int) -> Tensor:
         """[R, vocabulary] a random v. Over an example's reads, (v · change)² has the energy as its mean."""
@@ -80,7 +87,7 @@ class Fisher:
 
 def _few_rows(rows: Tensor) -> Sequence[Tensor]:
     """On a CPU, a few rows of the vocabulary at a time stay in the processor's cache."""
-    return torch.split(rows, 4 if rows.device.type == "cpu" else len(rows))
+    return torch.split(rows, 4, -2) if rows.device.type == "cpu" else [rows]
 
 
 class _Answers:
@@ -99,12 +106,12 @@ class _Answers:
 
     def log_probability(self, logits: Tensor, normaliser: Tensor) -> Tensor:
         """[B] log of the answers' total probability."""
-        steps = (logits[self._reads, self._tokens] - normaliser[self._reads]).where(self._real, 0)
+        steps = (logits[..., self._reads, self._tokens] - normaliser[..., self._reads]).where(self._real, 0)
         return steps.sum(-1).where(self._real[..., 0], -torch.inf).logsumexp(-1)
 
     def greedy(self, logits: Tensor) -> Tensor:
         """[B] whether greedy decoding gives one of the answers."""
-        steps = (_likeliest(logits)[self._reads] == self._tokens) | ~self._real
+        steps = (_likeliest(logits)[..., self._reads] == self._tokens) | ~self._real
         return (steps.all(-1) & self._real[..., 0]).any(-1)
 
 
@@ -138,8 +145,9 @@ class Readout:
     def value(self, logits: Tensor) -> Tensor:
         """[B] the metric. Differentiable."""
         if self._metric is Metric.KL and self._scorer is None:
-            pieces = zip(*map(_few_rows, (*self._distribution, logits[: len(self._rows)])), strict=True)
-            return torch.cat([(p * (log_p - rows.log_softmax(-1))).sum(-1) for p, log_p, rows in pieces])
+            following = logits[..., : len(self._rows), :]
+            pieces = zip(*map(_few_rows, (*self._distribution, following)), strict=True)
+            return torch.cat([(p * (log_p - rows.log_softmax(-1))).sum(-1) for p, log_p, rows in pieces], -1)
         return self.answer_score(logits)
 
     def metric(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -154,13 +162,15 @@ class Readout:
         return self._right.greedy(logits)
 
     def _log_odds(self, logits: Tensor) -> Tensor:
-        normaliser = torch.cat([rows.logsumexp(-1) for rows in _few_rows(logits)])
+        normaliser = torch.cat([rows.logsumexp(-1) for rows in _few_rows(logits)], -1)
         score = self._right.log_probability(logits, normaliser)
         return score if self._wrong is None else score - self._wrong.log_probability(logits, normaliser)
 
     def _custom(self, scorer: Scorer, logits: Tensor) -> Tensor:
+        if logits.ndim == 3:
+            return torch.stack([self._custom(scorer, own) for own in logits])
         # Copies, since the function may work in place.
-        value = scorer(logits[: len(self._rows)].clone(), self._rows.clone())
+        value = call_on_device(scorer, logits[: len(self._rows)].clone(), self._rows.clone())
         if not isinstance(value, Tensor) or value.shape != self._rows.shape:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise LesionError(

@@ -25,6 +25,7 @@ from lesion.engine.forward.edits import (
     Zero,
 )
 from lesion.engine.forward.runner import Hooks, Runner
+from lesion.engine.forward.users_functions import call_on_device
 from lesion.engine.packing.attention import Route, per_query_head
 from lesion.engine.packing.prefix_tree import Batch, Tags, pack
 from lesion.errors import LesionError
@@ -103,7 +104,7 @@ class Replacer:
         point: HookPoint,
         like: Tensor,
         nodes: Tensor | None = None,
-        parts: list[int] | None = None,
+        parts: Tensor | None = None,
     ) -> Tensor:
         """What stands in for `like`, which holds some nodes and some parts (heads or neurons) of a point."""
         match replacement:
@@ -143,7 +144,9 @@ class Replacer:
             if edit.target.kind is Kind.ROUTE:
                 hooks.routes[edit.target.layer].append(self._route(edit))
             else:
-                parts = sorted(groups[edit]) or None
+                parts = torch.tensor(sorted(groups[edit])) if groups[edit] else None
+                # A list as an index is copied at each use, and a plain copy waits for the device's queue.
+                parts = None if parts is None else parts.to(self._batch.tokens.device, non_blocking=True)
                 hooks.edits[edit.target.point].append(partial(self._apply, edit, parts))
         return hooks
 
@@ -160,16 +163,16 @@ class Replacer:
             instead = key, value
         return Route(self._batch.inside(target.at), self._batch.inside(target.keys), target.index, instead)
 
-    def _apply(self, edit: UnitEdit, parts: list[int] | None, values: Tensor, nodes: Tensor | None) -> Tensor:
+    def _apply(self, edit: UnitEdit, parts: Tensor | None, values: Tensor, nodes: Tensor | None) -> Tensor:
         target, sources = edit.target, parts
-        if parts and self._splits_group(target):
-            values, sources = per_query_head(values, self._n_heads), [part // self._group for part in parts]
+        if parts is not None and self._splits_group(target):
+            values, sources = per_query_head(values, self._n_heads), parts // self._group
         inside = self._batch.inside(target.at)
         inside = inside if nodes is None else inside[nodes]
         old = values if parts is None else values[:, parts]
         if isinstance(edit.replacement, Function):
             new = old.clone()
-            for unit in new.unbind(1) if parts else [new]:
+            for unit in [new] if parts is None else new.unbind(1):
                 if inside.any():
                     unit[inside] = _checked_call(edit.replacement, unit[inside])
         else:
@@ -195,7 +198,7 @@ class Replacer:
 
 
 def _checked_call(replacement: Function, values: Tensor) -> Tensor:
-    new = replacement.function(values)
+    new = call_on_device(replacement.function, values)
     if not isinstance(new, Tensor) or new.shape != values.shape:
         found = f"shape {list(new.shape)}" if isinstance(new, Tensor) else f"a {type(new).__name__}"
         raise LesionError(

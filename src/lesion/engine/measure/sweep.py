@@ -1,13 +1,14 @@
 """The exact sweep: interventions, in an order that shares as much work as it can."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, groupby
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lesion.data.tokens.examples import Example
-from lesion.engine.forward import loop
+from lesion.engine.forward import loop, stacking
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import Edits, Intervention
 from lesion.engine.forward.passes import Needs, Passes, anchor
@@ -34,7 +35,8 @@ class Rounds:
     def __init__(self, runner: Runner, examples: Sequence[Example], edit_sets: Iterable[Edits]) -> None:
         """Every intervention must be made of these edits."""
         self._needs = Needs(edit_sets)
-        self._batches = Batches(runner, examples, kept=self._needs.points(runner.model.n_layers))
+        kept, stack = self._needs.points(runner.model.n_layers), stacking.stack_size(runner.model, examples)
+        self._batches = Batches(runner, examples, kept=kept, stack=stack)
         self._passes: Passes | None = None
 
     def measure(self, interventions: Sequence[Intervention], progress: Progress = SILENT) -> Swept:
@@ -45,6 +47,8 @@ class Rounds:
 
     def _measure(self, interventions: Sequence[Intervention], progress: Progress, *, keep: bool) -> Swept:
         batches, order = self._batches, sharing_order(interventions)
+        # A step is a stack's worth, so that a resumed or shared run makes the same stacks, and rounds alike.
+        by_step = [order[first : first + batches.stack] for first in range(0, len(order), batches.stack)]
 
         def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
             # They are put back only after a success, so that running out of memory frees them.
@@ -53,12 +57,16 @@ class Rounds:
                 passes = Passes(batches.runner, batches.of(indices), self._needs)
             if kept:
                 passes.rewind()
-            yield from _run(passes, interventions, [interventions[order[step]] for step in steps])
+            bases = {base: passes.baseline(base) for base in dict.fromkeys(i.base for i in interventions)}
+            copies = batches.copies(indices)
+            for step in steps:
+                yield (_run(passes, bases, [interventions[i] for i in by_step[step]], copies).cpu().numpy(),)
             self._passes = passes if kept else None
 
         found = np.zeros((4, len(order), len(batches.examples)))
-        for piece in loop.by_step(batches, ("interventions", interventions), len(order), work, progress):
-            (found[:, order[piece.step], piece.indices],) = piece.values
+        about = "interventions", interventions, by_step
+        for piece in loop.by_step(batches, about, len(by_step), work, progress):
+            (found[:, np.array(by_step[piece.step])[:, None], piece.indices],) = piece.values
         return Swept(*found)
 
 
@@ -76,13 +84,24 @@ def sharing_order(interventions: Sequence[Intervention]) -> list[int]:
     return sorted(range(len(interventions)), key=by_layer)
 
 
-def _run(passes: Passes, interventions: Sequence[Intervention], some: list[Intervention]) -> Iterator[Arrays]:
-    """[4, examples] for `some` of the interventions."""
-    bases = {base: passes.baseline(base) for base in dict.fromkeys(each.base for each in interventions)}
-    for intervention in some:
-        edits = intervention.all_edits
-        logits = bases[edits] if edits in bases else passes.logits(edits)
-        energy = passes.readout.fisher.energy(logits, bases[intervention.base])
-        metric, correct = passes.readout.metric(logits)
-        top_choice = passes.readout.top_choice(logits) if passes.batch.examples[0].wrong_answers else correct
-        yield (torch.stack([energy, metric, correct.float(), top_choice.float()]).cpu().numpy(),)
+def _run(passes: Passes, bases: dict[Edits, Tensor], some: list[Intervention], copies: int) -> Tensor:
+    """[4, interventions, examples], from passes of at most `copies` interventions."""
+    readout, found = passes.readout, []
+    for stack in _stacks(some, bases, copies):
+        edit_sets = [each.all_edits for each in stack]
+        logits = bases[edit_sets[0]][None] if edit_sets[0] in bases else passes.stacked(edit_sets)
+        shared = all(each.base == stack[0].base for each in stack)
+        base = bases[stack[0].base] if shared else torch.stack([bases[each.base] for each in stack])
+        metric, correct = readout.metric(logits)
+        top_choice = readout.top_choice(logits) if passes.batch.examples[0].wrong_answers else correct
+        found.append(torch.stack([readout.fisher.energy(logits, base), metric, correct, top_choice]))
+    return torch.cat(found, 1)
+
+
+def _stacks(some: list[Intervention], bases: Collection[Edits], copies: int) -> Iterator[list[Intervention]]:
+    """The interventions in their order. One that is a base goes alone, since it needs no pass."""
+    for stackable, alike in groupby(
+        some, lambda i: i.all_edits not in bases and stacking.can_stack(i.all_edits)
+    ):
+        run, size = list(alike), copies if stackable else 1
+        yield from (run[first : first + size] for first in range(0, len(run), size))

@@ -117,6 +117,11 @@ class Anatomy:
     features: Features | None = None
     """Those of a dictionary, where a method has attached one."""
 
+    @property
+    def layer_weights(self) -> int:
+        """About how many multiply-adds one token takes in one layer."""
+        return self.width * (4 * self.width + 3 * self.inner_width)
+
     def shape(self, point: HookPoint) -> tuple[int, ...]:
         """Of one token's values."""
         return {

@@ -150,7 +150,7 @@ class PlainPass:
                 if isinstance(edit.replacement, Function):
                     values[where] = edit.replacement.function(values[where])
                 elif isinstance(affine := edit.replacement, Affine):
-                    offset = 0 if affine.offset is None else affine.offset
+                    offset = 0 if affine.offset is None else affine.offset.to(values)
                     values[where] = affine.factor * values[where] + offset
                 else:
                     values[where] = self._replacement(edit, point, values)[where]
