@@ -7,7 +7,8 @@ All must give the same energies.
 
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -74,22 +75,6 @@ def sweep_gflop(model: lesion.Model, examples: list[Example]) -> float:
     return 2 * total / 1e9
 
 
-@torch.no_grad()
-def sample_sweep(make: Callable[..., peers.Ablate], tokens: torch.Tensor) -> tuple[float, np.ndarray]:
-    """Seconds a head, and [sample, prompts] energies."""
-    run = make(NAME, tokens)
-    clean = run(None).clone()
-    p = clean.softmax(-1)
-
-    def energy(head: Target) -> np.ndarray:
-        change = run(head) - clean
-        return (p * (change - (p * change).sum(-1, keepdim=True)) ** 2).sum(-1).numpy()
-
-    energy(SAMPLE[-1])
-    seconds, energies = timed(lambda: np.stack([energy(head) for head in SAMPLE]))
-    return seconds / len(SAMPLE), energies
-
-
 def compare(title: str, model: lesion.Model, texts: list[str]) -> Iterator[Row]:
     tokens = torch.tensor([model.tokenizer.encode(text) for text in texts])
     examples = [Example(row, tuple(ids)) for row, ids in enumerate(tokens.tolist())]
@@ -107,7 +92,7 @@ def compare(title: str, model: lesion.Model, texts: list[str]) -> Iterator[Row]:
 
     # A shared machine drifts, so lesion is timed on both sides of the others.
     time_lesion()
-    others = {name: sample_sweep(make, tokens) for name, make in OTHERS.items()}
+    others = {name: peers.time_heads(partial(make, NAME, tokens), SAMPLE) for name, make in OTHERS.items()}
     without, expected = without_onednn(model, examples), time_lesion()
     print(f"Sweeps {np.round(sweeps, 1)} s, searches {np.round(searches, 1)} s", file=sys.stderr)
 
