@@ -1,5 +1,6 @@
 """Small dictionaries, and text for the tiny models."""
 
+import json
 from dataclasses import replace
 from unittest import mock
 
@@ -41,6 +42,12 @@ def identity(site, width=32):
 def saved(dictionary, folder):
     write_dictionary(dictionary, folder)
     return folder
+
+
+def edit_config(folder, change, without=()):
+    (path,) = folder.glob("*.json")
+    values = json.loads(path.read_text()) | change
+    path.write_text(json.dumps({name: value for name, value in values.items() if name not in without}))
 
 
 def no_report():

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +13,18 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from lesion import LesionError
+from lesion.dictionaries import sparsify
 from lesion.dictionaries.codes import Decoder, encode
 from lesion.dictionaries.files import open_dictionary, read_dictionary, write_dictionary
-from tests.dictionaries.samples import with_new_decoder
+from lesion.sites import parse_site
+from tests.dictionaries.samples import edit_config, with_new_decoder
 
 ROOT = Path(__file__).parents[1] / "fixtures/dictionaries"
 EXPECTED, WRITTEN = load_file(ROOT / "expected.safetensors"), json.loads((ROOT / "written.json").read_text())
-INPUTS = EXPECTED["inputs"]
+INPUTS, HOOKS = EXPECTED["inputs"], json.loads((ROOT / "hooks.json").read_text())
+GEMMA_2 = "published/gemma-scope-2-1b-pt/resid_post/layer_2_width_16k_l0_small"
+LLAMA = "published/Llama3_1-8B-Base-LXR-8x/Llama3_1-8B-Base-L1R-8x"
+QWEN = "published/SAE-Res-Qwen3-1.7B-Base-W32K-L0_4/layer1.sae.pt"
 
 
 def assert_gives(dictionary, codes, outputs):
@@ -79,6 +86,7 @@ def test_sites(name, given, site, transcoder, tmp_path):
         ("sae_lens/relu", "2.resid_pre", r"is for the site 1.resid_pre, not 2.resid_pre"),
         ("sae_lens/transcoder", "1.resid_pre", "A transcoder stands in for an MLP"),
         ("sparsify", None, "holds no dictionary.*such as 'layers.1'"),
+        (QWEN.rpartition("/")[0], None, "holds no dictionary.*such as 'layer1.sae.pt'"),
         ("make.py", None, "is no dictionary"),
         ("missing", None, "does not exist"),
     ],
@@ -86,6 +94,46 @@ def test_sites(name, given, site, transcoder, tmp_path):
 def test_wrong_places(name, site, message):
     with pytest.raises(LesionError, match=message):
         open_dictionary(ROOT / name, site)
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_suites_file_on_the_hub_is_placed_where_sae_lens_places_it(name, tmp_path, monkeypatch):
+    _, repository, inner = name.split("/", 2)
+    on_hub(ROOT / "published" / repository, repository, tmp_path, monkeypatch)
+    site = parse_site(HOOKS[name].replace("hook_embed", "0.resid_pre"))
+    for opened in (open_dictionary(f"someone/{repository}/{inner}"), open_dictionary(ROOT / name)):
+        assert (opened.site, opened.dictionary.transcoder) == (site, "transcoder" in name)
+
+
+def test_a_qwen_scope_file_that_lost_its_folder_is_refused(tmp_path):
+    with pytest.raises(LesionError, match="keep the file in a folder of that name"):
+        open_dictionary(shutil.copy(ROOT / QWEN, tmp_path))
+
+
+def test_a_signed_sparsify_file_equals_the_same_weights_in_sae_lens(tmp_path):
+    signed = read_dictionary(ROOT / "sae_lens/old_signed")
+    sparsify.write(replace(signed, activation="topk"), tmp_path)
+    edit_config(tmp_path, {"signed": True})
+    write_dictionary(read_dictionary(tmp_path), tmp_path / "again")
+    for folder in (tmp_path, tmp_path / "again"):
+        assert_gives(
+            read_dictionary(folder), *(EXPECTED[f"sae_lens/old_signed/{x}"] for x in ("codes", "outputs"))
+        )
+
+
+def on_hub(source, name, cache, monkeypatch):
+    """As the hub's client keeps a repository: its files are links to others, whose names say nothing."""
+    repository, commit = cache / f"models--someone--{name}", "0" * 40
+    numbers = count()
+
+    def link(file, place):
+        Path(place).symlink_to(shutil.copy(file, cache / str(next(numbers))))
+
+    shutil.copytree(source, repository / "snapshots" / commit, copy_function=link)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 def copy(name, tmp_path):
@@ -111,7 +159,13 @@ def test_every_truncation_names_the_file(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("sae_lens/relu", {"architecture": "abstopk"}, "'architecture' to 'abstopk'"),
+        ("sae_lens/relu", {"architecture": "temporal"}, "'architecture' to 'temporal'"),
+        ("sae_lens/transcoder", {"normalize_activations": True}, "expected_average_only_in"),
+        (GEMMA_2, {"hf_hook_point_in": "model.layers.2.mlp.input"}, "hf_hook_point_in"),
+        (GEMMA_2, {"architecture": "crosscoder"}, "crosscoder"),
+        (LLAMA, {"hook_point_out": "blocks.1.hook_mlp_out"}, "hook_point_in"),
+        (LLAMA, {"dataset_average_activation_norm": {"in": 0}}, "a positive number"),
+        (LLAMA, {"jump_relu_threshold": None}, "jump_relu_threshold as None"),
         ("sae_lens/relu", {"normalize_activations": "covariance_whitening"}, "covariance_whitening"),
         ("sae_lens/relu", {"square_the_codes": True}, "square_the_codes"),
         ("sae_lens/relu", {"apply_b_dec_to_input": "false"}, "apply_b_dec_to_input"),
@@ -121,16 +175,15 @@ def test_every_truncation_names_the_file(name, tmp_path):
         ("sae_lens/old_topk", {"activation_fn_kwargs": {}}, "gives k as None"),
         ("sae_lens/jumprelu", {"architecture": "standard"}, "holds 'threshold'"),
         ("sae_lens/relu", {"architecture": "gated"}, "has no tensor 'b_mag'"),
-        ("sparsify/layers.1", {"signed": True}, "signed"),
+        ("sparsify/layers.1", {"square_the_codes": True}, "square_the_codes"),
         ("sparsify/layers.1", {"k": 13}, "gives k as 13"),
         ("dictionary_learning/AutoEncoder", {"trainer": {"dict_class": "Crosscoder"}}, "Crosscoder"),
     ],
 )
 def test_what_would_change_the_outputs_is_refused(name, change, message, tmp_path):
-    (path,) = copy(name, tmp_path).glob("*.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    edit_config(folder := copy(name, tmp_path), change)
     with pytest.raises(LesionError, match=message):
-        read_dictionary(path.parent)
+        read_dictionary(folder)
 
 
 def test_bad_weights(tmp_path):
@@ -162,12 +215,7 @@ def test_no_code_is_run(tmp_path):
 
 
 def test_a_subfolder_on_the_hub(tmp_path, monkeypatch):
-    repository, commit = tmp_path / "models--someone--saes", "0" * 40
-    shutil.copytree(ROOT / "sparsify", repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    on_hub(ROOT / "sparsify", "saes", tmp_path, monkeypatch)
     assert str(open_dictionary("someone/saes/layers.2").site) == "2.resid_post"
     with pytest.raises(LesionError, match="holds no dictionary"):
         open_dictionary("someone/saes/layers.7")

@@ -287,14 +287,13 @@ def test_a_dictionary_in_which_nothing_fires_does_not_hold(tmp_path):
     assert result.summary["verdict"] == "inconclusive"
 
 
-def test_an_early_sparsify_transcoder_is_pointed_to_its_input_and_never_centred(tmp_path):
+def test_an_early_sparsify_transcoder_is_never_centred(tmp_path):
     # Those subtracted the decoder's bias from the input, as an SAE does.
     folder = saved(
         replace(open_dictionary(trained("1.mlp_in")).dictionary, transcoder=False), tmp_path / "layers.1.mlp"
     )
     (folder / "cfg.json").write_text('{"k": 4, "d_in": 32}')
-    assert any("Try --site 1.mlp_" in warning for warning in adapt(folder, diagnose_only=True).warnings)
-    about = adapt(folder, site="1.mlp_in", diagnose_only=True).summary["dictionary"]
+    about = adapt(folder, diagnose_only=True).summary["dictionary"]
     assert (about["kind"], about["centred"], about["centring"]) == ("transcoder", False, None)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from lesion.engine.forward.kernels import linear
 from lesion.sites import Input, Site
 
-Activation = Literal["relu", "topk", "groupmax", "jumprelu", "gated"]
+Activation = Literal["relu", "topk", "abstopk", "groupmax", "jumprelu", "gated"]
 Normalisation = Literal["none", "constant_norm_rescale", "layer_norm"]
 
 
@@ -44,7 +44,7 @@ class Dictionary:
     """[width]."""
     activation: Activation = "relu"
     k: int = 0
-    """For topk and groupmax, how many features may fire."""
+    """For topk, abstopk and groupmax, how many features may fire."""
     offset: Tensor | None = None
     """[input width] subtracted before the encoder. Files use the decoder's bias, which adapting changes."""
     threshold: Tensor | None = None
@@ -59,8 +59,12 @@ class Dictionary:
     may_transcode: bool = False
     """Whether its file leaves that open, so that its site decides."""
     site: Site | None = None
+    rival: Site | None = None
+    """Another site that its file may mean. The activations decide."""
     centred: bool | None = None
     """Whether it expects activations less each token's own mean. None if its file does not say."""
+    rescaled: bool | None = False
+    """Whether it expects activations scaled by a factor that its file lacks. None if the file may not say."""
     boosts: str | None = None
     """The digest of the dictionary whose error it predicts."""
     by_module: bool = False
@@ -68,8 +72,6 @@ class Dictionary:
     format: str = "sae_lens"
     config: dict[str, Any] = field(default_factory=dict)
     """What its file said that changes no output, to be written back."""
-    notes: tuple[str, ...] = ()
-    """Warnings from reading it."""
 
     def __len__(self) -> int:
         return len(self.decoder)
@@ -122,6 +124,9 @@ class Dictionary:
         if self.activation == "topk":
             values, chosen = before.topk(self.k, sorted=False)
             return torch.zeros_like(before).scatter_(1, chosen, values.relu())
+        if self.activation == "abstopk":
+            chosen = before.abs().topk(self.k, sorted=False).indices
+            return torch.zeros_like(before).scatter_(1, chosen, before.gather(1, chosen))
         if self.activation == "groupmax":
             groups = before.view(len(before), self.k, -1)
             values, chosen = groups.max(2, keepdim=True)
@@ -138,6 +143,12 @@ class Dictionary:
         """[N, input width] activations → [N, width]."""
         inputs, scale, shift = self.normalise(inputs, outputs)
         return scale * linear(self.encode(inputs), self.decoder.T, self.bias) + shift
+
+    def scaled(self, factor: float) -> "Dictionary":
+        """For an SAE that was trained on activations times `factor`: the same codes from the plain ones."""
+        offset = None if self.offset is None else self.offset / factor
+        decoder, bias = self.decoder / factor, self.bias / factor
+        return replace(self, encoder=self.encoder * factor, decoder=decoder, bias=bias, offset=offset)
 
     def with_unit_directions(self) -> "Dictionary":
         """The lengths of the decoder's rows, moved into the encoder."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from lesion.dictionaries import other_formats, sae_lens, sparsify
+from lesion.dictionaries import dictionary_learning, sae_lens, scopes, sparsify
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.engine.loading import hub
 from lesion.errors import LesionError, quote
@@ -22,10 +22,14 @@ FOLDER = "dictionary"
 _READERS: dict[str, Callable[[Path], Dictionary]] = {
     sae_lens.WEIGHTS: sae_lens.read,
     sparsify.WEIGHTS: sparsify.read,
-    "params.npz": other_formats.read_gemma_scope,
-    "ae.pt": other_formats.read_dictionary_learning,
+    "params.npz": scopes.read_gemma_1,
+    "params.safetensors": scopes.read_gemma_2,
+    scopes.LLAMA_WEIGHTS: scopes.read_llama,
+    "ae.pt": dictionary_learning.read,
 }
-_CONFIGS = ("cfg.json", "config.json")
+"""By where the weights are in a dictionary's folder."""
+_SINGLE_FILES = {"*.npz": scopes.read_gemma_1, "*.sae.pt": scopes.read_qwen}
+_CONFIGS = ("cfg.json", "config.json", scopes.LLAMA_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -76,9 +80,9 @@ def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) ->
     name = _name(path)
     if dictionary.boosts:
         raise LesionError(f"{name} predicts another dictionary's error, so it cannot be used by itself.")
-    if dictionary.may_transcode and asked and asked.input:
-        same = dictionary.site is None or dictionary.site.point == asked.point
-        dictionary = replace(dictionary, transcoder=True, site=None if same else dictionary.site)
+    if asked and (asked == dictionary.rival or dictionary.may_transcode):
+        dictionary = replace(dictionary, site=None, transcoder=bool(asked.input))
+    dictionary = replace(dictionary, rival=None) if asked else dictionary
     stated, asked = (
         s.as_transcoder() if s and dictionary.transcoder else s for s in (dictionary.site, asked)
     )
@@ -97,13 +101,22 @@ def open_dictionary(source: DictionaryLike | Opened, site: str | None = None) ->
 def read_dictionary(path: Path) -> Dictionary:
     """From a folder or its file of weights."""
     weights = _weights_in(path, str(path)) if path.is_dir() else path
-    return _READERS[weights.name if weights.name in _READERS else "params.npz"](weights)
+    if (reader := _reader(weights)) is None:
+        raise LesionError(f"{quote(str(path), 200)} is no dictionary that lesion knows: {_formats()}.")
+    return reader(weights)
+
+
+def _reader(weights: Path) -> Callable[[Path], Dictionary] | None:
+    return next(
+        (read for name, read in (_READERS | _SINGLE_FILES).items() if weights.absolute().match(name)), None
+    )
 
 
 def format_for(dictionary: Dictionary) -> str:
-    """SAELens's, unless it came from sparsify or is a TopK transcoder, which SAELens lacks."""
-    foreign = dictionary.format == "sparsify" or (dictionary.transcoder and dictionary.k)
-    return "sparsify" if foreign else "sae_lens"
+    """SAELens's, unless it came from sparsify, which no longer reads signed codes."""
+    return (
+        "sparsify" if dictionary.format == "sparsify" and dictionary.activation != "abstopk" else "sae_lens"
+    )
 
 
 def write_dictionary(dictionary: Dictionary, folder: Path) -> None:
@@ -121,25 +134,25 @@ def _locate(name: str) -> Path:
             "The dictionary's name is empty. Give a folder, or OWNER/REPOSITORY/SUBFOLDER on the hub."
         )
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
-        if path.name in _READERS or path.suffix == ".npz":
-            return path
-        if path.name not in _CONFIGS:
-            raise LesionError(f"{quote(name, 200)} is no dictionary that lesion knows: {_formats()}.")
-        path = path.parent
+        return _weights_in(path.parent, name) if path.name in _CONFIGS else path
     if os.path.isdir(path):  # noqa: PTH112
         return _weights_in(path, name)
     parts = name.removeprefix("hf://").strip("/").split("/")
     local = path.is_absolute() or name.startswith(".") or os.path.isdir(parts[0])  # noqa: PTH112
     if len(parts) < 2 or ".." in parts or local:
         raise LesionError(f"The dictionary folder {quote(name, 200)} does not exist.")
-    return _weights_in(_download(name, "/".join(parts[:2]), parts[2:]), name)
+    found = _download(name, "/".join(parts[:2]), "/".join(parts[2:]))
+    return found if found.is_file() else _weights_in(found, name)
 
 
-def _download(name: str, repository: str, parts: list[str]) -> Path:
-    parts = parts[:-1] if parts and parts[-1] in (*_READERS, *_CONFIGS) else parts
-    wanted = [glob.escape("/".join([*parts, file])) for file in (*_READERS, *_CONFIGS)]
+def _download(name: str, repository: str, inner: str) -> Path:
+    """One dictionary's folder, or a single file of weights. A repository may hold thousands."""
+    for file in (*_READERS, *_CONFIGS):
+        inner = f"/{inner}".removesuffix(f"/{file}").lstrip("/")
+    single = any(map(Path(inner).match, _SINGLE_FILES))
+    wanted = [inner] if single else [Path(inner, file).as_posix() for file in (*_READERS, *_CONFIGS)]
     try:
-        return Path(snapshot_download(repository, allow_patterns=wanted), *parts)
+        return Path(snapshot_download(repository, allow_patterns=list(map(glob.escape, wanted))), inner)
     except Exception as error:  # The hub's errors are of many kinds.
         raise LesionError(hub.explain(name, error, "dictionary")) from error
 
@@ -148,14 +161,15 @@ def _weights_in(folder: Path, name: str) -> Path:
     for place in (folder, folder / FOLDER):
         if found := [place / file for file in _READERS if (place / file).is_file()]:
             return found[0]
-    inner = sorted(path.parent.name for file in _READERS for path in folder.glob(f"*/{file}"))
+    patterns = [*(f"*/{file}" for file in _READERS), *_SINGLE_FILES]
+    inner = sorted(path.relative_to(folder).parts[0] for pattern in patterns for path in folder.glob(pattern))
     hint = (
-        f"Give one of its subfolders, such as {quote(inner[0])}"
+        f"Name one inside it, such as {quote(inner[0])}"
         if inner
-        else "Give the subfolder that has one"
+        else "Name the subfolder or file that has one"
     )
     raise LesionError(f"{quote(name, 200)} holds no dictionary: {_formats()}. {hint}.")
 
 
 def _formats() -> str:
-    return f"its weights would be in {', '.join(list(_READERS)[:-1])} or {list(_READERS)[-1]}"
+    return f"its weights would be in {', '.join(_READERS)} or layerN.sae.pt"

@@ -35,6 +35,8 @@ class Placed:
     centring: dict[str, float] | None = None
     """The unexplained variance on plain and on centred activations, where both were tried."""
     warnings: list[str] = field(default_factory=list)
+    scale: float | None = None
+    """The factor that was estimated for an SAE whose file lacks it. It is folded into the weights."""
 
     def describe(self) -> dict[str, object]:
         """What a result records."""
@@ -49,6 +51,7 @@ class Placed:
             "format": dictionary.format,
             "centred": bool(dictionary.centred),
             "centring": self.centring,
+            "scale": self.scale,
         }
 
 
@@ -68,25 +71,66 @@ def check_place(model: Model, opened: Opened) -> None:
         )
 
 
+def settle_site(runner: Runner, opened: Opened, windows: Sequence[Tokens]) -> Opened:
+    """Where a file may mean either of two sites, the one that the dictionary fits better."""
+    own = opened.dictionary
+    if own.rival is None or site_values.obstacle(runner.model, own.rival):
+        return opened
+    both = [opened.site, own.rival]
+    readings = [replace(own, site=site, rival=None, transcoder=bool(site.input)) for site in both]
+    pairs = site_values.read_joined(runner, both, _first_tokens(windows))
+    stated, rival = (_fvu(d.to(runner.model.device), pair) for d, pair in zip(readings, pairs, strict=True))
+    return replace(opened, dictionary=readings[rival < stated], site=both[rival < stated])
+
+
+def _first_tokens(windows: Sequence[Tokens]) -> Sequence[Tokens]:
+    return windows[: math.ceil(_SCANNED_TOKENS / len(windows[0]))]
+
+
+def _centred(model: Model, dictionary: Dictionary, site: Site, pair: Pair) -> Placed:
+    # Only TransformerLens centres activations. A site that is named as a module was read without it.
+    if dictionary.centred is not None or dictionary.by_module or not site_values.can_be_centred(model, site):
+        dictionary = replace(dictionary, centred=bool(dictionary.centred))
+        return Placed(dictionary, site, _fvu(dictionary, pair))
+    errors = {"plain": _fvu(dictionary, pair), "centred": _fvu(replace(dictionary, centred=True), pair)}
+    # Centring gives each token's mean back for free, so it must win by more than that one dimension.
+    centred = errors["centred"] < (1 - 3 / len(dictionary.bias)) * errors["plain"]
+    return Placed(
+        replace(dictionary, centred=centred), site, errors["centred" if centred else "plain"], errors
+    )
+
+
+def _scaled(model: Model, opened: Opened, pair: Pair) -> Placed:
+    """SAELens can scale activations to a mean norm of √width. Some files lack the factor."""
+    rescaled, site = opened.dictionary.rescaled, opened.site
+    dictionary = replace(opened.dictionary.to(model.device), rescaled=False)
+    plain, norm = _centred(model, dictionary, site, pair), float(pair[0].norm(dim=1).mean())
+    if not norm or not (rescaled or (rescaled is None and plain.fvu > POOR)):
+        return plain
+    factor = math.sqrt(len(dictionary.bias)) / norm
+    note = (
+        f"{opened.name} expects scaled activations, and its file lacks the factor. It was estimated from "
+        f"their mean norm, as {factor:.3g}."
+    )
+    scaled = replace(_centred(model, dictionary.scaled(factor), site, pair), warnings=[note], scale=factor)
+    if rescaled:  # Some files still say so after the factor was folded in.
+        return plain if plain.fvu < _BETTER * scaled.fvu else scaled
+    by_token = _centred(model, replace(dictionary, normalisation="constant_norm_rescale"), site, pair)
+    note = f"{opened.name} fits only if each token's activations are scaled to one norm, so that was done."
+    best = min(scaled, replace(by_token, warnings=[note]), key=lambda placed: placed.fvu)
+    return best if best.fvu < min(_BETTER * plain.fvu, POOR) else plain
+
+
 def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair) -> Placed:
     """`pair` holds the site's values on the windows, which should be the most ordinary text at hand."""
-    model, site = runner.model, opened.site
-    dictionary, centring = opened.dictionary.to(model.device), None
-    # Only TransformerLens centres activations. A site that is named as a module was read without it.
-    if dictionary.centred is None and not dictionary.by_module and site_values.can_be_centred(model, site):
-        centring = {"plain": _fvu(dictionary, pair), "centred": _fvu(replace(dictionary, centred=True), pair)}
-        # Centring gives each token's mean back for free, so it must win by more than that one dimension.
-        margin = 1 - 3 / len(dictionary.bias)
-        dictionary = replace(dictionary, centred=centring["centred"] < margin * centring["plain"])
-    dictionary = replace(dictionary, centred=bool(dictionary.centred))
-    error = centring["centred" if dictionary.centred else "plain"] if centring else _fvu(dictionary, pair)
-    warnings = list(dictionary.notes)
+    placed = _scaled(runner.model, opened, pair)
+    dictionary, site, error, warnings = placed.dictionary, placed.site, placed.fvu, placed.warnings
     if not math.isfinite(error):
         raise LesionError(
             f"The activations at {site} do not vary on this text, or the reconstruction overflows."
         )
     if error > POOR or opened.site_given:
-        errors = _scan(runner, dictionary, site, windows[: math.ceil(_SCANNED_TOKENS / len(windows[0]))])
+        errors = _scan(runner, dictionary, site, _first_tokens(windows))
         best = min(errors, key=errors.__getitem__)
         if errors[best] < _BETTER * min(errors[site], 1):
             message = (
@@ -95,14 +139,13 @@ def place(runner: Runner, opened: Opened, windows: Sequence[Tokens], pair: Pair)
             )
             if errors[site] >= 1 and opened.site_given:
                 raise LesionError(f"{message}Try --site {best}.")
-            open_to_choice = opened.site_given or (dictionary.may_transcode and best.point == site.point)
-            warnings.append(message + (f"Try --site {best}." if open_to_choice else "Check its site."))
+            warnings.append(message + (f"Try --site {best}." if opened.site_given else "Check its site."))
         elif error >= 1:
             warnings.append(
                 f"{opened.name} does worse than the mean activation (unexplained variance {error:.3g}), and "
-                "no other site fits it. It may be for another model, or for scaled activations."
+                "no other site fits it. It may be for another model."
             )
-    return Placed(dictionary, site, error, centring, warnings)
+    return placed
 
 
 def _fvu(dictionary: Dictionary, pair: Pair) -> float:

@@ -7,19 +7,22 @@ from typing import Any, cast, get_args
 from lesion.dictionaries import stored
 from lesion.dictionaries.dictionary import Activation, Dictionary, Normalisation
 from lesion.dictionaries.stored import OURS, Config, Weights
-from lesion.sites import Site, find_site, names_module
+from lesion.sites import Input, Site, find_site, names_module
 from lesion.units import Kind
 
 WEIGHTS = "sae_weights.safetensors"
 _ARCHITECTURES: dict[str, Activation] = {
     "standard": "relu",
     "topk": "topk",
+    "abstopk": "abstopk",
     "jumprelu": "jumprelu",
     "batchtopk": "jumprelu",
     "matryoshka_batchtopk": "jumprelu",
     "gated": "gated",
     "transcoder": "relu",
     "skip_transcoder": "relu",
+    "topk_transcoder": "topk",
+    "topk_skip_transcoder": "topk",
     "jumprelu_transcoder": "jumprelu",
     "jumprelu_skip_transcoder": "jumprelu",
 }
@@ -50,10 +53,12 @@ def read(path: Path) -> Dictionary:
     architecture = config.choice("architecture", values.get("architecture", "standard"), _ARCHITECTURES)
     activation, transcoder = _ARCHITECTURES[architecture], architecture.endswith("transcoder")
     if config.choice("activation_fn", values.get("activation_fn") or "relu", ("relu", "topk")) == "topk":
-        activation = "topk"
+        activation = "abstopk" if _old_topk(config).get("signed") else "topk"
     normalisation = values.get("normalize_activations") or "none"
     normalisation = _UNFOLDED if normalisation is True else normalisation
-    config.choice("normalize_activations", normalisation, (*get_args(Normalisation), _UNFOLDED))
+    config.choice(
+        "normalize_activations", normalisation, get_args(Normalisation) + (_UNFOLDED,) * (not transcoder)
+    )
 
     width = "o" if transcoder else "i"
     encoder, bias = weights.take("W_enc", "if").T.contiguous(), weights.take("b_dec", width)
@@ -67,6 +72,7 @@ def read(path: Path) -> Dictionary:
         skip=weights.take("W_skip", "oi") if "skip" in architecture else None,
         normalisation=cast(Normalisation, "none" if normalisation == _UNFOLDED else normalisation),
         transcoder=transcoder,
+        rescaled={_UNFOLDED: True, "none": False if transcoder else None}.get(normalisation, False),
         config=about,
     )
     config.check_sizes(
@@ -74,13 +80,6 @@ def read(path: Path) -> Dictionary:
     )
     dictionary = _with_activation(dictionary, config, weights)
     weights.finish()
-    if normalisation == _UNFOLDED:
-        note = (
-            f"{config.path} says that activations were scaled in training, but does not hold the factor. "
-            "They were left unscaled, as in SAELens. If the fit is poor, call "
-            "fold_activation_norm_scaling_factor there."
-        )
-        dictionary = replace(dictionary, notes=(note,))
     return _with_site(dictionary, config, about)
 
 
@@ -95,6 +94,10 @@ def _metadata(config: Config, values: dict[str, Any]) -> dict[str, Any]:
     return about
 
 
+def _old_topk(config: Config) -> dict[str, Any]:
+    return config.section(config.values.get("activation_fn_kwargs"), "activation_fn_kwargs")
+
+
 def _with_site(dictionary: Dictionary, config: Config, about: dict[str, Any]) -> Dictionary:
     ours, hook = config.section(about.get(OURS), OURS), str(about.get("hook_name"))
     site = find_site(hook)
@@ -104,16 +107,16 @@ def _with_site(dictionary: Dictionary, config: Config, about: dict[str, Any]) ->
             raise config.refuse("hook_name_out", out)
     loading = config.section(about.get("model_from_pretrained_kwargs"), "model_from_pretrained_kwargs")
     centred = False if loading.get("center_writing_weights") is False else None
-    return stored.with_ours(
-        replace(dictionary, site=site, by_module=names_module(hook), centred=centred), ours, config
-    )
+    # In TransformerLens 2, this hook follows a LayerNorm's gain and bias unless they were folded away.
+    rival = replace(site, input=Input.MLP) if site and site.input is Input.NORMALIZED else None
+    placed = replace(dictionary, site=site, rival=rival, by_module=names_module(hook), centred=centred)
+    return stored.with_ours(placed, ours, config)
 
 
 def _with_activation(dictionary: Dictionary, config: Config, weights: Weights) -> Dictionary:
     changes: dict[str, Any] = {}
-    if dictionary.activation == "topk":
-        old = config.section(config.values.get("activation_fn_kwargs"), "activation_fn_kwargs")
-        changes["k"] = config.k(old.get("k", config.values.get("k")), len(dictionary))
+    if dictionary.activation in ("topk", "abstopk"):
+        changes["k"] = config.k(_old_topk(config).get("k", config.values.get("k")), len(dictionary))
     elif dictionary.activation == "gated":
         changes |= {"gate_bias": weights.take("b_gate", "f"), "log_gain": weights.take("r_mag", "f")}
     elif "topk_threshold" in weights:
@@ -139,9 +142,8 @@ def write(dictionary: Dictionary, folder: Path) -> None:
     config: dict[str, Any] = {"k": saved.k, "rescale_acts_by_decoder_norm": False} if saved.k else {}
     about = dict(saved.config) if saved.format == "sae_lens" else {}
     if saved.transcoder:
-        architecture = (
-            "jumprelu_" * (saved.threshold is not None) + "skip_" * (saved.skip is not None) + "transcoder"
-        )
+        kind = "" if saved.activation == "relu" else f"{saved.activation}_"
+        architecture = kind + "skip_" * (saved.skip is not None) + "transcoder"
         config["d_out"] = len(saved.bias)
     if site and not (saved.by_module and "hook_name" in about):
         about["hook_name"] = site.hook

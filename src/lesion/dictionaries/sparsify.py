@@ -1,5 +1,6 @@
 """The format of EleutherAI's sparsify."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from lesion.dictionaries import stored
@@ -7,10 +8,20 @@ from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.stored import OURS, Config, Weights
 from lesion.errors import LesionError
 from lesion.sites import find_site
+from lesion.units import Kind
 
 WEIGHTS = "sae.safetensors"
 _KEPT = ("expansion_factor", "multi_topk")
-_FIELDS = ("activation", "k", "d_in", "num_latents", "normalize_decoder", "skip_connection", "transcode")
+_FIELDS = (
+    "activation",
+    "k",
+    "d_in",
+    "num_latents",
+    "normalize_decoder",
+    "skip_connection",
+    "transcode",
+    "signed",
+)
 
 
 def read(path: Path) -> Dictionary:
@@ -18,7 +29,9 @@ def read(path: Path) -> Dictionary:
     config.refuse_others((*_FIELDS, *_KEPT, OURS))
     activation = config.choice("activation", config.values.get("activation", "topk"), ("topk", "groupmax"))
     encoder, bias = weights.take("encoder.weight", "fi"), weights.take("b_dec", "i")
-    transcoder = config.flag("transcode", False)
+    if config.flag("signed", False):
+        activation = "abstopk"
+    transcoder, site = config.flag("transcode", False), find_site(path.absolute().parent.name)
     dictionary = Dictionary(
         encoder,
         weights.take("encoder.bias", "f"),
@@ -29,9 +42,7 @@ def read(path: Path) -> Dictionary:
         offset=None if transcoder else bias,
         skip=weights.take("W_skip", "ii") if config.flag("skip_connection", False) else None,
         transcoder=transcoder,
-        # Early releases kept this among the trainer's settings, which were not saved here.
-        may_transcode="transcode" not in config.values,
-        site=find_site(path.absolute().parent.name),
+        site=site,
         by_module=True,
         format="sparsify",
         config={name: config.values[name] for name in _KEPT if name in config.values},
@@ -42,7 +53,19 @@ def read(path: Path) -> Dictionary:
         raise LesionError(
             f"In {config.path}, {len(encoder)} features do not make {dictionary.k} equal groups."
         )
+    if "transcode" not in config.values:
+        dictionary = _from_an_early_release(dictionary)
     return stored.with_ours(dictionary, config.section(config.values.get(OURS), OURS), config)
+
+
+def _from_an_early_release(dictionary: Dictionary) -> Dictionary:
+    """Those did not save `transcode` here, and they took the bias from a transcoder's input too."""
+    site = dictionary.site
+    if site is None or site.point.kind is not Kind.MLP_OUT:
+        return replace(dictionary, may_transcode=site is None)
+    if dictionary.skip is not None:  # An SAE could copy its input through it.
+        return replace(dictionary, transcoder=True)
+    return replace(dictionary, rival=site.as_transcoder())
 
 
 def write(dictionary: Dictionary, folder: Path) -> None:

@@ -64,6 +64,11 @@ class Config:
             )
         return value
 
+    def positive(self, name: str, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
+            raise LesionError(f"{self.path} gives {name} as {quote(value)}. It must be a positive number.")
+        return value
+
     def refuse_others(self, known: Collection[str]) -> None:
         """An unknown field that is switched on might change the outputs."""
         for name, value in self.values.items():
@@ -166,4 +171,5 @@ def with_ours(dictionary: Dictionary, values: Mapping[str, Any], config: Config)
     dictionary = replace(
         dictionary, centred=dictionary.centred if centred is None else centred, boosts=boosts
     )
-    return replace(dictionary, site=parse_site(site), by_module=False) if site else dictionary
+    settled = replace(dictionary, site=parse_site(site), rival=None, by_module=False) if site else dictionary
+    return replace(settled, rescaled=False) if values else settled

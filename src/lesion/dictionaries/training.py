@@ -117,7 +117,7 @@ class Trainer:
         inputs, targets = self._rows(rows)
         live, sparsity, (codes, chosen) = self._live, inputs.new_zeros(()), self._encode(inputs)
         errors = (_times(codes, chosen, live.decoder) + live.bias - targets).square().sum(1) / self._variance
-        active = float((codes > 0).sum()) / len(codes)
+        active = float((codes != 0).sum()) / len(codes)
         self.history[self.step] = torch.tensor([float(errors.detach().mean()), active])
         if not self.history[self.step].isfinite().all():
             raise LesionError(f"Training diverged at step {self.step:,}. Lower --learning-rate.")

@@ -46,8 +46,8 @@ def explain(held_out: HeldOut, encoded: Encoded, decoder: Decoder) -> Explanatio
     each = len(held_out.windows[0]) - 1
     last = encoded[min(PROMPT_LENGTH, each + 1) - 2 :: each]
     codes = last.codes.toarray()
-    count = int(np.clip((codes > 0).sum(1).max(), 1, BUDGETS[-1]))
-    top = np.argsort(-codes, axis=1, kind="stable")[:, :count]
+    count = int(np.clip((codes != 0).sum(1).max(), 1, BUDGETS[-1]))
+    top = np.argsort(-np.abs(codes), axis=1, kind="stable")[:, :count]
     parts = (last.scale * np.take_along_axis(codes, top, 1))[..., None] * decoder.directions[top]
     return Explanation(last.reconstruct(decoder), last.scale * decoder.bias + last.shift, parts)
 

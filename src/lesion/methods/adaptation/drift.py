@@ -20,7 +20,7 @@ class Drift:
     """Averages weight each feature by its summed activation on held-out tokens, times its decoder norm."""
 
     def __init__(self, original: Decoder, encoded: Encoded) -> None:
-        self._original, self._codes = original.directions, encoded.codes
+        self._original, self._codes = original.directions, abs(encoded.codes)
         self._lengths = np.linalg.norm(self._original, axis=1).astype(np.float64)
         self.weights: Floats = (
             np.bincount(self._codes.indices, self._codes.data, len(self._lengths)) * self._lengths

@@ -40,6 +40,7 @@ def adapt_dictionary(model: Model, options: AdaptOptions) -> Result:
     rank = _gap_rank(options)
     *fitting, tested, ordinary = _cut(model, options)
     with running(model) as runner:
+        opened = placing.settle_site(runner, opened, ordinary)
         home = HeldOut(runner, opened.site, ordinary, options.seed, first_row=options.eval_windows)
         placed = placing.place(runner, opened, ordinary, home.pair)
         test = HeldOut(runner, opened.site, tested, options.seed)

@@ -28,6 +28,7 @@ def attach(
         raise LesionError("These prompts are too short: a prompt's first token has no features.")
     prompts = prompts[: max(2, _TOKENS // max(map(len, prompts)))]
     with running(model) as runner:
+        opened = placing.settle_site(runner, opened, prompts)
         placed = placing.place(runner, opened, prompts, read_site(runner, opened.site, prompts))
     caution = (
         f"The dictionary leaves {placed.fvu:.0%} of the variance on these prompts unexplained. That part is "

@@ -48,10 +48,12 @@ def train_dictionary(model: Model, options: TrainOptions) -> Result:
     counts = math.ceil(options.tokens / (length - 1)), options.eval_windows
     used, kept = cut_text(model, corpus, length, counts, options, floor=0.1)
     with running(model) as runner:
+        opened = options.opened and placing.settle_site(runner, options.opened, kept)
+        objective = replace(objective, site=opened.site) if opened else objective
         held_out, part = HeldOut(runner, objective.site, kept, options.seed), PartialResult()
-        if options.opened:
-            placed = placing.place(runner, options.opened, kept, held_out.pair)
-            part = dictionary_part("boost" if options.init is None else "init", options.opened, placed)
+        if opened:
+            placed = placing.place(runner, opened, kept, held_out.pair)
+            part = dictionary_part("boost" if options.init is None else "init", opened, placed)
             recipe, objective = _building_on(placed.dictionary, recipe, objective, held_out, options)
         trained, history = _train(recipe, objective, used, held_out, options)
         part |= _measure(trained, objective, held_out, options) | history
@@ -158,6 +160,8 @@ def _labelled(trained: Dictionary, objective: Objective, model: Model) -> Dictio
         return replace(trained, config={k: v for k, v in trained.config.items() if k != "neuronpedia_id"})
     about = {"model_name": model.name, "model_from_pretrained_kwargs": {"center_writing_weights": False}}
     trained = replace(trained, site=objective.site, transcoder=not objective.copies, centred=False)
+    if trained.transcoder and trained.k:  # Only recent releases of SAELens read these.
+        trained, about = replace(trained, format="sparsify"), {}
     return replace(trained, config=about, boosts=objective.boosted.digest() if objective.boosted else None)
 
 

@@ -1,4 +1,4 @@
-"""Formats that are read and not written: Gemma Scope's and dictionary_learning's."""
+"""The format of dictionary_learning, which is read and not written."""
 
 import re
 from dataclasses import replace
@@ -20,14 +20,7 @@ _CLASSES = (
 )
 
 
-def read_gemma_scope(path: Path) -> Dictionary:
-    weights = Weights(path)
-    dictionary = replace(_matrices(weights), activation="jumprelu", threshold=weights.take("threshold", "f"))
-    weights.finish()
-    return replace(dictionary, format="gemma_scope", may_transcode=True)
-
-
-def read_dictionary_learning(path: Path) -> Dictionary:
+def read(path: Path) -> Dictionary:
     config, weights = Config(path.with_name("config.json")), Weights(path)
     trainer = config.section(config.values.get("trainer"), "trainer")
     kind = config.choice("dict_class", trainer.get("dict_class"), _CLASSES)
