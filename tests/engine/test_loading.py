@@ -132,10 +132,13 @@ def fail_with(error):
     [
         (partial(refusal, 403, "GatedRepo"), "is gated"),
         (partial(refusal, 404, "RepoNotFound"), "was not found"),
-        (partial(refusal, 403), "was not found"),
+        (partial(refusal, 403), "was refused (403)"),
+        (partial(refusal, 404, "RevisionNotFound"), "names a revision"),
+        (partial(refusal, 429), "limits this address's requests"),
         (partial(fail_with, httpx.ConnectTimeout("late")), "cannot be reached"),
         (partial(fail_with, OfflineModeIsEnabled()), "cannot be reached"),
-        (partial(refusal, 500), "could not be loaded"),
+        (partial(refusal, 503), "is failing (503)"),
+        (partial(refusal, 400), "could not be loaded"),
     ],
 )
 def test_the_hubs_errors_are_told_apart_under_the_one_that_transformers_raises(fail, message):

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from lesion.engine.forward.batching import is_exhausted
-from lesion.engine.loading import hub, placement
+from lesion.engine.loading import checkpoint, hub, placement
 from lesion.engine.measure import attribution
 from lesion.engine.model.anatomy import UnknownAnatomyError, find_anatomy
 from lesion.engine.model.model import Model, input_device, structure_of
@@ -26,6 +25,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 def load(
     name: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "float32",
     trust_remote_code: bool = False,
@@ -34,57 +34,33 @@ def load(
 ) -> Model:
     """Load a causal language model and its tokenizer by hub name or from a folder.
 
+    `revision` is a branch, tag or commit on the hub, and `NAME@REVISION` says the same. An adapter, such as a
+    LoRA, is merged into its base model.
+
     `device` is a torch device, or `auto` for CUDA if there is any. `dtype` is float32, bfloat16 or float16,
     whatever the checkpoint stores. Code in the checkpoint runs only with `trust_remote_code`.
 
     `max_memory`, in bytes or as `40GB`, is what the weights and a batch may take on the device together.
     With `device_map="auto"`, weights that do not fit wait on the CPU or on disk until they are used.
     """
-    name, target = os.fspath(name), placement.check_device(device)
-    limit = placement.read_size(max_memory)
+    target, limit = placement.check_device(device), placement.read_size(max_memory)
     if device_map not in (None, "auto"):
         raise LesionError(f"There is no device map {quote(device_map)}. Use auto, or leave it out.")
     precision = _DTYPES.get(str(dtype).removeprefix("torch."))
     if precision is None:
         raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
-    source, trusted = hub.check_source(name), trust_remote_code is True
+    source, trusted = hub.find(os.fspath(name), revision), trust_remote_code is True
+    read = partial(checkpoint.read, source, precision, trusted)
     if device_map:
-        hf_model, tokenizer = placement.offloaded(
-            partial(_read, name, source, precision, trusted), target, limit
-        )
+        hf_model, tokenizer = placement.offloaded(read, target, limit)
     else:
-        hf_model, tokenizer = _read(name, source, precision, trusted)
+        hf_model, tokenizer = read()
         hf_model.to(target)
-    budget = placement.batch_budget(hf_model, target, limit)
-    model = _inspect(hf_model, tokenizer, name)
-    return replace(model, budget=budget, wrapped=False, revision=hub.revision(source), remote_code=trusted)
-
-
-def _read(name: str, source: str, dtype: torch.dtype, trusted: bool, **placing: Any) -> tuple[Any, Any]:
-    """The Hugging Face model and its tokenizer."""
-    options: dict[str, Any] = {"trust_remote_code": trusted, "local_files_only": hub.is_down(source)}
-    try:
-        config = AutoConfig.from_pretrained(source, **options)
-        tokenizer = AutoTokenizer.from_pretrained(source, **options)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True, **options, **placing
-        )
-    except Exception as error:  # The hub, tokenizers and safetensors each have their own kinds.
-        if is_exhausted(error):
-            raise
-        raise LesionError(hub.explain(name, error)) from error
-    hf_model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise LesionError(
-            f"The checkpoint {quote(name, 200)} lacks {len(missing)} of the weights of a causal language "
-            f"model, such as {missing[0]}. They would be random, so no result would mean anything."
-        )
-    # transformers makes up an empty tokenizer for a folder that has none.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise LesionError(f"{quote(name, 200)} has no tokenizer. Add it with tokenizer.save_pretrained.")
     if _drops_soft_cap(hf_model):
         hf_model.set_attn_implementation("eager")
-    return hf_model, tokenizer
+    budget = placement.batch_budget(hf_model, target, limit)
+    model = _inspect(hf_model, tokenizer, source.name)
+    return replace(model, budget=budget, wrapped=False, revision=source.commit(), remote_code=trusted)
 
 
 def wrap(hf_model: Any, tokenizer: Any) -> Model:
