@@ -31,6 +31,7 @@ FAMILIES = {
     "olmo2": _GROUPED,
     "olmo3": _GROUPED | {"sliding_window": 4},
     "phi3": _GROUPED,
+    "opt": {"ffn_dim": 48},
 }
 
 

@@ -126,7 +126,11 @@ def test_direct_attribution_is_the_share_of_what_the_site_writes(site):
 def test_a_transcoder_reads_the_mlps_own_input(family):
     model, windows, seen = tiny.model(family), [(3, 4, 5, 6), (7, 8, 9, 10)], []
     layer = model.anatomy.layers[2]
-    with layer.mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0])), torch.no_grad():
+    entry = layer.block.fc1 if family == "opt" else layer.mlp
+    with (
+        entry.register_forward_pre_hook(lambda _, args: seen.append(args[0].view(2, 4, -1))),
+        torch.no_grad(),
+    ):
         model.hf_model(torch.tensor(windows, device=model.device))
     with running(model) as runner:
         inputs, _ = read_site(runner, parse_site("2.mlp_in"), windows)

@@ -87,12 +87,15 @@ def test_a_rotary_table_that_depends_on_the_batch_limits_the_prompts():
         lesion.run(model, ["w1 " * 8 + "?"])
 
 
-def test_attention_that_depends_on_the_place_in_the_batch_is_refused():
-    network = tiny.network(
-        "llama4_text", moe_layers=[], num_key_value_heads=2, head_dim=8, intermediate_size_mlp=16
-    )
-    with pytest.raises(lesion.LesionError, match=r"llama4_text.*temperature"):
-        lesion.wrap(network, word_tokenizer())
+def test_llama_4_is_exact_until_its_attentions_temperature_changes():
+    sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16, "intermediate_size_mlp": 16}
+    network = tiny.network("llama4_text", floor_scale=9, attn_scale=5.0, attention_chunk_size=4, **sizes)
+    model = tiny.wrap(network)
+    found = lesion.run(model, ["w1 " * 7 + "?", "w2 k1 w3 w4 w5 w6"])
+    for ids, row in zip(found.token_ids, found.logits, strict=True):
+        torch.testing.assert_close(row, network(torch.tensor([ids])).logits[0, -1], atol=1e-4, rtol=0)
+    with pytest.raises(lesion.LesionError, match="context of 8"):
+        lesion.run(model, ["w1 " * 8 + "?"])
 
 
 def test_gemma_2_keeps_its_soft_cap_or_is_refused(tmp_path):
@@ -153,3 +156,9 @@ def test_a_pretrained_model_equals_its_own_forward_pass_with_a_head_cut_out(name
         )
         made = model.hf_model.generate(ids[None], max_new_tokens=4, do_sample=False)[0, len(ids) :]
         assert text == model.tokenizer.decode(made, skip_special_tokens=True)
+
+
+def test_a_model_that_ignores_its_positions_is_refused_also_in_half_precision():
+    network = tiny.network("plbart", decoder_layers=2, decoder_attention_heads=4, decoder_ffn_dim=48)
+    with pytest.raises(lesion.LesionError, match="ignore the positions"):
+        lesion.wrap(network.to(torch.bfloat16), word_tokenizer())

@@ -131,7 +131,10 @@ class Runner:
 
 @dataclass
 class _Pass:
-    """One call of `Runner.forward`. Its public methods stand in for the model's modules, or follow them."""
+    """One call of `Runner.forward`. Its public methods stand in for the model's modules, or follow them.
+
+    Around its MLP, a model may drop the batch's axis of length one.
+    """
 
     anatomy: Anatomy
     view: View
@@ -242,7 +245,9 @@ class _Pass:
         return self._where_needed(layer, forward, inputs.detach() if self.direct else inputs)
 
     def neurons(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
-        return forward(self._hook(HookPoint(layer, Kind.NEURONS), inputs[0])[None])
+        return forward(
+            self._hook(HookPoint(layer, Kind.NEURONS), inputs.flatten(0, -2)).reshape(inputs.shape)
+        )
 
     def _where_needed(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
         """After the last attention no token affects another, so only those that are read need work."""
@@ -250,15 +255,15 @@ class _Pass:
         if layer < len(self.anatomy.layers) - 1 or needed is None:
             return forward(inputs)
         self._nodes = needed if nodes is None else nodes[needed]
-        output = forward(inputs.index_select(1, needed))
+        output = forward(inputs.index_select(-2, needed))
         self._nodes, rows = nodes, first(output)
-        whole = rows.new_zeros(1, inputs.shape[1], rows.shape[2]).index_copy_(1, needed, rows)
-        return with_first(output, whole)
+        whole = rows.new_zeros(*rows.shape[:-2], inputs.shape[-2], rows.shape[-1])
+        return with_first(output, whole.index_copy_(-2, needed, rows))
 
     def output(self, point: HookPoint, output: Any) -> Any:
         if point.layer < self.start.layer:
             return output
-        values = self._hook(point, first(output)[0])
+        values = self._hook(point, first(output).flatten(0, -2))
         middle = HookPoint(point.layer, Kind.RESID_MID)
         wanted = self.hooks.touch(middle) or (self._features and self._features.source == middle)
         if point.kind is Kind.ATTN_OUT and wanted:
@@ -268,7 +273,7 @@ class _Pass:
             # A mask's gate at zero changes no value, but its gradient must get through.
             unchanged = values + (new - old) if new.requires_grad else values
             values = unchanged.where(new == old, new - self._residual)
-        return with_first(output, values[None])
+        return with_first(output, values.reshape(first(output).shape))
 
 
 def default_budget(device: torch.device) -> int:
@@ -302,8 +307,8 @@ def running(model: Model, memory: int | None = None, *, tokens: float = math.inf
                 (layer.block, _Pass.block),
                 (layer.attention, _Pass.attention),
                 (layer.projection, _Pass.projection),
-                (layer.mlp, _Pass.mlp),
                 (layer.down, _Pass.neurons),
+                (layer.mlp, _Pass.mlp),  # It may be that same module, and must then act first.
             ):
                 if module is not None:
                     rerouted = partial(runner._instead, method, index, module.forward)

@@ -14,7 +14,7 @@ from lesion.data.tokens.examples import Example
 from lesion.engine import temporary
 from lesion.engine.packing.attention import Attention
 from lesion.engine.packing.interface import Rule, call_flat, flat_attention
-from lesion.engine.packing.prefix_tree import Batch, View, pack
+from lesion.engine.packing.prefix_tree import Batch, View, pack, unshared
 from lesion.units import HookPoint, Kind
 
 
@@ -81,6 +81,7 @@ class Layer:
     projection: nn.Module
     """The attention's output projection. Its input is the heads' outputs, side by side."""
     mlp: nn.Module
+    """Where a block holds the MLP's two projections itself, as in OPT, this is the last of them."""
     down: nn.Module | None
     """The MLP's last projection. Its input is the neurons."""
     n_neurons: int
@@ -160,6 +161,11 @@ def with_first(output: Any, hidden: Tensor) -> Any:
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 
+def _kept(values: Tensor) -> Tensor:
+    """A copy, since some models work in place, with the batch's axis, which some drop around their MLPs."""
+    return (values[None] if values.ndim == 2 else values).clone()
+
+
 @dataclass
 class _Seen:
     """What went into and came out of each module, in the order that they finished."""
@@ -171,11 +177,11 @@ class _Seen:
 
     def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if args and isinstance(args[0], Tensor):
-            self.inputs[module] = args[0]
+            self.inputs[module] = _kept(args[0])
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if isinstance(first(output), Tensor):
-            self.outputs[module] = output
+            self.outputs[module] = with_first(output, _kept(first(output)))
 
     def output(self, module: nn.Module) -> Tensor:
         hidden: Tensor = first(self.outputs[module])
@@ -206,11 +212,8 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     if not seen.heads:
         raise UnknownAnatomyError("it does not use transformers' attention interface")
 
-    if any(getattr(module, "attn_temperature_tuning", False) for module in seen.heads):
-        # Llama 4. It shows only past thousands of tokens, where no self-check looks.
-        raise UnknownAnatomyError("its attention's temperature follows a token's place in the batch")
-
     layers = tuple(_find_layer(block, seen) for block in _find_blocks(model, seen))
+    _check_positions(model, layers[0].block, device)
     queries = _find_queries(model, batch, [layer.attention for layer in layers])
     layers = tuple(replace(layer, query=queries.get(layer.attention)) for layer in layers)
     shapes = {(*seen.heads[m].shape[1:], *seen.keys[m].shape[1:]) for m in seen.heads}
@@ -232,6 +235,21 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     )
 
 
+def _check_positions(model: Any, block: nn.Module, device: torch.device) -> None:
+    """The self-check would see this too, but not through the rounding of half precision."""
+    batch, seen = pack([Example(0, (1,)), Example(1, (1,))], device, unshared), _Seen()
+    hook = block.register_forward_pre_hook(seen.before, prepend=True)
+    with hook, temporary.frozen(model), flat_attention(model), torch.no_grad():
+        call_flat(model, batch.tokens, batch.positions, batch.reads, _no_attention)
+    one, other = seen.inputs[block][0].float()
+    if (one - other).norm() > 0.01 * one.norm():
+        raise UnknownAnatomyError("its position embeddings ignore the positions that it is given")
+
+
+def _no_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    return value.new_zeros(*query.shape[:2], value.shape[2])
+
+
 def _find_blocks(model: nn.Module, seen: _Seen) -> nn.ModuleList:
     for module in model.modules():
         if isinstance(module, nn.ModuleList):
@@ -248,13 +266,7 @@ def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
     )
     if not projections:
         raise UnknownAnatomyError("its heads do not feed an output projection directly")
-    mlps = [m for m in block.children() if _has_matrix(m) and attention not in m.modules()]
-    if len(mlps) != 1:
-        raise UnknownAnatomyError("its blocks do not hold exactly one MLP module")
-    (mlp,) = mlps
-    # Experts are called on a flat batch, so their output has another shape.
-    downs = [m for m in mlp.children() if _has_matrix(m) and m in seen.inputs and m in seen.outputs]
-    down = next((m for m in downs if seen.output(m).equal(seen.output(mlp))), None)
+    entry, mlp, down = _find_mlp(block, attention, seen)
     writers = _find_writers(block, attention, mlp, seen)
     middle = seen.inputs[block] + seen.output(writers[0]) if writers else seen.inputs[block]
     parallel = not seen.readers(middle, block.children())
@@ -269,8 +281,24 @@ def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
         writers=writers,
         parallel=parallel,
         returns_tuple=isinstance(seen.outputs[block], tuple),
-        mlp_norm=_find_mlp_norm(block, mlp, seen.inputs[block] if parallel else middle, seen),
+        mlp_norm=_find_mlp_norm(block, entry, seen.inputs[block] if parallel else middle, seen),
     )
+
+
+def _find_mlp(
+    block: nn.Module, attention: nn.Module, seen: _Seen
+) -> tuple[nn.Module, nn.Module, nn.Module | None]:
+    """The modules that take the MLP's input, that give its output, and that take its neurons."""
+    called = [
+        m for m in seen.outputs if m in block.children() and _has_matrix(m) and attention not in m.modules()
+    ]
+    if len(called) == 2 and all(_is_linear(m) and m in seen.inputs for m in called):
+        return called[0], called[1], called[1]
+    if len(called) != 1:
+        raise UnknownAnatomyError("its blocks do not hold exactly one MLP module")
+    (mlp,) = called
+    downs = [m for m in mlp.children() if _is_linear(m) and m in seen.inputs and m in seen.outputs]
+    return mlp, mlp, next((m for m in downs if seen.output(m).equal(seen.output(mlp))), None)
 
 
 def _find_mlp_norm(block: nn.Module, mlp: nn.Module, stream: Tensor, seen: _Seen) -> nn.Module | None:
@@ -317,7 +345,7 @@ def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> 
         columns = used[0][1][0].any(0).nonzero()[:, 0].cpu() if len(used) == 1 else torch.zeros(0)
         if len(columns) == query[0].numel():
             found[attention] = Query(used[0][0], columns.view(query.shape[1:]))
-        return value.new_zeros(*query.shape[:2], value.shape[2])
+        return _no_attention(attention, query, key, value, rule)
 
     with ExitStack() as stack, temporary.frozen(model), flat_attention(model):
         for attention in attentions:
@@ -329,6 +357,11 @@ def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> 
             tokens, positions, reads = (x.clone() for x in (batch.tokens, batch.positions, batch.reads))
             call_flat(model, tokens, positions, reads, attend)
     return found
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """A layer with one matrix of its own, also under an adapter. A bank of experts is not."""
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2 or hasattr(module, "in_features")
 
 
 def _has_matrix(module: nn.Module) -> bool:

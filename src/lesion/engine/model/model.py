@@ -65,6 +65,8 @@ class Model:
         if rope.get("rope_type") == "longrope":
             # Past this length the rotary table depends on the longest prompt in the batch.
             return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
+        if getattr(config, "attn_temperature_tuning", False):
+            return int(config.floor_scale) - 1
         return getattr(config, "max_position_embeddings", None)
 
     @property

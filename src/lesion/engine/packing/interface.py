@@ -1,7 +1,7 @@
 """Take over a model's attention, through transformers' attention interface."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -76,9 +76,15 @@ def switched(model: nn.Module, name: str, method: Callable[..., Any]) -> Iterato
         yield
 
 
-def flat_attention(model: nn.Module) -> AbstractContextManager[None]:
+@contextmanager
+def flat_attention(model: nn.Module) -> Iterator[None]:
     """Switch a model to flat attention. Call it through `call_flat` meanwhile."""
-    return switched(model, _NAME, _attend_as_method)
+    with switched(model, _NAME, _attend_as_method), ExitStack() as stack:
+        for module in model.modules():
+            # Llama 4 would take it from a token's place in the row. Up to `Model.max_tokens` it is 1.
+            if getattr(module, "attn_temperature_tuning", False):
+                stack.enter_context(temporary.attribute(module, "attn_temperature_tuning", False))
+        yield
 
 
 def call_flat(model: nn.Module, tokens: Tensor, positions: Tensor, reads: Tensor, handler: Handler) -> Tensor:

@@ -101,14 +101,14 @@ class PlainPass:
         return query.edited(output, partial(self._edit, HookPoint(layer, Kind.Q_RAW)))
 
     def _after(self, point: HookPoint, module: Any, args: Any, output: Any) -> Any:
-        values = self._edit(point, first(output)[0])
+        values = self._edit(point, first(output).flatten(0, -2))
         if point.kind is Kind.ATTN_OUT:
             before = self.values[HookPoint(point.layer, Kind.RESID_PRE)]
             middle = HookPoint(point.layer, Kind.RESID_MID)
             new = self._edit(middle, before + values)
             if any(edit.target.point == middle for edit in self._edits) or self._has_features(middle):
                 values = new - before
-        return with_first(output, values[None])
+        return with_first(output, values.reshape(first(output).shape))
 
     def _attend(
         self, layer: int, attend: plain_attention.Attend, query: Tensor, key: Tensor, value: Tensor
