@@ -19,6 +19,7 @@ def inspect(name: str, flags: LoadFlags) -> None:
         "Model": f"{facts['name']} ({facts['architecture']}), {facts['n_parameters']:,} parameters",
         "Layers": f"{facts['n_layers']}, with a residual stream of width {facts['width']:,}",
         "Heads": f"{facts['n_heads']} a layer ({facts['n_kv_heads']} KV), of width {facts['head_width']}",
+        "Attention": f"in {len(facts['attention_layers'])} of the {facts['n_layers']} layers",
         "Neurons": f"{facts['n_neurons']:,} a layer" if facts["n_neurons"] else "none to edit",
         "Vocabulary": f"{facts['vocabulary']:,} tokens",
         "Context": context,

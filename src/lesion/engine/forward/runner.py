@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from lesion.engine import temporary
 from lesion.engine.forward.kernels import fast_kernels
@@ -200,6 +201,15 @@ class _Pass:
         blank = residual.new_zeros(1, len(residual), anatomy.n_heads * anatomy.head_width)
         return anatomy.layers[layer].projection(blank), None
 
+    def recurrence(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        """It runs on whole sequences. Its inputs at the other nodes are cached as if they were keys."""
+        inputs = (args[0] if args else kwargs.pop("hidden_states"))[0]
+        inputs = self._for_all_nodes(HookPoint(layer, Kind.K), inputs.detach() if self.direct else inputs)
+        # Masks and positions describe the flat row, and sequences that are padded on the right need neither.
+        rest, others = tree_map_only(Tensor, lambda _: None, (args[1:], kwargs))
+        output = forward(self.view.keys(inputs), *rest, **others)
+        return with_first(output, self.view.at_nodes(first(output))[None])
+
     def query(self, point: HookPoint, output: Tensor) -> Tensor:
         query = self.anatomy.layers[point.layer].query
         return (
@@ -305,8 +315,8 @@ def running(model: Model, memory: int | None = None, *, tokens: float = math.inf
         for index, layer in enumerate(model.anatomy.layers):
             for module, method in (
                 (layer.block, _Pass.block),
-                (layer.attention, _Pass.attention),
-                (layer.projection, _Pass.projection),
+                (layer.attention, _Pass.recurrence if layer.recurrent else _Pass.attention),
+                (layer.heads_out, _Pass.projection),
                 (layer.down, _Pass.neurons),
                 (layer.mlp, _Pass.mlp),  # It may be that same module, and must then act first.
             ):

@@ -63,7 +63,9 @@ def forward(
         grid=shifted(batch.grid),
     )
     layer = start.layer
-    stored = ActivationCache({layer: repeated(cache.residuals[layer])}, {layer: repeated(cache.heads[layer])})
+    stored = ActivationCache({layer: repeated(cache.residuals[layer])})
+    if layer in cache.heads:
+        stored.heads[layer] = repeated(cache.heads[layer])
     if nodes is not None and cache.keys_values is not None:
         stored.keys_values = {p: repeated(kept) for p, kept in cache.keys_values.items() if p.layer >= layer}
     points = {point for own in hooks for point in own.edits}

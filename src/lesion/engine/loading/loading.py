@@ -12,7 +12,8 @@ from torch import nn
 from lesion.engine.forward.batching import is_exhausted
 from lesion.engine.loading import checkpoint, hub, placement
 from lesion.engine.measure import attribution
-from lesion.engine.model.anatomy import UnknownAnatomyError, find_anatomy
+from lesion.engine.model.anatomy import UnknownAnatomyError
+from lesion.engine.model.discovery import find_anatomy
 from lesion.engine.model.model import Model, input_device, structure_of
 from lesion.engine.model.weights import check_weights
 from lesion.engine.reference.selfcheck import self_check, users_hooks
@@ -156,6 +157,7 @@ def survey(model: Model) -> dict[str, Any]:
     )
     return model.describe() | {
         "n_parameters": sum(parameter.numel() for parameter in model.hf_model.parameters()),
+        "attention_layers": model.attention_layers,
         "width": anatomy.width,
         "n_kv_heads": anatomy.n_kv_heads,
         "head_width": anatomy.head_width,

@@ -83,8 +83,10 @@ def live_features(
     return live
 
 
-def head_spreads(runner: Runner, examples: Sequence[Example], progress: Progress = SILENT) -> list[Spread]:
-    """One for each layer."""
+def head_spreads(
+    runner: Runner, examples: Sequence[Example], progress: Progress = SILENT
+) -> dict[int, Spread]:
+    """By layer."""
     points = runner.model.points(Kind.HEADS)
     batches = window_batches(runner, [e.context for e in examples], points)
 
@@ -98,7 +100,7 @@ def head_spreads(runner: Runner, examples: Sequence[Example], progress: Progress
     for spread in spreads:  # In place, since these are the largest things that pruning holds.
         spread.covariance[:] = spread.covariance / n - np.outer(spread.mean, spread.mean) / n**2
         spread.mean[:] /= n
-    return spreads
+    return dict(zip(runner.model.attention_layers, spreads, strict=True))
 
 
 def window_batches(runner: Runner, windows: Sequence[Tokens], points: Sequence[HookPoint]) -> Batches:

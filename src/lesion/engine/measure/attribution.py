@@ -38,8 +38,13 @@ def rounding(model: Model) -> float:
 
 def part_names(model: Model) -> list[str]:
     """The rows of `attribute`, in order."""
-    mlps = [str(Target(*point)) for point in model.points(Kind.MLP_OUT)]
-    return [*map(str, model.heads), *mlps, "embedding", "biases"]
+    return [*map(str, _parts(model)), "embedding", "biases"]
+
+
+def _parts(model: Model) -> list[Target]:
+    """All that writes to the residual stream, but for the embedding and the biases after the heads."""
+    recurrences = [Target(*p) for p in model.points(Kind.ATTN_OUT) if p.layer not in model.attention_layers]
+    return [*model.heads, *model.units(Kind.MLP_OUT), *recurrences]
 
 
 def attribute(
@@ -53,9 +58,7 @@ def attribute(
     token's log-probability. The logits are the unembedding's output, before any cap or scale. Norms are held
     at the scale that they had, which makes them linear.
     """
-    model = runner.model
-    units = [*model.units(Kind.HEADS), *model.units(Kind.MLP_OUT), Target(*_EMBEDDING)]
-    found = _attribute(runner, examples, units, INTACT, progress)
+    found = _attribute(runner, examples, [*_parts(runner.model), Target(*_EMBEDDING)], INTACT, progress)
     return found[:-1], found[-1]
 
 

@@ -100,12 +100,10 @@ def attribution_scores(
         mask = Mask(runner, batches.of(indices), ablations, base, tracked=outputs)
         return _scores_by_layer(runner, mask, list(ablations), base, steps)
 
-    ends = np.cumsum([0, *map(model.n_units, ablations)])
-    scores = np.zeros((3, ends[-1], len(examples)))
+    scores = np.zeros((3, _n_units(runner, ablations), len(examples)))
     for piece in loop.by_step(batches, ("attribution scores", base, ablations), len(outputs), work, progress):
         slope, integrated, dropped = piece.values
-        if len(slope):
-            scores[:2, ends[piece.step] : ends[piece.step + 1], piece.indices] = slope, integrated
+        scores[:2, len(dropped) - len(slope) : len(dropped), piece.indices] = slope, integrated
         scores[2, : len(dropped)][:, piece.indices] += dropped
     scores[1:] /= np.array([_STEPS, max(model.n_layers - 1, 1)])[:, None, None]
     return scores
@@ -124,14 +122,17 @@ def _scores_by_layer(
     found = slopes(_score(readout, logits), [*mask.gates, *outputs])
     at_gates, at_outputs = found[: len(points)], found[len(points) :]
     for step in steps:
+        layer = points[0].layer + step
+        before = sum(point.layer < layer for point in points)
+        own = [point for point in points if point.layer == layer]
         # Cutting a block changes nothing after it. Before it, the slope arrives by the skip path alone.
-        earlier = slopes(outputs[step - 1], mask.gates[:step], at_outputs[step]) if step else []
-        slope = integrated = at_gates[step] if step < len(points) else at_gates[0][..., :0]
-        for share in range(1, _STEPS) if step < len(points) else ():
+        earlier = slopes(outputs[step - 1], mask.gates[:before], at_outputs[step]) if step else []
+        slope = integrated = at_gates[before] if own else at_gates[0][..., :0]
+        for share in range(1, _STEPS) if own else ():
             gate = torch.full_like(slope, share / _STEPS, requires_grad=True)
-            logits = mask.forward_with({points[step]: gate}, base, start=points[step])
+            logits = mask.forward_with({own[0]: gate}, base, start=own[0])
             integrated = integrated + slopes(_score(readout, logits), [gate])[0]
-        dropped = torch.cat([*earlier, (points[0].layer + step) * slope], dim=2).abs()
+        dropped = torch.cat([*earlier, layer * slope], dim=2).abs()
         yield tuple(score[:, 0].T.cpu().numpy() for score in (slope, integrated, dropped))
 
 

@@ -55,7 +55,10 @@ def estimate_effects(
             """[B, points, places, units or keys]."""
             layers = list(slopes(logits, inputs, direction, last=last))
             for number, point in enumerate(points if routes else ()):
-                layers[number] = _route_effects(mask, point, layers[number], places, keys, replacement)
+                slope = layers[number]
+                if runner.model.anatomy.gated:
+                    slope = slope * mask.activations[point].gates(inputs[number])
+                layers[number] = _route_effects(mask, point, slope, places, keys, replacement)
             return torch.stack(layers, dim=1)
 
         effects = _on_metric(mask, logits, along, seed)

@@ -1,21 +1,15 @@
-"""Find a model's parts by watching one tiny pass, not by their names."""
+"""A model's parts and their sizes."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import product
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from lesion.data.tokens.examples import Example
-from lesion.engine import temporary
-from lesion.engine.packing.attention import Attention
-from lesion.engine.packing.interface import Rule, call_flat, flat_attention
-from lesion.engine.packing.prefix_tree import Batch, View, pack, unshared
 from lesion.units import HookPoint, Kind
+
+IN_ATTENTION = (Kind.Q_RAW, Kind.Q, Kind.K, Kind.V, Kind.ROUTE, Kind.HEADS)
+"""The activations that a recurrent layer lacks."""
 
 
 class UnknownAnatomyError(Exception):
@@ -78,8 +72,9 @@ class Query:
 class Layer:
     block: nn.Module
     attention: nn.Module
-    projection: nn.Module
-    """The attention's output projection. Its input is the heads' outputs, side by side."""
+    """In a hybrid model, it may be a recurrence or a convolution in attention's place."""
+    heads_out: nn.Module | None
+    """See `projection`. None in a recurrent layer, which has no heads."""
     mlp: nn.Module
     """Where a block holds the MLP's two projections itself, as in OPT, this is the last of them."""
     down: nn.Module | None
@@ -93,6 +88,16 @@ class Layer:
     mlp_norm: nn.Module | None
     """What turns the stream into the MLP's input: a norm, or an identity. None if it is neither."""
     query: Query | None = None
+
+    @property
+    def recurrent(self) -> bool:
+        return self.heads_out is None
+
+    @property
+    def projection(self) -> nn.Module:
+        """The attention's output projection. Its input is the heads' outputs side by side, after any gate."""
+        assert self.heads_out is not None
+        return self.heads_out
 
     @property
     def outputs(self) -> dict[Kind, nn.Module]:
@@ -115,6 +120,8 @@ class Anatomy:
     inner_width: int
     """Of the widest activation in a block."""
     vocabulary: int
+    gated: bool
+    """Whether a gate or a norm scales each coordinate of the heads' outputs on the way to the projection."""
     features: Features | None = None
     """Those of a dictionary, where a method has attached one."""
 
@@ -141,6 +148,8 @@ class Anatomy:
         layer = self.layers[point.layer]
         if point.kind is Kind.FEATURES and not (self.features and self.features.point == point):
             return "no dictionary was given for that layer"
+        if point.kind in IN_ATTENTION and layer.recurrent:
+            return f"its layer {point.layer} is recurrent, and has no attention heads"
         if point.kind is Kind.NEURONS and layer.down is None:
             return "its MLPs have no single row of neurons (a mixture of experts has none)"
         if point.kind is Kind.Q_RAW and layer.query is None:
@@ -159,210 +168,3 @@ def first(output: Any) -> Any:
 
 def with_first(output: Any, hidden: Tensor) -> Any:
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
-
-
-def _kept(values: Tensor) -> Tensor:
-    """A copy, since some models work in place, with the batch's axis, which some drop around their MLPs."""
-    return (values[None] if values.ndim == 2 else values).clone()
-
-
-@dataclass
-class _Seen:
-    """What went into and came out of each module, in the order that they finished."""
-
-    inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
-    outputs: dict[nn.Module, Any] = field(default_factory=dict)
-    heads: dict[nn.Module, Tensor] = field(default_factory=dict)
-    keys: dict[nn.Module, Tensor] = field(default_factory=dict)
-
-    def before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if args and isinstance(args[0], Tensor):
-            self.inputs[module] = _kept(args[0])
-
-    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if isinstance(first(output), Tensor):
-            self.outputs[module] = with_first(output, _kept(first(output)))
-
-    def output(self, module: nn.Module) -> Tensor:
-        hidden: Tensor = first(self.outputs[module])
-        return hidden
-
-    def readers(self, value: Tensor, among: Iterable[nn.Module]) -> list[nn.Module]:
-        """Those modules that were called on this value."""
-        chosen = set(among)
-        return [m for m in self.outputs if m in chosen and m in self.inputs and self.inputs[m].equal(value)]
-
-
-def find_anatomy(model: Any, device: torch.device) -> Anatomy:
-    """Raises `UnknownAnatomyError` unless the model is a stack of like attention-and-MLP blocks."""
-    seen, batch = _Seen(), pack([Example(0, (1, 2, 3))], device)
-
-    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        seen.keys[module], seen.heads[module] = key, Attention(View(batch), query, key, value, rule).outputs()
-        return seen.heads[module]
-
-    with ExitStack() as stack, temporary.frozen(model), flat_attention(model), torch.no_grad():
-        for module in model.modules():
-            stack.enter_context(module.register_forward_pre_hook(seen.before, prepend=True))
-            stack.enter_context(module.register_forward_hook(seen.after))
-        try:
-            logits = call_flat(model, batch.tokens, batch.positions, batch.reads, attend)
-        except (AttributeError, KeyError, TypeError) as error:
-            raise UnknownAnatomyError("it does not use transformers' attention interface") from error
-    if not seen.heads:
-        raise UnknownAnatomyError("it does not use transformers' attention interface")
-
-    layers = tuple(_find_layer(block, seen) for block in _find_blocks(model, seen))
-    _check_positions(model, layers[0].block, device)
-    queries = _find_queries(model, batch, [layer.attention for layer in layers])
-    layers = tuple(replace(layer, query=queries.get(layer.attention)) for layer in layers)
-    shapes = {(*seen.heads[m].shape[1:], *seen.keys[m].shape[1:]) for m in seen.heads}
-    if len(shapes) > 1:
-        raise UnknownAnatomyError("its layers differ in the number or the width of their heads")
-    n_heads, head_width, n_kv_heads, key_width = shapes.pop()
-    unembedded = seen.inputs.get(model.get_output_embeddings(), logits)
-    norms = seen.readers(seen.output(layers[-1].block), model.modules())
-    return Anatomy(
-        layers=layers,
-        final_norm=next((m for m in norms if seen.output(m)[:, -1:].equal(unembedded)), None),
-        n_heads=n_heads,
-        n_kv_heads=n_kv_heads,
-        head_width=head_width,
-        key_width=key_width,
-        width=seen.inputs[layers[0].block].shape[-1],
-        inner_width=max(seen.inputs[m].shape[-1] for m in layers[-1].block.modules() if m in seen.inputs),
-        vocabulary=logits.shape[-1],
-    )
-
-
-def _check_positions(model: Any, block: nn.Module, device: torch.device) -> None:
-    """The self-check would see this too, but not through the rounding of half precision."""
-    batch, seen = pack([Example(0, (1,)), Example(1, (1,))], device, unshared), _Seen()
-    hook = block.register_forward_pre_hook(seen.before, prepend=True)
-    with hook, temporary.frozen(model), flat_attention(model), torch.no_grad():
-        call_flat(model, batch.tokens, batch.positions, batch.reads, _no_attention)
-    one, other = seen.inputs[block][0].float()
-    if (one - other).norm() > 0.01 * one.norm():
-        raise UnknownAnatomyError("its position embeddings ignore the positions that it is given")
-
-
-def _no_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-    return value.new_zeros(*query.shape[:2], value.shape[2])
-
-
-def _find_blocks(model: nn.Module, seen: _Seen) -> nn.ModuleList:
-    for module in model.modules():
-        if isinstance(module, nn.ModuleList):
-            found = [[m for m in block.modules() if m in seen.heads] for block in module]
-            if found == [[attention] for attention in seen.heads]:
-                return module
-    raise UnknownAnatomyError("it is not one stack of blocks with one attention each")
-
-
-def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
-    attention = next(m for m in block.modules() if m in seen.heads)
-    projections = seen.readers(
-        seen.heads[attention].flatten(1)[None], filter(_has_matrix, attention.children())
-    )
-    if not projections:
-        raise UnknownAnatomyError("its heads do not feed an output projection directly")
-    entry, mlp, down = _find_mlp(block, attention, seen)
-    writers = _find_writers(block, attention, mlp, seen)
-    middle = seen.inputs[block] + seen.output(writers[0]) if writers else seen.inputs[block]
-    parallel = not seen.readers(middle, block.children())
-    return Layer(
-        block=block,
-        attention=attention,
-        # Inputs can coincide by chance when they are all zero; the projection is the last to be called.
-        projection=projections[-1],
-        mlp=mlp,
-        down=down,
-        n_neurons=seen.inputs[down].shape[-1] if down else 0,
-        writers=writers,
-        parallel=parallel,
-        returns_tuple=isinstance(seen.outputs[block], tuple),
-        mlp_norm=_find_mlp_norm(block, entry, seen.inputs[block] if parallel else middle, seen),
-    )
-
-
-def _find_mlp(
-    block: nn.Module, attention: nn.Module, seen: _Seen
-) -> tuple[nn.Module, nn.Module, nn.Module | None]:
-    """The modules that take the MLP's input, that give its output, and that take its neurons."""
-    called = [
-        m for m in seen.outputs if m in block.children() and _has_matrix(m) and attention not in m.modules()
-    ]
-    if len(called) == 2 and all(_is_linear(m) and m in seen.inputs for m in called):
-        return called[0], called[1], called[1]
-    if len(called) != 1:
-        raise UnknownAnatomyError("its blocks do not hold exactly one MLP module")
-    (mlp,) = called
-    downs = [m for m in mlp.children() if _is_linear(m) and m in seen.inputs and m in seen.outputs]
-    return mlp, mlp, next((m for m in downs if seen.output(m).equal(seen.output(mlp))), None)
-
-
-def _find_mlp_norm(block: nn.Module, mlp: nn.Module, stream: Tensor, seen: _Seen) -> nn.Module | None:
-    if mlp not in seen.inputs:
-        return None
-    if seen.inputs[mlp].equal(stream):
-        return nn.Identity()
-    norms = seen.readers(stream, (m for m in block.children() if not _has_matrix(m)))
-    # Untrained norms are all alike. The MLP's is the last to be called.
-    return next((m for m in reversed(norms) if seen.output(m).equal(seen.inputs[mlp])), None)
-
-
-def _find_writers(
-    block: nn.Module, attention: nn.Module, mlp: nn.Module, seen: _Seen
-) -> tuple[nn.Module, nn.Module] | None:
-    """Names mislead here: `post_attention_layernorm` is a writer in Gemma and the MLP's input in Llama."""
-    before, after = seen.inputs[block], seen.output(block)
-    norms = [m for m in block.children() if not _has_matrix(m)]
-    for pair in product(
-        *([branch, *seen.readers(seen.output(branch), norms)] for branch in (attention, mlp))
-    ):
-        a, b = map(seen.output, pair)
-        if a.shape == b.shape == after.shape and (after.equal(before + a + b) or after.equal(a + b + before)):
-            return pair[0], pair[1]
-    return None
-
-
-def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> dict[nn.Module, Query]:
-    """Follow the gradient of each attention's queries back to a projection. Leaves out any not found."""
-    leaves: dict[nn.Module, dict[nn.Module, Tensor]] = {attention: {} for attention in attentions}
-    found = {}
-
-    def cut(attention: nn.Module, module: nn.Module, args: Any, output: Any) -> Any:
-        if attention not in leaves or not isinstance(output, Tensor) or output.ndim != 3:
-            return output
-        leaves[attention][module] = output.detach().requires_grad_()
-        return leaves[attention][module].clone()
-
-    def attend(attention: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        outputs = leaves.pop(attention)
-        weights = torch.rand(query.shape, generator=torch.Generator().manual_seed(0)).to(query) + 1
-        slopes = torch.autograd.grad(query, list(outputs.values()), weights, allow_unused=True)
-        used = [(module, slope) for module, slope in zip(outputs, slopes, strict=True) if slope is not None]
-        columns = used[0][1][0].any(0).nonzero()[:, 0].cpu() if len(used) == 1 else torch.zeros(0)
-        if len(columns) == query[0].numel():
-            found[attention] = Query(used[0][0], columns.view(query.shape[1:]))
-        return _no_attention(attention, query, key, value, rule)
-
-    with ExitStack() as stack, temporary.frozen(model), flat_attention(model):
-        for attention in attentions:
-            for module in attention.children():
-                if _has_matrix(module):
-                    stack.enter_context(module.register_forward_hook(partial(cut, attention)))
-        # A model whose queries have no gradient can still do everything else.
-        with torch.inference_mode(False), torch.enable_grad(), suppress(RuntimeError, ValueError):
-            tokens, positions, reads = (x.clone() for x in (batch.tokens, batch.positions, batch.reads))
-            call_flat(model, tokens, positions, reads, attend)
-    return found
-
-
-def _is_linear(module: nn.Module) -> bool:
-    """A layer with one matrix of its own, also under an adapter. A bank of experts is not."""
-    return getattr(getattr(module, "weight", None), "ndim", 0) == 2 or hasattr(module, "in_features")
-
-
-def _has_matrix(module: nn.Module) -> bool:
-    return any(parameter.ndim > 1 for parameter in module.parameters())

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lesion.engine.model.anatomy import Anatomy
+from lesion.engine.model.anatomy import IN_ATTENTION, Anatomy
 from lesion.engine.model.weights import hashes
 from lesion.errors import LesionError
 from lesion.units import NOUNS, WHOLE, HookPoint, Kind, Target
@@ -40,8 +40,13 @@ class Model:
         return len(self.anatomy.layers)
 
     @property
+    def attention_layers(self) -> list[int]:
+        """All but a hybrid model's recurrent layers."""
+        return [index for index, layer in enumerate(self.anatomy.layers) if not layer.recurrent]
+
+    @property
     def n_heads(self) -> int:
-        """Query heads in each layer."""
+        """Query heads in each layer that has attention."""
         return self.anatomy.n_heads
 
     @property
@@ -79,7 +84,8 @@ class Model:
     def points(self, kind: Kind) -> list[HookPoint]:
         if kind is Kind.FEATURES:
             return [self.anatomy.features.point] if self.anatomy.features else []
-        return [HookPoint(layer, kind) for layer in range(self.n_layers)]
+        layers = self.attention_layers if kind in IN_ATTENTION else range(self.n_layers)
+        return [HookPoint(layer, kind) for layer in layers]
 
     def placed(self, unit: Target) -> Target:
         """A feature's name has no layer. This gives it its dictionary's."""

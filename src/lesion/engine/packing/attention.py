@@ -73,6 +73,11 @@ class Attention:
         )
         return self.view.flat(grid.transpose(1, 2))
 
+    def gates(self, heads: Tensor, rows: Tensor | None = None) -> Tensor:
+        """What a gate multiplied some rows of the outputs by, given their [rows, heads, width] after it."""
+        before = self.outputs()[slice(None) if rows is None else rows].float()
+        return (heads.float() / before).where(before != 0, 0)
+
     def parts(self, rows: Tensor | None = None) -> Iterator[tuple[Tensor, "Attention"]]:
         """Split rising rows of the view into small groups, each with its routes worked into its keys."""
         batch = self.view.batch

@@ -91,6 +91,7 @@ class View:
             self.key_grid = batch.grid[used, : int(batch.positions[nodes].max()) + 1]
             self._query_grid = rows.new_zeros(len(used), int(counts.max()))
             self._query_grid[sequences, slots] = rows
+        self._sequences = sequences
         self._cells = sequences * self._query_grid.shape[1] + slots
         self._rectangular = len(self._cells) == self._query_grid.numel()
 
@@ -108,6 +109,10 @@ class View:
         if self.nodes is None:
             return self.queries(values)
         return torch.unflatten(values.index_select(0, self.key_grid.flatten()), 0, self.key_grid.shape)
+
+    def at_nodes(self, grid: Tensor) -> Tensor:
+        """[S, T, ...] → [A, ...]."""
+        return grid[self._sequences, self.rows(self.batch.positions)]
 
     def flat(self, grid: Tensor) -> Tensor:
         """[S, Q, ...] → [A, ...]."""

@@ -84,7 +84,7 @@ class PlainPass:
     def _register(self) -> Iterator[Any]:
         """Put a hook on every hook point outside attention. Gives their handles."""
         for index, layer in enumerate(self._model.anatomy.layers):
-            inputs = {Kind.RESID_PRE: layer.block, Kind.HEADS: layer.projection, Kind.NEURONS: layer.down}
+            inputs = {Kind.RESID_PRE: layer.block, Kind.HEADS: layer.heads_out, Kind.NEURONS: layer.down}
             for kind, module in inputs.items():
                 if module is not None:
                     yield module.register_forward_pre_hook(partial(self._before, HookPoint(index, kind)))

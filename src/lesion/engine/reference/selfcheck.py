@@ -38,7 +38,8 @@ def self_check(model: Model) -> None:
         length = min(model.max_tokens or _HOOKED_TOKENS, _HOOKED_TOKENS)
         examples.append(Example(3, tuple((f + 7 * step) % size for step in range(length))))
     start = (model.n_layers - 1) // 2
-    edits = ablate([Target(start, Kind.HEADS, 0), model.heads[-1]], Zero())
+    first = min(model.attention_layers, key=lambda layer: abs(layer - start))
+    edits = ablate([Target(first, Kind.HEADS, 0), model.heads[-1]], Zero())
     late = [Target(start, kind, at=(-2,)) for kind in (*SITES, Kind.NEURONS)]
     edits |= ablate([target for target in late if not model.anatomy.obstacle(target.point)], Affine(0.8))
 

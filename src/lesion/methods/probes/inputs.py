@@ -38,6 +38,9 @@ class ProbeData:
         self.layers = options.layers or list(range(model.n_layers))
         for layer in self.layers:
             model.check_target(Target(layer, Kind.RESID_POST))
+        # A recurrent layer would carry a token's content around every cut.
+        for layer in range(model.n_layers) if options.routes else ():
+            model.check_target(Target(layer, Kind.ROUTE))
         self.distinct, self.warnings = split.Distinct(dataset.source.prompts, options.target), list[str]()
         prompts = self.distinct.prompts
         self.target = target = read_target(prompts, options.target, options.kind, self.warnings)

@@ -1,6 +1,6 @@
 """What stands in for removed heads. Each choice is an affine map that folds into the output projection."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +25,7 @@ class Compensation:
     refitting their rows of the projection to the layer's whole output.
     """
 
-    def __init__(self, name: str, model: Model, spreads: Sequence[Spread]) -> None:
+    def __init__(self, name: str, model: Model, spreads: Mapping[int, Spread]) -> None:
         self.name, self._model, self._spreads = name, model, spreads
         self._owners = np.repeat(np.arange(model.n_heads), model.anatomy.head_width)
         self._centred = name != "none" and projections.has_biases(model)
@@ -58,7 +58,7 @@ class Compensation:
         """What would stand in for each surviving head, were it alone to go next."""
         return {
             HookPoint(layer, Kind.HEADS): self._linear(layer, self._stand_ins(layer, removed))
-            for layer in range(self._model.n_layers)
+            for layer in self._model.attention_layers
         }
 
     def losses(self, layer: int) -> Floats:

@@ -59,7 +59,7 @@ class Orders:
         """Orders of all heads, from scores of the dense model. Those that use text allow for compensation."""
         model, compensation = self._runner.model, self._compensation
         magnitude, wanda = [], []
-        for layer in range(model.n_layers):
+        for layer in model.attention_layers:
             weight = projections.weight(model, layer)
             magnitude.append(np.linalg.norm(weight.reshape(model.n_heads, -1), axis=1))
             wanda.append(

@@ -25,13 +25,17 @@ def obstacle(model: Model) -> str | None:
         hf_model, "hf_device_map", None
     ):
         return "its weights were offloaded by hand. Load it whole, or with a device map"
-    if any(type(layer.projection) not in (nn.Linear, Conv1D) for layer in model.anatomy.layers):
+    if any(type(module) not in (nn.Linear, Conv1D) for module in _projections(model)):
         return "its output projections are not plain linear layers. Load it without quantisation"
     return None
 
 
 def has_biases(model: Model) -> bool:
-    return all(getattr(layer.projection, "bias", None) is not None for layer in model.anatomy.layers)
+    return all(getattr(module, "bias", None) is not None for module in _projections(model))
+
+
+def _projections(model: Model) -> list[nn.Module]:
+    return [model.anatomy.layers[layer].projection for layer in model.attention_layers]
 
 
 def weight(model: Model, layer: int) -> Floats:

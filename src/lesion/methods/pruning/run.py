@@ -63,7 +63,7 @@ def prune(model: Model, options: PruneOptions) -> Result:
     part |= PartialResult(
         summary,
         {"removed": pd.DataFrame(steps, columns=["unit", "step", "energy"])},
-        [*finding.cautions(summary, options, len(spreads[0].mean)), *noise],
+        [*finding.cautions(summary, options, model.n_heads * model.anatomy.head_width), *noise],
         subfolders={"model": partial(_save, model, about_model["weights"], stand_ins[0].maps(removals[0]))},
     )
     fitted = "text" in options.corpora and options.compensation != "none"

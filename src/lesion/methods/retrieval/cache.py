@@ -42,7 +42,7 @@ def with_question(example: Example) -> Example:
 def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progress: Progress) -> PartialResult:
     """The cache is cut once the haystack is read, before the question is."""
     model = runner.model
-    total = model.n_layers * model.anatomy.n_kv_heads
+    total = len(model.attention_layers) * model.anatomy.n_kv_heads
     counts = sorted({round(part * total) for part in _SHARES})
     orders = {name: rankings.order(rankings.by_group(rankings.means[name])) for name in (OURS, "attention")}
     orders["random"] = stream(rankings.seed, "random groups").permutation(total).tolist()
@@ -60,7 +60,7 @@ def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progres
     )
     needed = {name: least_needed(table, name) for name in (*orders, "uniform")}
     keep_whole = {
-        str(n): np.isin(np.arange(total), orders[OURS][:n]).reshape(model.n_layers, -1).tolist()
+        str(n): np.isin(np.arange(total), orders[OURS][:n]).reshape(-1, model.anatomy.n_kv_heads).tolist()
         for n in counts[1:]
     }
     masks = {"first_tokens": FIRST, "recent_tokens": RECENT, "keep_whole": keep_whole}
@@ -83,7 +83,7 @@ def _stored(runner: Runner, examples: list[Example], counts: list[int]) -> tuple
     """
     ends, n_kv_heads = sorted(set(map(_haystack_end, examples))), runner.model.anatomy.n_kv_heads
     seen = dict(zip(ends, seen_keys(runner, ends).swapaxes(0, 1), strict=True))
-    stored, evicted = 0, {n: np.zeros(runner.model.n_layers * n_kv_heads) for n in counts}
+    stored, evicted = 0, {n: np.zeros(len(runner.model.attention_layers) * n_kv_heads) for n in counts}
     for example in examples:
         keys = seen[end := _haystack_end(example)]
         stored += int(keys[:, :end].sum()) * n_kv_heads
@@ -103,8 +103,8 @@ def _evicting(runner: Runner, groups: list[int], span: str) -> Edits:
     """Hide the span from the question's queries, in these KV groups."""
     model, routes = runner.model, list[Target]()
     size = model.n_heads // model.anatomy.n_kv_heads
-    for layer in range(model.n_layers):
-        heads = [head for head in range(model.n_heads) if (layer * model.n_heads + head) // size in groups]
+    for row, layer in enumerate(model.attention_layers):
+        heads = [head for head in range(model.n_heads) if (row * model.n_heads + head) // size in groups]
         indices = [None] if len(heads) == model.n_heads else heads
         routes += [Target(layer, Kind.ROUTE, head, QUESTION, (span,)) for head in indices]
     return ablate(routes, Zero())

@@ -42,7 +42,7 @@ def contributions(
     model, batch = runner.model, pack(examples, runner.model.device, unshared)
     listed = [(owner, *step) for owner in range(len(examples)) for step in steps[owner]]
     owners, positions, tokens = batch.tokens.new_tensor(listed).T
-    reads, values, seen = _watch(runner, batch, batch.grid[owners, positions])
+    reads, values, gates, seen = _watch(runner, batch, batch.grid[owners, positions])
 
     final = seen[HookPoint(model.n_layers - 1, Kind.RESID_POST)]
     choice = functional.one_hot(tokens, model.anatomy.vocabulary)[None].float()
@@ -51,12 +51,13 @@ def contributions(
     else:
         _, direction, _ = readout_direction(model, final, choice)
     writes = torch.zeros_like(reads)
-    for index, layer in enumerate(model.anatomy.layers):
-        flat = seen[HookPoint(index, Kind.HEADS)].flatten(2)
+    for index, point in enumerate(model.points(Kind.HEADS)):
+        layer, flat = model.anatomy.layers[point.layer], seen[point].flatten(2)
         if bare:
             slope, _ = through_linear(layer.projection, flat, direction)
         else:
             slope, _ = pull_back(layer, Kind.HEADS, flat, direction)
+        slope = slope * gates[index].flatten(1) if gates else slope
         # Each head reads the values of its group.
         grouped = slope[0].view(len(owners), values[index].shape[1], -1, model.anatomy.head_width)
         for owner in range(len(examples)):
@@ -72,24 +73,28 @@ def contributions(
 
 def _watch(
     runner: Runner, batch: Batch, nodes: Tensor
-) -> tuple[Tensor, dict[int, Tensor], dict[HookPoint, Tensor]]:
+) -> tuple[Tensor, list[Tensor], list[Tensor], dict[HookPoint, Tensor]]:
     """One pass. Gives the [nodes, layers, heads, positions] attention weights, each layer's values, and at
-    the nodes each layer's heads and the final residual stream.
+    the nodes each layer's gates if it has any, its heads, and the final residual stream.
     """
     model, last = runner.model, HookPoint(runner.model.n_layers - 1, Kind.RESID_POST)
-    reads = torch.zeros(len(nodes), model.n_layers, model.n_heads, batch.grid.shape[1], device=model.device)
-    values, seen = dict[int, Tensor](), dict[HookPoint, Tensor]()
+    shape = len(nodes), len(model.attention_layers), model.n_heads, batch.grid.shape[1]
+    reads, seen = torch.zeros(shape, device=model.device), dict[HookPoint, Tensor]()
+    values, gates, gated = list[Tensor](), list[Tensor](), list[Attention]()
 
-    def attended(layer: int, attention: Attention) -> None:
-        values[layer] = attention.value.contiguous()
+    def attended(attention: Attention) -> None:
         for rows, part in attention.parts(nodes):
             weights = part.view.flat(part.weights().transpose(1, 2))
-            reads[torch.searchsorted(nodes, rows), layer, :, : weights.shape[-1]] = weights.to(reads)
+            reads[torch.searchsorted(nodes, rows), len(values), :, : weights.shape[-1]] = weights.to(reads)
+        values.append(attention.value.contiguous())
+        gated.extend([attention] * model.anatomy.gated)
 
     def keep(point: HookPoint, activation: Tensor) -> None:
         seen[point] = activation[nodes][None]
+        if gated:
+            gates.append(gated.pop().gates(activation[nodes], nodes))
 
     watchers = {point: partial(keep, point) for point in (*model.points(Kind.HEADS), last)}
-    routes = {point: partial(attended, point.layer) for point in model.points(Kind.ROUTE)}
+    routes = dict.fromkeys(model.points(Kind.ROUTE), attended)
     runner.watch(batch, Hooks(watchers={**watchers, **routes}))
-    return reads, values, seen
+    return reads, values, gates, seen

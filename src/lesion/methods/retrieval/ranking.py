@@ -65,9 +65,9 @@ class Rankings:
         others = {"attention": self.means["attention"], "token_matching": scores.token_matching.mean(1)}
         if self._literal:
             others["token_matching_literal"] = self._literal.token_matching.mean(1)
-        layers = range(model.n_layers)
+        layers = model.attention_layers
         groups = [f"L{layer}KV{index}" for layer in layers for index in range(model.anatomy.n_kv_heads)]
-        by_layer = scores.locos.reshape(model.n_layers, model.n_heads, -1).sum(1)
+        by_layer = scores.locos.reshape(len(layers), model.n_heads, -1).sum(1)
         return {
             "scores": ranked(list(map(str, self.heads)), scores.locos, **others),
             "groups": ranked(groups, self.by_group(scores.locos)),

@@ -8,6 +8,7 @@ from lesion.engine.forward.edits import CLEAN, INTACT, Edits, From, Replacement,
 from lesion.engine.forward.passes import frozen_heads
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.activity import live_features
+from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.methods.common.dataset import Dataset
 from lesion.methods.sweep.options import SweepOptions
@@ -38,7 +39,7 @@ def lay_out(runner: Runner, options: SweepOptions, dataset: Dataset) -> Grid:
         if first <= min(layers):
             raise LesionError(f"No path leads to layer {first}: a sender must be in an earlier layer.")
         layers = [layer for layer in layers if layer < last]
-    if options.freeze_mlps:
+    if options.freeze_mlps or (options.to is not None and len(model.attention_layers) < model.n_layers):
         model.check_target(Target(0, Kind.MLP_OUT))
 
     routes = options.kind is Kind.ROUTE
@@ -105,17 +106,20 @@ def beyond_gradients(grid: Grid, examples: Sequence[Example], ablation: str) -> 
     return [number for number, unit in enumerate(grid.units) if unit.keys in keys or unit.at in second]
 
 
-def edits_for(unit: Target, replacement: Replacement, options: SweepOptions, n_layers: int) -> Edits:
+def edits_for(unit: Target, replacement: Replacement, options: SweepOptions, model: Model) -> Edits:
     """The unit's edit, acting by every path, or only by those that the options ask for.
 
-    A path passes through no other head (Wang et al. 2022). It may pass through MLPs, unless they are frozen.
+    A path passes through no other head (Wang et al. 2022) and no recurrent layer. It may pass through MLPs,
+    unless they are frozen.
     """
     edits = ablate([unit], replacement)
     if options.to is None:
         return edits
-    edits |= {frozen_heads(layer) for layer in range(unit.layer + 1, n_layers)}
+    for layer in range(unit.layer + 1, model.n_layers):
+        attends = layer in model.attention_layers
+        edits |= {frozen_heads(layer) if attends else UnitEdit(Target(layer, Kind.ATTN_OUT), CLEAN)}
     if options.freeze_mlps:
-        mlps = (Target(layer, Kind.MLP_OUT) for layer in range(n_layers))
+        mlps = (Target(layer, Kind.MLP_OUT) for layer in range(model.n_layers))
         edits |= {UnitEdit(mlp, CLEAN) for mlp in mlps if mlp.point > unit.point}
     later = [receiver for receiver in options.to if receiver.layer > unit.layer]
     return ablate(later, From(edits)) if options.to else edits

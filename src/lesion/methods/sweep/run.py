@@ -82,9 +82,7 @@ def _measure(runner: Runner, options: SweepOptions, baseline: Baseline, grid: Gr
     evaluator = Evaluator(runner, examples, replacement, seed)
 
     def measure(units: list[int]) -> Floats:
-        edit_sets = [
-            edits_for(grid.units[unit], replacement, options, runner.model.n_layers) for unit in units
-        ]
+        edit_sets = [edits_for(grid.units[unit], replacement, options, runner.model) for unit in units]
         progress = options.progress.at(f"Measuring {len(units):,} unit{'s' * (len(units) > 1)} exactly")
         # The baseline comes from the same batches, so that an edit that changes nothing gives exactly zero.
         values = evaluator.run([Intervention(edits) for edits in (*edit_sets, INTACT)], progress).metric
