@@ -162,3 +162,11 @@ def test_a_model_that_ignores_its_positions_is_refused_also_in_half_precision():
     network = tiny.network("plbart", decoder_layers=2, decoder_attention_heads=4, decoder_ffn_dim=48)
     with pytest.raises(lesion.LesionError, match="ignore the positions"):
         lesion.wrap(network.to(torch.bfloat16), word_tokenizer())
+
+
+def test_a_model_that_adds_to_its_mlps_output_in_place_leaves_captured_values_alone():
+    network, seen = tiny.network("falcon"), []
+    (found,) = lesion.capture(tiny.wrap(network), ["w1 k2 ?"], units="L1MLP")["L1MLP"]
+    network.transformer.h[1].mlp.register_forward_hook(lambda *call: seen.append(call[2][0].clone()))
+    network(torch.tensor([word_tokenizer().encode("w1 k2 ?")]))
+    torch.testing.assert_close(found, seen[0], atol=1e-4, rtol=0)

@@ -283,6 +283,8 @@ class _Pass:
             # A mask's gate at zero changes no value, but its gradient must get through.
             unchanged = values + (new - old) if new.requires_grad else values
             values = unchanged.where(new == old, new - self._residual)
+        # Falcon adds to this output in place, which must not reach what a hook has kept.
+        values = values.clone() if self.hooks.touch(point) else values
         return with_first(output, values.reshape(first(output).shape))
 
 

@@ -29,12 +29,15 @@ class _Seen:
 
     inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
     outputs: dict[nn.Module, Any] = field(default_factory=dict)
+    batched: set[nn.Module] = field(default_factory=set)
+    """Those whose input had the batch's axis."""
     heads: dict[nn.Module, Tensor] = field(default_factory=dict)
     keys: dict[nn.Module, Tensor] = field(default_factory=dict)
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if isinstance(given := args[0] if args else kwargs.get("hidden_states"), Tensor):
             self.inputs[module] = _kept(given)
+            self.batched |= {module} if given.ndim == 3 else set()
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if isinstance(first(output), Tensor):
@@ -55,6 +58,8 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     seen, batch = _Seen(), pack([Example(0, (1, 2, 3))], device)
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        if module in seen.heads:
+            raise UnknownAnatomyError("it runs one attention several times")
         seen.keys[module], seen.heads[module] = key, Attention(View(batch), query, key, value, rule).outputs()
         return seen.heads[module]
 
@@ -144,7 +149,7 @@ def _find_attention(block: nn.Module, seen: _Seen) -> tuple[nn.Module, nn.Module
             raise UnknownAnatomyError("its blocks without attention are not a recurrence and an MLP")
         return called[0], None
     shape = seen.heads[attention].flatten(1)[None].shape
-    linear = (m for m in seen.outputs if m in attention.children() and _is_linear(m) and m in seen.inputs)
+    linear = (m for m in seen.outputs if m in attention.children() and _has_matrix(m) and m in seen.inputs)
     last = [*linear][-1:]
     if not last or seen.inputs[last[0]].shape != shape:
         raise UnknownAnatomyError("its heads do not feed an output projection")
@@ -188,12 +193,13 @@ def _find_mlp(
     called = [
         m for m in seen.outputs if m in block.children() and _has_matrix(m) and attention not in m.modules()
     ]
-    if len(called) == 2 and all(_is_linear(m) and m in seen.inputs for m in called):
+    if len(called) == 2 and all(hasattr(m, "in_features") and m in seen.inputs for m in called):
         return called[0], called[1], called[1]
     if len(called) != 1:
         raise UnknownAnatomyError("its blocks do not hold exactly one MLP module")
     (mlp,) = called
-    downs = [m for m in mlp.children() if _is_linear(m) and m in seen.inputs and m in seen.outputs]
+    # Experts are called on a flat batch, and a projection is not.
+    downs = [m for m in mlp.children() if _has_matrix(m) and m in seen.batched and m in seen.outputs]
     return mlp, mlp, next((m for m in downs if seen.output(m).equal(seen.output(mlp))), None)
 
 
@@ -253,11 +259,6 @@ def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> 
             tokens, positions, reads = (x.clone() for x in (batch.tokens, batch.positions, batch.reads))
             call_flat(model, tokens, positions, reads, attend)
     return found
-
-
-def _is_linear(module: nn.Module) -> bool:
-    """A layer with one matrix of its own, also under an adapter. A bank of experts is not."""
-    return getattr(getattr(module, "weight", None), "ndim", 0) == 2 or hasattr(module, "in_features")
 
 
 def _has_matrix(module: nn.Module) -> bool:

@@ -108,7 +108,7 @@ class PlainPass:
             new = self._edit(middle, before + values)
             if any(edit.target.point == middle for edit in self._edits) or self._has_features(middle):
                 values = new - before
-        return with_first(output, values.reshape(first(output).shape))
+        return with_first(output, values.reshape(first(output).shape).clone())
 
     def _attend(
         self, layer: int, attend: plain_attention.Attend, query: Tensor, key: Tensor, value: Tensor

@@ -43,10 +43,10 @@ def _through(
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
     eager = sys.modules[type(module).__module__].eager_attention_forward
-    return _through(partial(eager, module, **kwargs), module, query, key, value, mask), None
+    return _through(partial(eager, module, **kwargs), module, query, key, value, attention_mask), None
 
 
 def _attend_as_method(
