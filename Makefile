@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest test-package install lint bench
+.PHONY: demo test test-device test-gpu test-oldest test-package install lint bench
 
 demo: install
 	$(BIN)/lesion audit openai-community/gpt2 --prompts examples/prompts.csv --circuit L9H9,L9H6,L10H0
@@ -11,6 +11,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 test: install
 	$(PYTEST) $(TESTS)
+
+test-device: install
+	$(PYTEST) --device simulated tests/engine/test_devices.py
+
+test-gpu: install
+	$(PYTEST) --device cuda tests/engine tests/interventions
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 # These are the tests that meet transformers or the hub client. The others would only repeat `make test`.
 VERSIONED := $(addprefix tests/engine/test_,checkpoints.py contract.py loading.py users_models.py large_models.py kernels.py) \

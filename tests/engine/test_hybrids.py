@@ -16,10 +16,13 @@ from lesion.engine.forward.mask import every
 from lesion.engine.forward.runner import running
 from lesion.engine.measure import attribution, generation, gradients, sweep
 from lesion.engine.reference import plain
+from lesion.methods.retrieval import finding
 from lesion.methods.retrieval.contributions import contributions
+from lesion.methods.retrieval.questions import QuestionSet
 from lesion.papers.planted import key_prompts
+from lesion.stats import overlap
 from lesion.units import HookPoint, Kind, Target, parse_target
-from tests import probes, released, tiny
+from tests import needles, probes, released, tiny
 from tests.engine import test_screen
 from tests.engine.test_sweep import assert_same
 
@@ -117,3 +120,19 @@ def test_what_a_recurrent_layer_lacks_is_refused():
     ):
         with pytest.raises(LesionError, match="is recurrent"):
             call()
+
+
+def test_retrieval_names_and_evicts_only_layers_with_attention(monkeypatch):
+    # A random model answers nothing, so every reply is taken as right.
+    monkeypatch.setattr(overlap, "is_right", lambda *_: True)
+    monkeypatch.setattr(finding, "obstacle", lambda *_: None)
+    monkeypatch.setattr(
+        QuestionSet, "answer_steps", lambda own, n, _: [(len(own.examples[n].context) - 1, 5)]
+    )
+    options = needles.OPTIONS | {"trials": 16, "cache": True, "progress": False}
+    tables = lesion.find_retrieval_heads(hybrid(), needles.NEEDLES, **options).tables
+    by_head = tables["scores"].set_index("unit")["score"]
+    assert set(tables["groups"]["unit"]) == {"L1KV0", "L1KV1", "L3KV0", "L3KV1"}
+    by_layer = tables["layers"].set_index("layer")["score"]
+    assert by_layer.to_dict() == pytest.approx({n: by_head.filter(like=f"L{n}H").sum() for n in (1, 3)})
+    assert tables["cache"]["n_groups"].max() == 4
