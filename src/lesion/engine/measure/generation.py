@@ -36,7 +36,7 @@ class Decoding:
     """For a prompt, what the model's own settings make of the logits. That includes the temperature."""
 
     def choose(self, logits: Tensor, row: int, step: int) -> int:
-        scores = logits.cpu().double().numpy()
+        scores = logits.double().numpy()
         if self.temperature:
             # The Gumbel-max trick, with noise tied to the row so that batching changes no draw.
             # These are numpy's own Gumbel draws, whose logarithms it would take one at a time.
@@ -51,7 +51,7 @@ class Decoding:
         going = list(range(len(examples)))
         rules = [self.rules(example.context) if self.rules else Rules() for example in examples]
         while going:
-            for i, logits in zip(going, step(going, tokens), strict=True):
+            for i, logits in zip(going, step(going, tokens).cpu(), strict=True):
                 scores = rules[i].scores(examples[i].context + tokens[i], logits)
                 tokens[i] += (self.choose(scores, examples[i].row, len(tokens[i])),)
             going = [

@@ -47,9 +47,7 @@ class Rules:
         """[vocabulary] logits → the scores to choose by, with −∞ at tokens that are ruled out."""
         if not self.processors:
             return logits
-        scores: Tensor = self.processors(
-            torch.tensor([tokens]), logits.to("cpu", torch.float32, copy=True)[None]
-        )
+        scores: Tensor = self.processors(torch.tensor([tokens]), logits.clone()[None])
         return scores[0]
 
     def ends(self, tokens: Tokens) -> bool:
