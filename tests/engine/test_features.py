@@ -140,5 +140,5 @@ def test_a_transcoder_reads_the_mlps_own_input(family):
                 layer.mlp_norm.weight + family.startswith("gemma"),
                 getattr(layer.mlp_norm, "bias", 0),
             )
-            torch.testing.assert_close(bare * gain + bias, inputs, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(inputs, seen[0][:, 1:].flatten(0, 1), atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close((bare.to(gain) * gain + bias).cpu(), inputs, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(inputs, seen[0][:, 1:].flatten(0, 1).cpu(), atol=1e-4, rtol=1e-4)
