@@ -18,7 +18,7 @@ from lesion.engine.packing.attention import per_query_head
 from lesion.engine.packing.prefix_tree import Batch
 from lesion.units import HookPoint, Kind
 
-# Multiply-adds that take an H100 a few times longer than a layer takes to launch, by bytes of a weight.
+# By bytes of a weight, the multiply-adds of about 2 ms at an H100's rated speed: a few launches of a layer.
 # Larger stacks gain nothing, and they give up the layers and tokens that a lone pass would skip.
 _LAYER_WORK = {2: 6e11, 4: 5e10}
 _MOST_COPIES = 32
