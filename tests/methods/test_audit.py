@@ -12,7 +12,7 @@ from tests import circuits, tiny
 from tests.circuits import audit
 from tests.dictionaries import samples
 
-CHECKS = ["competent", "necessary", "sufficient", "complete", "minimal", "specific", "robust"]
+CHECKS = ["competent", "necessary", "sufficient", "faithful", "complete", "minimal", "specific", "robust"]
 CIRCUIT = "L1H0,L3H1"
 
 
@@ -47,7 +47,9 @@ def test_the_planted_circuit_passes_and_random_sets_do_nothing(passed):
     )
     assert passed.settings["ablation"] == "resample"
     table = passed.tables["checks"]
-    assert table[["effect", "effect_low", "effect_high", "control"]].notna().all(axis=None)
+    assert table[["effect", "effect_low", "effect_high"]].notna().all(axis=None)
+    assert table.query("check != 'robust'")["control"].notna().all()
+    assert (row(passed, "robust")["effect"], passed.summary["repair"]) == (0, None)
     assert table[["at_least", "at_most"]].notna().any(axis=1).all()
     for check in ("necessary", "sufficient"):
         assert row(passed, check)["effect"] == pytest.approx(1, abs=0.05)
@@ -93,11 +95,13 @@ def test_takeovers_that_cancel_do_not_hide_the_largest(circuit):
     assert row(result, "complete")["effect"] >= alone - 1e-6 > 0
 
 
-def test_a_helper_that_is_always_on_fails_sufficient_and_not_complete():
+def test_a_helper_that_is_always_on_fails_sufficient_and_is_missing():
     result = audit(
         circuits.network(copiers=("L1H0", "L2H2"), backups=()), "L1H0", skip=only("sufficient", "complete")
     )
-    assert (result.summary["checks"]["sufficient"], result.summary["checks"]["complete"]) == ("fail", "pass")
+    assert (result.summary["checks"]["sufficient"], result.summary["checks"]["complete"]) == ("fail", "fail")
+    assert result.summary["missing"] == ["L2H2"]
+    assert "L2H2 is outside the circuit, and carries 50%" in row(result, "complete")["reading"]
     assert row(result, "sufficient")["effect"] == pytest.approx(0.5, abs=0.05)
     assert result.summary["advice"]["sufficient"].endswith("L2H2.")
 
@@ -155,7 +159,16 @@ def test_members_at_the_right_span_pass_and_at_the_wrong_one_fail(model):
     assert right.summary["verdict"] == "pass"
     assert "outside its span" in right.summary["left_intact"]
     assert all(unit.endswith("@-1") for unit in right.tables["controls"]["units"][0].split())
-    assert failures(audit(model, "L1H0@key,L3H1@key")) == ["necessary", "sufficient", "minimal"]
+    wrong = audit(circuits.network(backups=()), "L1H0@key", skip="specific,robust")
+    assert failures(wrong) == ["necessary", "sufficient", "faithful", "complete", "minimal"]
+    assert wrong.summary["missing"] == wrong.summary["repair"]["circuit"] == ["L1H0"]
+
+
+def test_a_member_at_one_span_is_found_as_a_backup_at_another(model):
+    result = audit(model, "L1H0,L3H1@key", skip=only("complete"))
+    assert result.summary["missing"] == ["L3H1"]
+    assert row(result, "complete")["effect"] == pytest.approx(1, abs=0.1)
+    assert "L3H1 at some positions only" in result.summary["advice"]["complete"]
 
 
 def test_kinds_can_be_mixed_and_the_report_says_what_was_left(model, passed):
@@ -261,7 +274,7 @@ def test_a_pass_that_random_units_share_is_inconclusive():
     result = audit(circuits.network(backups=()), "L0MLP", skip=only("sufficient"))
     assert row(result, "sufficient")["effect"] == pytest.approx(1, abs=0.05)
     assert result.summary["checks"]["sufficient"] == "inconclusive"
-    assert "Random units do as well" in row(result, "sufficient")["reading"]
+    assert "Too many of them do as well" in row(result, "sufficient")["reading"]
     crowded = audit(network, "L1H0,L1H1,L1H2", skip=only("necessary"))
     assert "2 of the 3 in each random set came from the nearest layers" in " ".join(crowded.warnings)
 
@@ -312,6 +325,10 @@ def test_a_probe_and_a_needle_are_tested_when_given(model):
     assert failures(wrong) == ["retrieval", "probe"]
     assert "L1H0" in wrong.summary["retrieval"]["outside"]
     assert "The probe" in wrong.to_html()
+    neighbours = audit(model, "L1H1,L3H2", rows, target="answer", skip=[*CHECKS, "retrieval"])
+    assert (neighbours.summary["probe"]["verdict"], failures(neighbours)) == ("used", ["probe"])
+    assert row(neighbours, "probe")["effect"] == pytest.approx(0, abs=0.05)
+    assert row(used, "probe")["effect"] == pytest.approx(1, abs=0.1)
 
 
 def test_a_circuit_of_features_and_a_dictionary_that_loses_the_answer(tmp_path):
@@ -365,12 +382,6 @@ def test_pairs_that_cannot_be_lined_up_fall_back_to_the_mean(model):
         audit(model, CIRCUIT, rows, ablation="resample")
 
 
-def test_few_prompts_give_a_warning_and_a_report(model):
-    result = audit(model, CIRCUIT, circuits.prompts(3))
-    assert result.summary["checks"]["competent"] == "inconclusive"
-    assert "too few prompts" in result.to_html()
-
-
 def test_an_earlier_result_gives_the_circuit(model, planted, passed, result, tmp_path):
     again = audit(model, passed.save(tmp_path / "first"), skip=CHECKS)
     assert again.summary["circuit"] == ["L1H0", "L3H1"]
@@ -379,6 +390,8 @@ def test_an_earlier_result_gives_the_circuit(model, planted, passed, result, tmp
     again = audit(model, proposed, skip=CHECKS)
     assert "these same prompts" in " ".join(again.warnings)
     assert not any(again.tables["members"]["role"])
+    flattered = audit(model, proposed, skip=only("necessary")).summary
+    assert (flattered["checks"]["necessary"], flattered["verdict"]) == ("pass", "inconclusive")
     other = audit(tiny.model("gpt2"), {"a": "L1H0", "b": [(2, 1)]}, skip=CHECKS)
     assert list(audit(model, other, skip=CHECKS).tables["members"]["role"]) == ["a", "b"]
     assert "other weights" in " ".join(audit(circuits.network(backups=()), proposed, skip=CHECKS).warnings)

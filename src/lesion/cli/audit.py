@@ -15,6 +15,8 @@ from lesion.methods.common.declaring import Option, switch
 if TYPE_CHECKING:
     from lesion.results.result import Result
 
+_LISTED = 64
+
 
 @dataclass(kw_only=True)
 class AuditFlags(RunFlags):
@@ -28,13 +30,26 @@ class AuditFlags(RunFlags):
             raise typer.Exit(1)
 
 
+def _listed(units: list[str]) -> str:
+    return ", ".join(units[:_LISTED]) + f" and {len(units) - _LISTED:,} more" * (len(units) > _LISTED)
+
+
 def _list_checks(result: "Result") -> None:
     width = max(min(shutil.get_terminal_size().columns, 120), 60) if sys.stdout.isatty() else sys.maxsize
-    for row in result.tables["checks"].to_dict("records"):
-        start = f"{row['check']:<11}{row['verdict']:<14}"
-        text, indent = printable(f"{row['reading']} {row['advice']}"), " " * len(start)
+    summary, checks = result.summary, result.tables["checks"]
+    rows = [("circuit", "proposed" if summary["proposed"] else "claimed", _listed(summary["circuit"]))]
+    rows += zip(checks["check"], checks["verdict"], checks["reading"] + " " + checks["advice"], strict=True)
+    if repair := summary["repair"]:
+        again = ", ".join(f"{name} {verdict}" for name, verdict in repair["checks"].items())
+        rows.append(("circuit", "repaired", f"{_listed(repair['circuit'])}. On held-out prompts: {again}."))
+    for name, verdict, text in rows:
+        start = f"{name:<11}{verdict:<14}"
         for line in textwrap.wrap(
-            text, width, initial_indent=start, subsequent_indent=indent, break_on_hyphens=False
+            printable(text),
+            width,
+            initial_indent=start,
+            subsequent_indent=" " * len(start),
+            break_on_hyphens=False,
         ):
             say(line, sys.stdout)
     say("", sys.stdout)

@@ -4,6 +4,7 @@ Each row draws its own weights, so no interval depends on which other rows came 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,21 +18,28 @@ DRAWS = 2000
 LEVEL = 0.95
 
 
+@lru_cache(maxsize=512)
+def _weights(seed: int, row: int) -> Floats:
+    return stream(seed, "bootstrap", row).exponential(size=DRAWS)
+
+
 class Bootstrap:
     """Reweightings of n rows. Every statistic gets the same ones, so differences are paired.
 
     A row that is listed twice has the same weights both times, and counts once.
     """
 
-    def __init__(self, rows: Sequence[int], seed: int) -> None:
+    def __init__(self, rows: Sequence[int], seed: int, fewest: int = 2) -> None:
+        """With fewer than `fewest` distinct rows, intervals and bounds are NaN."""
         self._rows, self._seed, self._n = rows, seed, len(set(rows))
+        self.too_few = self._n < fewest
 
     def means(self, values: Floats) -> Floats:
         """[..., n] per-row values → [..., DRAWS] resampled means."""
         sums, totals = np.zeros((*values.shape[:-1], DRAWS)), np.zeros(DRAWS)
         for start in range(0, len(self._rows), 1024):  # In pieces, so that memory does not grow with n.
             rows = self._rows[start : start + 1024]
-            weights = np.stack([stream(self._seed, "bootstrap", row).exponential(size=DRAWS) for row in rows])
+            weights = np.stack([_weights(self._seed, row) for row in rows])
             sums += values[..., start : start + 1024] @ weights
             totals += weights.sum(0)
         return sums / totals
@@ -52,8 +60,8 @@ class Bootstrap:
         return len(self._rows) / self._n
 
     def interval(self, draws: Floats) -> tuple[Floats, Floats]:
-        """[..., DRAWS] → the 95% percentile interval, widened for few rows. NaN for a single row."""
-        if self._n < 2:
+        """[..., DRAWS] → the 95% percentile interval, widened for few rows."""
+        if self.too_few:
             return np.full(draws.shape[:-1], np.nan), np.full(draws.shape[:-1], np.nan)
         tail = ndtr(-self._reach((1 - LEVEL) / 2))
         low, high = np.quantile(draws, [tail, 1 - tail], axis=-1)
@@ -68,7 +76,7 @@ class Bootstrap:
 
         That tail is too thin to read off the draws, so it comes from their spread and Student's t.
         """
-        if self._n < 2:
+        if self.too_few:
             return np.full(estimate.shape, np.nan)
         bound: Floats = estimate - self._reach((1 - LEVEL) / comparisons) * draws.std(-1)
         return bound

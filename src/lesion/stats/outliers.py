@@ -1,6 +1,7 @@
 """Tell a few outliers from the many ordinary values around them."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 from lesion.stats.bootstrap import LEVEL, Floats
@@ -18,3 +19,10 @@ def outlier_level(values: Floats) -> float:
     spread = np.median(np.abs(values - centre)) / ndtri(0.75)
     freedom = max(_EFFICIENCY * len(values), 5)
     return float(centre - spread * stdtrit(freedom, (1 - LEVEL) / len(values)))
+
+
+def far_out(values: Floats, least_spread: float) -> NDArray[np.bool_]:
+    """[n] which values lie over six deviations from the median. If over 5% do, they are a group: none is."""
+    distances = np.abs(values - np.median(values))
+    far: NDArray[np.bool_] = distances > 6 * max(np.median(distances) / ndtri(0.75), least_spread)
+    return far if far.sum() <= max(1, 0.05 * len(values)) else np.zeros_like(far)

@@ -80,6 +80,34 @@ def estimate_slopes(
     return loop.by_example(batches, ("slopes", ablations, base, direct), shape, work, progress)
 
 
+def slopes_under_each(
+    runner: Runner,
+    examples: Sequence[Example],
+    ablations: Ablations,
+    bases: Sequence[Edits],
+    *,
+    direct: bool = False,
+    progress: Progress = SILENT,
+) -> NDArray[np.float64]:
+    """`estimate_slopes` under several different bases: [bases, units, examples].
+
+    They share the passes of the donors and of the intact model, and each resumes from the one before.
+    """
+    batches, shape = Batches(runner, examples, gradients=True), (len(bases), _n_units(runner, ablations))
+
+    def work(indices: list[int]) -> Tensor:
+        mask, found = Mask(runner, batches.of(indices), ablations, INTACT.union(*bases)), list[Tensor]()
+        readout = Readout(mask.batch, runner.forward(mask.batch)) if bases[0] else None
+        for before, base in zip([None, *bases], bases, strict=False):
+            start = START if before is None else min(edit.target.point for edit in base ^ before)
+            logits = mask.forward(base, start=start, direct=direct)
+            readout = readout or Readout(mask.batch, logits)
+            found.append(_by_unit(slopes(_score(readout, logits), mask.gates)))
+        return torch.stack(found)
+
+    return loop.by_example(batches, ("slopes under each", ablations, bases, direct), shape, work, progress)
+
+
 def attribution_scores(
     runner: Runner,
     examples: Sequence[Example],

@@ -1,86 +1,32 @@
-"""The passes that all checks share, and the scale on which their effects are read."""
+"""The passes that all checks share."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 
 import numpy as np
 
-from lesion.engine.forward.edits import INTACT, Edits, ablate
+from lesion.data.tokens.examples import Example
+from lesion.engine.forward import mask
+from lesion.engine.forward.edits import INTACT, Edits, Intervention, ablate
 from lesion.engine.forward.runner import Runner
-from lesion.engine.measure import activity
+from lesion.engine.measure import activity, gradients
+from lesion.engine.measure.sweep import sharing_order
 from lesion.errors import LesionError
 from lesion.methods.audit.options import AuditOptions
-from lesion.methods.common.controls import Controls, beside_controls
-from lesion.methods.common.dataset import Dataset
+from lesion.methods.audit.scale import FEW, ScaledPrompts, in_blocks
+from lesion.methods.common.controls import Controls
+from lesion.methods.common.dataset import Dataset, check_finite
 from lesion.methods.common.evaluator import Evaluator
-from lesion.progress import SILENT, Progress
-from lesion.stats.bootstrap import Bootstrap, Floats
-from lesion.stats.estimate import Estimate
+from lesion.stats.bootstrap import Floats
+from lesion.stats.seeds import stream
 from lesion.units import HOLDERS, WHOLE, HookPoint, Kind, Place, Target, apart_from
 
 Units = Sequence[Target]
-
-
-class ScaledPrompts:
-    """Prompts on which effects are read as shares of the behaviour: intact is 1, and `floor` is 0."""
-
-    def __init__(self, evaluators: Sequence[Evaluator], floor: Edits, rows: Collection[int] | None = None):
-        """There is one evaluator for each side of the split. `rows` picks among their prompts."""
-        self._evaluators, self._floor = evaluators, floor
-        examples = [example for evaluator in evaluators for example in evaluator.examples]
-        self._chosen = [rows is None or example.row in rows for example in examples]
-        self.examples = list(compress(examples, self._chosen))
-        self.bootstrap = Bootstrap([example.original for example in self.examples], evaluators[0].seed)
-
-    def only(self, rows: Collection[int]) -> "ScaledPrompts":
-        return ScaledPrompts(self._evaluators, self._floor, rows)
-
-    def values(self, edit_sets: Sequence[Edits], progress: Progress = SILENT) -> Floats:
-        """[3, edit sets, prompts] the metric, whether the answer wins, and whether it is the top choice."""
-        halves = [" (1 of 2)", " (2 of 2)"] if len(self._evaluators) > 1 else [""]
-        sides = zip(self._evaluators, halves, strict=True)
-        found = (side.measure(edit_sets, progress.at(progress.label + half)) for side, half in sides)
-        joined = np.concatenate([(x.metric, x.correct, x.top_choice) for x in found], axis=-1)
-        return joined[..., self._chosen]
-
-    def above_floor(self, metric: Floats) -> Floats:
-        """[..., prompts] in the metric's units, signed so that more is more of the behaviour."""
-        above: Floats = self.examples[0].metric.better * (metric - self.values([self._floor])[0, 0])
-        return above
-
-    def left(self, edit_sets: Sequence[Edits], progress: Progress = SILENT) -> Floats:
-        """[edit sets, prompts] how far above the floor each leaves the metric."""
-        return self.above_floor(self.values(edit_sets, progress)[0])
-
-    def share_left(self, edits: Edits) -> float:
-        return float(self.left([edits]).mean()) / self.whole.value
-
-    def harms(self, pairs: Sequence[tuple[Edits, Edits]], progress: Progress = SILENT) -> Floats:
-        """[pairs, prompts] what is lost on going from a pair's first edits to its second."""
-        left = self.left([edits for pair in pairs for edits in pair], progress)
-        return left[::2] - left[1::2]
-
-    @cached_property
-    def whole(self) -> Estimate:
-        """The intact model's height above the floor."""
-        return beside_controls(self.left([INTACT]), self.bootstrap, None)[0]
-
-    @property
-    def has_scale(self) -> bool:
-        return self.whole.low > 1e-4
-
-    def shares(self, values: Floats) -> list[Estimate]:
-        """[effects, prompts] in the metric's units → each as a share of the behaviour."""
-        means = beside_controls(values, self.bootstrap, None, len(values))
-        return [mean.over(self.whole, self.bootstrap) for mean in means]
-
-    def compared(self, values: Floats, controls: Controls) -> tuple[Estimate, Estimate]:
-        """[1 + random sets, prompts] → the first's share, and the random sets' pooled."""
-        first, *random = beside_controls(values, self.bootstrap, controls if controls.sets[0] else None)
-        control = random[0].over(self.whole, self.bootstrap) if random else Estimate()
-        return first.over(self.whole, self.bootstrap), control
+# The most prompts that a search uses, and the most random sets that a check may ask for.
+_SEARCHED, _RANDOM_SETS = 48, 24
 
 
 class Ablator:
@@ -90,7 +36,10 @@ class Ablator:
     circuit itself use `tested`: every prompt for a given circuit, and the fresh ones for a proposed one.
     """
 
-    def __init__(self, runner: Runner, dataset: Dataset, options: AuditOptions) -> None:
+    def __init__(
+        self, runner: Runner, dataset: Dataset, options: AuditOptions, groups: Sequence[str]
+    ) -> None:
+        """`groups` has one for each row of the input, or is empty."""
         model, claim = runner.model, options.circuit
         self.runner, self.options, self.kinds, self.progress = (
             runner,
@@ -110,15 +59,25 @@ class Ablator:
         self.floor = self.without([Target(*output)])
         """Nothing of the prompt reaches the logits."""
         splits = [dataset.search, dataset.held_out] if is_split(dataset) else [dataset.examples]
-        self._sides = [Evaluator(runner, side, self.replacement, options.seed, reach) for side in splits]
-        self.searched = ScaledPrompts(self._sides[:1], self.floor)
-        self.fresh = ScaledPrompts(self._sides[-1:], self.floor)
-        self.tested = ScaledPrompts(self._sides, self.floor) if claim else self.fresh
-        self._slopes: dict[tuple[Kind, Edits, bool], Floats] = {}
+        blocks = [
+            [Evaluator(runner, block, self.replacement, options.seed, reach) for block in in_blocks(side)]
+            for side in (_mixed(side, groups, options.seed) for side in splits)
+        ]
+        self._blocks = [block for side in blocks for block in side]
+        # A search only picks, so its intervals need not be trusted.
+        self._search_side = ScaledPrompts(blocks[0], self.floor, fewest=2)
+        self.fresh = ScaledPrompts(blocks[-1], self.floor)
+        self.tested = ScaledPrompts(self._blocks, self.floor) if claim else self.fresh
+        self._slopes: dict[tuple[Kind, Edits, bool, int], Floats] = {}
+
+    @property
+    def searched(self) -> ScaledPrompts:
+        return self._search_side.first(_SEARCHED)
 
     def release(self) -> None:
-        for side in self._sides:
-            side.release()
+        """Before work that needs a whole batch's memory. On a CPU a batch is small, and a pass is dear."""
+        for block in self._blocks if self.runner.model.device.type != "cpu" else ():
+            block.release()
 
     def without(self, units: Units) -> Edits:
         return ablate(units, self.replacement)
@@ -146,48 +105,85 @@ class Ablator:
         fires = activity.live_features(self.runner, self.searched.examples, [INTACT])
         return [unit for unit in self.units if unit.kind is not Kind.FEATURES or fires[unit.index or 0]]
 
-    def outside(self, circuit: Units) -> set[Target]:
-        return set(apart_from(circuit, self.units))
+    def outside(self, circuit: Units) -> dict[Target, Target]:
+        """By whole unit, what of it is outside: all, or for a member at a span its other positions."""
+        places = defaultdict[Target, set[Place]](set)
+        for unit in circuit:
+            places[replace(unit, at=None)].add(unit.at)
+        rests = {
+            unit: replace(unit, spared=frozenset((None, place) for place in own))
+            for unit, own in places.items()
+            if None not in own
+        }
+        return {unit: unit for unit in apart_from(circuit, self.units)} | rests
 
-    def controls(self, units: Units, circuit: Units, count: int) -> Controls:
+    def controls(self, units: Units, circuit: Units) -> Controls:
         """Random sets like `units`, from outside the circuit."""
         pool = apart_from(circuit, self.live)
         pools = {kind: [unit for unit in pool if unit.kind is kind] for kind in self.kinds}
-        return Controls(units, pools, count, self.options.seed)
+        return Controls(units, pools, _RANDOM_SETS, self.options.seed)
 
     @cached_property
     def has_gradients(self) -> bool:
         """Only an exact audit may have a metric without any."""
         try:
             if self.options.exact:
-                self.effects(INTACT, (), direct=True)
+                self.effects([INTACT], (), direct=True)
         except LesionError:
             return False
         return True
 
-    def effects(self, base: Edits, wanted: Collection[Target], *, direct: bool = False) -> Floats:
-        """[units, searched prompts] the harm of ablating each on top of `base`, in the metric's units.
+    def effects(
+        self, bases: Sequence[Edits], wanted: Collection[Target], *, direct: bool = False, n: int = FEW
+    ) -> Floats:
+        """[bases, units, prompts] the harm of ablating each on top of each base, in the metric's units.
 
-        Gradients estimate it, except in an exact audit and for whole MLPs: there, only the `wanted` are
-        measured, and the rest are zero. A `direct` effect leaves out later layers, and is always an estimate.
+        The prompts are the first `n` or so of the searched. Gradients estimate it, except in an exact audit
+        and for whole MLPs: there, only the `wanted` are measured, and the rest are zero. A `direct` effect
+        leaves out later layers, and is always an estimate.
         """
-        found = []
+        prompts, found = self.searched.first(n), []
         for kind in self.kinds:
             if direct or not (self.options.exact or kind in WHOLE):
-                if (key := (kind, base, direct)) not in self._slopes:
-                    self.release()
-                    self._slopes[key] = self._sides[0].slopes(kind, base, direct=direct)
-                found.append(-self._slopes[key])
+                found.append(-self._gradients(kind, bases, prompts.examples, direct))
                 continue
             units = self.runner.model.units(kind)
-            harms, chosen = np.zeros((len(units), len(self.searched.examples))), [u in wanted for u in units]
-            if any(chosen):
-                pairs = [(base, base | self.without([unit])) for unit in compress(units, chosen)]
-                harms[chosen] = self.searched.harms(pairs)
+            harms, chosen = (
+                np.zeros((len(bases), len(units), len(prompts.examples))),
+                [u in wanted for u in units],
+            )
+            for own, base in zip(harms, bases if any(chosen) else (), strict=False):
+                own[chosen] = prompts.harms(
+                    [(base, base | self.without([u])) for u in compress(units, chosen)]
+                )
             found.append(harms)
-        return np.concatenate(found)
+        return np.concatenate(found, axis=1)
+
+    def _gradients(
+        self, kind: Kind, bases: Sequence[Edits], examples: Sequence[Example], direct: bool
+    ) -> Floats:
+        keys = {base: (kind, base, direct, len(examples)) for base in bases}
+        if new := [base for base, key in keys.items() if key not in self._slopes]:
+            self.release()
+            new = [new[index] for index in sharing_order([Intervention(base) for base in new])]
+            every = mask.every(self.runner.model, kind, self.replacement)
+            slopes = gradients.slopes_under_each(self.runner, examples, every, new, direct=direct)
+            check_finite(slopes)
+            self._slopes |= dict(zip((keys[base] for base in new), slopes, strict=True))
+        return np.stack([self._slopes[keys[base]] for base in bases])
+
+
+def _mixed(examples: Sequence[Example], groups: Sequence[str], seed: int) -> list[Example]:
+    """In a random order whose every start holds the groups in about their proportions."""
+    by_group, places = defaultdict[str, list[int]](list), dict[int, float]()
+    for example in examples:
+        by_group[groups[example.row] if groups else ""].append(example.row)
+    for rows in by_group.values():
+        rng = stream(seed, "order of prompts", rows[0])
+        places |= zip(rows, (rng.permutation(len(rows)) + rng.random()) / len(rows), strict=True)
+    return sorted(examples, key=lambda example: places[example.row])
 
 
 def is_split(dataset: Dataset) -> bool:
-    """Whether both sides have enough prompts for an interval."""
+    """Whether both sides have enough prompts to be worth keeping apart."""
     return min(len(dataset.search), len(dataset.held_out)) >= 4

@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from lesion.dictionaries.placing import Placed
-from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit import takeover
-from lesion.methods.audit.ablator import Ablator, ScaledPrompts
+from lesion.methods.audit.ablator import Ablator
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.audit.prompts import AuditPrompts
+from lesion.methods.audit.scale import ScaledPrompts
 from lesion.methods.audit.verdicts import Check
 from lesion.methods.common.collateral import Collateral
 from lesion.methods.common.controls import Controls
-from lesion.stats.bootstrap import Floats
 from lesion.units import Target
 
 
@@ -25,10 +24,10 @@ class Audit:
     prompts: AuditPrompts
     ablator: Ablator
     roles: Mapping[Target, str]
+    tested: ScaledPrompts
+    """The prompts that did not choose the circuit."""
     collateral: Collateral
     dictionary: Placed | None
-    n_sets: int = 12
-    """Of random units, as controls."""
     done: dict[str, Check] = field(default_factory=dict)
     """The checks that have run so far."""
 
@@ -38,17 +37,7 @@ class Audit:
 
     @cached_property
     def controls(self) -> Controls:
-        return self.ablator.controls(self.units, self.units, self.n_sets)
-
-    def lost(self, prompts: ScaledPrompts) -> Floats:
-        """[1 + random sets, prompts] the harm of removing the circuit, and of removing each random set."""
-        pairs = [(INTACT, self.ablator.without(units)) for units in (self.units, *self.controls.sets)]
-        return prompts.harms(pairs, self.ablator.progress.at("Removing the circuit, and random sets"))
-
-    def kept(self, prompts: ScaledPrompts) -> Floats:
-        """[1 + random sets, prompts] what is left with the circuit alone, and with each random set alone."""
-        edit_sets = [self.ablator.alone(units) for units in (self.units, *self.controls.sets)]
-        return prompts.left(edit_sets, self.ablator.progress.at("Running the circuit alone, and random sets"))
+        return self.ablator.controls(self.units, self.units)
 
     @property
     def can_search(self) -> bool:
@@ -57,4 +46,4 @@ class Audit:
     @cached_property
     def backups(self) -> takeover.Takeover | None:
         """None if no search can be made, or if no unit is outside."""
-        return takeover.search(self.ablator, self.roles, self.n_sets) if self.can_search else None
+        return takeover.search(self.ablator, self.roles) if self.can_search else None

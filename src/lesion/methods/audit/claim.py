@@ -91,17 +91,13 @@ class ClaimedCircuit:
                     f"{name} has {member.unit} in layer {member.layer}, but the dictionary's is {layer}."
                 )
 
-    def cautions(self, model: dict[str, Any], prompts: Collection[str]) -> Iterator[str]:
+    def cautions(self, model: dict[str, Any]) -> Iterator[str]:
         yield from self.warnings
-        if not self.earlier:
-            return
-        if self.earlier["model"]["weights"] != model["weights"]:
+        if self.earlier and self.earlier["model"]["weights"] != model["weights"]:
             yield f"The circuit was found on other weights, those of {self.earlier['model']['name']}."
-        if self.earlier["inputs"].get("prompts") in prompts:
-            yield (
-                "The circuit comes from a result on these same prompts, which flatters it. Audit it on "
-                "others."
-            )
+
+    def chosen_on(self, digests: Collection[str]) -> bool:
+        return self.earlier is not None and self.earlier["inputs"].get("prompts") in digests
 
 
 def read_claim(circuit: CircuitLike) -> ClaimedCircuit:

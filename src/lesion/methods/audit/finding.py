@@ -7,6 +7,9 @@ from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, SKIPPED, Che
 from lesion.methods.common.dataset import Dataset
 from lesion.units import HOLDERS, NOUNS, Kind, Target, join
 
+_PROPERTIES = ("necessary", "sufficient", "faithful", "complete", "minimal", "specific", "robust")
+"""The checks whose names say what a circuit is."""
+_SHOWN = 6
 _ABLATED = {
     ("zero", None): "set to zero",
     ("mean", "prompts"): "replaced by its mean over the prompts",
@@ -31,29 +34,47 @@ def counted(circuit: Collection[Target]) -> str:
     return join(f"{n:,} {NOUNS[kind]}{'s' * (n > 1)}" for kind, n in sorted(counts.items()))
 
 
+def some(units: Sequence[Target], unnamed: int = 0) -> str:
+    """A list that fits in a sentence."""
+    shown = units[:_SHOWN] if len(units) + unnamed > _SHOWN + 1 else units
+    more = len(units) + unnamed - len(shown)
+    return join([*shown, *[f"{more} {'more' if shown else 'unit' + 's' * (more > 1)}"] * bool(more)])
+
+
 def describe(checks: Mapping[str, Check], circuit: Collection[Target], proposed: bool) -> str:
-    named = {
-        verdict: [name for name, check in checks.items() if check.verdict == verdict]
-        for verdict in (FAIL, INCONCLUSIVE, PASS)
-    }
+    """What holds and what does not, and then the two numbers that say most."""
+    holds, fails, unsure = (
+        [name for name, check in checks.items() if check.verdict == verdict and name in _PROPERTIES]
+        for verdict in (PASS, FAIL, INCONCLUSIVE)
+    )
+    unsure += [name for name, c in checks.items() if c.verdict == INCONCLUSIVE and name not in _PROPERTIES]
     subject = f"The {'proposed ' * proposed}circuit of {counted(circuit)}"
-    made = sum(check.verdict != SKIPPED for check in checks.values())
-    unmade = [name for name, check in checks.items() if check.verdict == SKIPPED and not check.owed]
-    untested = [f"Not tested: {join(unmade)}."] if unmade else []
-    if overall(checks) == PASS:
-        return " ".join(
-            [f"{subject} passes {join(named[PASS]) if unmade else f'all {made} checks'}.", *untested]
-        )
-    if named[FAIL]:
-        count = f"{len(named[FAIL])} of {made} checks: " * (made > 1)
-        sentences = [f"{subject} fails {count}{join(named[FAIL])}."]
+    lacks = "not " + " or ".join(join(fails).rsplit(" and ", 1)) if fails else ""
+    if holds or fails:
+        sentences = [f"{subject} is {', but '.join(filter(None, [join(holds) if holds else '', lacks]))}."]
     else:
-        sentences = [f"{subject} fails no check, but the claim is still open."]
-    if named[INCONCLUSIVE]:
-        sentences.append(f"The evidence is inconclusive on {join(named[INCONCLUSIVE])}.")
-    if named[PASS]:
-        sentences.append(f"It passes {join(named[PASS])}.")
-    return " ".join(sentences + untested + list(dict.fromkeys(c.reading for c in checks.values() if c.owed)))
+        sentences = [f"{subject} is neither confirmed nor refuted."]
+    for verdict, verb in ((FAIL, "fails"), (PASS, "passes")):
+        names = [name for name, c in checks.items() if c.verdict == verdict and name not in _PROPERTIES]
+        names = [name for name in names if (name, verdict) != ("competent", PASS)]
+        sentences += [f"It {verb} {join(names)}."] if names else []
+    sentences += [f"The evidence is inconclusive on {join(unsure)}."] if unsure else []
+    sentences += [f"{shares[0].upper()}{shares[1:]}."] if (shares := _shares(checks)) else []
+    unmade = [name for name, check in checks.items() if check.verdict == SKIPPED and not check.owed]
+    sentences += [f"Not tested: {join(unmade)}."] if unmade else []
+    return " ".join(sentences + list(dict.fromkeys(c.reading for c in checks.values() if c.owed)))
+
+
+def _shares(checks: Mapping[str, Check]) -> str:
+    phrases = {"sufficient": "alone it keeps {} of the behaviour", "necessary": "removing it takes away {}"}
+    made = (name for name in phrases if checks[name].verdict != SKIPPED)
+    return ", and ".join(phrases[name].format(checks[name].effect) for name in made)
+
+
+def repaired(checks: Mapping[str, Check], added: Sequence[Target], dropped: Sequence[Target]) -> str:
+    """A sentence on the repaired circuit."""
+    changes = [f"{some(units)} {verb}" for units, verb in ((added, "added"), (dropped, "dropped")) if units]
+    return f"With {', and '.join(changes)}, {_shares(checks)}, on prompts that did not choose them."
 
 
 def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dataset) -> str:

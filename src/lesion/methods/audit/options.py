@@ -33,24 +33,27 @@ _MAX_UNITS = 40
 
 class Threshold(NamedTuple):
     default: Band | None
-    """None is a lower limit that the check works out from the metric or from the circuit's size."""
+    """None is a limit that the check works out from the metric, the circuit's size or the control."""
     below: float = 1
     """A user's must be. A larger share is a percentage without its sign, which would pass anything."""
+    upper: bool = False
+    """Whether a single number is the most that passes, and not the least."""
 
 
 THRESHOLDS = {
     "competent": Threshold(None),
     "necessary": Threshold((0.5, math.inf), below=5),
     "sufficient": Threshold((0.7, 1.3), below=5),
-    "complete": Threshold((-math.inf, 0.1)),
+    "faithful": Threshold((0.5, math.inf)),
+    "complete": Threshold((-math.inf, 0.1), upper=True),
     "minimal": Threshold(None),
-    "specific": Threshold((-math.inf, 0.1), below=math.inf),
-    "robust": Threshold((-math.inf, 0.05)),
+    "specific": Threshold(None, below=math.inf, upper=True),
+    "robust": Threshold((-math.inf, 0.05), upper=True),
     "retrieval": Threshold((0.5, math.inf)),
     "dictionary": Threshold((0.7, 1.3), below=5),
     "probe": Threshold((0.1, math.inf)),
 }
-"""Every check, in the order of the report. `checks.CHECKS` has the function of each."""
+"""Every check, in the order of the report. `checks.order.CHECKS` has the function of each."""
 
 
 def _claim(circuit: Any) -> "ClaimedCircuit":
@@ -83,12 +86,12 @@ def _spell_thresholds(bands: dict[str, Band]) -> list[str] | None:
 
 def _band(name: str, given: object) -> Band:
     parts = given.split(":") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
-    ends, (default, most) = [_number(part) for part in parts], THRESHOLDS[name]
+    ends, (default, most, upper) = [_number(part) for part in parts], THRESHOLDS[name]
     is_range = default is not None and all(map(math.isfinite, default))
     if is_range and len(ends) == 2 and 0 <= ends[0] < ends[1] < most:
         return ends[0], ends[1]
     if len(ends) == 1 and 0 < ends[0] < most:
-        return (-math.inf, ends[0]) if default and default[0] == -math.inf else (ends[0], math.inf)
+        return (-math.inf, ends[0]) if upper else (ends[0], math.inf)
     example = f"{name}=0.8:1.2 or {name}=80%" if is_range else f"{name}=0.2"
     example += f" or {name}=20%" * (not is_range and math.isfinite(most))
     limit = f" and under {most}" * math.isfinite(most)
@@ -111,7 +114,10 @@ class AuditOptions(DictionaryOptions, TextOptions, PromptOptions):
     """Test the claim that a circuit does a task: is it necessary, sufficient, complete and minimal?"""
 
     command = function = "audit"
-    tables = ("checks", "members", "takeover", "variants", "controls", "proposal", "prompts")
+    tables = (
+        *("checks", "levels", "members", "takeover", "gaps", "variants", "controls", "worst"),
+        *("proposal", "repair", "repair_checks", "prompts"),
+    )
 
     circuit: "Option[ClaimedCircuit | None]" = listed(
         None,

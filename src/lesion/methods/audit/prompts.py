@@ -1,18 +1,23 @@
-"""The prompts of an audit: their groups, their split, and two kinds of ablation."""
+"""The prompts of an audit: their groups, their split, and their kinds of ablation."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from lesion.data.files import columns, spans
 from lesion.data.needles.trials import NEEDLE
 from lesion.data.prompts.prompt import Prompt
-from lesion.data.tokens.examples import Example
+from lesion.data.tokens.examples import Example, Tokens
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
 from lesion.methods.audit.ablator import is_split
 from lesion.methods.audit.options import AuditOptions
+from lesion.methods.audit.verdicts import FEWEST
 from lesion.methods.common.dataset import Dataset, read_dataset
 from lesion.methods.probes.variables import read_labels, read_target
+from lesion.stats.seeds import stream
 
 _SECOND = {"resample": ("mean",), "mean": ("resample", "zero"), "zero": ("mean",)}
 
@@ -24,12 +29,19 @@ class AuditPrompts:
     dataset: Dataset
     second: Dataset
     """The same split, under the ablation that `robust` tries."""
+    shuffled: Dataset | None
+    """The same split, with each prompt given another's counterfactual, where that can be done."""
     group_column: str
     groups: list[str]
     """That column's value in each row. It is empty if there is no such column."""
     held_out_groups: list[str] | None
     needled: list[Example] | None
     """Each row with its needle as its only span."""
+
+    def counts(self, holdout: float) -> tuple[int, int]:
+        """How many distinct prompts there are, and how many would give the held-out ones an interval."""
+        given = len({example.original for example in self.dataset.examples})
+        return given, max(math.ceil(FEWEST / (holdout or 1)), given + 1)
 
 
 def read_audit_prompts(model: Model, options: AuditOptions) -> AuditPrompts:
@@ -49,7 +61,7 @@ def read_audit_prompts(model: Model, options: AuditOptions) -> AuditPrompts:
     if options.target is not None:
         read_target(prompts, labels[0], options.kind, [])
     needled = plain.encoder.examples(needles, []) if needles else None
-    return AuditPrompts(every_row, dataset, second, column, groups, held or None, needled)
+    return AuditPrompts(every_row, dataset, second, _shuffled(dataset), column, groups, held or None, needled)
 
 
 def _groups(prompts: Sequence[Prompt], options: AuditOptions) -> tuple[str, list[str]]:
@@ -93,6 +105,26 @@ def _split(plain: Dataset, groups: Sequence[str], options: AuditOptions) -> tupl
     dataset = first_usable(*([options.ablation] if options.ablation else by_default))
     second = first_usable(*_SECOND[dataset.ablation])
     return replace(dataset, warnings=dataset.warnings + notes), second
+
+
+def _shuffled(dataset: Dataset) -> Dataset | None:
+    """A counterfactual is lent only to a prompt of its template whose tokens line up with it."""
+    if (dataset.ablation, dataset.reference) != ("resample", "counterfactuals"):
+        return None
+    shape, pools = attrgetter("template", "alignment"), defaultdict[Hashable, list[Tokens]](list)
+    keys = {e.row: (*shape(e), len(e.context), len(e.donor or ())) for e in dataset.examples}
+    for example in dataset.examples:
+        pools[keys[example.row]].append(example.donor or ())
+    lent = {}
+    for example in dataset.examples:
+        pool = pools[keys[example.row]]
+        drawn = (pool[i] for i in stream(dataset.seed, "lender", example.row).integers(len(pool), size=8))
+        if donor := next((d for d in drawn if d not in (example.donor, example.context)), None):
+            lent[example.row] = replace(example, donor=donor)
+    if 2 * len(lent) < len(keys):
+        return None
+    search, held_out = ([lent.get(e.row, e) for e in side] for side in (dataset.search, dataset.held_out))
+    return replace(dataset, search=search, held_out=held_out)
 
 
 def _mirrors(examples: Sequence[Example], n_rows: int) -> list[str]:

@@ -1,85 +1,163 @@
-"""Propose a circuit on the searched prompts: prune the model down, then add what takes over."""
+"""Choose a circuit on the searched prompts: propose one, or repair a given one."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from lesion.errors import LesionError
 from lesion.methods.audit import takeover
-from lesion.methods.audit.ablator import Ablator
+from lesion.methods.audit.ablator import Ablator, Units
+from lesion.methods.audit.scale import FEW
+from lesion.methods.audit.trials import ACTIVE, MemberTrials, least_effect
+from lesion.methods.audit.verdicts import outside
 from lesion.units import Target
 
 CORE, BACKUP = "core", "backup"
-# Gradients prune down to this many units. They miss what saturates, so exact passes do the rest.
-_EXACT = 64
-_ROUNDS = 2
+_ROUNDS = 3
 # The share of the allowed size that the core leaves free for backups.
 _ROOM = 0.25
+# Fresh prompts will do worse, so a member must reach this many times the least effect that `minimal` asks.
+_SPARE = 2
+_ADDED = (1, 2, 4, 8, 12, 16, 24, 32)
+
+
+class SizeCurve:
+    """The circuits that were tried, and how much of the behaviour each keeps alone."""
+
+    def __init__(self, ablator: Ablator) -> None:
+        self._ablator, self._prompts = ablator, ablator.searched.first(2 * FEW)
+        self.points: list[tuple[str, list[Target]]] = []
+
+    def add(self, step: str, units: Units) -> None:
+        self.points.append((step, list(units)))
+
+    def _measure(self, units: Units) -> tuple[float, float]:
+        alone = self._ablator.alone(units)
+        return self._prompts.share_left(alone), self._prompts.matches([alone])[0].value
+
+    def shortfall(self, units: Units, slack: float = 1 / 3) -> float:
+        """How far it is from `sufficient` and `faithful`, when only this much of their slack is allowed."""
+        bands = (self._ablator.options.bands[name] for name in ("sufficient", "faithful"))
+        misses = []
+        for value, (least, most), used in zip(self._measure(units), bands, (slack, 2 * slack), strict=True):
+            aim = min(max(1.0, least), most)
+            misses.append(outside(value, (aim + used * (least - aim), aim + used * (most - aim))))
+        return max(misses)
+
+    def best(self, most: float = math.inf) -> list[Target]:
+        """The last point of at most this size that does well enough, or else the one that comes nearest."""
+        allowed = [units for _, units in reversed(self.points) if len(units) <= most]
+        return min(allowed, key=lambda units: self.shortfall(units, 1 / 2))
+
+    def table(self, chosen: Units) -> pd.DataFrame:
+        rows = [(step, len(units), *self._measure(units), units is chosen) for step, units in self.points]
+        return pd.DataFrame(rows, columns=["step", "n_units", "kept", "matched", "chosen"])
 
 
 def propose(ablator: Ablator, most: int) -> tuple[dict[Target, str], pd.DataFrame]:
-    """Each member with how it was found, and the share of the behaviour that was left at each size."""
-    prompts, sufficient = ablator.searched, ablator.options.bands["sufficient"]
-    if not prompts.has_scale:
+    """Each member with how it was found, and the size curve."""
+    if not ablator.searched.has_scale:
         raise LesionError(
             "The intact model does no better on these prompts than with everything ablated, so there is no "
             "behaviour to find a circuit for. Check the answers, or add counterfactuals."
         )
-    # Aim well inside the range, since fresh prompts will do worse.
-    aim = min(max(1.0, sufficient[0]), sufficient[1])
-    least, highest = ((end + 2 * aim) / 3 for end in sufficient)
-    kept, rows = list(ablator.live), []
+    curve, threshold = SizeCurve(ablator), ablator.options.bands["complete"][1]
+    found = core = _prune(ablator, curve, most)
+    least = _SPARE * least_effect(ablator, most)
+    for _ in ablator.progress.at("Adding what takes over").track(range(_ROUNDS), _ROUNDS):
+        others = takeover.search(ablator, dict.fromkeys(found, "")) if len(found) < most else None
+        if not others or takeover.shares(ablator, ablator.searched, [others.worst])[0].high < threshold:
+            break
+        sizes = dict(zip(others.table["unit"], others.table["takeover"], strict=True))
+        if not (added := [unit for unit in others.named if sizes[str(unit)] >= least]):
+            break
+        curve.add("completed", found := [*found, *added][:most])
+    if weak := _weak(ablator, dict.fromkeys(found, ""), least):
+        found = [unit for unit in found if unit not in weak] or found
+    curve.add("trimmed", found)
+    chosen = curve.best(most)
+    members = sorted(chosen, key=lambda unit: (unit.point, unit.index or 0))
+    backups = set(found) - set(core)
+    return {unit: BACKUP if unit in backups else CORE for unit in members}, curve.table(chosen)
 
-    def left(units: list[Target]) -> float:
-        return prompts.share_left(ablator.alone(units))
 
-    core, exact = math.ceil(most * (1 - _ROOM)), max(_EXACT, most)
-    with ablator.progress.at("Pruning to a circuit").meter(_passes_left(len(kept), exact)) as advance:
+def _prune(ablator: Ablator, curve: SizeCurve, most: int) -> list[Target]:
+    """Ablate the units that matter least, in rounds: to the core's size, and on while the behaviour stays."""
+    kept, core = list(ablator.live), math.ceil(most * (1 - _ROOM))
+    sizes = [len(kept)]
+    while sizes[-1] > 1:
+        sizes.append(_next_size(sizes[-1], most))
+    ranked = kept
+    with ablator.progress.at("Pruning to a circuit").meter(len(sizes)) as advance:
         while len(kept) > 1:
-            ranked = _ranked(ablator, kept, exact)
-            size = _next_size(len(kept), exact)
-            advance(_passes(len(kept), exact))
-            while len(kept) <= core and size < len(kept) and not least <= left(ranked[:size]) <= highest:
+            ranked, size = _ranked(ablator, kept, most), _next_size(len(kept), most)
+            advance(1)
+            while len(kept) <= core and size < len(kept) and curve.shortfall(ranked[:size]):
                 size = (size + len(kept) + 1) // 2
             if size == len(kept):
                 break
-            kept = ranked[:size]
-            rows.append({"step": "pruned", "n_units": size, "kept": left(kept)})
-
-    found = dict.fromkeys(kept, CORE)
-    for _ in range(_ROUNDS):
-        others = takeover.search(ablator, dict.fromkeys(found, "")) if len(found) < most else None
-        if not (others and others.named):
-            break
-        found |= dict.fromkeys(list(others.named)[: most - len(found)], BACKUP)
-        rows.append({"step": "completed", "n_units": len(found), "kept": left(list(found))})
-    table = pd.DataFrame(rows, columns=["step", "n_units", "kept"])
-    return dict(sorted(found.items(), key=lambda item: (item[0].point, item[0].index or 0))), table
+            # A round that ends early has found the edge, and another would gain little.
+            early, kept = size > _next_size(len(kept), most), ranked[:size]
+            curve.add("pruned", kept)
+            if early:
+                break
+    # The curve goes on, to show what a smaller circuit would keep.
+    for size in (size for size in sizes[1::2] if size < len(kept)):
+        curve.add("smaller", ranked[:size])
+    return kept
 
 
-def _next_size(size: int, exact: int) -> int:
-    if size > exact:
-        return max(exact, size // 4 if size > 16 * exact else size * 2 // 3)
+def _next_size(size: int, most: int) -> int:
+    if size > most:
+        return max(most, size // 4 if size > 1024 else size * 3 // 4)
     return min(size * 3 // 4, size - 1)
 
 
-def _passes(size: int, exact: int) -> int:
-    """About what ranking this many units costs."""
-    return size if size <= exact else 4
+def _ranked(ablator: Ablator, kept: list[Target], most: int) -> list[Target]:
+    """By the size of each one's effect when these units run alone, largest first.
 
-
-def _passes_left(size: int, exact: int) -> int:
-    return _passes(size, exact) + _passes_left(_next_size(size, exact), exact) if size > 1 else 0
-
-
-def _ranked(ablator: Ablator, kept: list[Target], exact: int) -> list[Target]:
-    """By the size of each one's effect when these units run alone, largest first."""
+    Gradients miss what saturates, so exact passes rank the last few dozen.
+    """
     whole = ablator.alone(kept)
-    if len(kept) > exact:
+    if len(kept) > max(most, 2 * FEW):
         places = {unit: place for place, unit in enumerate(ablator.units)}
-        sizes = np.abs(ablator.effects(whole, set(kept))[[places[unit] for unit in kept]]).mean(1)
+        harms = ablator.effects([whole], set(kept), n=2 * FEW)[0][[places[unit] for unit in kept]]
     else:
         pairs = [(whole, ablator.alone([other for other in kept if other != unit])) for unit in kept]
-        sizes = np.abs(ablator.searched.harms(pairs).mean(1))
+        harms = ablator.searched.first(2 * FEW).harms(pairs)
+    # A unit counts for its mean effect, and also for effects that cancel between prompts.
+    sizes = np.abs(harms.mean(1)) + np.abs(harms).mean(1)
     return [kept[index] for index in np.argsort(-sizes, kind="stable")]
+
+
+def _weak(ablator: Ablator, roles: Mapping[Target, str], least: float) -> list[Target]:
+    found = MemberTrials(ablator, roles, ablator.searched.first(2 * FEW), least)
+    return [u for u in found.trials if found.status(u) != ACTIVE and found.best(u).size.value < least]
+
+
+def repair(
+    ablator: Ablator, roles: Mapping[Target, str], missing: Units, *, trim: bool
+) -> tuple[list[Target], pd.DataFrame]:
+    """Drop what does nothing, add what is `missing`, then what matters most until the behaviour is back."""
+    curve = SizeCurve(ablator)
+    curve.add("claimed", units := list(roles))
+    if trim and (weak := _weak(ablator, roles, least_effect(ablator, len(roles)))):
+        curve.add("trimmed", units := [unit for unit in units if unit not in weak])
+    if missing:
+        curve.add("completed", units := _widened(units, missing))
+    ranked = takeover.by_size(ablator, ablator.outside(units)) if curve.shortfall(units) else []
+    for count in (count for count in _ADDED if count < 2 * len(ranked)):
+        curve.add("added", _widened(units, ranked[:count]))
+        if not curve.shortfall(curve.points[-1][1]):
+            break
+    chosen = curve.best()
+    return chosen, curve.table(chosen)
+
+
+def _widened(units: Units, added: Units) -> list[Target]:
+    """A member at a span gives way to the whole unit."""
+    wholes = [replace(unit, spared=frozenset()) for unit in added]
+    return [*(unit for unit in units if replace(unit, at=None) not in wholes), *wholes]

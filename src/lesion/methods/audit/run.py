@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -12,21 +13,27 @@ import pandas as pd
 from lesion.engine.forward.edits import INTACT
 from lesion.engine.forward.runner import running
 from lesion.engine.model.model import Model
-from lesion.methods.audit import finding, other_methods
+from lesion.methods.audit import finding
 from lesion.methods.audit.ablator import Ablator
-from lesion.methods.audit.checks import run_checks
+from lesion.methods.audit.checks import probing
+from lesion.methods.audit.checks.members import members_table
+from lesion.methods.audit.checks.order import run_checks
 from lesion.methods.audit.circuit import Audit
-from lesion.methods.audit.members import members_table
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.audit.prompts import AuditPrompts, read_audit_prompts
-from lesion.methods.audit.proposal import propose
-from lesion.methods.audit.verdicts import ASKED, Check
+from lesion.methods.audit.proposal import propose, repair
+from lesion.methods.audit.verdicts import ASKED, FAIL, INCONCLUSIVE, PASS, SKIPPED, Check
 from lesion.methods.common import accuracy, rounding
 from lesion.methods.common.collateral import Collateral
 from lesion.methods.common.entry import entry_point
 from lesion.methods.common.features import attach
 from lesion.methods.common.part import PartialResult
 from lesion.results.result import Result
+
+_FLATTERED = (
+    "The circuit comes from a result on these same prompts, so it cannot pass on them. Audit it on others."
+)
+_RECHECKED = ("necessary", "sufficient", "faithful")
 
 
 @entry_point(AuditOptions)
@@ -43,30 +50,62 @@ def audit(model: Model, options: AuditOptions) -> Result:
         claim.check(edited)
     with running(edited) as runner:
         collateral = Collateral(runner, prompts.dataset.encoder, options)
-        ablator = Ablator(runner, prompts.dataset, options)
+        ablator = Ablator(runner, prompts.dataset, options, prompts.groups)
         found_as, steps = ({}, None) if options.max_units is None else propose(ablator, options.max_units)
         # How a member was found is no role: it says nothing of which others cover for it.
         roles = ablator.claimed or dict.fromkeys(found_as, "")
-        audited = Audit(options, prompts, ablator, roles, collateral, placed)
+        audited = Audit(options, prompts, ablator, roles, ablator.tested, collateral, placed)
         checks = run_checks(audited)
         measured = _levels(audited) | _random_sets(audited)
+        sentence, repaired = _repaired(audited)
     if not options.wants("probe"):
         checks["probe"] = ASKED
     elif options.target is not None:
-        checks["probe"] = other_methods.probed(model, audited)
+        checks["probe"] = probing.probed(model, audited).with_prompts_needed(*prompts.counts(options.holdout))
     about_model = edited.describe()
     part = _of_inputs(prompts, options, about_model) | of_dictionary
-    part |= _of_verdicts(audited, checks) | measured
+    part |= _of_verdicts(audited, checks) | measured | repaired
     part = reduce(or_, (check.part for check in checks.values()), part)
     if steps is not None:
         part.tables["proposal"], part.tables["members"]["found_as"] = steps, list(found_as.values())
-    found = finding.describe(checks, roles, not claim)
-    return part.finish(options, about_model, f"{found} {claim.scope if claim else ''}".strip())
+    sentences = [finding.describe(checks, roles, not claim), sentence, claim.scope if claim else ""]
+    if claim and claim.chosen_on({prompts.dataset.source.digest, part.inputs["prompts"]}):
+        part.warnings.append(_FLATTERED)
+        if part.summary["verdict"] == PASS:
+            part.summary["verdict"], sentences = INCONCLUSIVE, [*sentences, _FLATTERED]
+    return part.finish(options, about_model, " ".join(filter(None, sentences)))
+
+
+def _repaired(audit: Audit) -> tuple[str, PartialResult]:
+    """A given circuit that falls short is mended on the searched prompts, and checked on the fresh ones."""
+    ablator, verdicts = audit.ablator, {name: check.verdict for name, check in audit.done.items()}
+    wanting = {
+        name for name in (*_RECHECKED, "complete", "minimal") if verdicts[name] in (FAIL, INCONCLUSIVE)
+    }
+    possible = audit.prompts.dataset.held_out and audit.can_search and not ablator.fresh.bootstrap.too_few
+    if not (ablator.claimed and wanting and possible) or verdicts["sufficient"] == SKIPPED:
+        return "", PartialResult({"repair": None})
+    missing = list(audit.backups.named) if "complete" in wanting and audit.backups else []
+    units, curve = repair(ablator, audit.roles, missing, trim="minimal" in wanting)
+    added, dropped = [u for u in units if u not in audit.roles], [u for u in audit.units if u not in units]
+    if not (units and (added or dropped)):
+        return "", PartialResult({"repair": None}, {"repair": curve})
+    again = replace(audit, roles=dict.fromkeys(units, ""), tested=ablator.fresh, done={})
+    checks = run_checks(again, _RECHECKED)
+    named = {"circuit": units, "added": added, "dropped": dropped}
+    summary: dict[str, object] = {key: [str(unit) for unit in own] for key, own in named.items()}
+    summary["checks"] = {name: check.verdict for name, check in checks.items()}
+    part = PartialResult({"repair": summary}, {"repair": curve, "repair_checks": _table(checks)})
+    return finding.repaired(checks, added, dropped), part
+
+
+def _table(checks: dict[str, Check]) -> pd.DataFrame:
+    return pd.DataFrame([{"check": name} | check.row() for name, check in checks.items()])
 
 
 def _levels(audit: Audit) -> PartialResult:
     """The metric on the tested prompts, in the states that were run."""
-    ablator, tested, dataset = audit.ablator, audit.ablator.tested, audit.prompts.dataset
+    ablator, tested, dataset = audit.ablator, audit.tested, audit.prompts.dataset
     states, answer_metric = {"intact": INTACT, "floor": ablator.floor}, dataset.search[0].answer_metric
     states |= {"removed": ablator.without(audit.units)} if len(audit.done["necessary"].effect.draws) else {}
     states |= {"alone": ablator.alone(audit.units)} if len(audit.done["sufficient"].effect.draws) else {}
@@ -81,23 +120,29 @@ def _levels(audit: Audit) -> PartialResult:
         "n_prompts": len(dataset.examples),
         "n_held_out": len(dataset.held_out),
         "n_tested": len(tested.examples),
+        "odd_rows": sorted(example.row for example in tested.odd),
     }
+    levels = {"state": list(states), "metric": metric.mean(1), "accuracy": correct.mean(1)}
+    odd = [
+        f"The prompt at {dataset.source.prompts[example.row].place} was left out, since its metric is far "
+        "from the others' with nothing or everything ablated. Check its answers' tokens."
+        for example in tested.odd[:5]
+    ]
     rows = np.array([example.row for example in tested.examples], dtype=np.int64)
     return PartialResult(
         summary,
-        {"prompts": dataset.table(keep_text=audit.options.keep_text)},
-        rounding.on_prompts(ablator.runner, tested.examples),
+        {"prompts": dataset.table(keep_text=audit.options.keep_text), "levels": pd.DataFrame(levels)},
+        odd + rounding.on_prompts(ablator.runner, tested.examples),
         {"rows": rows} | dict(zip(states, metric, strict=True)),
     )
 
 
 def _random_sets(audit: Audit) -> PartialResult:
     """Each random set's shares, and how well the sets match the circuit."""
-    prompts, controls, size = audit.ablator.tested, audit.controls, len(audit.units)
-    table = pd.DataFrame({"units": [" ".join(map(str, units)) for units in controls.sets]})
-    for name, column, values in (("necessary", "lost", audit.lost), ("sufficient", "kept", audit.kept)):
-        if len(audit.done[name].control.draws):
-            table[column] = values(prompts)[1:].mean(1) / prompts.whole.value
+    controls, size = audit.controls, len(audit.units)
+    drawn = {"lost": audit.done["necessary"].drawn, "kept": audit.done["sufficient"].drawn}
+    table = pd.DataFrame({column: pd.Series(values) for column, values in drawn.items() if values})
+    table.insert(0, "units", [" ".join(map(str, units)) for units in controls.sets[: len(table)]])
     warnings = []
     if controls.short == size:
         warnings.append("No units like the circuit's are left outside it, so there are no random sets.")
@@ -120,8 +165,7 @@ def _of_inputs(prompts: AuditPrompts, options: AuditOptions, about_model: dict[s
         labelled = json.dumps([source.digest, [prompt.labels for prompt in source.prompts]])
         part |= PartialResult(inputs={"prompts": hashlib.sha256(labelled.encode()).hexdigest()})
     if claim := options.circuit:
-        cautions = claim.cautions(about_model, {source.digest, part.inputs["prompts"]})
-        part |= PartialResult(warnings=list(cautions), inputs={"circuit": claim.digest})
+        part |= PartialResult(warnings=list(claim.cautions(about_model)), inputs={"circuit": claim.digest})
     return part | PartialResult.of_text(options.corpora)
 
 
@@ -134,10 +178,10 @@ def _of_verdicts(audit: Audit, checks: dict[str, Check]) -> PartialResult:
         "proposed": not audit.options.circuit,
         "missing": [],
         "idle": [],
+        "general": [],
         "left_intact": finding.left_intact(audit.ablator.kinds, audit.units, audit.prompts.dataset),
         "second_ablation": audit.prompts.second.ablation,
         "held_out_groups": audit.prompts.held_out_groups,
         "text_source": None,
     }
-    table = pd.DataFrame([{"check": name} | check.row() for name, check in checks.items()])
-    return PartialResult(summary, {"checks": table, "members": members_table(audit.roles)})
+    return PartialResult(summary, {"checks": _table(checks), "members": members_table(audit.roles)})

@@ -2,11 +2,11 @@
 
 A set's takeover is the harm of removing it once the part is gone, less the harm of removing it from the
 intact model. It is positive for units that help more, and for those that stop opposing the answer.
+A unit may also carry much with nothing removed. The size of its effect then stands in for its takeover.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -15,23 +15,22 @@ import numpy as np
 import pandas as pd
 
 from lesion.engine.forward.edits import INTACT
-from lesion.methods.audit.ablator import Ablator, ScaledPrompts, Units
-from lesion.methods.common.controls import Controls
-from lesion.progress import SILENT, Progress
+from lesion.methods.audit.ablator import Ablator, Units
+from lesion.methods.audit.scale import FEW, ScaledPrompts
 from lesion.stats.bootstrap import Floats
 from lesion.stats.estimate import Estimate
 from lesion.units import Target
 
 Parts = dict[str, list[Target]]
 
-WHOLE = "the whole circuit"
+WHOLE, NOTHING = "the whole circuit", "nothing"
 _BANDS, _MOST_ROLES = 5, 8
 _VERIFIED, _MOST_NAMED = 24, 16
 # With none to name, this many leaders are tested all the same.
 _UNNAMED = 3
 # A unit is named if it takes over this share of the check's threshold by itself.
 _NAMED = 0.1
-_LINKS, _RANDOM_SETS = 3, 6
+_LINKS, _CARRIERS = 3, 6
 _LEADING = (1, 2, 4, 8)
 
 
@@ -66,88 +65,86 @@ def _layers(units: Units) -> str:
 
 @dataclass(frozen=True)
 class Substitutes:
-    """Some outside units, and the part whose loss they may make up for."""
+    """Some outside units, and the part whose loss they may make up for. With no part, one that carries."""
 
     name: str
     part: Units
     units: Units
+    gain: float = 1
+    """Removing a part that opposes the answer magnifies whatever helps it, by this. That is no takeover."""
+    sign: float = 1
+    """−1 for a unit that carries the behaviour's opposite."""
 
 
 @dataclass(frozen=True)
 class Takeover:
     """What a search found on the searched prompts."""
 
-    ablator: Ablator
     worst: Substitutes
     """The part that is best made up for. With nothing named, its units are only the best of a poor lot."""
-    controls: Controls
-    """Random sets like its units."""
     named: dict[Target, Substitutes]
+    """The largest first."""
     table: pd.DataFrame
 
-    def values(self, prompts: ScaledPrompts, progress: Progress = SILENT) -> Floats:
-        """[1 + random sets, prompts] for the worst part."""
-        groups = [self.worst, *(replace(self.worst, units=units) for units in self.controls.sets)]
-        takeovers: Floats = _measure(self.ablator, prompts, groups, progress)[0]
-        return takeovers
 
-
-def _gain(ablator: Ablator, part: Units) -> float:
-    """Removing a part that opposes the answer magnifies whatever helps it. That is no takeover."""
-    return max(1.0, ablator.searched.share_left(ablator.without(part)))
-
-
-def _measure(
-    ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes], progress: Progress = SILENT
-) -> Floats:
+def measure(ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes]) -> Floats:
     """[3, groups, prompts] the takeover, the harm in the intact model, and the harm once the part is gone."""
     bases = [
         (base, ablator.without(backups.units))
         for backups in groups
         for base in (INTACT, ablator.without(backups.part))
     ]
-    harms = prompts.harms([(base, base | edits) for base, edits in bases], progress)
+    harms = prompts.harms([(base, base | edits) for base, edits in bases])
     before, after = harms[::2], harms[1::2]
-    gains = np.where(before.mean(1) > 0, [_gain(ablator, backups.part) for backups in groups], 1)
-    found: Floats = np.stack([after - gains[:, None] * before, before, after])
-    return found
+    takeovers = [
+        then - (backups.gain if first.mean() > 0 else 1) * first if backups.part else backups.sign * first
+        for backups, first, then in zip(groups, before, after, strict=True)
+    ]
+    return np.stack([np.stack(takeovers), before, after])
 
 
 def shares(ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes]) -> list[Estimate]:
     """Each group's takeover, as a share of the behaviour."""
-    return prompts.shares(_measure(ablator, prompts, groups)[0]) if groups else []
+    return prompts.shares(measure(ablator, prompts, groups)[0]) if groups else []
 
 
-def search(ablator: Ablator, roles: Mapping[Target, str], n_sets: int = 1) -> Takeover | None:
+def search(ablator: Ablator, roles: Mapping[Target, str]) -> Takeover | None:
     """None if nothing is outside."""
-    circuit, parts, threshold = list(roles), parts_of(roles), ablator.options.bands["complete"][1]
+    circuit, threshold = list(roles), ablator.options.bands["complete"][1]
     if not (outside := ablator.outside(circuit)):
         return None
-    seen = _leaders(ablator, parts, outside, _VERIFIED, "Measuring the leaders exactly")
-    first, later = _clear(seen, threshold), {}
-    if first and (left := outside - set(first)):
+    losses = _losses(ablator, parts_of(roles))
+    seen = _verified(ablator, _leaders(ablator, losses, outside, _VERIFIED), _NAMED * threshold)
+    first, later = _clear(seen, _NAMED * threshold), {}
+    if first and (left := {whole: unit for whole, unit in outside.items() if unit not in first}):
         # Those that take over also mask each other, so look once more without them.
-        worst = _worst(ablator, _joined(parts, [measured.backups for measured in first.values()]))
-        masking = {worst.name: [*worst.part, *worst.units]}
-        later = _clear(_leaders(ablator, masking, left, _VERIFIED // 2, "Measuring the next ones"), threshold)
+        worst = _worst(ablator, _joined([measured.backups for measured in first.values()]))
+        masking = _losses(ablator, {worst.name: [*worst.part, *worst.units]})
+        again = _verified(ablator, _leaders(ablator, masking, left, _VERIFIED // 2), _NAMED * threshold)
+        later = _clear(again, _NAMED * threshold)
     named = [*first, *later][:_MOST_NAMED]
     chain = _covered(ablator, circuit, named, outside, threshold)
     seen, named = seen | later | chain, [*named, *chain]
 
+    by_name = {loss.name: loss for loss in losses}
+    leaders = sorted(named or seen, key=lambda unit: -seen[unit].share.value)[: None if named else _UNNAMED]
+    joint = _joined([replace(by_name[seen[unit].backups.name], units=[unit]) for unit in leaders])
+    # Takeovers do not add up: removing an early unit can undo a later one's. So the leaders also go alone.
+    fewer = [replace(each, units=each.units[:n]) for each in joint for n in _LEADING if n < len(each.units)]
+    carriers = _verified(ablator, _carriers(ablator, outside), threshold)
+    strongest = max(carriers.values(), key=lambda measured: measured.share.value).backups
+    for unit, measured in _clear(carriers, threshold).items():
+        if unit not in named or measured.share.value > seen[unit].share.value:
+            seen[unit], named = measured, [*named, unit]
     ranked = sorted(seen, key=lambda unit: -seen[unit].share.value)
     rows = [
-        {"unit": str(unit), "part": seen[unit].backups.name, "covered": unit in named and unit not in first}
+        {"unit": str(unit), "part": seen[unit].backups.name, "covered": unit in later or unit in chain}
         | seen[unit].share.columns("takeover")
         | {"harm_intact": seen[unit].before, "harm_after": seen[unit].after}
         for unit in ranked
     ]
     groups = {unit: seen[unit].backups for unit in ranked if unit in named}
-    joint = _joined(parts, list(groups.values()) or [seen[unit].backups for unit in ranked[:_UNNAMED]])
-    # Takeovers do not add up: removing an early unit can undo a later one's. So the leaders also go alone.
-    fewer = [replace(each, units=each.units[:n]) for each in joint for n in _LEADING if n < len(each.units)]
-    worst = _worst(ablator, [*joint, *fewer])
-    controls = ablator.controls(worst.units, circuit, min(n_sets, _RANDOM_SETS))
-    return Takeover(ablator, worst, controls, groups, pd.DataFrame(rows))
+    return Takeover(_worst(ablator, [*joint, *fewer, strongest]), groups, pd.DataFrame(rows))
 
 
 class _Measured(NamedTuple):
@@ -159,64 +156,100 @@ class _Measured(NamedTuple):
     after: float
 
 
+def _losses(ablator: Ablator, parts: Parts) -> list[Substitutes]:
+    """Each part, with no units yet."""
+    prompts = ablator.searched.first(FEW)
+    left = prompts.left([ablator.without(part) for part in parts.values()]).mean(1) / prompts.whole.value
+    return [Substitutes(*part, (), max(1.0, gain)) for part, gain in zip(parts.items(), left, strict=True)]
+
+
 def _leaders(
-    ablator: Ablator, parts: Parts, outside: set[Target], count: int, doing: str
-) -> dict[Target, _Measured]:
+    ablator: Ablator, losses: Sequence[Substitutes], outside: Mapping[Target, Target], count: int
+) -> list[Substitutes]:
     """The outside units whose estimated effects grow most, each under the part that makes it grow most."""
-    prompts, progress = ablator.searched, ablator.progress.at("Looking for what takes over")
-    before = ablator.effects(INTACT, outside).mean(1)
-    growths = [
-        ablator.effects(ablator.without(part), outside).mean(1)
-        - np.maximum(before, _gain(ablator, part) * before)
-        for part in progress.track(parts.values(), len(parts))
-    ]
-    growth, named = np.where([u in outside for u in ablator.units], growths, -np.inf), list(parts.items())
+    before, *afters = ablator.effects([INTACT, *(ablator.without(x.part) for x in losses)], outside).mean(2)
+    # The intact effect of a member at a span is mostly the span's, and says nothing of its other positions.
+    before *= [outside.get(unit) == unit for unit in ablator.units]
+    growths = [after - np.maximum(before, x.gain * before) for after, x in zip(afters, losses, strict=True)]
+    growth = np.where([unit in outside for unit in ablator.units], growths, -np.inf)
     order = np.argsort(-growth.max(0), kind="stable")[: min(count, len(outside))]
-    groups = [Substitutes(*named[growth[:, index].argmax()], [ablator.units[index]]) for index in order]
-    values = _measure(ablator, prompts, groups, ablator.progress.at(doing))
-    found = zip(groups, prompts.shares(values[0]), *values[1:].mean(-1) / prompts.whole.value, strict=True)
-    return {backups.units[0]: _Measured(backups, *measured) for backups, *measured in found}
+    return [replace(losses[int(growth[:, i].argmax())], units=[outside[ablator.units[i]]]) for i in order]
 
 
-def _clear(seen: Mapping[Target, _Measured], threshold: float) -> dict[Target, _Measured]:
-    clear = [u for u in seen if seen[u].share.low > 0 and seen[u].share.value >= _NAMED * threshold]
+def _carriers(ablator: Ablator, outside: Mapping[Target, Target]) -> list[Substitutes]:
+    """The outside units with the largest effects in the intact model, and the rests of members at spans."""
+    ranked = [outside[unit] for unit in by_size(ablator, outside)]
+    wholes, rests = ([u for u in ranked if bool(u.spared) == rest] for rest in (False, True))
+    units = [*wholes[:_CARRIERS], *rests[:_VERIFIED]]
+    harms = ablator.searched.first(FEW).harms([(INTACT, ablator.without([unit])) for unit in units])
+    signs = np.where(harms.mean(1) < 0, -1, 1)
+    return [Substitutes(NOTHING, (), [unit], sign=sign) for unit, sign in zip(units, signs, strict=True)]
+
+
+def by_size(ablator: Ablator, units: Collection[Target]) -> list[Target]:
+    """These whole units by their estimated effect in the intact model, either way, largest first."""
+    sizes = np.abs(ablator.effects([INTACT], units)[0].mean(1))
+    return [unit for i in np.argsort(-sizes, kind="stable") if (unit := ablator.units[i]) in units]
+
+
+def _verified(ablator: Ablator, groups: Sequence[Substitutes], bar: float) -> dict[Target, _Measured]:
+    """Each group's one unit, measured on more prompts for as long as it may or may not reach the bar."""
+    seen = dict[Target, _Measured]()
+    for look in ablator.searched.looks():
+        values = measure(ablator, look, groups)
+        found = zip(groups, look.shares(values[0]), *values[1:].mean(-1) / look.whole.value, strict=True)
+        seen |= {backups.units[0]: _Measured(backups, *measured) for backups, *measured in found}
+        doubts = ((each, seen[each.units[0]].share) for each in groups)
+        if not (groups := [each for each, share in doubts if share.low < bar < share.high]):
+            break
+    return seen
+
+
+def _clear(seen: Mapping[Target, _Measured], bar: float) -> dict[Target, _Measured]:
+    clear = [unit for unit in seen if seen[unit].share.low > 0 and seen[unit].share.value >= bar]
     return {unit: seen[unit] for unit in sorted(clear, key=lambda u: -seen[u].share.value)[:_MOST_NAMED]}
 
 
-def _joined(parts: Parts, groups: Sequence[Substitutes]) -> list[Substitutes]:
+def _joined(groups: Sequence[Substitutes]) -> list[Substitutes]:
     """One group for each part, with its units in their order."""
-    units = defaultdict[str, list[Target]](list)
+    joined = dict[str, Substitutes]()
     for backups in groups:
-        units[backups.name] += backups.units
-    return [Substitutes(name, parts[name], list(dict.fromkeys(found))) for name, found in units.items()]
+        before = joined[backups.name].units if backups.name in joined else ()
+        joined[backups.name] = replace(backups, units=[*before, *backups.units])
+    return list(joined.values())
 
 
 def _worst(ablator: Ablator, groups: Sequence[Substitutes]) -> Substitutes:
-    """The one whose units take over most together."""
-    return groups[int(_measure(ablator, ablator.searched, groups)[0].mean(1).argmax())]
+    """The one whose units take over most together. The leading few are measured on more prompts."""
+    for n, kept in ((FEW, _UNNAMED), (2 * FEW, 1)):
+        if len(groups) > kept:
+            takeovers = measure(ablator, ablator.searched.first(n), groups)[0].mean(1)
+            groups = [groups[index] for index in np.argsort(-takeovers, kind="stable")[:kept]]
+    return groups[0]
 
 
 def _covered(
-    ablator: Ablator, circuit: Units, named: Units, outside: set[Target], threshold: float
+    ablator: Ablator, circuit: Units, named: Units, outside: Mapping[Target, Target], threshold: float
 ) -> dict[Target, _Measured]:
     """Backups that have backups. Removing one changes nothing, but its direct effect gives it away.
 
     They count only if removing the whole chain does harm.
     """
-    prompts, chain = ablator.searched, list[Target]()
+    prompts, chain = ablator.searched.first(FEW), list[Target]()
     for _ in range(_LINKS if ablator.has_gradients else 0):
-        known = [*named, *chain]
-        left, bases = outside - set(known), (ablator.without([*circuit, *known]), INTACT)
-        after, before = (ablator.effects(base, (), direct=True).mean(1) for base in bases)
-        growth = (after - before) * [unit in left for unit in ablator.units] / prompts.whole.value
-        found = [ablator.units[i] for i in np.argsort(-growth)[:_MOST_NAMED] if growth[i] > 2 * threshold]
-        if not found:
+        known = {*named, *chain}
+        bases = [ablator.without([*circuit, *known]), INTACT]
+        after, before = ablator.effects(bases, (), direct=True).mean(2)
+        left = [unit in outside and outside[unit] not in known for unit in ablator.units]
+        growth = (after - before) * left / prompts.whole.value
+        order = np.argsort(-growth)[:_MOST_NAMED]
+        if not (found := [outside[ablator.units[i]] for i in order if growth[i] > 2 * threshold]):
             break
         chain += found
     if not chain:
         return {}
-    backups = Substitutes(WHOLE, [*circuit, *named], chain)
-    (share,) = shares(ablator, prompts, [backups])
+    backups = replace(_losses(ablator, {WHOLE: [*circuit, *named]})[0], units=chain)
+    (share,) = shares(ablator, ablator.searched, [backups])
     return dict.fromkeys(
         chain if share.low > threshold else (), _Measured(backups, share, math.nan, math.nan)
     )

@@ -1,13 +1,13 @@
 """What a knock-out costs on ordinary text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from lesion.data.corpus.windows import resampling, windows
 from lesion.data.tokens.encoder import Encoder
 from lesion.data.tokens.examples import Example, Tokens
-from lesion.engine.forward.edits import INTACT, Replacement, Zero, ablate
+from lesion.engine.forward.edits import INTACT, Edits, Replacement, Zero, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.likelihood import losses
 from lesion.engine.measure.means import mean_outputs
@@ -15,7 +15,7 @@ from lesion.engine.measure.sampling import own_text
 from lesion.methods.common.dataset import check_finite
 from lesion.methods.common.options import TextOptions
 from lesion.stats.bootstrap import Bootstrap, Floats
-from lesion.units import Target
+from lesion.units import HookPoint, Target
 
 _LENGTH, _WINDOWS = 64, 8
 RANDOM_SETS = 6
@@ -38,16 +38,23 @@ class Collateral:
     def bootstrap(self) -> Bootstrap:
         return resampling(self._windows, self._seed)[0]
 
-    def rises(self, sets: Sequence[Sequence[Target]], replacement: Replacement) -> tuple[float, Floats]:
-        """The intact model's loss, and [sets, windows] its rise without each set, in nats a token."""
-        if replacement != Zero():
-            # The prompts' means and counterfactuals say nothing about other text.
-            examples = [Example(row, window) for row, window in enumerate(self._windows)]
-            points = {unit.point for units in sets for unit in units}
-            replacement = mean_outputs(self._runner, examples, points, n_slots=2)
-        edit_sets = [INTACT, *(ablate(units, replacement) for units in sets)]
+    def on_text(self, replacement: Replacement, points: Collection[HookPoint]) -> Replacement:
+        """Zero, or else the text's mean: the prompts' means and counterfactuals say nothing about it."""
+        if replacement == Zero():
+            return replacement
+        examples = [Example(row, window) for row, window in enumerate(self._windows)]
+        return mean_outputs(self._runner, examples, points, n_slots=2)
+
+    def losses(self, edit_sets: Sequence[Edits]) -> Floats:
+        """[edit sets, windows] in nats a token."""
         values = losses(
             self._runner, self._windows, edit_sets, self._progress.at("Checking on ordinary text")
         )
         check_finite(values)
+        return values
+
+    def rises(self, sets: Sequence[Sequence[Target]], replacement: Replacement) -> tuple[float, Floats]:
+        """The intact model's loss, and [sets, windows] its rise without each set, in nats a token."""
+        replacement = self.on_text(replacement, {unit.point for units in sets for unit in units})
+        values = self.losses([INTACT, *(ablate(units, replacement) for units in sets)])
         return float(values[0].mean()), values[1:] - values[0]

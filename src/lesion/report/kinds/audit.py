@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from lesion.errors import printable
 from lesion.report import style
@@ -29,6 +29,8 @@ def figures(result: Record) -> dict[str, Figure]:
     checks = tables["checks"].set_index("check")
     if "controls" in tables:
         drawn["knockouts"] = _knockouts(checks, tables["controls"])
+    if len(curve := tables.get("proposal", tables.get("repair", pd.DataFrame()))) > 1:
+        drawn["curve"] = _curve(checks, curve)
     if "takeover" in tables:
         drawn["takeover"] = _takeover(tables["takeover"], result.summary["missing"])
     if "status" in tables["members"]:
@@ -68,6 +70,30 @@ def _knockouts(checks: pd.DataFrame, controls: pd.DataFrame) -> Figure:
         axes.set(title=_TITLES[name], ylim=(1.6, -0.8))
         style.name_rows(axes, ["The circuit", "Random sets"])
         _shares(axes, checks.loc[[name]])
+    return figure
+
+
+def _curve(checks: pd.DataFrame, table: pd.DataFrame) -> Figure:
+    figure, (axes,) = style.panels(2.6)
+    later = table["step"].isin(["completed", "trimmed"]) & (table["step"].iloc[0] == "pruned")
+    rows = table[~later].sort_values("n_units", kind="stable")
+    style.line(axes, rows["n_units"], rows["kept"], "o-", INK, "left with it alone")
+    if "matched" in rows:
+        style.line(axes, rows["n_units"], rows["matched"], ".--", MUTED, "prompt by prompt")
+    if later.any():
+        style.line(axes, table["n_units"][later], table["kept"][later], "s", CONTROL, "with backups")
+    if "chosen" in table:
+        chosen = table[table["chosen"]]
+        axes.scatter(chosen["n_units"], chosen["kept"], 130, "none", edgecolors=ACCENT, label="chosen")
+    least, most = checks.loc[["sufficient"], ["at_least", "at_most"]].to_numpy()[0]
+    if not math.isnan(least):
+        axes.axhspan(least, np.fmin(most, max(1.3, least + 0.3)), color=_PASSING, linewidth=0, zorder=0)
+    axes.set(xscale="log", xlabel="Units in the circuit")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if table["n_units"].max() < 300 else (1,)))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter(_PERCENT)
+    axes.minorticks_off()
+    style.side_legend(figure, axes)
     return figure
 
 

@@ -1,19 +1,27 @@
 """Every check of the audit, and the order in which they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from lesion.methods.audit import behaviour, members, other_methods, robustness
+from lesion.methods.audit.checks import (
+    behaviour,
+    completeness,
+    members,
+    other_methods,
+    robustness,
+    specificity,
+)
 from lesion.methods.audit.circuit import Audit
 from lesion.methods.audit.options import THRESHOLDS
 from lesion.methods.audit.verdicts import ASKED, NO_SCALE, Check
 
 CHECKS: dict[str, Callable[[Audit], Check | None]] = {
     "competent": behaviour.competent,
-    "complete": behaviour.complete,
+    "complete": completeness.complete,
     "necessary": behaviour.necessary,
     "sufficient": behaviour.sufficient,
+    "faithful": behaviour.faithful,
     "minimal": members.minimal,
-    "specific": behaviour.specific,
+    "specific": specificity.specific,
     "robust": robustness.robust,
     "retrieval": other_methods.retrieval,
     "dictionary": other_methods.dictionary,
@@ -22,16 +30,17 @@ CHECKS: dict[str, Callable[[Audit], Check | None]] = {
 
 `probe` is not here, since it runs the model by itself, after these.
 """
-_IN_SHARES = ("complete", "necessary", "sufficient", "minimal", "robust")
+_IN_SHARES = ("complete", "necessary", "sufficient", "faithful", "minimal", "robust")
 """These read their effects as shares of the behaviour, so there must be some."""
 
 
-def run_checks(audit: Audit) -> dict[str, Check]:
-    for name, run in CHECKS.items():
+def run_checks(audit: Audit, names: Collection[str] = CHECKS) -> dict[str, Check]:
+    counts = audit.prompts.counts(audit.options.holdout)
+    for name in audit.options.progress.at("Running the checks").track(names, len(names)):
         if not audit.options.wants(name):
             audit.done[name] = ASKED
-        elif name in _IN_SHARES and not audit.ablator.tested.has_scale:
+        elif name in _IN_SHARES and not audit.tested.has_scale:
             audit.done[name] = NO_SCALE
-        elif check := run(audit):
-            audit.done[name] = check
+        elif check := CHECKS[name](audit):
+            audit.done[name] = check.with_prompts_needed(*counts)
     return {name: audit.done[name] for name in THRESHOLDS if name in audit.done}

@@ -1,0 +1,44 @@
+"""How often the interval of a share, made from a few prompts, holds its value on many.
+
+.venv/bin/python benchmarks/audit_coverage.py tuning|held-out
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+import lesion
+from lesion.data.prompts.sources import PromptSet, task_prompts
+from lesion.engine.forward.edits import INTACT
+from lesion.engine.forward.runner import running
+from lesion.methods.common.dataset import read_dataset
+from lesion.methods.common.evaluator import Evaluator
+from lesion.methods.common.options import PromptOptions
+from lesion.units import Kind, Target
+
+GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-160m"
+HALVES = {
+    "tuning": [(GPT2, "ioi"), (PYTHIA, "agreement")],
+    "held-out": [(PYTHIA, "ioi"), (GPT2, "agreement"), (GPT2, "greater-than")],
+}
+SIZES, SAMPLES = (8, 12, 16, 24, 32, 48, 64, 128), 500
+
+
+def population(name: str, task: str) -> np.ndarray:
+    """[7, prompts] the behaviour, and what is lost without and left with the 1, 4 and 24 leading heads."""
+    if (path := Path(f"runs/audit-coverage/{name.split('/')[1]}-{task}.npy")).exists():
+        return np.load(path)
+    model = lesion.load(name)
+    prompts = [own for seed in (10, 11) for own in task_prompts(task, seed, model.tokenizer.encode).prompts]
+    dataset = read_dataset(model, PromptOptions(PromptSet(prompts))).split("resample")
+    with running(model) as runner:
+        replacement, heads = dataset.replacement(runner, ()), model.units(Kind.HEADS)
+        slopes = Evaluator(runner, dataset.search[:16], replacement, 0).slopes(Kind.HEADS).mean(1)
+        ranked = [heads[index] for index in np.argsort(slopes)]
+        every = Evaluator(runner, dataset.search, replacement, 0)
+        gone = [[Target(model.n_layers - 1, Kind.RESID_POST)]]
+        gone += [ranked[:size] for size in (1, 4, 24)] + [ranked[size:] for size in (1, 4, 24)]
+        intact, floor, *rest = every.measure([INTACT, *map(every.without, gone)]).metric
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.save(path, values := np.vstack([intact - floor, intact - rest[:3], rest[3:] - floor]))
+    return values

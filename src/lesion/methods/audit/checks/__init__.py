@@ -1,0 +1,1 @@
+"""The checks. Each is a function from an `Audit` to a `Check`."""

@@ -1,0 +1,148 @@
+"""Is anything missing: a unit that carries much, or units that take over when members are removed?"""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+
+from lesion.engine.forward.edits import Edits
+from lesion.methods.audit import takeover
+from lesion.methods.audit.ablator import Ablator, Units
+from lesion.methods.audit.circuit import Audit
+from lesion.methods.audit.finding import some
+from lesion.methods.audit.scale import FEW, ScaledPrompts
+from lesion.methods.audit.takeover import Substitutes, Takeover
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Contest, judged, skipped
+from lesion.methods.common.part import PartialResult
+from lesion.stats.estimate import Estimate, percent
+from lesion.units import Target, join
+
+
+def complete(audit: Audit) -> Check:
+    """Measure again, on fresh prompts, what the search found."""
+    if not audit.can_search:
+        return skipped("One side of the split does not show the behaviour, so no search was made.", owed=True)
+    if (found := audit.backups) is None:
+        return skipped("The circuit holds every unit of its kinds, so nothing is outside it.")
+    ablator, worst, band = audit.ablator, found.worst, audit.options.bands["complete"]
+    effect, confirmed = taken_over(ablator, ablator.fresh, worst), _confirmed(ablator, found)
+    made_up = effect if effect.value > 0 else "none"
+    reading = f"No outside unit carries or takes over much: the likeliest make up {made_up} of the behaviour."
+    check, missing = judged(reading, effect, Estimate(), band), list[Target]()
+    if check.verdict != PASS:
+        missing = _missing(ablator, worst, confirmed, check)
+        check = judged(_reading(worst, effect, missing), effect, Estimate(), band)
+    check = _beside_random(audit, check, worst)
+    names = [str(unit) for unit in missing]
+    by_name = {str(unit): share for unit, share in confirmed.items()}
+    fresh = [by_name.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
+    table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(names))
+    blind = "The metric has no gradient, so backups that other backups cover completely were not looked for."
+    part = PartialResult({"missing": names}, {"takeover": table}, [] if ablator.has_gradients else [blind])
+    rests = [unit for unit in missing if unit.spared]
+    everywhere = f" The claim has {join(rests)} at some positions only." if rests else ""
+    advice = f"Add {join(missing or worst.units)} to the circuit, and audit again.{everywhere}"
+    return _with_gap(audit, replace(check, part=part).advised(advice))
+
+
+def taken_over(ablator: Ablator, prompts: ScaledPrompts, group: Substitutes) -> Estimate:
+    return takeover.shares(ablator, prompts, [group])[0]
+
+
+def _confirmed(ablator: Ablator, found: Takeover) -> dict[Target, Estimate]:
+    """Each named unit on the fresh prompts, until it is clear whether it takes over there too."""
+    prompts, waiting, confirmed = ablator.fresh, found.named, dict[Target, Estimate]()
+    for look in prompts.looks():
+        confirmed |= zip(waiting, takeover.shares(ablator, look, list(waiting.values())), strict=True)
+        sure = {unit: prompts.decisive(look, confirmed[unit]) for unit in waiting}
+        waiting = {unit: group for unit, group in waiting.items() if sure[unit].low <= 0 <= sure[unit].high}
+    return confirmed
+
+
+def _missing(
+    ablator: Ablator, worst: Substitutes, confirmed: dict[Target, Estimate], check: Check
+) -> list[Target]:
+    missing = [unit for unit, share in confirmed.items() if share.low > 0]
+    clear = replace(worst, units=[unit for unit in worst.units if unit in missing])
+    if check.verdict == FAIL and (
+        not clear.units or taken_over(ablator, ablator.fresh, clear).value < check.effect.value / 2
+    ):
+        missing += [unit for unit in worst.units if unit not in missing]  # They are clear only together.
+    return missing
+
+
+def _reading(worst: Substitutes, effect: Estimate, missing: Units) -> str:
+    """It names only what the advice names, and accounts for all of that."""
+    named, size = [unit for unit in worst.units if unit in missing or not missing], len(worst.units)
+    if not worst.part:
+        does = "carries" if worst.sign > 0 else "holds back"
+        reading = f"{worst.units[0]} is outside the circuit, and {does} {effect} of the behaviour."
+    else:
+        who = some(named, size - len(named))
+        reading = f"{who} take{'s' * (size == 1)} over {effect} of the behaviour on the loss of {worst.name}."
+    if others := [unit for unit in missing if unit not in worst.units]:
+        reading += f" {some(others)} {'is' if len(others) == 1 else 'are'} missing too."
+    return reading
+
+
+def _beside_random(audit: Audit, check: Check, worst: Substitutes) -> Check:
+    """Here it is a failure that says nothing if random units do as much."""
+    ablator, few = audit.ablator, audit.ablator.fresh.first(FEW)
+
+    def measure(units: Units) -> Estimate:
+        return taken_over(ablator, few, replace(worst, units=units))
+
+    own, contest = (
+        measure(worst.units),
+        Contest(ablator.controls(worst.units, audit.units), measure, few.bootstrap),
+    )
+    # A unit that carries much is missing, however many others do.
+    decides = check.verdict == FAIL and bool(worst.part)
+    won, control, drawn = contest.run((lambda value: value < own.value / 2) if decides else None)
+    check = replace(check, control=control, drawn=drawn)
+    check = check.saying(f"Random units get {control}.") if drawn else check
+    # Few units are left in some layers, so the draws may be these very units.
+    if decides and drawn and not won and control.value > check.band[1]:
+        advice = "Everything matters more once that part is gone. Try the logit difference, or resampling."
+        return replace(check, verdict=INCONCLUSIVE, advice=advice)
+    return check
+
+
+def _pair(audit: Audit, part: Units) -> tuple[Edits, Edits]:
+    """The model without a part, and the circuit alone without it."""
+    return audit.ablator.without(part), audit.ablator.alone([u for u in audit.units if u not in part])
+
+
+def _gap(pair: tuple[Edits, Edits], prompts: ScaledPrompts) -> Estimate:
+    return prompts.shares(prompts.harms([pair]))[0]
+
+
+def _with_gap(audit: Audit, check: Check) -> Check:
+    """Wang et al.'s test, which also finds what is spread over too many units to name.
+
+    Without any part, the model may do no better than the circuit alone by more than `sufficient` allows.
+    """
+    ablator, bands, few = audit.ablator, audit.options.bands, audit.ablator.searched.first(FEW)
+    pairs = {name: _pair(audit, part) for name, part in takeover.parts_of(audit.roles).items()}
+    left = few.left([edits for pair in pairs.values() for edits in pair]).mean(1) / few.whole.value
+    table = pd.DataFrame({"part": list(pairs), "model": left[::2], "circuit": left[1::2]})
+    table["gap"] = table["model"] - table["circuit"]
+    # Removing a part that opposes the answer magnifies all the rest, and the gap with it.
+    gains = table["model"].clip(lower=1)
+    place = int((table["gap"] / gains).argmax())
+    most = float(gains[place]) * max(1 - bands["sufficient"][0], check.band[1])
+    name, band = list(pairs)[place], (-math.inf, most)
+    gap = _gap(pairs[name], ablator.fresh.settle(partial(_gap, pairs[name]), band))
+    summary = {"gap": {"part": name, "at_most": band[1]} | gap.columns("gap")}
+    check = replace(check, part=check.part | PartialResult(summary, {"gaps": table}))
+    sentence = (
+        f"Without {name}, the model keeps {percent(abs(gap.value))} {'more' if gap.value > 0 else 'less'}"
+    )
+    wang = judged(f"{sentence} than the circuit alone does.", gap, Estimate(), band)
+    if wang.verdict == PASS or check.verdict in (FAIL, wang.verdict):
+        return check
+    advice = "What is missing is spread over many units. Try a larger circuit."
+    return (
+        replace(wang, part=check.part).saying(f"The likeliest units make up {check.effect}.").advised(advice)
+    )
