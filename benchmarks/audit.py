@@ -1,28 +1,41 @@
 """The audits whose figures are in docs/audit.md.
 
 .venv/bin/python benchmarks/audit.py [CASE ...]
+.venv/bin/python benchmarks/audit.py --mutate CASE ...    # a proposed circuit, once it has run
 """
 
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
+import pandas as pd
 
 import lesion
 from lesion.data.prompts.sources import PromptSet, task_prompts
+from lesion.engine.forward.edits import Resample
+from lesion.engine.forward.runner import running
+from lesion.methods.common.dataset import read_dataset
+from lesion.methods.common.evaluator import Evaluator
+from lesion.methods.common.options import PromptOptions
+from lesion.stats.controls import matched_units
+from lesion.units import Kind, Target, parse_units
 
-GPT2 = "openai-community/gpt2"
+GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-160m"
+Mutation = tuple[str, list[Target], str, list[Target]]
+"""The check that should fail, the circuit, and a key of the summary with the units that it should name."""
 DOCUMENTED = Path(__file__).parents[1] / "examples" / "ioi_circuit.txt"
 MOVERS = "L9H9,L9H6,L10H0"
 # Each is a model, the number of ioi prompts or a task's name, and options.
 CASES = {
-    "movers": (GPT2, "ioi", {"circuit": MOVERS}),
     "movers-48": (GPT2, 48, {"circuit": MOVERS}),
-    "documented": (GPT2, "ioi", {"circuit": DOCUMENTED}),
     "documented-48": (GPT2, 48, {"circuit": DOCUMENTED}),
-    "proposed": (GPT2, "ioi", {}),
-    "greater-than": (GPT2, "greater-than", {"circuit": "L8MLP,L9MLP,L10MLP,L11MLP"}),
-    "pythia": ("EleutherAI/pythia-160m", 48, {}),
-    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", 48, {}),
+    "gpt2-ioi": (GPT2, "ioi", {}),
+    "gpt2-greater-than": (GPT2, "greater-than", {}),
+    "gpt2-agreement": (GPT2, "agreement", {}),
+    "pythia-agreement": (PYTHIA, "agreement", {}),
+    "pythia-greater-than": (PYTHIA, "greater-than", {}),
 }
 
 
@@ -40,6 +53,33 @@ def run(case: str) -> None:
     result.save(f"runs/audit-{case}", overwrite=True)
 
 
+def mutations(model: lesion.Model, task: str, members: pd.DataFrame) -> Iterator[Mutation]:
+    """Heads count as idle if attribution patching finds least in them, with and without the circuit."""
+    circuit, heads = parse_units(members["unit"]), model.units(Kind.HEADS)
+    examples = read_dataset(model, PromptOptions(task=task, seed=2)).split("resample").search[:12]
+    with running(model) as runner:
+        evaluator = Evaluator(runner, examples, Resample(), 0)
+        slopes = [evaluator.slopes(Kind.HEADS, evaluator.without(gone)) for gone in ([], circuit)]
+    spare = [heads[i] for i in np.argsort(np.abs(slopes).mean((0, 2))) if heads[i] not in circuit]
+    largest, first_mlp = circuit[members["harm_intact"].argmax()], Target(0, Kind.MLP_OUT)
+    yield "minimal", [*circuit, *spare[:2]], "idle", spare[:2]
+    yield "complete", [unit for unit in circuit if unit != largest], "missing", [largest]
+    yield "necessary", matched_units(circuit, spare, np.random.default_rng(0))[0], "missing", []
+    yield "specific", [*circuit, first_mlp], "general", [first_mlp]
+
+
+def mutate(case: str) -> None:
+    """Spoil the circuit that `run` proposed in four ways, and make the check for each on new prompts."""
+    name, task, _ = CASES[case]
+    model, proposed = lesion.load(name), lesion.load_result(f"runs/audit-{case}")
+    for check, units, key, at_fault in mutations(model, task, proposed.tables["members"]):
+        others = [other for other in proposed.summary["checks"] if other != check]
+        circuit = [str(unit) for unit in units]
+        summary = lesion.audit(model, task=task, seed=1, circuit=circuit, skip=others, progress=False).summary
+        print(case, check, summary["verdict"], "at fault:", *at_fault, "named:", *summary[key], flush=True)
+
+
 if __name__ == "__main__":
-    for case in sys.argv[1:] or CASES:
-        run(case)
+    names = [word for word in sys.argv[1:] if word != "--mutate"]
+    for case in names or CASES:
+        (mutate if "--mutate" in sys.argv else run)(case)

@@ -3,6 +3,7 @@
 .venv/bin/python benchmarks/audit_coverage.py tuning|held-out
 """
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,13 @@ import lesion
 from lesion.data.prompts.sources import PromptSet, task_prompts
 from lesion.engine.forward.edits import INTACT
 from lesion.engine.forward.runner import running
+from lesion.methods.audit.scale import ratios
+from lesion.methods.audit.verdicts import FEWEST
 from lesion.methods.common.dataset import read_dataset
 from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.options import PromptOptions
+from lesion.stats.bootstrap import Bootstrap
+from lesion.stats.outliers import far_out
 from lesion.units import Kind, Target
 
 GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-160m"
@@ -42,3 +47,22 @@ def population(name: str, task: str) -> np.ndarray:
     path.parent.mkdir(parents=True, exist_ok=True)
     np.save(path, values := np.vstack([intact - floor, intact - rest[:3], rest[3:] - floor]))
     return values
+
+
+def coverage(values: np.ndarray, n: int) -> np.ndarray:
+    """[6] over samples of n prompts, less the odd ones. A sample with no scale gets no interval."""
+    rng, true, hits = np.random.default_rng(n), values[1:].mean(1) / values[0].mean(), []
+    for _ in range(SAMPLES):
+        sample = values[:, rng.integers(values.shape[1], size=n)]
+        if n > FEWEST:
+            sample = sample[:, ~far_out(sample[0], np.abs(sample[0]).mean() / 4)]
+        if (bootstrap := Bootstrap(range(sample.shape[1]), 0)).summarise(sample[0])[1] > 0:
+            shares = zip(ratios(sample[1:], sample[0], bootstrap), true, strict=True)
+            hits.append([share.low <= value <= share.high for share, value in shares])
+    return np.mean(hits, 0)
+
+
+if __name__ == "__main__":
+    populations = [population(*each) for each in HALVES[sys.argv[1]]]
+    table = pd.DataFrame({n: np.concatenate([coverage(each, n) for each in populations]) for n in SIZES})
+    print((100 * table.agg(["mean", "min"])).round(1).to_string())

@@ -68,7 +68,7 @@ class Ablator:
         self._search_side = ScaledPrompts(blocks[0], self.floor, fewest=2)
         self.fresh = ScaledPrompts(blocks[-1], self.floor)
         self.tested = ScaledPrompts(self._blocks, self.floor) if claim else self.fresh
-        self._slopes: dict[tuple[Kind, Edits, bool, int], Floats] = {}
+        self._slopes: dict[tuple[Kind, Edits, bool, tuple[int, ...]], Floats] = {}
 
     @property
     def searched(self) -> ScaledPrompts:
@@ -134,15 +134,20 @@ class Ablator:
         return True
 
     def effects(
-        self, bases: Sequence[Edits], wanted: Collection[Target], *, direct: bool = False, n: int = FEW
+        self,
+        bases: Sequence[Edits],
+        wanted: Collection[Target],
+        *,
+        direct: bool = False,
+        prompts: ScaledPrompts | None = None,
     ) -> Floats:
         """[bases, units, prompts] the harm of ablating each on top of each base, in the metric's units.
 
-        The prompts are the first `n` or so of the searched. Gradients estimate it, except in an exact audit
+        The prompts are by default the first few searched. Gradients estimate it, except in an exact audit
         and for whole MLPs: there, only the `wanted` are measured, and the rest are zero. A `direct` effect
         leaves out later layers, and is always an estimate.
         """
-        prompts, found = self.searched.first(n), []
+        prompts, found = prompts or self.searched.first(FEW), []
         for kind in self.kinds:
             if direct or not (self.options.exact or kind in WHOLE):
                 found.append(-self._gradients(kind, bases, prompts.examples, direct))
@@ -162,7 +167,7 @@ class Ablator:
     def _gradients(
         self, kind: Kind, bases: Sequence[Edits], examples: Sequence[Example], direct: bool
     ) -> Floats:
-        keys = {base: (kind, base, direct, len(examples)) for base in bases}
+        keys = {base: (kind, base, direct, tuple(example.row for example in examples)) for base in bases}
         if new := [base for base, key in keys.items() if key not in self._slopes]:
             self.release()
             new = [new[index] for index in sharing_order([Intervention(base) for base in new])]

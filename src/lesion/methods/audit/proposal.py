@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
 from lesion.errors import LesionError
@@ -21,7 +20,7 @@ _ROUNDS = 3
 _ROOM = 0.25
 # Fresh prompts will do worse, so a member must reach this many times the least effect that `minimal` asks.
 _SPARE = 2
-_ADDED = (1, 2, 4, 8, 12, 16, 24, 32)
+_ADDED = (1, 2, 4, 8, 16, 24, 32)
 
 
 class SizeCurve:
@@ -71,8 +70,7 @@ def propose(ablator: Ablator, most: int) -> tuple[dict[Target, str], pd.DataFram
         others = takeover.search(ablator, dict.fromkeys(found, "")) if len(found) < most else None
         if not others or takeover.shares(ablator, ablator.searched, [others.worst])[0].high < threshold:
             break
-        sizes = dict(zip(others.table["unit"], others.table["takeover"], strict=True))
-        if not (added := [unit for unit in others.named if sizes[str(unit)] >= least]):
+        if not (added := others.reaching(least)):
             break
         curve.add("completed", found := [*found, *added][:most])
     if weak := _weak(ablator, dict.fromkeys(found, ""), least):
@@ -121,16 +119,14 @@ def _ranked(ablator: Ablator, kept: list[Target], most: int) -> list[Target]:
 
     Gradients miss what saturates, so exact passes rank the last few dozen.
     """
-    whole = ablator.alone(kept)
+    whole, prompts = ablator.alone(kept), ablator.searched.first(2 * FEW)
     if len(kept) > max(most, 2 * FEW):
         places = {unit: place for place, unit in enumerate(ablator.units)}
-        harms = ablator.effects([whole], set(kept), n=2 * FEW)[0][[places[unit] for unit in kept]]
+        harms = ablator.effects([whole], set(kept), prompts=prompts)[0][[places[unit] for unit in kept]]
     else:
         pairs = [(whole, ablator.alone([other for other in kept if other != unit])) for unit in kept]
-        harms = ablator.searched.first(2 * FEW).harms(pairs)
-    # A unit counts for its mean effect, and also for effects that cancel between prompts.
-    sizes = np.abs(harms.mean(1)) + np.abs(harms).mean(1)
-    return [kept[index] for index in np.argsort(-sizes, kind="stable")]
+        harms = prompts.harms(pairs)
+    return [kept[index] for index in takeover.largest_first(harms)]
 
 
 def _weak(ablator: Ablator, roles: Mapping[Target, str], least: float) -> list[Target]:
@@ -139,14 +135,14 @@ def _weak(ablator: Ablator, roles: Mapping[Target, str], least: float) -> list[T
 
 
 def repair(
-    ablator: Ablator, roles: Mapping[Target, str], missing: Units, *, trim: bool
+    ablator: Ablator, roles: Mapping[Target, str], others: takeover.Takeover | None, *, trim: bool
 ) -> tuple[list[Target], pd.DataFrame]:
-    """Drop what does nothing, add what is `missing`, then what matters most until the behaviour is back."""
+    """Drop what does nothing, add what takes over, then what matters most until the behaviour is back."""
     curve = SizeCurve(ablator)
     curve.add("claimed", units := list(roles))
     if trim and (weak := _weak(ablator, roles, least_effect(ablator, len(roles)))):
         curve.add("trimmed", units := [unit for unit in units if unit not in weak])
-    if missing:
+    if others and (missing := others.reaching(_SPARE * least_effect(ablator, len(roles) + _ADDED[-1]))):
         curve.add("completed", units := _widened(units, missing))
     ranked = takeover.by_size(ablator, ablator.outside(units)) if curve.shortfall(units) else []
     for count in (count for count in _ADDED if count < 2 * len(ranked)):

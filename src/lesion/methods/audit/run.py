@@ -77,16 +77,14 @@ def audit(model: Model, options: AuditOptions) -> Result:
 
 
 def _repaired(audit: Audit) -> tuple[str, PartialResult]:
-    """A given circuit that falls short is mended on the searched prompts, and checked on the fresh ones."""
+    """A given circuit that fails is mended on the searched prompts, and checked on the fresh ones."""
     ablator, verdicts = audit.ablator, {name: check.verdict for name, check in audit.done.items()}
-    wanting = {
-        name for name in (*_RECHECKED, "complete", "minimal") if verdicts[name] in (FAIL, INCONCLUSIVE)
-    }
+    wanting = {name for name in (*_RECHECKED, "complete", "minimal") if verdicts[name] == FAIL}
     possible = audit.prompts.dataset.held_out and audit.can_search and not ablator.fresh.bootstrap.too_few
     if not (ablator.claimed and wanting and possible) or verdicts["sufficient"] == SKIPPED:
         return "", PartialResult({"repair": None})
-    missing = list(audit.backups.named) if "complete" in wanting and audit.backups else []
-    units, curve = repair(ablator, audit.roles, missing, trim="minimal" in wanting)
+    others = audit.backups if "complete" in wanting else None
+    units, curve = repair(ablator, audit.roles, others, trim="minimal" in wanting)
     added, dropped = [u for u in units if u not in audit.roles], [u for u in audit.units if u not in units]
     if not (units and (added or dropped)):
         return "", PartialResult({"repair": None}, {"repair": curve})

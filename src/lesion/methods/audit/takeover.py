@@ -25,11 +25,11 @@ Parts = dict[str, list[Target]]
 
 WHOLE, NOTHING = "the whole circuit", "nothing"
 _BANDS, _MOST_ROLES = 5, 8
-_VERIFIED, _MOST_NAMED = 24, 16
+_VERIFIED, _MOST_NAMED = 20, 16
 # With none to name, this many leaders are tested all the same.
 _UNNAMED = 3
 # A unit is named if it takes over this share of the check's threshold by itself.
-_NAMED = 0.1
+NAMED = 0.1
 _LINKS, _CARRIERS = 3, 6
 _LEADING = (1, 2, 4, 8)
 
@@ -86,6 +86,11 @@ class Takeover:
     """The largest first."""
     table: pd.DataFrame
 
+    def reaching(self, share: float) -> list[Target]:
+        """The named units that take over at least this much."""
+        sizes = dict(zip(self.table["unit"], self.table["takeover"], strict=True))
+        return [unit for unit in self.named if sizes[str(unit)] >= share]
+
 
 def measure(ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes]) -> Floats:
     """[3, groups, prompts] the takeover, the harm in the intact model, and the harm once the part is gone."""
@@ -114,14 +119,14 @@ def search(ablator: Ablator, roles: Mapping[Target, str]) -> Takeover | None:
     if not (outside := ablator.outside(circuit)):
         return None
     losses = _losses(ablator, parts_of(roles))
-    seen = _verified(ablator, _leaders(ablator, losses, outside, _VERIFIED), _NAMED * threshold)
-    first, later = _clear(seen, _NAMED * threshold), {}
+    seen = _verified(ablator, _leaders(ablator, losses, outside, _VERIFIED), NAMED * threshold)
+    first, later = _clear(seen, NAMED * threshold), {}
     if first and (left := {whole: unit for whole, unit in outside.items() if unit not in first}):
         # Those that take over also mask each other, so look once more without them.
         worst = _worst(ablator, _joined([measured.backups for measured in first.values()]))
         masking = _losses(ablator, {worst.name: [*worst.part, *worst.units]})
-        again = _verified(ablator, _leaders(ablator, masking, left, _VERIFIED // 2), _NAMED * threshold)
-        later = _clear(again, _NAMED * threshold)
+        again = _verified(ablator, _leaders(ablator, masking, left, _VERIFIED // 2), NAMED * threshold)
+        later = _clear(again, NAMED * threshold)
     named = [*first, *later][:_MOST_NAMED]
     chain = _covered(ablator, circuit, named, outside, threshold)
     seen, named = seen | later | chain, [*named, *chain]
@@ -188,19 +193,24 @@ def _carriers(ablator: Ablator, outside: Mapping[Target, Target]) -> list[Substi
 
 def by_size(ablator: Ablator, units: Collection[Target]) -> list[Target]:
     """These whole units by their estimated effect in the intact model, either way, largest first."""
-    sizes = np.abs(ablator.effects([INTACT], units)[0].mean(1))
-    return [unit for i in np.argsort(-sizes, kind="stable") if (unit := ablator.units[i]) in units]
+    order = largest_first(ablator.effects([INTACT], units)[0])
+    return [unit for index in order if (unit := ablator.units[index]) in units]
+
+
+def largest_first(harms: Floats) -> list[int]:
+    """Of [units, prompts]. A unit counts for its mean effect, and also for effects that cancel in that."""
+    return list(np.argsort(-np.abs(harms.mean(1)) - np.abs(harms).mean(1), kind="stable").tolist())
 
 
 def _verified(ablator: Ablator, groups: Sequence[Substitutes], bar: float) -> dict[Target, _Measured]:
-    """Each group's one unit, measured on more prompts for as long as it may or may not reach the bar."""
+    """Each group's one unit, measured on more prompts for as long as it reaches the bar but may be noise."""
     seen = dict[Target, _Measured]()
     for look in ablator.searched.looks():
         values = measure(ablator, look, groups)
         found = zip(groups, look.shares(values[0]), *values[1:].mean(-1) / look.whole.value, strict=True)
         seen |= {backups.units[0]: _Measured(backups, *measured) for backups, *measured in found}
         doubts = ((each, seen[each.units[0]].share) for each in groups)
-        if not (groups := [each for each, share in doubts if share.low < bar < share.high]):
+        if not (groups := [each for each, share in doubts if share.low <= 0 and share.value >= bar]):
             break
     return seen
 

@@ -103,7 +103,10 @@ class MemberTrials:
 
     def _queue(self, unit: Target, look: ScaledPrompts) -> Iterator[Trial]:
         """The most promising first. One that only lacks prompts waits for the next look."""
-        for trial in sorted(self.trials[unit], key=lambda trial: -trial.size.value):
+        trials = sorted(self.trials[unit], key=lambda trial: -trial.size.value)
+        # Once all have been tried, a member that may be active is followed in its best two states only.
+        tried = all(trial.harm for trial in trials) and trials[0].size.value >= self._least
+        for trial in trials[: 2 if tried else None]:
             if trial.status == UNCLEAR:
                 yield trial
                 promising = look is not self._prompts and trial.size.value >= 3 * self._least

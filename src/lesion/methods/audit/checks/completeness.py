@@ -6,7 +6,7 @@ from functools import partial
 
 import pandas as pd
 
-from lesion.engine.forward.edits import Edits
+from lesion.engine.forward.edits import INTACT, Edits
 from lesion.methods.audit import takeover
 from lesion.methods.audit.ablator import Ablator, Units
 from lesion.methods.audit.circuit import Audit
@@ -26,16 +26,17 @@ def complete(audit: Audit) -> Check:
     if (found := audit.backups) is None:
         return skipped("The circuit holds every unit of its kinds, so nothing is outside it.")
     ablator, worst, band = audit.ablator, found.worst, audit.options.bands["complete"]
-    effect, confirmed = taken_over(ablator, ablator.fresh, worst), _confirmed(ablator, found)
+    effect, again = taken_over(ablator, ablator.fresh, worst), dict[Target, Estimate]()
     made_up = effect if effect.value > 0 else "none"
     reading = f"No outside unit carries or takes over much: the likeliest make up {made_up} of the behaviour."
     check, missing = judged(reading, effect, Estimate(), band), list[Target]()
     if check.verdict != PASS:
+        again, confirmed = _confirmed(audit, found)
         missing = _missing(ablator, worst, confirmed, check)
         check = judged(_reading(worst, effect, missing), effect, Estimate(), band)
     check = _beside_random(audit, check, worst)
     names = [str(unit) for unit in missing]
-    by_name = {str(unit): share for unit, share in confirmed.items()}
+    by_name = {str(unit): share for unit, share in again.items()}
     fresh = [by_name.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
     table = found.table.join(pd.DataFrame(fresh)).assign(missing=found.table["unit"].isin(names))
     blind = "The metric has no gradient, so backups that other backups cover completely were not looked for."
@@ -50,20 +51,30 @@ def taken_over(ablator: Ablator, prompts: ScaledPrompts, group: Substitutes) -> 
     return takeover.shares(ablator, prompts, [group])[0]
 
 
-def _confirmed(ablator: Ablator, found: Takeover) -> dict[Target, Estimate]:
-    """Each named unit on the fresh prompts, until it is clear whether it takes over there too."""
-    prompts, waiting, confirmed = ablator.fresh, found.named, dict[Target, Estimate]()
-    for look in prompts.looks():
-        confirmed |= zip(waiting, takeover.shares(ablator, look, list(waiting.values())), strict=True)
-        sure = {unit: prompts.decisive(look, confirmed[unit]) for unit in waiting}
-        waiting = {unit: group for unit, group in waiting.items() if sure[unit].low <= 0 <= sure[unit].high}
-    return confirmed
+def _confirmed(audit: Audit, found: Takeover) -> tuple[dict[Target, Estimate], list[Target]]:
+    """Each named unit's takeover on the fresh prompts, and those that show there too.
+
+    Later backups mask an earlier one, so it also counts if its direct effect grows (McGrath et al., 2023).
+    """
+    ablator, again, clear = audit.ablator, dict[Target, Estimate](), set[Target]()
+    bar = takeover.NAMED * audit.options.bands["complete"][1]
+    for look in ablator.fresh.looks():
+        hopeless = {unit for unit, share in again.items() if share.high < bar}
+        waiting = {unit: group for unit, group in found.named.items() if unit not in clear | hopeless}
+        again |= zip(waiting, takeover.shares(ablator, look, list(waiting.values())), strict=True)
+        clear |= {unit for unit in waiting if again[unit].low > 0}
+        if len(look.examples) > 3 * FEW:
+            break
+    if ablator.has_gradients and (rest := [u for u, x in found.named.items() if u not in clear and x.part]):
+        prompts, bases = ablator.fresh.first(2 * FEW), [ablator.without(audit.units), INTACT]
+        after, before = ablator.effects(bases, (), direct=True, prompts=prompts)
+        places = [ablator.units.index(replace(unit, spared=frozenset())) for unit in rest]
+        growths = zip(rest, prompts.shares((after - before)[places]), strict=True)
+        clear |= {unit for unit, growth in growths if growth.low > bar}
+    return again, [unit for unit in found.named if unit in clear]
 
 
-def _missing(
-    ablator: Ablator, worst: Substitutes, confirmed: dict[Target, Estimate], check: Check
-) -> list[Target]:
-    missing = [unit for unit, share in confirmed.items() if share.low > 0]
+def _missing(ablator: Ablator, worst: Substitutes, missing: list[Target], check: Check) -> list[Target]:
     clear = replace(worst, units=[unit for unit in worst.units if unit in missing])
     if check.verdict == FAIL and (
         not clear.units or taken_over(ablator, ablator.fresh, clear).value < check.effect.value / 2
