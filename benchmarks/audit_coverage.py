@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import lesion
 from lesion.data.prompts.sources import PromptSet, task_prompts

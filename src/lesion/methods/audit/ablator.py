@@ -1,7 +1,7 @@
 """The passes that all checks share."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import compress
@@ -10,7 +10,9 @@ import numpy as np
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import mask
+from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import INTACT, Edits, Intervention, ablate
+from lesion.engine.forward.passes import Needs
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure import activity, gradients
 from lesion.engine.measure.sweep import sharing_order
@@ -59,10 +61,7 @@ class Ablator:
         self.floor = self.without([Target(*output)])
         """Nothing of the prompt reaches the logits."""
         splits = [dataset.search, dataset.held_out] if is_split(dataset) else [dataset.examples]
-        blocks = [
-            [Evaluator(runner, block, self.replacement, options.seed, reach) for block in in_blocks(side)]
-            for side in (_mixed(side, groups, options.seed) for side in splits)
-        ]
+        blocks = [list(self._evaluators(_mixed(side, groups, options.seed), reach)) for side in splits]
         self._blocks = [block for side in blocks for block in side]
         # A search only picks, so its intervals need not be trusted.
         self._search_side = ScaledPrompts(blocks[0], self.floor, fewest=2)
@@ -74,10 +73,22 @@ class Ablator:
     def searched(self) -> ScaledPrompts:
         return self._search_side.first(_SEARCHED)
 
+    def _evaluators(self, examples: Sequence[Example], reach: Units) -> Iterator[Evaluator]:
+        """One for each block. They keep their intact passes for as long as those fit one batch together."""
+        points, seen = Needs([self.without(reach)]).points(self.runner.model.n_layers), list[Example]()
+        for block in in_blocks(examples):
+            seen += block
+            fits = len(Batches(self.runner, seen, kept=points).cut()) == 1
+            yield Evaluator(self.runner, block, self.replacement, self.options.seed, reach if fits else ())
+
     def release(self) -> None:
-        """Before work that needs a whole batch's memory. On a CPU a batch is small, and a pass is dear."""
-        for block in self._blocks if self.runner.model.device.type != "cpu" else ():
+        for block in self._blocks:
             block.release()
+
+    def make_room(self) -> None:
+        """Before work that needs a whole batch's memory. On a CPU a batch is small, and a pass is dear."""
+        if self.runner.model.device.type != "cpu":
+            self.release()
 
     def without(self, units: Units) -> Edits:
         return ablate(units, self.replacement)
@@ -169,7 +180,7 @@ class Ablator:
     ) -> Floats:
         keys = {base: (kind, base, direct, tuple(example.row for example in examples)) for base in bases}
         if new := [base for base, key in keys.items() if key not in self._slopes]:
-            self.release()
+            self.make_room()
             new = [new[index] for index in sharing_order([Intervention(base) for base in new])]
             every = mask.every(self.runner.model, kind, self.replacement)
             slopes = gradients.slopes_under_each(self.runner, examples, every, new, direct=direct)

@@ -10,7 +10,7 @@ from lesion.errors import LesionError
 from lesion.methods.audit import takeover
 from lesion.methods.audit.ablator import Ablator, Units
 from lesion.methods.audit.scale import FEW
-from lesion.methods.audit.trials import ACTIVE, MemberTrials, least_effect
+from lesion.methods.audit.trials import ACTIVE, UNTESTED, MemberTrials, least_effect
 from lesion.methods.audit.verdicts import outside
 from lesion.units import Target
 
@@ -18,8 +18,8 @@ CORE, BACKUP = "core", "backup"
 _ROUNDS = 3
 # The share of the allowed size that the core leaves free for backups.
 _ROOM = 0.25
-# Fresh prompts will do worse, so a member must reach this many times the least effect that `minimal` asks.
-_SPARE = 2
+# Fresh prompts will do worse, so what takes over must stay under this share of its threshold.
+_MARGIN = 0.7
 _ADDED = (1, 2, 4, 8, 16, 24, 32)
 
 
@@ -65,16 +65,18 @@ def propose(ablator: Ablator, most: int) -> tuple[dict[Target, str], pd.DataFram
         )
     curve, threshold = SizeCurve(ablator), ablator.options.bands["complete"][1]
     found = core = _prune(ablator, curve, most)
-    least = _SPARE * least_effect(ablator, most)
     for _ in ablator.progress.at("Adding what takes over").track(range(_ROUNDS), _ROUNDS):
         others = takeover.search(ablator, dict.fromkeys(found, "")) if len(found) < most else None
-        if not others or takeover.shares(ablator, ablator.searched, [others.worst])[0].high < threshold:
+        if (
+            not others
+            or takeover.shares(ablator, ablator.searched, [others.worst])[0].high < _MARGIN * threshold
+        ):
             break
-        if not (added := others.reaching(least)):
+        if not (added := _worth_adding(ablator, found, others)):
             break
         curve.add("completed", found := [*found, *added][:most])
-    if weak := _weak(ablator, dict.fromkeys(found, ""), least):
-        found = [unit for unit in found if unit not in weak] or found
+    trials = _trials(ablator, dict.fromkeys(found, ""))
+    found = [unit for unit in found if trials.status(unit) in (ACTIVE, UNTESTED)] or found
     curve.add("trimmed", found)
     chosen = curve.best(most)
     members = sorted(chosen, key=lambda unit: (unit.point, unit.index or 0))
@@ -129,9 +131,13 @@ def _ranked(ablator: Ablator, kept: list[Target], most: int) -> list[Target]:
     return [kept[index] for index in takeover.largest_first(harms)]
 
 
-def _weak(ablator: Ablator, roles: Mapping[Target, str], least: float) -> list[Target]:
-    found = MemberTrials(ablator, roles, ablator.searched.first(2 * FEW), least)
-    return [u for u in found.trials if found.status(u) != ACTIVE and found.best(u).size.value < least]
+def _worth_adding(ablator: Ablator, units: Units, others: takeover.Takeover) -> list[Target]:
+    """Those that would also pass `minimal`."""
+    return others.reaching(least_effect(ablator, len(units) + len(others.named)))
+
+
+def _trials(ablator: Ablator, roles: Mapping[Target, str]) -> MemberTrials:
+    return MemberTrials(ablator, roles, ablator.searched.first(2 * FEW), least_effect(ablator, len(roles)))
 
 
 def repair(
@@ -140,9 +146,11 @@ def repair(
     """Drop what does nothing, add what takes over, then what matters most until the behaviour is back."""
     curve = SizeCurve(ablator)
     curve.add("claimed", units := list(roles))
-    if trim and (weak := _weak(ablator, roles, least_effect(ablator, len(roles)))):
-        curve.add("trimmed", units := [unit for unit in units if unit not in weak])
-    if others and (missing := others.reaching(_SPARE * least_effect(ablator, len(roles) + _ADDED[-1]))):
+    if trim:
+        trials, least = _trials(ablator, roles), least_effect(ablator, len(roles))
+        if weak := [unit for unit in trials.trials if trials.best(unit).size.value < least]:
+            curve.add("trimmed", units := [unit for unit in units if unit not in weak])
+    if others and (missing := _worth_adding(ablator, units, others)):
         curve.add("completed", units := _widened(units, missing))
     ranked = takeover.by_size(ablator, ablator.outside(units)) if curve.shortfall(units) else []
     for count in (count for count in _ADDED if count < 2 * len(ranked)):

@@ -87,8 +87,8 @@ class Takeover:
     table: pd.DataFrame
 
     def reaching(self, share: float) -> list[Target]:
-        """The named units that take over at least this much."""
-        sizes = dict(zip(self.table["unit"], self.table["takeover"], strict=True))
+        """The named units that clearly take over at least this much."""
+        sizes = dict(zip(self.table["unit"], self.table["takeover_low"], strict=True))
         return [unit for unit in self.named if sizes[str(unit)] >= share]
 
 

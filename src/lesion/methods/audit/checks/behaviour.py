@@ -113,7 +113,7 @@ def faithful(audit: Audit) -> Check:
     ablator, prompts, alone = audit.ablator, audit.tested, audit.ablator.alone(audit.units)
     few = prompts.first(2 * FEW).examples
     unscored = [replace(example, answers=(), wrong_answers=(), scorer=None) for example in few]
-    ablator.release()
+    ablator.make_room()
     found = Evaluator(ablator.runner, unscored, ablator.replacement, 0).measure([alone, ablator.floor])
     (kl, kl_floor), agreement = found.metric.mean(1), found.correct[0].mean()
     effect = _matched(ablator, prompts, audit.units)

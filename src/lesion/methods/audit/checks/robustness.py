@@ -42,7 +42,7 @@ def robust(audit: Audit) -> Check:
     datasets |= {_OTHERS: audit.prompts.shuffled} if audit.prompts.shuffled else {}
     variants = list[_Variant]()
     for name, dataset in datasets.items() if checks else ():
-        audit.ablator.release()
+        audit.ablator.make_room()
         ablator = Ablator(audit.ablator.runner, dataset, audit.options, audit.prompts.groups)
         variants += [
             _again(replace(audit, ablator=ablator, tested=ablator.tested), audit, c, name) for c in checks

@@ -65,7 +65,7 @@ def specific(audit: Audit) -> Check:
 
 def _on_text(audit: Audit, sets: Sequence[Units]) -> tuple[float, float, Rises]:
     """The intact loss, its rise with everything ablated, and a way to get [sets, windows] other rises."""
-    audit.ablator.release()
+    audit.ablator.make_room()
     output, collateral = Target(audit.ablator.runner.model.n_layers - 1, Kind.RESID_POST), audit.collateral
     points = {unit.point for units in (*sets, [output]) for unit in units}
     replacement = collateral.on_text(audit.ablator.replacement, points)
