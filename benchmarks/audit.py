@@ -69,9 +69,11 @@ def mutations(model: lesion.Model, task: str, members: pd.DataFrame) -> Iterator
 
 
 def mutate(case: str) -> None:
-    """Spoil the circuit that `run` proposed in four ways, and make the check for each on new prompts."""
+    """On new prompts, audit the circuit that `run` proposed, and check it spoilt in each of four ways."""
     name, task, _ = CASES[case]
     model, proposed = lesion.load(name), lesion.load_result(f"runs/audit-{case}")
+    again = lesion.audit(model, task=task, seed=1, circuit=proposed.summary["circuit"], progress=False)
+    print(case, "unchanged:", again.summary["finding"], flush=True)
     for check, units, key, at_fault in mutations(model, task, proposed.tables["members"]):
         others = [other for other in proposed.summary["checks"] if other != check]
         circuit = [str(unit) for unit in units]

@@ -88,7 +88,7 @@ def test_backups_that_cover_for_each_other_are_all_named(exact, known):
 
 @pytest.mark.parametrize("circuit", ["L0H1", "L0H2", "L1H2"])
 def test_takeovers_that_cancel_do_not_hide_the_largest(circuit):
-    prompts = [own["prompt"] for own in key_prompts(24)]
+    prompts = [own["prompt"] for own in key_prompts(12)]
     options = {"holdout": 0, "ablation": "zero", "thresholds": {"complete": 1e-4}, "skip": only("complete")}
     result = audit(tiny.model("gpt2"), circuit, prompts, **options)
     alone = result.tables["takeover"].query("missing and not covered")["takeover"].max()

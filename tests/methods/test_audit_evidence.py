@@ -19,7 +19,7 @@ from tests.methods.test_audit import CIRCUIT, failures, only, row, two_templates
 
 def test_claims_about_a_trained_network_get_the_verdicts_of_its_design():
     design = known_circuits.Design.drawn(101, ("single", "single"))
-    network = known_circuits.train(design, 100)
+    network = known_circuits.train(design, 150)
     assert known_circuits.misfit(network, design) < audit_errors.MOST_MISFIT
     model = lesion.wrap(network, known_circuits.tokenizer())
     # Its text head needs longer to learn.

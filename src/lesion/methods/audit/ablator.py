@@ -22,6 +22,7 @@ from lesion.methods.audit.scale import FEW, ScaledPrompts, in_blocks
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.dataset import Dataset, check_finite
 from lesion.methods.common.evaluator import Evaluator
+from lesion.progress import SILENT
 from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
 from lesion.units import HOLDERS, WHOLE, HookPoint, Kind, Place, Target, apart_from
@@ -183,7 +184,10 @@ class Ablator:
             self.make_room()
             new = [new[index] for index in sharing_order([Intervention(base) for base in new])]
             every = mask.every(self.runner.model, kind, self.replacement)
-            slopes = gradients.slopes_under_each(self.runner, examples, every, new, direct=direct)
+            progress = self.progress.at("Screening every unit") if len(new) > 2 else SILENT
+            slopes = gradients.slopes_under_each(
+                self.runner, examples, every, new, direct=direct, progress=progress
+            )
             check_finite(slopes)
             self._slopes |= dict(zip((keys[base] for base in new), slopes, strict=True))
         return np.stack([self._slopes[keys[base]] for base in bases])

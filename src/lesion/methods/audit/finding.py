@@ -66,9 +66,13 @@ def describe(checks: Mapping[str, Check], circuit: Collection[Target], proposed:
 
 
 def _shares(checks: Mapping[str, Check]) -> str:
-    phrases = {"sufficient": "alone it keeps {} of the behaviour", "necessary": "removing it takes away {}"}
-    made = (name for name in phrases if checks[name].verdict != SKIPPED)
-    return ", and ".join(phrases[name].format(checks[name].effect) for name in made)
+    kept, lost, clauses = checks["sufficient"], checks["necessary"], []
+    if kept.verdict != SKIPPED:
+        clauses.append(f"alone it keeps {kept.effect} of the behaviour")
+    if lost.verdict != SKIPPED:
+        change = f"adds {-lost.effect}" if lost.effect.value < -0.0005 else f"takes away {lost.effect}"
+        clauses.append(f"removing it {change}" + " of the behaviour" * (not clauses))
+    return ", and ".join(clauses)
 
 
 def repaired(checks: Mapping[str, Check], added: Sequence[Target], dropped: Sequence[Target]) -> str:

@@ -1,7 +1,7 @@
 """Choose a circuit on the searched prompts: propose one, or repair a given one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -65,12 +65,11 @@ def propose(ablator: Ablator, most: int) -> tuple[dict[Target, str], pd.DataFram
         )
     curve, threshold = SizeCurve(ablator), ablator.options.bands["complete"][1]
     found = core = _prune(ablator, curve, most)
-    for _ in ablator.progress.at("Adding what takes over").track(range(_ROUNDS), _ROUNDS):
+    for _ in range(_ROUNDS):
         others = takeover.search(ablator, dict.fromkeys(found, "")) if len(found) < most else None
-        if (
-            not others
-            or takeover.shares(ablator, ablator.searched, [others.worst])[0].high < _MARGIN * threshold
-        ):
+        if not others:
+            break
+        if takeover.shares(ablator, ablator.searched, [others.worst])[0].high < _MARGIN * threshold:
             break
         if not (added := _worth_adding(ablator, found, others)):
             break
@@ -153,12 +152,25 @@ def repair(
     if others and (missing := _worth_adding(ablator, units, others)):
         curve.add("completed", units := _widened(units, missing))
     ranked = takeover.by_size(ablator, ablator.outside(units)) if curve.shortfall(units) else []
-    for count in (count for count in _ADDED if count < 2 * len(ranked)):
+    counts: Sequence[int] = _ADDED
+    if curve.shortfall(units) > 0.5 and len(ranked) > _ADDED[3]:  # A few units will not make up for that.
+        ranked, counts = _by_pruning(ablator, units, ranked), _ADDED[3:]
+    for count in (count for count in counts if count < 2 * len(ranked)):
         curve.add("added", _widened(units, ranked[:count]))
         if not curve.shortfall(curve.points[-1][1]):
             break
     chosen = curve.best()
     return chosen, curve.table(chosen)
+
+
+def _by_pruning(ablator: Ablator, units: Units, ranked: list[Target]) -> list[Target]:
+    """Rank the leading outside units again with the rest gone, which unmasks some."""
+    places = {unit: place for place, unit in enumerate(ablator.units)}
+    for size in (3 * _ADDED[-1], 2 * _ADDED[-1], 3 * _ADDED[-1] // 2):
+        if len(ranked) > size:
+            harms = ablator.effects([ablator.alone(_widened(units, ranked[:size]))], set(ranked[:size]))[0]
+            ranked = [ranked[i] for i in takeover.largest_first(harms[[places[u] for u in ranked[:size]]])]
+    return ranked
 
 
 def _widened(units: Units, added: Units) -> list[Target]:

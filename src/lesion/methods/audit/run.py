@@ -17,7 +17,7 @@ from lesion.methods.audit import finding
 from lesion.methods.audit.ablator import Ablator
 from lesion.methods.audit.checks import probing
 from lesion.methods.audit.checks.members import members_table
-from lesion.methods.audit.checks.order import run_checks
+from lesion.methods.audit.checks.order import OF_A_REPAIR, run_checks
 from lesion.methods.audit.circuit import Audit
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.audit.prompts import AuditPrompts, read_audit_prompts
@@ -33,7 +33,6 @@ from lesion.results.result import Result
 _FLATTERED = (
     "The circuit comes from a result on these same prompts, so it cannot pass on them. Audit it on others."
 )
-_RECHECKED = ("necessary", "sufficient", "faithful")
 
 
 @entry_point(AuditOptions)
@@ -79,7 +78,7 @@ def audit(model: Model, options: AuditOptions) -> Result:
 def _repaired(audit: Audit) -> tuple[str, PartialResult]:
     """A given circuit that fails is mended on the searched prompts, and checked on the fresh ones."""
     ablator, verdicts = audit.ablator, {name: check.verdict for name, check in audit.done.items()}
-    wanting = {name for name in (*_RECHECKED, "complete", "minimal") if verdicts[name] == FAIL}
+    wanting = {name for name in (*OF_A_REPAIR, "complete", "minimal") if verdicts[name] == FAIL}
     possible = audit.prompts.dataset.held_out and audit.can_search and not ablator.fresh.bootstrap.too_few
     if not (ablator.claimed and wanting and possible) or verdicts["sufficient"] == SKIPPED:
         return "", PartialResult({"repair": None})
@@ -89,7 +88,7 @@ def _repaired(audit: Audit) -> tuple[str, PartialResult]:
     if not (units and (added or dropped)):
         return "", PartialResult({"repair": None}, {"repair": curve})
     again = replace(audit, roles=dict.fromkeys(units, ""), tested=ablator.fresh, done={})
-    checks = run_checks(again, _RECHECKED)
+    checks = run_checks(again, OF_A_REPAIR)
     named = {"circuit": units, "added": added, "dropped": dropped}
     summary: dict[str, object] = {key: [str(unit) for unit in own] for key, own in named.items()}
     summary["checks"] = {name: check.verdict for name, check in checks.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import compress
+from itertools import accumulate, compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,8 +97,9 @@ class ScaledPrompts:
         return look
 
     def _measure(self, edit_sets: Sequence[Edits], progress: Progress) -> Floats:
-        blocks = progress.track(self._blocks, len(self._blocks))
-        found = (block.measure(edit_sets) for block in blocks)
+        blocks, ends = self._blocks, accumulate(len(block.examples) for block in self._blocks)
+        labelled = (progress.at(f"{progress.label}, to prompt {end}") for end in ends)
+        found = (block.measure(edit_sets, own) for block, own in zip(blocks, labelled, strict=True))
         return np.concatenate([(x.metric, x.correct, x.top_choice) for x in found], axis=-1)
 
     def values(self, edit_sets: Sequence[Edits], progress: Progress = SILENT) -> Floats:

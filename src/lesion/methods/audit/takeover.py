@@ -17,6 +17,7 @@ import pandas as pd
 from lesion.engine.forward.edits import INTACT
 from lesion.methods.audit.ablator import Ablator, Units
 from lesion.methods.audit.scale import FEW, ScaledPrompts
+from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.estimate import Estimate
 from lesion.units import Target
@@ -92,14 +93,16 @@ class Takeover:
         return [unit for unit in self.named if sizes[str(unit)] >= share]
 
 
-def measure(ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes]) -> Floats:
+def measure(
+    ablator: Ablator, prompts: ScaledPrompts, groups: Sequence[Substitutes], progress: Progress = SILENT
+) -> Floats:
     """[3, groups, prompts] the takeover, the harm in the intact model, and the harm once the part is gone."""
     bases = [
         (base, ablator.without(backups.units))
         for backups in groups
         for base in (INTACT, ablator.without(backups.part))
     ]
-    harms = prompts.harms([(base, base | edits) for base, edits in bases])
+    harms = prompts.harms([(base, base | edits) for base, edits in bases], progress)
     before, after = harms[::2], harms[1::2]
     takeovers = [
         then - (backups.gain if first.mean() > 0 else 1) * first if backups.part else backups.sign * first
@@ -121,11 +124,12 @@ def search(ablator: Ablator, roles: Mapping[Target, str]) -> Takeover | None:
     losses = _losses(ablator, parts_of(roles))
     seen = _verified(ablator, _leaders(ablator, losses, outside, _VERIFIED), NAMED * threshold)
     first, later = _clear(seen, NAMED * threshold), {}
-    if first and (left := {whole: unit for whole, unit in outside.items() if unit not in first}):
+    room = min(2 * (_MOST_NAMED - len(first)), _VERIFIED // 2)
+    if first and room and (left := {whole: unit for whole, unit in outside.items() if unit not in first}):
         # Those that take over also mask each other, so look once more without them.
         worst = _worst(ablator, _joined([measured.backups for measured in first.values()]))
         masking = _losses(ablator, {worst.name: [*worst.part, *worst.units]})
-        again = _verified(ablator, _leaders(ablator, masking, left, _VERIFIED // 2), NAMED * threshold)
+        again = _verified(ablator, _leaders(ablator, masking, left, room), NAMED * threshold)
         later = _clear(again, NAMED * threshold)
     named = [*first, *later][:_MOST_NAMED]
     chain = _covered(ablator, circuit, named, outside, threshold)
@@ -135,7 +139,9 @@ def search(ablator: Ablator, roles: Mapping[Target, str]) -> Takeover | None:
     leaders = sorted(named or seen, key=lambda unit: -seen[unit].share.value)[: None if named else _UNNAMED]
     joint = _joined([replace(by_name[seen[unit].backups.name], units=[unit]) for unit in leaders])
     # Takeovers do not add up: removing an early unit can undo a later one's. So the leaders also go alone.
-    fewer = [replace(each, units=each.units[:n]) for each in joint for n in _LEADING if n < len(each.units)]
+    fewer = [
+        replace(each, units=each.units[:n]) for each in joint[:2] for n in _LEADING if n < len(each.units)
+    ]
     carriers = _verified(ablator, _carriers(ablator, outside), threshold)
     strongest = max(carriers.values(), key=lambda measured: measured.share.value).backups
     for unit, measured in _clear(carriers, threshold).items():
@@ -206,7 +212,7 @@ def _verified(ablator: Ablator, groups: Sequence[Substitutes], bar: float) -> di
     """Each group's one unit, measured on more prompts for as long as it reaches the bar but may be noise."""
     seen = dict[Target, _Measured]()
     for look in ablator.searched.looks():
-        values = measure(ablator, look, groups)
+        values = measure(ablator, look, groups, ablator.progress.at("Measuring the leaders exactly"))
         found = zip(groups, look.shares(values[0]), *values[1:].mean(-1) / look.whole.value, strict=True)
         seen |= {backups.units[0]: _Measured(backups, *measured) for backups, *measured in found}
         doubts = ((each, seen[each.units[0]].share) for each in groups)

@@ -10,6 +10,7 @@ from lesion.engine.forward.edits import Edits
 from lesion.methods.audit.ablator import Ablator, Units
 from lesion.methods.audit.scale import FEW, ScaledPrompts
 from lesion.methods.audit.takeover import WHOLE, Parts, parts_of
+from lesion.progress import SILENT
 from lesion.stats.estimate import Estimate
 from lesion.units import Target
 
@@ -87,8 +88,10 @@ class MemberTrials:
         for look in self._prompts.looks():
             units = [unit for unit in self.trials if self.status(unit) == UNCLEAR and only in (None, unit)]
             queues = {unit: self._queue(unit, look) for unit in units}
+            progress = self._ablator.progress.at("Removing each member")
             while turn := {unit: trial for unit, queue in queues.items() if (trial := next(queue, None))}:
-                harms = look.harms([trial.state.pair(self._ablator, unit) for unit, trial in turn.items()])
+                pairs = [trial.state.pair(self._ablator, unit) for unit, trial in turn.items()]
+                harms, progress = look.harms(pairs, progress), SILENT
                 for trial, harm in zip(turn.values(), look.shares(harms), strict=True):
                     self._record(trial, harm, look)
 

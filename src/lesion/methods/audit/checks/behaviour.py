@@ -110,25 +110,31 @@ def sufficient(audit: Audit) -> Check:
 
 def faithful(audit: Audit) -> Check:
     """A mean can be right while most prompts are wrong, so errors count here by their size."""
-    ablator, prompts, alone = audit.ablator, audit.tested, audit.ablator.alone(audit.units)
-    few = prompts.first(2 * FEW).examples
+    ablator, prompts = audit.ablator, audit.tested
+    effect = _matched(ablator, prompts, audit.units)
+    reading = f"Prompt by prompt, the circuit alone closes {effect} of the distance to the intact model."
+    check = _beside_random(audit, "faithful", _matched, reading, _OTHER_KINDS)
+    intact, alone, floor = prompts.values([INTACT, ablator.alone(audit.units), ablator.floor])[0]
+    rows = [example.row for example in prompts.examples]
+    table = pd.DataFrame({"row": rows, "intact": intact, "alone": alone, "floor": floor})
+    worst = table.iloc[np.argsort(-np.abs(alone - intact), kind="stable")[:_WORST]].reset_index(drop=True)
+    return replace(check, part=PartialResult(tables={"worst": worst})).advised(
+        "See what the prompts that it explains worst have in common. Add units, or limit the claim."
+    )
+
+
+def with_divergence(audit: Audit, check: Check) -> Check:
+    """Adds how the whole next-token distribution differs, which takes passes of its own."""
+    ablator, few = audit.ablator, audit.tested.first(2 * FEW).examples
     unscored = [replace(example, answers=(), wrong_answers=(), scorer=None) for example in few]
     ablator.make_room()
-    found = Evaluator(ablator.runner, unscored, ablator.replacement, 0).measure([alone, ablator.floor])
+    states = [ablator.alone(audit.units), ablator.floor]
+    found = Evaluator(ablator.runner, unscored, ablator.replacement, 0).measure(states)
     (kl, kl_floor), agreement = found.metric.mean(1), found.correct[0].mean()
-    effect = _matched(ablator, prompts, audit.units)
-    reading = (
-        f"Prompt by prompt, the circuit alone closes {effect} of the distance to the intact model. It has "
-        f"the model's top token on {agreement:.0%} of {len(few)} prompts, and a KL from it of {kl:.2f}, "
-        f"against {kl_floor:.2f} with everything ablated."
-    )
-    (intact, own, floor), rows = prompts.values([INTACT, alone, ablator.floor])[0], prompts.examples
-    table = pd.DataFrame({"row": [e.row for e in rows], "intact": intact, "alone": own, "floor": floor})
-    worst = table.iloc[np.argsort(-np.abs(own - intact), kind="stable")[:_WORST]].reset_index(drop=True)
     summary = {"agreement": float(agreement), "kl": float(kl), "kl_floor": float(kl_floor)}
-    check = _beside_random(audit, "faithful", _matched, reading, _OTHER_KINDS)
-    return replace(check, part=PartialResult(summary, {"worst": worst})).advised(
-        "See what the prompts that it explains worst have in common. Add units, or limit the claim."
+    return replace(check, part=check.part | PartialResult(summary)).saying(
+        f"The circuit has the model's top token on {agreement:.0%} of {len(few)} prompts, and a KL from it "
+        f"of {kl:.2f}, against {kl_floor:.2f} with everything ablated."
     )
 
 

@@ -34,7 +34,12 @@ def complete(audit: Audit) -> Check:
         again, confirmed = _confirmed(audit, found)
         missing = _missing(ablator, worst, confirmed, check)
         check = judged(_reading(worst, effect, missing), effect, Estimate(), band)
-    check = _beside_random(audit, check, worst)
+    wang = _widest_gap(audit)
+
+    def overruled() -> bool:
+        return wang.verdict != PASS and check.verdict not in (FAIL, wang.verdict)
+
+    check = check if overruled() else _beside_random(audit, check, worst)
     names = [str(unit) for unit in missing]
     by_name = {str(unit): share for unit, share in again.items()}
     fresh = [by_name.get(unit, Estimate()).columns("held_out") for unit in found.table["unit"]]
@@ -44,7 +49,12 @@ def complete(audit: Audit) -> Check:
     rests = [unit for unit in missing if unit.spared]
     everywhere = f" The claim has {join(rests)} at some positions only." if rests else ""
     advice = f"Add {join(missing or worst.units)} to the circuit, and audit again.{everywhere}"
-    return _with_gap(audit, replace(check, part=part).advised(advice))
+    if overruled():
+        check = wang.saying(f"The likeliest units make up {made_up}.")
+        advice = (
+            f"{advice if missing else ''} More is spread over many units, so try a larger circuit.".strip()
+        )
+    return replace(check, part=part | wang.part).advised(advice)
 
 
 def taken_over(ablator: Ablator, prompts: ScaledPrompts, group: Substitutes) -> Estimate:
@@ -65,7 +75,8 @@ def _confirmed(audit: Audit, found: Takeover) -> tuple[dict[Target, Estimate], l
         clear |= {unit for unit in waiting if again[unit].low > 0}
         if len(look.examples) > 3 * FEW:
             break
-    if ablator.has_gradients and (rest := [u for u, x in found.named.items() if u not in clear and x.part]):
+    rest = [u for u, group in found.named.items() if u not in clear and group.name == takeover.WHOLE]
+    if rest and ablator.has_gradients:
         prompts, bases = ablator.fresh.first(2 * FEW), [ablator.without(audit.units), INTACT]
         after, before = ablator.effects(bases, (), direct=True, prompts=prompts)
         places = [ablator.units.index(replace(unit, spared=frozenset())) for unit in rest]
@@ -129,7 +140,7 @@ def _gap(pair: tuple[Edits, Edits], prompts: ScaledPrompts) -> Estimate:
     return prompts.shares(prompts.harms([pair]))[0]
 
 
-def _with_gap(audit: Audit, check: Check) -> Check:
+def _widest_gap(audit: Audit) -> Check:
     """Wang et al.'s test, which also finds what is spread over too many units to name.
 
     Without any part, the model may do no better than the circuit alone by more than `sufficient` allows.
@@ -142,18 +153,12 @@ def _with_gap(audit: Audit, check: Check) -> Check:
     # Removing a part that opposes the answer magnifies all the rest, and the gap with it.
     gains = table["model"].clip(lower=1)
     place = int((table["gap"] / gains).argmax())
-    most = float(gains[place]) * max(1 - bands["sufficient"][0], check.band[1])
+    most = float(gains[place]) * max(1 - bands["sufficient"][0], bands["complete"][1])
     name, band = list(pairs)[place], (-math.inf, most)
     gap = _gap(pairs[name], ablator.fresh.settle(partial(_gap, pairs[name]), band))
     summary = {"gap": {"part": name, "at_most": band[1]} | gap.columns("gap")}
-    check = replace(check, part=check.part | PartialResult(summary, {"gaps": table}))
-    sentence = (
-        f"Without {name}, the model keeps {percent(abs(gap.value))} {'more' if gap.value > 0 else 'less'}"
+    than = f"{percent(abs(gap.value))} of the behaviour {'more' if gap.value > 0 else 'less'}"
+    wang = judged(
+        f"Without {name}, the model keeps {than} than the circuit alone does.", gap, Estimate(), band
     )
-    wang = judged(f"{sentence} than the circuit alone does.", gap, Estimate(), band)
-    if wang.verdict == PASS or check.verdict in (FAIL, wang.verdict):
-        return check
-    advice = "What is missing is spread over many units. Try a larger circuit."
-    return (
-        replace(wang, part=check.part).saying(f"The likeliest units make up {check.effect}.").advised(advice)
-    )
+    return replace(wang, part=PartialResult(summary, {"gaps": table}))

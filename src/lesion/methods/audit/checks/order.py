@@ -1,6 +1,6 @@
 """Every check of the audit, and the order in which they run."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 
 from lesion.methods.audit.checks import (
     behaviour,
@@ -14,12 +14,13 @@ from lesion.methods.audit.circuit import Audit
 from lesion.methods.audit.options import THRESHOLDS
 from lesion.methods.audit.verdicts import ASKED, NO_SCALE, Check
 
-CHECKS: dict[str, Callable[[Audit], Check | None]] = {
+Run = Callable[[Audit], Check | None]
+CHECKS: dict[str, Run] = {
     "competent": behaviour.competent,
     "complete": completeness.complete,
     "necessary": behaviour.necessary,
     "sufficient": behaviour.sufficient,
-    "faithful": behaviour.faithful,
+    "faithful": lambda audit: behaviour.with_divergence(audit, behaviour.faithful(audit)),
     "minimal": members.minimal,
     "specific": specificity.specific,
     "robust": robustness.robust,
@@ -30,17 +31,22 @@ CHECKS: dict[str, Callable[[Audit], Check | None]] = {
 
 `probe` is not here, since it runs the model by itself, after these.
 """
+OF_A_REPAIR = {
+    "necessary": behaviour.necessary,
+    "sufficient": behaviour.sufficient,
+    "faithful": behaviour.faithful,
+}
 _IN_SHARES = ("complete", "necessary", "sufficient", "faithful", "minimal", "robust")
 """These read their effects as shares of the behaviour, so there must be some."""
 
 
-def run_checks(audit: Audit, names: Collection[str] = CHECKS) -> dict[str, Check]:
+def run_checks(audit: Audit, checks: Mapping[str, Run] = CHECKS) -> dict[str, Check]:
     counts = audit.prompts.counts(audit.options.holdout)
-    for name in audit.options.progress.at("Running the checks").track(names, len(names)):
+    for name, run in checks.items():
         if not audit.options.wants(name):
             audit.done[name] = ASKED
         elif name in _IN_SHARES and not audit.tested.has_scale:
             audit.done[name] = NO_SCALE
-        elif check := CHECKS[name](audit):
+        elif check := run(audit):
             audit.done[name] = check.with_prompts_needed(*counts)
     return {name: audit.done[name] for name in THRESHOLDS if name in audit.done}

@@ -41,7 +41,8 @@ def robust(audit: Audit) -> Check:
     datasets = {f"{audit.prompts.second.ablation} ablation": audit.prompts.second}
     datasets |= {_OTHERS: audit.prompts.shuffled} if audit.prompts.shuffled else {}
     variants = list[_Variant]()
-    for name, dataset in datasets.items() if checks else ():
+    progress = audit.options.progress.at("Trying other ablations")
+    for name, dataset in progress.track(datasets.items(), len(datasets)) if checks else ():
         audit.ablator.make_room()
         ablator = Ablator(audit.ablator.runner, dataset, audit.options, audit.prompts.groups)
         variants += [
