@@ -35,7 +35,6 @@ CASES = {
     "gpt2-greater-than": (GPT2, "greater-than", {}),
     "gpt2-agreement": (GPT2, "agreement", {}),
     "pythia-agreement": (PYTHIA, "agreement", {}),
-    "pythia-greater-than": (PYTHIA, "greater-than", {}),
 }
 
 

@@ -22,7 +22,7 @@ def outlier_level(values: Floats) -> float:
 
 
 def far_out(values: Floats, least_spread: float) -> NDArray[np.bool_]:
-    """[n] which values lie over six deviations from the median. If over 5% do, they are a group: none is."""
+    """[n] which values lie over six deviations from the median. None, if too many do to be flukes."""
     distances = np.abs(values - np.median(values))
     far: NDArray[np.bool_] = distances > 6 * max(np.median(distances) / ndtri(0.75), least_spread)
-    return far if far.sum() <= max(1, 0.05 * len(values)) else np.zeros_like(far)
+    return far if far.sum() <= max(2, 0.05 * len(values)) else np.zeros_like(far)

@@ -84,7 +84,8 @@ def _repaired(audit: Audit) -> tuple[str, PartialResult]:
         return "", PartialResult({"repair": None})
     others = audit.backups if "complete" in wanting else None
     units, curve = repair(ablator, audit.roles, others, trim="minimal" in wanting)
-    added, dropped = [u for u in units if u not in audit.roles], [u for u in audit.units if u not in units]
+    added = [unit for unit in units if unit not in audit.roles]
+    dropped = [unit for unit in audit.units if unit not in units and replace(unit, at=None) not in units]
     if not (units and (added or dropped)):
         return "", PartialResult({"repair": None}, {"repair": curve})
     again = replace(audit, roles=dict.fromkeys(units, ""), tested=ablator.fresh, done={})

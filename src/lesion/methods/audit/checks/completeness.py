@@ -157,8 +157,7 @@ def _widest_gap(audit: Audit) -> Check:
     name, band = list(pairs)[place], (-math.inf, most)
     gap = _gap(pairs[name], ablator.fresh.settle(partial(_gap, pairs[name]), band))
     summary = {"gap": {"part": name, "at_most": band[1]} | gap.columns("gap")}
-    than = f"{percent(abs(gap.value))} of the behaviour {'more' if gap.value > 0 else 'less'}"
-    wang = judged(
-        f"Without {name}, the model keeps {than} than the circuit alone does.", gap, Estimate(), band
-    )
+    than = f"{'more' if gap.value > 0 else 'less'} of the behaviour than the circuit alone does"
+    reading = f"Without {name}, the model keeps {than}, by {percent(abs(gap.value))}."
+    wang = judged(reading, gap, Estimate(), band)
     return replace(wang, part=PartialResult(summary, {"gaps": table}))
