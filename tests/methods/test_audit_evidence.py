@@ -61,7 +61,7 @@ def test_the_interval_of_a_share_covers_it_on_the_fewest_prompts():
 
 
 @pytest.mark.parametrize("copies", [1, 6])
-def test_too_few_distinct_prompts_settle_nothing(copies):
+def test_too_few_distinct_prompts_settle_nothing(copies, tmp_path):
     wrong = [f"w{i}" for i in range(copies)]
     rows = [own | {"wrong_answer": word} for own in circuits.prompts(3) for word in wrong]
     result = audit(circuits.network(), "L1H0", rows, skip="specific")
@@ -69,7 +69,7 @@ def test_too_few_distinct_prompts_settle_nothing(copies):
     assert set(checks["verdict"]) == {"inconclusive"}
     assert checks["effect_low"].isna().all()
     assert result.summary["advice"]["necessary"].startswith("3 distinct prompts are too few")
-    assert "Give at least 16" in result.to_html()
+    assert "Give at least 16" in lesion.load_result(result.save(tmp_path / "saved")).to_html()
 
 
 def test_the_number_of_prompts_that_it_asks_for_is_that_of_the_closed_form():
@@ -162,6 +162,13 @@ def test_a_repair_adds_and_drops_and_is_checked_on_other_prompts():
     assert "With L2H2 added, and L4H3 dropped, alone it keeps 100%" in result.summary["finding"]
     assert list(result.tables["repair"]["kept"]) == pytest.approx([0.5, 0.5, 1], abs=0.03)
     assert "curve" in result.figures()
+
+
+def test_a_circuit_with_no_member_worth_keeping_is_replaced():
+    result = audit(circuits.network(), "L0H2", skip="specific,robust,faithful")
+    assert result.summary["repair"]["dropped"] == ["L0H2"]
+    assert result.summary["repair"]["checks"]["sufficient"] == "pass"
+    assert result.tables["repair"]["n_units"].min() == 1
 
 
 def test_a_proposal_does_not_end_worse_than_a_point_on_its_curve():

@@ -148,12 +148,16 @@ def repair(
     if trim:
         trials, least = _trials(ablator, roles), least_effect(ablator, len(roles))
         if weak := [unit for unit in trials.trials if trials.best(unit).size.value < least]:
-            curve.add("trimmed", units := [unit for unit in units if unit not in weak])
-    if others and (missing := _worth_adding(ablator, units, others)):
+            units = [unit for unit in units if unit not in weak]
+            if units:
+                curve.add("trimmed", units)
+    if others and others.named and (missing := _worth_adding(ablator, units, others)):
         curve.add("completed", units := _widened(units, missing))
     ranked = takeover.by_size(ablator, ablator.outside(units)) if curve.shortfall(units) else []
     counts: Sequence[int] = _ADDED
-    if curve.shortfall(units) > 0.5 and len(ranked) > _ADDED[3]:  # A few units will not make up for that.
+    many = len(ranked) > _ADDED[3] and curve.shortfall(units) > 0.5
+    if many and curve.shortfall(_widened(units, ranked[: _ADDED[3]])) > 0.25:
+        # A few units will not do, so it is worth ranking them better.
         ranked, counts = _by_pruning(ablator, units, ranked), _ADDED[3:]
     for count in (count for count in counts if count < 2 * len(ranked)):
         curve.add("added", _widened(units, ranked[:count]))

@@ -64,7 +64,7 @@ def taken_over(ablator: Ablator, prompts: ScaledPrompts, group: Substitutes) -> 
 def _confirmed(audit: Audit, found: Takeover) -> tuple[dict[Target, Estimate], list[Target]]:
     """Each named unit's takeover on the fresh prompts, and those that show there too.
 
-    Later backups mask an earlier one, so it also counts if its direct effect grows (McGrath et al., 2023).
+    Later backups mask an earlier one, so it also counts if its direct effect grows.
     """
     ablator, again, clear = audit.ablator, dict[Target, Estimate](), set[Target]()
     bar = takeover.NAMED * audit.options.bands["complete"][1]
@@ -156,7 +156,8 @@ def _widest_gap(audit: Audit) -> Check:
     most = float(gains[place]) * max(1 - bands["sufficient"][0], bands["complete"][1])
     name, band = list(pairs)[place], (-math.inf, most)
     gap = _gap(pairs[name], ablator.fresh.settle(partial(_gap, pairs[name]), band))
-    summary = {"gap": {"part": name, "at_most": band[1]} | gap.columns("gap")}
+    values = {key: None if math.isnan(value) else value for key, value in gap.columns("gap").items()}
+    summary = {"gap": {"part": name, "at_most": band[1]} | values}
     than = f"{'more' if gap.value > 0 else 'less'} of the behaviour than the circuit alone does"
     reading = f"Without {name}, the model keeps {than}, by {percent(abs(gap.value))}."
     wang = judged(reading, gap, Estimate(), band)
