@@ -6,13 +6,20 @@ import torch
 
 import lesion
 from benchmarks import audit_errors, known_circuits
+from lesion.engine.forward import mask
+from lesion.engine.forward.edits import Resample, ablate
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import gradients
 from lesion.methods.audit.scale import ratios
 from lesion.methods.audit.verdicts import FEWEST
+from lesion.methods.common.dataset import read_dataset
 from lesion.methods.common.evaluator import Evaluator
-from lesion.papers.planted import HEAD
+from lesion.methods.common.options import PromptOptions
+from lesion.papers.planted import HEAD, key_prompts
 from lesion.stats.bootstrap import Bootstrap
 from lesion.stats.sequential import beats_most, early
-from tests import circuits
+from lesion.units import Kind, parse_units
+from tests import circuits, tiny
 from tests.circuits import audit
 from tests.methods.test_audit import CIRCUIT, failures, only, row, two_templates
 
@@ -193,3 +200,16 @@ def test_specific_names_the_member_that_text_needs_and_takes_a_limit_in_nats():
     assert result.summary["general"] == ["L1H0"]
     lenient = audit(network, "L1H0", text=text, thresholds="specific=9", skip=only("specific"))
     assert (lenient.summary["verdict"], row(lenient, "specific")["at_most"]) == ("pass", 9)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_slopes_that_share_their_passes_equal_those_taken_one_by_one(direct):
+    model = tiny.model("llama")
+    examples = read_dataset(model, PromptOptions(key_prompts(4))).split("resample").search
+    bases = [ablate(parse_units(names), Resample()) for names in ("L2H0", "L1H1,L2H0", [], "L0H0")]
+    with running(model) as runner:
+        every = mask.every(model, Kind.HEADS, Resample())
+        found = gradients.slopes_under_each(runner, examples, every, bases, direct=direct)
+        each = [gradients.estimate_slopes(runner, examples, every, base=b, direct=direct) for b in bases]
+    np.testing.assert_allclose(found, each, atol=1e-5)
+    assert np.abs(found[0] - found[1]).max() > 1e-4
