@@ -37,7 +37,7 @@ class ModelState:
 
 
 @dataclass
-class Trial:
+class MemberTrial:
     """One member in one state."""
 
     state: ModelState
@@ -70,7 +70,7 @@ class MemberTrials:
         bases = [ablator.without(part) for part in ([], *parts.values())]
         screened = np.abs(ablator.effects(bases, set(wholes)).mean(2)).T[[places[unit] for unit in wholes]]
         self.trials = {
-            circuit[i]: [Trial(state) for state in _states(circuit[i], circuit, parts, screened[i, 1:])]
+            circuit[i]: [MemberTrial(state) for state in _states(circuit[i], circuit, parts, screened[i, 1:])]
             for i in sorted(np.argsort(screened.max(1), kind="stable")[:MEASURED])
         }
         """The first of each member's is in the intact model."""
@@ -80,7 +80,7 @@ class MemberTrials:
         found = {trial.status for trial in self.trials.get(unit, ())}
         return next((status for status in (ACTIVE, UNCLEAR, IDLE) if status in found), UNTESTED)
 
-    def best(self, unit: Target) -> Trial:
+    def best(self, unit: Target) -> MemberTrial:
         return max(self.trials[unit], key=lambda trial: (trial.status == ACTIVE, trial.size.value))
 
     def run(self, only: Target | None = None) -> None:
@@ -95,7 +95,7 @@ class MemberTrials:
                 for trial, harm in zip(turn.values(), look.shares(harms), strict=True):
                     self._record(trial, harm, look)
 
-    def _record(self, trial: Trial, harm: Estimate, look: ScaledPrompts) -> None:
+    def _record(self, trial: MemberTrial, harm: Estimate, look: ScaledPrompts) -> None:
         size, trial.harm = size_of(self._prompts.decisive(look, harm)), harm
         # A few prompts can show that a member matters, but may hold none of those on which it does.
         enough = look is self._prompts or len(look.examples) > 1.5 * FEW
@@ -104,7 +104,7 @@ class MemberTrials:
         elif size.high < self._least and enough:
             trial.status = IDLE
 
-    def _queue(self, unit: Target, look: ScaledPrompts) -> Iterator[Trial]:
+    def _queue(self, unit: Target, look: ScaledPrompts) -> Iterator[MemberTrial]:
         """The most promising first. One that only lacks prompts waits for the next look."""
         trials = sorted(self.trials[unit], key=lambda trial: -trial.size.value)
         # Once all have been tried, a member that may be active is followed in its best two states only.

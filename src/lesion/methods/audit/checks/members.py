@@ -15,8 +15,8 @@ from lesion.methods.audit.trials import (
     MEASURED,
     UNCLEAR,
     UNTESTED,
+    MemberTrial,
     MemberTrials,
-    Trial,
     least_effect,
     size_of,
 )
@@ -59,7 +59,7 @@ def minimal(audit: Audit) -> Check:
 
 def _weakest(audit: Audit, found: MemberTrials) -> tuple[Target, tuple[bool, Estimate, list[float]]]:
     """With its contest. A state in which outside units do as much shows nothing, so the search goes on."""
-    rank, lost = {IDLE: 0, UNCLEAR: 1, ACTIVE: 2}, list[Trial]()
+    rank, lost = {IDLE: 0, UNCLEAR: 1, ACTIVE: 2}, list[MemberTrial]()
     while True:
         unit = min(found.trials, key=lambda u: (rank[found.status(u)], found.best(u).size.value))
         trial = found.best(unit)
@@ -75,7 +75,9 @@ def _weakest(audit: Audit, found: MemberTrials) -> tuple[Target, tuple[bool, Est
             each.status = UNCLEAR
 
 
-def _contest(audit: Audit, unit: Target, trial: Trial, decides: bool) -> tuple[bool, Estimate, list[float]]:
+def _contest(
+    audit: Audit, unit: Target, trial: MemberTrial, decides: bool
+) -> tuple[bool, Estimate, list[float]]:
     ablator, few = audit.ablator, audit.tested.first(FEW)
 
     def measure(units: Units) -> Estimate:
