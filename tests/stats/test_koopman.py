@@ -186,3 +186,10 @@ def test_the_certificate_holds_at_every_order_and_beats_the_unweighted_one(seed)
         worst = np.linalg.norm(missed, 2, axis=(1, 2)).max()
         assert weighted.bound(order) / 10 <= worst <= weighted.bound(order) + 1e-7
         assert order == 8 or weighted.bound(order) < 0.7 * unweighted.bound(order)
+
+
+def test_an_eigenvectors_phase_does_not_depend_on_how_it_was_found():
+    matrix, order = np.random.default_rng(0).normal(size=(6, 6)), [3, 0, 5, 1, 4, 2]
+    values, vectors = modes.decompose(matrix)
+    np.testing.assert_allclose(matrix @ vectors, vectors * values, atol=1e-12)
+    np.testing.assert_allclose(modes.decompose(matrix[order][:, order])[1], vectors[order], atol=1e-12)

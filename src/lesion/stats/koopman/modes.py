@@ -18,7 +18,10 @@ def decompose(matrix: Floats) -> tuple[Complexes, Complexes]:
     """Eigenvalues from the largest modulus, conjugates side by side, and unit eigenvectors as columns."""
     values, vectors = np.linalg.eig(matrix)
     order = np.lexsort((-values.imag, -values.real, -np.abs(values)))
-    return values[order].astype(complex), vectors[:, order].astype(complex)
+    vectors = vectors[:, order].astype(complex)
+    # LAPACK's signs and phases turn on rounding, so each vector's largest entry is made real and positive.
+    largest = vectors[np.abs(vectors).argmax(0), range(len(order))]
+    return values[order].astype(complex), vectors * np.abs(largest) / largest
 
 
 def departure(matrix: Floats, values: Complexes) -> float:
