@@ -112,6 +112,12 @@ def test_a_pruned_hybrid_loads_with_those_heads_gone(tmp_path):
     torch.testing.assert_close(lesion.run(pruned, key_prompts(2)).logits, expected, atol=1e-4, rtol=0)
 
 
+def test_an_audit_says_that_it_leaves_the_recurrent_layers_on():
+    rows = key_prompts(8)
+    result = lesion.audit(hybrid(), rows, circuit="L1H0", skip="specific,robust", progress=False)
+    assert "every recurrent layer" in result.summary["left_intact"]
+
+
 def test_what_a_recurrent_layer_lacks_is_refused():
     assert [str(head) for head in hybrid().heads[3:5]] == ["L1H3", "L3H0"]
     for call in (

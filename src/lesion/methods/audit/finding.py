@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from lesion.engine.model.model import Model
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, SKIPPED, Check
 from lesion.methods.common.dataset import Dataset
 from lesion.units import HOLDERS, NOUNS, Kind, Target, join
@@ -81,11 +82,12 @@ def repaired(checks: Mapping[str, Check], added: Sequence[Target], dropped: Sequ
     return f"With {', and '.join(changes)}, {_shares(checks)}, on prompts that did not choose them."
 
 
-def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dataset) -> str:
+def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dataset, model: Model) -> str:
     """What running the circuit alone ablates, and what it does not."""
     intact = ["the embeddings and norms"]
     branches = {HOLDERS.get(kind, kind) for kind in kinds}
     intact += ["every head"] * (HOLDERS.get(Kind.HEADS, Kind.HEADS) not in branches)
+    intact += ["every recurrent layer"] * (len(model.attention_layers) < model.n_layers)
     intact += ["every MLP"] * (Kind.MLP_OUT not in branches)
     intact += ["the dictionary's error"] * (Kind.FEATURES in kinds)
     spans = ", and so is each member outside its span" * any(unit.at for unit in circuit)

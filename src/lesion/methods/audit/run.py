@@ -177,7 +177,9 @@ def _of_verdicts(audit: Audit, checks: dict[str, Check]) -> PartialResult:
         "missing": [],
         "idle": [],
         "general": [],
-        "left_intact": finding.left_intact(audit.ablator.kinds, audit.units, audit.prompts.dataset),
+        "left_intact": finding.left_intact(
+            audit.ablator.kinds, audit.units, audit.prompts.dataset, audit.ablator.runner.model
+        ),
         "second_ablation": audit.prompts.second.ablation,
         "held_out_groups": audit.prompts.held_out_groups,
         "text_source": None,
