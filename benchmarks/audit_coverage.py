@@ -13,12 +13,12 @@ import lesion
 from lesion.data.prompts.sources import PromptSet, task_prompts
 from lesion.engine.forward.edits import INTACT
 from lesion.engine.forward.runner import running
-from lesion.methods.audit.scale import ratios
 from lesion.methods.audit.verdicts import FEWEST
 from lesion.methods.common.dataset import read_dataset
 from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.options import PromptOptions
 from lesion.stats.bootstrap import Bootstrap
+from lesion.stats.estimate import ratios
 from lesion.stats.outliers import far_out
 from lesion.units import Kind, Target
 

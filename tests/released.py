@@ -60,6 +60,7 @@ def audit(_):
 
 MAKERS = {
     "audit": audit,
+    "circuit": lambda _: lesion.find_circuit(circuits.network(), circuits.prompts(32), progress=False),
     "spectrum": spectrum,
     "adapt": adapt,
     "train-dictionary": lambda _: dictionary(samples.AWAY, init=dictionary(site="1.mlp_in")),

@@ -15,6 +15,7 @@ from tests.report import drawing
 CASES = {
     "audit": ("planted prompts.csv L1H0", lambda summary: summary["circuit"] == ["L1H0", "L3H1"]),
     "backups": ("planted prompts.csv L1H0", lambda summary: summary["backups"] == ["L3H1"]),
+    "circuit": ("planted prompts.csv", lambda summary: summary["backups"] == {"L1H0": ["L3H1"]}),
     "sweep": ("random prompts.csv", lambda summary: summary["n_exact"] == 8),
     "probe": ("planted prompts.csv key", lambda summary: summary["n_represented"] > 0),
     "retrieval": ("retriever needles.csv", lambda summary: summary["heads"][0] == "L2H0"),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lesion.methods.adaptation.run import adapt_dictionary as adapt_dictionary
     from lesion.methods.audit.run import audit as audit
     from lesion.methods.backups.run import find_backups as find_backups
+    from lesion.methods.circuits.run import find_circuit as find_circuit
     from lesion.methods.interventions.calls import capture as capture
     from lesion.methods.interventions.calls import generate as generate
     from lesion.methods.interventions.calls import run as run
@@ -41,6 +42,7 @@ _HOMES = {
     "audit": "methods.audit.run",
     "capture": "methods.interventions.calls",
     "find_backups": "methods.backups.run",
+    "find_circuit": "methods.circuits.run",
     "find_retrieval_heads": "methods.retrieval.run",
     "fit_spectrum": "methods.spectrum.run",
     "generate": "methods.interventions.calls",

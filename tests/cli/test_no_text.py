@@ -50,6 +50,7 @@ def inputs(cli):
         f"train-dictionary {FIT} --group-by who --init sae",
         f"adapt {FIT} --group-by who --dictionary sae --reference texts",
         "sweep --prompts p.csv --units mlps",
+        "circuit --prompts p.csv --method eap --columns answer=,wrong_answer=",
         "backups --prompts p.csv --primary L1H0 --text texts",
         "audit --prompts p.csv --circuit L1H0 --text texts",
         "probe --prompts p.csv --target side --layers 1 --no-untrained",

@@ -32,7 +32,8 @@ METHODS = test_loop.METHODS | {
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_a_method_gives_the_cpus_result(name):
+def test_a_method_gives_the_cpus_result(name, monkeypatch):
+    test_loop.train_masks_briefly(monkeypatch)
     make, method = METHODS[name]
     network = copy.deepcopy(make().hf_model).cpu()
     found, expected = (

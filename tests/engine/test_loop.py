@@ -23,6 +23,7 @@ from lesion.engine.jobs.journal import CutShortError
 from lesion.engine.measure import activity, gradients, sampling, sweep
 from lesion.engine.measure.generation import Decoding, generate
 from lesion.engine.measure.means import mean_outputs
+from lesion.methods.circuits import learning
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.progress import SILENT
 from lesion.sites import parse_site
@@ -66,6 +67,7 @@ METHODS = {
             lesion.find_backups, prompts=key_prompts(8), primary="L0H0", compare=True, synergy="L0H0,L1H1"
         ),
     ),
+    "circuit": (circuits.network, partial(lesion.find_circuit, prompts=circuits.prompts(16), edges=4)),
     "neurons": (
         released.small,
         partial(lesion.sweep, prompts=key_prompts(8), units="neurons", at="0,1,2,-2,-1"),
@@ -97,9 +99,15 @@ METHODS = {
 }
 
 
+def train_masks_briefly(monkeypatch):
+    monkeypatch.setattr(learning, "DRAFT_STEPS", 1)
+    monkeypatch.setattr(learning, "STEPS", 3)
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_two_processes_that_take_over_an_interrupted_method_give_its_result(name, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "OpaqueError", ())  # No loop of a command may go unjournalled.
+    train_masks_briefly(monkeypatch)
     make, method = METHODS[name]
     model = make()
     budget = {8: 30_000, 32: 200_000}.get(model.anatomy.width, 2**20)

@@ -12,6 +12,7 @@ from lesion.errors import LesionError
 from lesion.methods.adaptation.options import AdaptOptions
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.backups.options import BackupOptions
+from lesion.methods.circuits.options import CircuitOptions
 from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.pruning.options import PruneOptions
 from lesion.methods.retrieval.options import RetrievalOptions
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command("audit")(command("audit", run_method, AuditOptions, audit.AuditFlags))
 for options in (
+    CircuitOptions,
     BackupOptions,
     SweepOptions,
     RetrievalOptions,

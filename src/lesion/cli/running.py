@@ -57,7 +57,7 @@ class RunFlags(LoadFlags):
         if self.out is None:
             check_destination(Path("runs"), overwrite=True)
             return
-        files, weights = [*file_names(options.tables), *options.subfolders()], [model, *options.weights()]
+        files, weights = [*file_names(options.tables), *options.other_files()], [model, *options.weights()]
         check_destination(self.out, overwrite=self.overwrite, files=files)
         inputs = named_inputs(options.settings()) + named_inputs(vars(options))
         check_apart(self.out, files, inputs=inputs, weights=filter(None, weights))

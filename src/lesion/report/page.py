@@ -19,13 +19,13 @@ from lesion.report.seal import sealed
 from lesion.units import join
 
 KINDS = (
-    *("adapt", "audit", "backups", "probe", "prune"),
+    *("adapt", "audit", "backups", "circuit", "probe", "prune"),
     *("reproduce", "retrieval", "spectrum", "sweep", "train-dictionary"),
 )
 
 
 def _drawer(kind: str) -> ModuleType:
-    """A kind of result has a template, and a module in `kinds` with `figures` and perhaps `leaders`."""
+    """Each kind has a template, and a module in `kinds` with `figures` and perhaps `leaders` and `files`."""
     if kind not in KINDS:
         raise LesionError(f"This release cannot draw a result of kind {quote(kind)}. Upgrade lesion.")
     return import_module(f"lesion.report.kinds.{kind.replace('-', '_')}")
@@ -35,6 +35,12 @@ def figures(result: Record) -> dict[str, Figure]:
     with style.styled():
         drawn: dict[str, Figure] = _drawer(result.kind).figures(result)
     return drawn
+
+
+def files(result: Record) -> dict[str, str]:
+    """By name, the content of the files that a result's folder holds for other tools."""
+    drawer = _drawer(result.kind)
+    return drawer.files(result) if hasattr(drawer, "files") else {}
 
 
 def render(result: Record) -> str:

@@ -8,11 +8,12 @@ from lesion.report.record import Record
 _FUNCTIONS = {
     "adapt": "adapt_dictionary",
     "backups": "find_backups",
+    "circuit": "find_circuit",
     "retrieval": "find_retrieval_heads",
     "spectrum": "fit_spectrum",
     "train-dictionary": "train_dictionary",
 }
-_NEGATED = {"keep_text": "no_text", "baselines": "no_baselines", "untrained": "no_untrained"}
+_NEGATED = {"keep_text": "no_text"} | {name: f"no_{name}" for name in ("backups", "baselines", "untrained")}
 """The switches that start on, and the flags that turn them off."""
 
 

@@ -32,16 +32,18 @@ class Result(Record):
         A folder that is not empty needs `overwrite`. Even then only files that a result wrote are replaced,
         and never this one's input. Any that may have been edited are moved to the subfolder `kept`.
         """
-        target = Path(path).expanduser()
+        from lesion.report import page
+
+        target, files = Path(path).expanduser(), page.files(self)
         models = self.provenance.get("models") or [self.provenance["model"]]
         folder.check_apart(
             target,
-            [*storage.file_names(self.tables), *self._attachments],
+            [*storage.file_names(self.tables), *self._attachments, *files],
             inputs=self._inputs,
             weights=[model["name"] for model in models] + self.provenance.get("folders", []),
         )
         with folder.staged(target, overwrite=overwrite) as staging:
-            storage.write(staging, vars(self))
+            storage.write(staging, vars(self), files)
             (staging / storage.REPORT).write_text(self.to_html(), encoding="utf-8")
         return target
 

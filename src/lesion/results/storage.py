@@ -27,8 +27,8 @@ _FIELDS = {"kind": str, "summary": dict, "settings": dict, "warnings": list, "pr
 _MISFITS = (ValueError, KeyError, TypeError, AttributeError, OverflowError, csv.Error, SafetensorError)
 
 
-def write(folder: Path, result: dict[str, Any]) -> None:
-    """`result` holds the fields of a `Result`."""
+def write(folder: Path, result: dict[str, Any], files: dict[str, str]) -> None:
+    """`result` holds the fields of a `Result`, and `files` the text of those that are made from them."""
     index: dict[str, Any] = {"format": FORMAT} | {name: result[name] for name in _FIELDS}
     index["tables"] = {}
     for name, table in result["tables"].items():
@@ -40,6 +40,9 @@ def write(folder: Path, result: dict[str, Any]) -> None:
         paths = sorted(path for path in (folder / name).rglob("*") if path.is_file())
         hashes = {path.relative_to(folder / name).as_posix(): digest_of(path) for path in paths}
         index.setdefault("folders", {})[name] = hashes
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+        index.setdefault("files", {})[name] = digest_of(folder / name)
     arrays = {name: np.ascontiguousarray(array) for name, array in result["arrays"].items()}
     (folder / ARRAYS).write_bytes(safetensors.save(arrays))
     index["arrays_sha256"] = digest_of(folder / ARRAYS)
@@ -114,6 +117,7 @@ def saved_files(folder: Path) -> dict[str, str | None]:
     untouched = index.get("sha256") == _checksum(index)
     files = {INDEX: digest_of(folder / INDEX) if untouched else None, ARRAYS: index.get("arrays_sha256")}
     files |= {_table_file(name): saved.get("sha256") for name, saved in index["tables"].items()}
+    files |= index["files"]
     return files | {REPORT: None} | _attached_files(index)
 
 
@@ -132,8 +136,8 @@ def _read_index(folder: Path) -> dict[str, Any]:
                 f"{folder} was saved in format {index['format']}, and this release of lesion reads up to "
                 f"format {FORMAT}. Upgrade lesion to open it."
             )
-        index.setdefault("folders", {})
-        for name, kind in (_FIELDS | {"tables": dict, "folders": dict}).items():
+        index = {"folders": {}, "files": {}} | index
+        for name, kind in (_FIELDS | {"tables": dict, "folders": dict, "files": dict}).items():
             if not isinstance(index[name], kind):
                 raise ValueError(f"{name!r} is not a {kind.__name__}")
         if not all(isinstance(warning, str) for warning in index["warnings"]):
@@ -141,7 +145,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
         for name, saved in index["tables"].items():
             if not isinstance(saved, dict) or not {"rows", "columns"} <= set(saved):
                 raise ValueError(f"the table {quote(name)} lacks its rows or columns")
-        for name in _attached_files(index):
+        for name in [*_attached_files(index), *(f"result/{name}" for name in index["files"])]:
             # The names come from a file, and must not lead out of the folder.
             if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)+", name):
                 raise ValueError(f"{quote(name)} cannot name one of its files")

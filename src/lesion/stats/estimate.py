@@ -39,6 +39,18 @@ class Estimate:
         return percent(self.value)
 
 
+def ratios(values: Floats, whole: Floats, bootstrap: Bootstrap) -> list[Estimate]:
+    """The mean of each row of [effects, prompts], over the mean of [prompts]."""
+    draws = bootstrap.means(np.vstack([whole, values]))
+    each = zip(values.mean(1) / whole.mean(), draws[1:] / draws[0], strict=True)
+    return [Estimate.of(value, own, bootstrap) for value, own in each]
+
+
+def matched_shares(values: Floats, whole: Floats, bootstrap: Bootstrap) -> list[Estimate]:
+    """As `ratios`, but each prompt's error counts by its size: 1 − mean |value − whole| / mean |whole|."""
+    return ratios(np.abs(whole) - np.abs(values - whole), np.abs(whole), bootstrap)
+
+
 def as_columns(name: str, estimates: Sequence[Estimate]) -> dict[str, list[float]]:
     """For a table with one row an estimate."""
     rows = [estimate.columns(name) for estimate in estimates]

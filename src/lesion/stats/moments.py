@@ -12,6 +12,14 @@ class Moments:
     def __init__(self, size: int) -> None:
         self.count, self.mean, self._squares = 0, np.zeros(size), np.zeros(size)
 
+    @classmethod
+    def of_sums(cls, sums: Floats, squares: Floats, rows: int, distinct: int) -> "Moments":
+        """From sums over rows, of any shape. Rows that share a prompt are taken to add no evidence."""
+        moments = cls(0)
+        moments.count, moments.mean = distinct, sums / rows
+        moments._squares = np.maximum(squares / rows - moments.mean**2, 0) * distinct
+        return moments
+
     def add(self, values: Floats) -> "Moments":
         """`values` is [units, rows]."""
         rows, mean = values.shape[1], values.mean(1)

@@ -1,13 +1,34 @@
-"""A graph of edges in the JSON of EAP-IG and MIB, read as its nodes."""
+"""A graph of edges in the JSON of EAP-IG and MIB. It is read as its nodes."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lesion.data.circuits.edges import Bools, EdgeGraph
 from lesion.data.circuits.members import Circuit, as_member, at, limited
 from lesion.errors import LesionError, quote
 
 # Every circuit holds these, and no audit ablates them.
 _ENDS = ("input", "logits")
+
+
+def as_graph(graph: EdgeGraph, scores: NDArray[np.floating], circuit: Bools, width: int) -> dict[str, Any]:
+    """With every edge's score, so that another tool can take any number of them."""
+    shape = {"n_layers": graph.n_layers, "n_heads": graph.n_heads, "parallel_attn_mlp": graph.parallel}
+    inside = zip([*graph.writers, "logits"], [*map(bool, np.asarray(circuit.any(1))), True], strict=True)
+    edges = zip(
+        np.argwhere(graph.real).tolist(),
+        scores[graph.real].tolist(),
+        circuit[graph.real].tolist(),
+        strict=True,
+    )
+    return {
+        "cfg": shape | {"d_model": width},
+        "nodes": {name: {"in_graph": kept} for name, kept in inside},
+        "edges": {graph.name(*edge): {"score": score, "in_graph": kept} for edge, score, kept in edges},
+    }
 
 
 def is_graph(value: Mapping[Any, Any]) -> bool:

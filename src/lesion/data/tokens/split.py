@@ -56,6 +56,19 @@ def hold_out(
     return search, [example for example in examples if key(example) in held]
 
 
+def mirrors(examples: Sequence[Example], n_rows: int) -> list[str]:
+    """A label for each row, shared by a pair and its reverse, since the one gives the other away."""
+    pairs = {(example.context, example.donor): example.row for example in reversed(examples)}
+    labels = {
+        example.row: min(
+            pairs[example.context, example.donor],
+            pairs.get((example.donor or (), example.context), example.row),
+        )
+        for example in examples
+    }
+    return [str(labels.get(row)) for row in range(n_rows)]
+
+
 def donor_pool(examples: Sequence[Example]) -> list[Example]:
     """The first example with each context. Empty unless they hold two different prompts."""
     pool = list(_firsts(examples, attrgetter("context")).values())

@@ -70,6 +70,8 @@ class Batches:
     """Keep the examples in the order given. Otherwise like lengths and like prefixes end up together."""
     stack: int = 1
     """The most copies of a batch that one pass is to hold."""
+    values_per_token: int = 0
+    """For work that is not made of ordinary passes, this takes the place of what those would hold."""
 
     def of(self, indices: Iterable[int]) -> list[Example]:
         return [self.examples[index] for index in indices]
@@ -119,7 +121,7 @@ class Batches:
         if anatomy.features:
             token += (8 if self.gradients else 4) * len(anatomy.features.directions)
         token += sum(math.prod(anatomy.shape(point)) for point in self.kept)
-        return size * token, size * cell, 4 * 6 * anatomy.vocabulary
+        return size * (self.values_per_token or token), size * cell, 4 * 6 * anatomy.vocabulary
 
     def group(self, index: int) -> int:
         return 0 if self.groups is None else self.groups[index]

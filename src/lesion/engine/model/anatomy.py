@@ -87,6 +87,10 @@ class Layer:
     returns_tuple: bool
     mlp_norm: nn.Module | None
     """What turns the stream into the MLP's input: a norm, or an identity. None if it is neither."""
+    attention_norm: nn.Module | None
+    """The same for the attention, if it is a norm."""
+    before_mlp: tuple[nn.Module, ...]
+    """Where the block holds the MLP's projections itself, the first of them and its activation."""
     query: Query | None = None
 
     @property

@@ -127,6 +127,8 @@ def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
     writers = _find_writers(block, attention, mlp, seen)
     middle = seen.inputs[block] + seen.output(writers[0]) if writers else seen.inputs[block]
     parallel = not seen.readers(middle, block.children())
+    norms = seen.readers(seen.inputs[block], (m for m in block.children() if not _has_matrix(m)))
+    fed = seen.inputs.get(attention, torch.empty(0))
     return Layer(
         block=block,
         attention=attention,
@@ -138,6 +140,8 @@ def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
         parallel=parallel,
         returns_tuple=isinstance(seen.outputs[block], tuple),
         mlp_norm=_find_mlp_norm(block, entry, seen.inputs[block] if parallel else middle, seen),
+        attention_norm=next((m for m in norms if seen.output(m).equal(fed)), None),
+        before_mlp=() if entry is mlp else (entry, *seen.readers(seen.output(entry), block.children())),
     )
 
 

@@ -87,10 +87,19 @@ def flat_attention(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def call_flat(model: nn.Module, tokens: Tensor, positions: Tensor, reads: Tensor, handler: Handler) -> Tensor:
-    """Run the model's own `forward` on a row of [A] tokens. Gives float32 logits at the rows `reads`."""
+@contextmanager
+def handling(handler: Handler) -> Iterator[None]:
+    """Send what flat attention is given to this."""
     before = _handler.set(handler)
     try:
+        yield
+    finally:
+        _handler.reset(before)
+
+
+def call_flat(model: nn.Module, tokens: Tensor, positions: Tensor, reads: Tensor, handler: Handler) -> Tensor:
+    """Run the model's own `forward` on a row of [A] tokens. Gives float32 logits at the rows `reads`."""
+    with handling(handler):
         output = model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -100,7 +109,5 @@ def call_flat(model: nn.Module, tokens: Tensor, positions: Tensor, reads: Tensor
             return_dict=True,
             logits_to_keep=reads,
         )
-    finally:
-        _handler.reset(before)
     logits: Tensor = output.logits[0]
     return logits.float()

@@ -1,7 +1,7 @@
 """Hold the fast path against a plain forward pass, on the user's own model."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward.edits import Affine, Zero, ablate
@@ -48,7 +48,11 @@ def self_check(model: Model) -> None:
         raise UnknownAnatomyError("its own forward pass gives logits that are not finite")
     with running(model) as runner:
         found = Passes(runner, examples, Needs([edits])).logits(edits)
+    check_logits(model, found, expected)
 
+
+def check_logits(model: Model, found: Tensor, expected: Tensor) -> None:
+    """`expected` is in float64 on the CPU."""
     error = found.cpu().double() - expected
     # A shift of all logits changes no probability, and large logits are mostly such a shift.
     gap = float(error.std(-1).max())

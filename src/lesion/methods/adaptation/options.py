@@ -80,5 +80,5 @@ class AdaptOptions(RefitOptions, WindowOptions, DictionaryOptions):
         text, reference = read_pair(self.text, self.reference, self.text_column, self.group_by)
         return {"text": text} | ({"reference": reference} if reference else {})
 
-    def subfolders(self) -> list[str]:
+    def other_files(self) -> list[str]:
         return [] if self.diagnose_only else ["dictionary"]

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,8 @@ CircuitLike = (
     | pd.DataFrame
     | Result
 )
+_LISTED = {"circuit": "circuit", "retrieval": "heads", "sweep": "top"}
+"""Kinds of result whose summary lists units, and under which key."""
 
 
 @dataclass(frozen=True)
@@ -126,11 +128,11 @@ def _from_result(result: Result, path: str | None) -> ClaimedCircuit:
         named: object = result.tables["members"][["unit", "role"]]
     elif kind == "backups":
         named = {role: summary[role] for role in ("primary", "backups")}
-    elif kind in ("retrieval", "sweep"):
-        named = summary["heads" if kind == "retrieval" else "top"]
+    elif kind in _LISTED:
+        named = summary[_LISTED[kind]]
     else:
-        raise LesionError(
-            f"A result of kind {quote(kind)} names no circuit. Give one of: audit, backups, retrieval, sweep."
-        )
+        kinds = ", ".join(["audit", "backups", *_LISTED])
+        raise LesionError(f"A result of kind {quote(kind)} names no circuit. Give one of: {kinds}.")
     earlier = result.provenance if summary.get("proposed", True) else None
-    return ClaimedCircuit(from_object(named, f"that {kind} result"), path, earlier)
+    circuit = replace(from_object(named, f"that {kind} result"), n_edges=summary.get("n_edges", 0))
+    return ClaimedCircuit(circuit, path, earlier)

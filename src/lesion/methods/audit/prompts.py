@@ -10,6 +10,7 @@ from lesion.data.files import columns, spans
 from lesion.data.needles.trials import NEEDLE
 from lesion.data.prompts.prompt import Prompt
 from lesion.data.tokens.examples import Example, Tokens
+from lesion.data.tokens.split import mirrors
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
 from lesion.methods.audit.ablator import is_split
@@ -55,7 +56,7 @@ def read_audit_prompts(model: Model, options: AuditOptions) -> AuditPrompts:
     column, groups = _groups(prompts, options)
     # A proposed circuit is audited on groups that it has never met.
     apart = groups if not options.circuit and len(set(groups)) > 1 else None
-    dataset, second = _split(plain, apart or _mirrors(plain.examples, len(prompts)), options)
+    dataset, second = _split(plain, apart or mirrors(plain.examples, len(prompts)), options)
     held = list(dict.fromkeys(apart[example.row] for example in dataset.held_out)) if apart else []
     needles = _with_needles(prompts, options.needle) if options.wants("retrieval") else None
     if options.target is not None:
@@ -125,19 +126,6 @@ def _shuffled(dataset: Dataset) -> Dataset | None:
         return None
     search, held_out = ([lent.get(e.row, e) for e in side] for side in (dataset.search, dataset.held_out))
     return replace(dataset, search=search, held_out=held_out)
-
-
-def _mirrors(examples: Sequence[Example], n_rows: int) -> list[str]:
-    """A label for each row, shared by a pair and its reverse, since the one gives the other away."""
-    pairs = {(example.context, example.donor): example.row for example in reversed(examples)}
-    labels = {
-        example.row: min(
-            pairs[example.context, example.donor],
-            pairs.get((example.donor or (), example.context), example.row),
-        )
-        for example in examples
-    }
-    return [str(labels.get(row)) for row in range(n_rows)]
 
 
 def _with_needles(prompts: Sequence[Prompt], column: str | None) -> list[Prompt] | None:

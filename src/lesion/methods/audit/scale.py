@@ -16,7 +16,7 @@ from lesion.methods.common.evaluator import Evaluator
 from lesion.progress import SILENT, Progress
 from lesion.stats import sequential
 from lesion.stats.bootstrap import Bootstrap, Floats
-from lesion.stats.estimate import Estimate
+from lesion.stats.estimate import Estimate, matched_shares, ratios
 from lesion.stats.outliers import far_out
 
 FEW = 12
@@ -140,11 +140,4 @@ class ScaledPrompts:
     def matches(self, edit_sets: Sequence[Edits]) -> list[Estimate]:
         """How much of the distance from the floor to the intact model each closes, prompt by prompt."""
         left = self.left([INTACT, *edit_sets])
-        return ratios(np.abs(left[0]) - np.abs(left[1:] - left[0]), np.abs(left[0]), self.bootstrap)
-
-
-def ratios(values: Floats, whole: Floats, bootstrap: Bootstrap) -> list[Estimate]:
-    """The mean of each row of [effects, prompts], over the mean of [prompts]."""
-    draws = bootstrap.means(np.vstack([whole, values]))
-    each = zip(values.mean(1) / whole.mean(), draws[1:] / draws[0], strict=True)
-    return [Estimate.of(value, own, bootstrap) for value, own in each]
+        return matched_shares(left[1:], left[0], self.bootstrap)

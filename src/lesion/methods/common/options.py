@@ -64,8 +64,8 @@ class Options(Declared):
         True, "Report progress on stderr.", parse=lambda on: Progress(shown=bool(on)), spell=None, typed=None
     )
 
-    def subfolders(self) -> list[str]:
-        """Those that the result will have."""
+    def other_files(self) -> list[str]:
+        """The subfolders and files that the result will have for other tools."""
         return []
 
     def weights(self) -> list[str]:

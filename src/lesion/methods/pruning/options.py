@@ -36,5 +36,5 @@ class PruneOptions(WindowOptions):
 
         return read_texts(self.text, self.eval_text, self.text_column, self.group_by)
 
-    def subfolders(self) -> list[str]:
+    def other_files(self) -> list[str]:
         return ["model"]

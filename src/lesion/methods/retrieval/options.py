@@ -139,5 +139,5 @@ class RetrievalOptions(Options):
                 f"{need} needles, but all of these share a text or an answer. Add others.",
             )
 
-    def subfolders(self) -> list[str]:
+    def other_files(self) -> list[str]:
         return ["export"]

@@ -88,7 +88,7 @@ class TrainOptions(WindowOptions):
 
         return read_texts(self.text, None, self.text_column, self.group_by)
 
-    def subfolders(self) -> list[str]:
+    def other_files(self) -> list[str]:
         return ["dictionary"]
 
     def weights(self) -> list[str]:

@@ -13,14 +13,13 @@ from lesion.engine.measure.capture import capture
 from lesion.engine.model.model import Model
 from lesion.methods.audit.ablator import Units
 from lesion.methods.audit.circuit import Audit
-from lesion.methods.audit.scale import ratios
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Contest, judged
 from lesion.methods.common.part import PartialResult
 from lesion.methods.probes import verdicts
 from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.probes.variables import read_target
 from lesion.stats.bootstrap import Floats
-from lesion.stats.estimate import Estimate
+from lesion.stats.estimate import Estimate, ratios
 from lesion.stats.ridge import Ridge
 from lesion.units import Kind, Target
 

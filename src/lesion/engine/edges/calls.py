@@ -1,0 +1,84 @@
+"""Call a model's attention and unembedding from outside its forward pass."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lesion.engine import temporary
+from lesion.engine.model.model import Model
+from lesion.engine.packing.interface import Rule, call_flat, handling
+
+Rotated = tuple[Tensor, Tensor, Tensor, Rule]
+"""[A, heads, width] queries and [A, KV heads, width] keys and values, as attention takes them."""
+
+
+class _ReachedError(Exception):
+    """Its arguments are what was wanted of the call."""
+
+
+def _reach(*args: Any, **kwargs: Any) -> Any:
+    raise _ReachedError(args, kwargs)
+
+
+def _arguments(call: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those with which `call` reaches `_reach`."""
+    try:
+        call()
+    except _ReachedError as reached:
+        return reached.args[0], reached.args[1]
+    raise AssertionError("the module was never called")
+
+
+def _given(output: Any, *_: Any, **__: Any) -> Any:
+    return output
+
+
+class Calls:
+    """Holds what the model passes to each attention for a flat row of A tokens, such as rotary tables."""
+
+    def __init__(self, model: Model, tokens: Tensor, positions: Tensor) -> None:
+        self._model, self._tokens, self._positions = model, tokens, positions
+        self._arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self.embeddings = torch.empty(0)
+        """[A, width] the first block's input."""
+        with ExitStack() as stack, suppress(_ReachedError):
+            for index, layer in enumerate(model.anatomy.layers):
+                record = partial(self._record, index, layer.block.forward)
+                stack.enter_context(temporary.attribute(layer.block, "forward", record))
+                stack.enter_context(temporary.attribute(layer.attention, "forward", _reach))
+            call_flat(model.hf_model, tokens, positions, positions[:0], _reach)
+
+    def _record(
+        self, layer: int, forward: Callable[..., Any], stream: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.embeddings = self.embeddings if layer else stream[0]
+        self._arguments.append(_arguments(partial(forward, stream, *args, **kwargs)))
+        if layer == self._model.n_layers - 1:
+            raise _ReachedError
+        return self._as_output(layer, stream)
+
+    def _as_output(self, layer: int, stream: Tensor) -> Any:
+        return (stream, None) if self._model.anatomy.layers[layer].returns_tuple else stream
+
+    def rotated(self, layer: int, outputs: Mapping[nn.Module, Tensor]) -> Rotated:
+        """What the attention makes of these [A, columns] outputs of its projections."""
+        (args, kwargs), attention = self._arguments[layer], self._model.anatomy.layers[layer].attention
+        with ExitStack() as stack, handling(_reach):
+            for module, output in outputs.items():
+                stack.enter_context(temporary.attribute(module, "forward", partial(_given, output[None])))
+            _, query, key, value, rule = _arguments(partial(attention, *args, **kwargs))[0]
+        return query, key, value, rule
+
+    def logits(self, stream: Tensor) -> Tensor:
+        """[R, width] the last block's output → [R, vocabulary]."""
+        model, rows = self._model, self._positions.new_zeros(len(stream))
+        with ExitStack() as stack:
+            for index, layer in enumerate(model.anatomy.layers):
+                output = self._as_output(index, stream[None].to(model.dtype))
+                stack.enter_context(temporary.attribute(layer.block, "forward", partial(_given, output)))
+            reads = torch.arange(len(rows), device=rows.device)
+            return call_flat(model.hf_model, self._tokens[rows], rows, reads, _reach)

@@ -1,0 +1,1 @@
+"""Find a circuit of edges."""
