@@ -77,16 +77,13 @@ class DigitsTrainer:
         self.model = network(recipe).to(device)
         self._data = {name: torch.tensor(task.sequences(rows)) for name, rows in task.splits().items()}
         self._losses = torch.ones(len(self._data["train"]))
-        # In float32 and uncompiled, the paper's thousand epochs would take a GPU many times longer.
-        self._fast = recipe.papers and self.model.device.type == "cuda"
-        self._compiled = torch.compile(self._loss, dynamic=False) if self._fast else self._loss
         self._optimisers = self._make_optimisers()
         self._peaks = [optimiser.param_groups[0]["lr"] for optimiser in self._optimisers]
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
         every = dict(self.model.named_parameters())
         if self._recipe.papers:
-            return [torch.optim.AdamW(every.values(), 5e-4, (0.9, 0.95), weight_decay=0.01, fused=self._fast)]
+            return [torch.optim.AdamW(every.values(), 5e-4, (0.9, 0.95), weight_decay=0.01)]
         inner = [every.pop(name) for name, p in list(every.items()) if ".h." in name and p.ndim == 2]
         rest = torch.optim.AdamW(every.values(), 3e-3, (0.9, 0.95), weight_decay=0.01, fused=True)
         return [Muon(inner, lr=0.01, weight_decay=0.03), rest]
@@ -99,26 +96,16 @@ class DigitsTrainer:
         tokens = self._data["train"][rows]
         if self._recipe.papers:
             tokens = tokens.gather(1, torch.tensor(rng.choice(task.ORDERS, len(rows))))
-        tokens = tokens.pin_memory() if self._fast else tokens
-        tokens = tokens.to(self.model.device, non_blocking=True)
-        # An epoch's short last batch is not worth compiling for.
-        loss = self._compiled if len(rows) == self._recipe.batch else self._loss
-        losses = loss(tokens if self._recipe.papers else tokens[:, :-1])
+        logits, answers = self._predict(tokens if self._recipe.papers else tokens[:, :-1])
+        losses = torch.nn.functional.cross_entropy(logits.mT, answers, reduction="none")
         losses.mean().backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1, foreach=True)
         for optimiser, peak in zip(self._optimisers, self._peaks, strict=True):
             optimiser.param_groups[0]["lr"] = peak * self._recipe.rate(self.step)
             optimiser.step()
             optimiser.zero_grad()
-        if not self._recipe.papers:
-            self._losses[rows] = losses.detach().sum(1).cpu()
+        self._losses[rows] = losses.detach().sum(1).cpu()
         self.step += 1
-
-    def _loss(self, tokens: Tensor) -> Tensor:
-        """[examples, answer tokens]."""
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._fast):
-            logits, answers = self._predict(tokens)
-            return torch.nn.functional.cross_entropy(logits.mT, answers, reduction="none")
 
     def _draw(self, rng: np.random.Generator) -> Tensor:
         size, batch = len(self._losses), self._recipe.batch
@@ -131,6 +118,7 @@ class DigitsTrainer:
 
     def _predict(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """[examples, answer tokens, vocabulary] logits, and the tokens that they should give."""
+        tokens = tokens.to(self.model.device)
         logits = self.model(tokens[:, :-1], use_cache=False).logits
         return logits[:, task.PROMPT - 1 :], tokens[:, task.PROMPT :]
 
@@ -138,7 +126,7 @@ class DigitsTrainer:
     def validate(self) -> float:
         """The share of exact answers."""
         self.model.eval()
-        logits, answers = self._predict(self._data["validation"][:, :-1].to(self.model.device))
+        logits, answers = self._predict(self._data["validation"][:, :-1])
         self.model.train()
         return float((logits.argmax(-1) == answers).all(1).float().mean())
 
