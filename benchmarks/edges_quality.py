@@ -22,7 +22,7 @@ CASES = {
     "greater-than": (GPT2, "greater-than"),
     "llama-agreement": (SMOL, "agreement"),
 }
-MOVERS = ("L9H9", "L9H6", "L10H0")
+MOVERS = {"L9H9", "L9H6", "L10H0"}
 
 
 def swapped(prompts: list[Prompt]) -> list[Prompt]:
@@ -60,7 +60,8 @@ def run(case: str) -> None:
     if case.startswith("ioi"):
         roles = read_file(Path(__file__).parents[1] / "examples" / "ioi_circuit.txt", []).roles
         documented = {str(unit) for unit, role in roles.items() if "backup" in role}
-        named = {unit for mover in MOVERS for unit in summary["backups"].get(mover, ())}
+        theirs = (units for team, units in summary["backups"].items() if set(team.split("+")) <= MOVERS)
+        named = {unit for units in theirs for unit in units} - MOVERS
         print(
             "Documented backups named:", *sorted(named & documented), "; others:", *sorted(named - documented)
         )

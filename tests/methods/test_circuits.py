@@ -53,6 +53,12 @@ def test_a_backups_harms_are_those_of_plain_ablations(found):
     np.testing.assert_allclose(harms, [intact - no_backup, no_primary - neither], atol=1e-4)
 
 
+def test_two_copiers_are_also_removed_together():
+    result = find(circuits.network(copiers=("L1H0", "L2H2")), method="eap-ig")
+    (team,) = (name for name in result.summary["backups"] if "+" in name)
+    assert (sorted(team.split("+")), result.summary["backups"][team]) == (["L1H0", "L2H2"], ["L3H1"])
+
+
 def test_a_head_that_merely_opposes_the_answer_is_no_backup():
     result = find(circuits.network(backups=(), opposers=("L3H2",)), method="eap-ig")
     assert result.summary["backups"] == {}

@@ -69,9 +69,12 @@ def _mean(sums: Floats, squares: Floats, examples: Sequence[Example]) -> Moments
 
 
 def growths(
-    wiring: Wiring, examples: Sequence[Example], units: Sequence[Target], progress: Progress = SILENT
+    wiring: Wiring,
+    examples: Sequence[Example],
+    losses: Sequence[Sequence[Target]],
+    progress: Progress = SILENT,
 ) -> tuple[Floats, Moments]:
-    """[writers, readers + 1] EAP scores, and [units, the same] how they grow once each unit is gone.
+    """[writers, readers + 1] EAP scores, and [losses, the same] how they grow without each set of units.
 
     The last column is each writer's total.
     """
@@ -85,11 +88,11 @@ def growths(
             found = attributed(run, score)
             return torch.cat([found, found.sum(-1, keepdim=True)], -1)
 
-        intact, runs = scored(clean), (WholeRun(pairs, gone=[unit], tracked=True) for unit in units)
+        intact, runs = scored(clean), (WholeRun(pairs, gone=units, tracked=True) for units in losses)
         sums, squares = zip(*(_sums(scored(run) - intact, every) for run in runs), strict=True)
         return intact.sum(0).cpu().numpy(), np.concatenate(sums), np.stack(squares)
 
-    intact, sums, squares = loop.total(batches, ("edge growths", units), work, progress)
+    intact, sums, squares = loop.total(batches, ("edge growths", losses), work, progress)
     return intact / len(examples), _mean(sums, squares, examples)
 
 

@@ -53,8 +53,8 @@ class Tester:
 
     @property
     def balance(self) -> float:
-        """Times this, the empty circuit's squared error in the metric is as large as its KL."""
-        return float(self.ends.kl[1].mean() / np.square(self._whole).mean())
+        """Times this, the empty circuit's squared error in the metric is half of its KL."""
+        return float(self.ends.kl[1].mean() / np.square(self._whole).mean() / 2)
 
     def _above(self, metric: Floats) -> Floats:
         above: Floats = self.examples[0].metric.better * (metric - self.ends.metric[1])
@@ -90,15 +90,15 @@ def standard_sizes(n_edges: int) -> list[int]:
     return [int(share * n_edges) for share in SHARES]
 
 
-def is_faithful(table: pd.DataFrame) -> pd.Series:
-    return ((table["faithfulness"] - 1).abs() <= NEAR) & (table["matched"] >= MATCHED)
+def is_faithful(table: pd.DataFrame, near: float = NEAR) -> pd.Series:
+    return ((table["faithfulness"] - 1).abs() <= near) & (table["matched"] >= MATCHED)
 
 
 def smallest_faithful(tester: Tester, ranking: Ranking, progress: Progress) -> int:
     """To within a fifth. Twice the size must be faithful too, since a curve can cross 100% on its way up."""
 
-    def passing(sizes: Sequence[int]) -> list[int]:
-        return list(compress(sizes, is_faithful(tester.along(ranking, sizes).table)))
+    def passing(sizes: Sequence[int], near: float = NEAR) -> list[int]:
+        return list(compress(sizes, is_faithful(tester.along(ranking, sizes).table, near)))
 
     sizes = [*(2**power for power in range((len(ranking) - 1).bit_length())), len(ranking)]
     # Small circuits cost little, so all of those are tried at once.
@@ -108,4 +108,6 @@ def smallest_faithful(tester: Tester, ranking: Ranking, progress: Progress) -> i
         if found := [size for size, double in pairwise(sizes) if size in good and double in good]:
             break
     enough = min(found, default=len(ranking))
-    return min(passing([math.ceil(enough / 2 ** (step / 4)) for step in (3, 2, 1)]), default=enough)
+    around = sorted({min(math.ceil(enough * 2 ** (step / 4)), len(ranking)) for step in range(-3, 5)})
+    # One that only just passes here would fail on other prompts every second time.
+    return min(passing(around, NEAR / 2), default=around[-1])

@@ -19,7 +19,7 @@ from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.seeds import stream
 
-DRAFT_STEPS, STEPS = 16, 32
+DRAFT_STEPS, STEPS = 16, 48
 """For each half of the prompts, and then for all of them from the mean of those two."""
 _PROMPTS, _SIZES = 8, 2
 """In one step."""

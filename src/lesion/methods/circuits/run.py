@@ -214,7 +214,7 @@ def _of_backups(
     tables = takeover.backups(wiring, *prompts, writers, circuit, tester.whole, options.progress)
     groups = tables["backups"].groupby("primary", sort=False)
     found = {str(primary): list(rows["backup"]) for primary, rows in groups}
-    primaries = [str(wiring.graph.unit(writer)) for writer in writers]
+    primaries = [takeover.name(wiring.graph, team) for team in writers]
     return PartialResult({"primaries": primaries, "backups": found}, tables)
 
 

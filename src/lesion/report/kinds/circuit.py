@@ -29,7 +29,9 @@ def diagram(result: Record, size: int) -> Diagram:
     backups, names = np.zeros_like(circuit), frozenset[str]()
     if (table := result.tables.get("backup_edges")) is not None:
         members = [str(graph.unit(writer)) for writer in np.flatnonzero(circuit.any(1)) if writer]
-        near = table["primary"].isin(members) | table["backup"].isin(members)
+        near = ~table["primary"].str.split("+").map(set(members).isdisjoint).astype(bool) | table[
+            "backup"
+        ].isin(members)
         rows = table[near].drop_duplicates("edge").head(_BACKUP_EDGES)
         for writer, reader in (edge.split("->") for edge in rows["edge"]):
             backups[graph.writers.index(writer), graph.readers.index(reader)] = True
