@@ -94,6 +94,20 @@ def test_the_masks_slopes_equal_the_plain_twins(family):
     close(found, torch.autograd.grad(total, leaf)[0])
 
 
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3"])
+@torch.no_grad()
+def test_one_cut_edge_equals_its_mask_also_with_a_writer_gone(family):
+    model, examples = model_of(family), tiny.examples(3, answers=0)
+    with wired(model) as wiring:
+        pairs, graph = Pairs(wiring, examples), wiring.graph
+        run, mask = WholeRun(pairs, gone=[graph.unit(1)]), graph.real.copy()
+        mask[1] = False
+        for writer, reader in np.argwhere(mask[:3]).tolist():
+            without = mask.copy()
+            without[writer, reader] = False
+            close(run.cut(reader, run.changes()[writer]), PatchedRun(pairs, without).logits.cpu())
+
+
 def test_gpt2s_graph_has_the_published_size_and_order():
     graph = EdgeGraph(12, 12, parallel=False)
     assert (graph.real.shape, graph.real.sum()) == ((157, 445), 32_491)

@@ -39,18 +39,19 @@ def test_the_smallest_faithful_circuit_is_the_planted_one(method):
 
 def test_backups_are_marked_with_their_primary_and_their_edges(found):
     assert found.summary["backups"] == {"L1H0": ["L3H1"]}
-    assert set(found.tables["backup_edges"]["edge"]) == {"a3.h1->logits"}
+    assert set(found.tables["backups"]["edge"]) == {"a3.h1->logits"}
     assert "L1H0 is backed up by L3H1" in found.summary["finding"]
 
 
 def test_a_backups_harms_are_those_of_plain_ablations(found):
+    """Its only edge that matters goes to the logits, so to cut that is to ablate the head."""
     held_out = [PROMPTS[row] for row in found.arrays["rows"]]
     sets = ([], ["L3H1"], ["L1H0"], ["L1H0", "L3H1"])
     runs = (lesion.run(circuits.network(), held_out, edits=[*map(Edit.resample, units)]) for units in sets)
     intact, no_backup, no_primary, neither = (float(run.metric.mean()) for run in runs)
     whole = found.summary["metric_clean"] - found.summary["metric_floor"]
     harms = found.tables["backups"][["harm_intact", "harm_after"]].iloc[0] * whole
-    np.testing.assert_allclose(harms, [intact - no_backup, no_primary - neither], atol=1e-4)
+    np.testing.assert_allclose(harms, [intact - no_backup, no_primary - neither], atol=0.002 * whole)
 
 
 def test_two_copiers_are_also_removed_together():
@@ -108,7 +109,7 @@ def test_the_saved_graph_gives_the_reported_metric_in_the_plain_twin(found, tmp_
 def test_the_diagram_draws_each_edge_and_an_audit_takes_the_folder(found, tmp_path):
     picture = ElementTree.parse(found.save(tmp_path) / "circuit.svg")
     drawn = {title.text for title in picture.iterfind(".//{*}title")}
-    assert drawn == {*found.tables["edges"]["edge"], *found.tables["backup_edges"]["edge"]}
+    assert drawn == {*found.tables["edges"]["edge"], *found.tables["backups"]["edge"]}
     for circuit in (tmp_path, tmp_path / "circuit.json"):
         audited = circuits.audit(circuits.network(), circuit, skip="complete,minimal,specific,robust")
         assert audited.summary["circuit"] == found.summary["circuit"]

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.stats import ttest_1samp
 from sklearn.metrics import roc_auc_score
 
 from lesion.stats import ranking
 from lesion.stats.bootstrap import Bootstrap
 from lesion.stats.controls import matched_units
+from lesion.stats.moments import Moments
 from lesion.stats.outliers import outlier_level
 from lesion.units import parse_units
 
@@ -59,3 +61,10 @@ def test_ranking_measures_with_ties():
 def test_the_paired_test_counts_sign_patterns():
     assert ranking.paired_p(np.arange(1.0, 9.0), 0) == pytest.approx(2 / 2**8)
     assert ranking.paired_p(np.array([1.0, -1.0, 2.0, -2.0]), 0) == ranking.paired_p(np.zeros(5), 0) == 1
+
+
+def test_moments_from_sums_give_students_p_values():
+    values = np.random.default_rng(0).normal(0.3, size=(5, 12))
+    moments = Moments.of_sums(values.sum(1), np.square(values).sum(1), 12, 12)
+    expected = ttest_1samp(values, 0, axis=1, alternative="greater").pvalue
+    np.testing.assert_allclose(moments.p_positive(), expected)

@@ -1,7 +1,7 @@
 """Means with intervals, for more units than there is room to keep per-prompt values of."""
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
 from lesion.stats.bootstrap import LEVEL, Floats
 
@@ -35,3 +35,9 @@ class Moments:
         reach = -stdtrit(self.count - 1, (1 - LEVEL) / 2 / comparisons)
         margin: Floats = reach * np.sqrt(self._squares / (self.count - 1) / self.count)
         return margin
+
+    def p_positive(self) -> Floats:
+        """Student's one-sided p-value for a mean above zero. It needs two rows."""
+        error = np.sqrt(self._squares / (self.count - 1) / self.count)
+        p: Floats = stdtr(self.count - 1, -self.mean / error.clip(1e-30))
+        return p

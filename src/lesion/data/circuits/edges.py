@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from lesion.units import Kind, Target
 
 Bools = NDArray[np.bool_]
+Edge = tuple[int, int]
+"""A writer and a reader, by their places in the matrix."""
 
 
 @dataclass(frozen=True)

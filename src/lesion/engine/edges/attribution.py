@@ -32,26 +32,46 @@ class WholeRun:
     def __init__(
         self, pairs: Pairs, share: float = 1, gone: Collection[Target] = (), *, tracked: bool = False
     ):
-        self.pairs, self.layers = pairs, list[_LayerValues]()
+        self.pairs, self._gone, self.layers = pairs, gone, list[_LayerValues]()
         stream = torch.lerp(pairs.counterfactuals[0].stream, pairs.calls.embeddings, share)
         stream.requires_grad_(tracked)
         with torch.set_grad_enabled(tracked):
-            for layer, before in enumerate(pairs.counterfactuals):
-                projected = pairs.project(layer, stream)
-                heads = pairs.attention(layer, projected).outputs()
-                if lost := [unit.index for unit in gone if unit.point == (layer, Kind.HEADS)]:
-                    heads = heads.clone()
-                    heads[:, lost] = before.heads[:, lost]
-                middle = stream + pairs.attended(layer, heads)
-                # A view of its own gets the gradient of this reader alone.
-                mlp_stream = (stream if pairs.wiring.graph.parallel else middle)[:]
-                mlp = pairs.mlp(layer, mlp_stream)
-                mlp = 0 * mlp + before.mlp if Target(layer, Kind.MLP_OUT) in gone else mlp
-                self.layers.append(_LayerValues(stream, projected, heads, mlp_stream, mlp))
-                stream = middle + mlp
+            for layer in range(pairs.model.n_layers):
+                values, stream = self._layer(layer, stream, pairs.project(layer, stream))
+                self.layers.append(values)
             self.final = stream
             self.logits = pairs.calls.logits(stream[pairs.reads])
             """[R, vocabulary]."""
+
+    def _layer(
+        self, layer: int, stream: Tensor, projected: Tensor, withheld: Tensor | float = 0
+    ) -> tuple[_LayerValues, Tensor]:
+        """Its values and its output. The MLP reads the stream less `withheld`."""
+        pairs, before = self.pairs, self.pairs.counterfactuals[layer]
+        heads = pairs.attention(layer, projected).outputs()
+        if lost := [unit.index for unit in self._gone if unit.point == (layer, Kind.HEADS)]:
+            heads = heads.clone()
+            heads[:, lost] = before.heads[:, lost]
+        middle = stream + pairs.attended(layer, heads)
+        # A tensor of its own gets the gradient of this reader alone.
+        mlp_stream = (stream if pairs.wiring.graph.parallel else middle) - withheld
+        mlp = pairs.mlp(layer, mlp_stream)
+        mlp = 0 * mlp + before.mlp if Target(layer, Kind.MLP_OUT) in self._gone else mlp
+        return _LayerValues(stream, projected, heads, mlp_stream, mlp), middle + mlp
+
+    def cut(self, reader: int, change: Tensor) -> Tensor:
+        """[R, vocabulary] logits if this reader lacks a writer's [A, width] change. Earlier layers stand."""
+        pairs, change = self.pairs, change.to(self.final)
+        first, place = divmod(reader, 3 * pairs.model.n_heads + 1)
+        if first == len(self.layers):
+            return pairs.calls.logits((self.final - change)[pairs.reads])
+        stream, projected = self.layers[first].stream, self.layers[first].projected.clone()
+        if in_head := place < projected.shape[1]:
+            projected[:, place] = pairs.project(first, stream - change)[:, place]
+        _, stream = self._layer(first, stream, projected, 0 if in_head else change)
+        for layer in range(first + 1, len(self.layers)):
+            _, stream = self._layer(layer, stream, pairs.project(layer, stream))
+        return pairs.calls.logits(stream[pairs.reads])
 
     def changes(self) -> Tensor:
         """[writers, A, width] each one's output, less its output on the counterfactual."""

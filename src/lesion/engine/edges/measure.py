@@ -1,12 +1,15 @@
 """The loops that methods ask of edges: scores, the behaviour of circuits, and a mask's slopes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lesion.data.circuits.edges import Edge
 from lesion.data.tokens.examples import Example
 from lesion.engine.edges.attribution import WholeRun, attributed, integrated
 from lesion.engine.edges.pairs import Pairs, first_difference
@@ -19,7 +22,6 @@ from lesion.engine.jobs.records import Arrays
 from lesion.progress import SILENT, Progress
 from lesion.stats.bootstrap import Floats
 from lesion.stats.moments import Moments
-from lesion.units import Target
 
 
 def _batches(wiring: Wiring, examples: Sequence[Example], streams: int, *, gradients: bool) -> Batches:
@@ -32,12 +34,6 @@ def _batches(wiring: Wiring, examples: Sequence[Example], streams: int, *, gradi
     share = max(1 - first_difference(example) / example.length for example in examples)
     donor = 3 * inner + 4 * width + 2 * graph.n_layers * heads
     return Batches(wiring.runner, examples, values_per_token=donor + round(share * computed))
-
-
-def _sums(scores: Tensor, weights: Tensor) -> Arrays:
-    """[B, ...] → [groups, ...] sums by [groups, B] weights, and the [...] sum of all squares."""
-    sums = torch.tensordot(weights.to(scores), scores, 1), scores.square().sum(0)
-    return tuple(values.cpu().numpy() for values in sums)
 
 
 def scores(
@@ -58,42 +54,55 @@ def scores(
         score = Readout(clean.pairs.batch, clean.logits).answer_score
         shares = [step / steps for step in range(steps)]
         found = integrated(clean, score, shares) if steps else attributed(clean, score)
-        return _sums(found, torch.eye(2)[[halves[index] for index in indices]].T)
+        sides = torch.eye(2)[[halves[index] for index in indices]].T.to(found)
+        return torch.tensordot(sides, found, 1).cpu().numpy(), found.square().sum(0).cpu().numpy()
 
     sums, squares = loop.total(batches, ("edge scores", list(halves), steps), work, progress)
-    return _mean(sums.sum(0), squares, examples), sums
+    distinct = len({example.original for example in examples})
+    return Moments.of_sums(sums.sum(0), squares, len(examples), distinct), sums
 
 
-def _mean(sums: Floats, squares: Floats, examples: Sequence[Example]) -> Moments:
-    return Moments.of_sums(sums, squares, len(examples), len({example.original for example in examples}))
+def _without(pairs: Pairs, writers: Sequence[int], *, tracked: bool = False) -> WholeRun:
+    return WholeRun(pairs, gone=[*map(pairs.wiring.graph.unit, writers)], tracked=tracked)
 
 
-def growths(
-    wiring: Wiring,
-    examples: Sequence[Example],
-    losses: Sequence[Sequence[Target]],
-    progress: Progress = SILENT,
-) -> tuple[Floats, Moments]:
-    """[writers, readers + 1] EAP scores, and [losses, the same] how they grow without each set of units.
-
-    The last column is each writer's total.
-    """
+def under_losses(
+    wiring: Wiring, examples: Sequence[Example], losses: Sequence[Sequence[int]], progress: Progress = SILENT
+) -> Floats:
+    """[losses, writers, readers] EAP scores with each set of writers ablated."""
     batches = _batches(wiring, examples, len(wiring.graph.writers), gradients=True)
 
     def work(indices: list[int]) -> Arrays:
-        clean = WholeRun(pairs := Pairs(wiring, batches.of(indices)), tracked=True)
-        score, every = Readout(pairs.batch, clean.logits).answer_score, torch.ones(1, len(indices))
+        clean = WholeRun(pairs := Pairs(wiring, batches.of(indices))).logits
+        score = Readout(pairs.batch, clean).answer_score
+        found = [attributed(_without(pairs, writers, tracked=True), score).sum(0) for writers in losses]
+        return (torch.stack(found).cpu().numpy(),)
 
-        def scored(run: WholeRun) -> Tensor:
-            found = attributed(run, score)
-            return torch.cat([found, found.sum(-1, keepdim=True)], -1)
+    return loop.total(batches, ("edge scores under losses", losses), work, progress)[0] / len(examples)
 
-        intact, runs = scored(clean), (WholeRun(pairs, gone=units, tracked=True) for units in losses)
-        sums, squares = zip(*(_sums(scored(run) - intact, every) for run in runs), strict=True)
-        return intact.sum(0).cpu().numpy(), np.concatenate(sums), np.stack(squares)
 
-    intact, sums, squares = loop.total(batches, ("edge growths", losses), work, progress)
-    return intact / len(examples), _mean(sums, squares, examples)
+def cut(
+    wiring: Wiring,
+    examples: Sequence[Example],
+    cuts: Sequence[tuple[tuple[int, ...], Edge]],
+    progress: Progress = SILENT,
+) -> Floats:
+    """[cuts, examples] with some writers ablated, how far the metric falls if an edge is cut as well."""
+    batches = _batches(wiring, examples, 2 * len(wiring.graph.writers), gradients=False)
+    distinct = list(dict.fromkeys(cuts))
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        clean = WholeRun(pairs := Pairs(wiring, batches.of(indices))).logits
+        metric = Readout(pairs.batch, clean).value
+        for writers, own in groupby((distinct[step] for step in steps), key=itemgetter(0)):
+            changes = (run := _without(pairs, writers)).changes()
+            for _, (writer, reader) in own:
+                yield ((metric(run.logits) - metric(run.cut(reader, changes[writer]))).cpu().numpy(),)
+
+    values = np.zeros((len(distinct), len(examples)))
+    for piece in loop.by_step(batches, ("edge cuts", distinct), len(distinct), work, progress):
+        values[piece.step, piece.indices] = piece.values[0]
+    return values[[*map(distinct.index, cuts)]]
 
 
 class Behaviour(NamedTuple):

@@ -14,7 +14,7 @@ class CircuitOptions(PromptOptions):
     """Find a small circuit of edges that does a task, and the edges that back it up."""
 
     command, function = "circuit", "find_circuit"
-    tables = ("edges", "curve", "backups", "backup_edges", "prompts")
+    tables = ("edges", "curve", "backups", "prompts")
 
     method: Option[str] = choice(
         LEARNED,

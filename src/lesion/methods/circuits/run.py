@@ -35,8 +35,8 @@ from lesion.stats.moments import Moments
 from lesion.stats.seeds import stream
 from lesion.units import Kind
 
-# The most prompts on which to choose the size or to test backups, and on which to screen for those.
-_CHOOSING, _SCREENING = 48, 24
+# The most prompts on which to choose the size, to screen for backups, and to test those.
+_CHOOSING, _SCREENING, _VERIFYING = 48, 24, 64
 _RANDOM_RANKINGS, _SHOWN_TOKENS = 2, 32
 
 
@@ -209,13 +209,21 @@ def _of_backups(
 ) -> PartialResult:
     if not options.backups:
         return PartialResult({"primaries": None, "backups": None})
-    writers = takeover.primaries(scores / searched.whole)
-    prompts = searched.examples[:_SCREENING], tester.examples[:_CHOOSING]
-    tables = takeover.backups(wiring, *prompts, writers, circuit, tester.whole, options.progress)
-    groups = tables["backups"].groupby("primary", sort=False)
-    found = {str(primary): list(rows["backup"]) for primary, rows in groups}
-    primaries = [takeover.name(wiring.graph, team) for team in writers]
-    return PartialResult({"primaries": primaries, "backups": found}, tables)
+    teams, progress = takeover.primaries(scores / searched.whole), options.progress
+    screened = searched.examples[:_SCREENING]
+    seen = {example.original for example in screened}
+    fresh = {e.original: e for e in (*tester.examples, *searched.examples) if e.original not in seen}
+    # With so few prompts that none were held out, the result has a warning.
+    tested = [*fresh.values()][:_VERIFYING] if len(fresh) >= 4 else screened
+    tried = [
+        *takeover.candidates(wiring, screened, teams, searched.whole, progress.at("Looking for backups"))
+    ]
+    table = takeover.verified(
+        wiring, tested, tried, circuit, tester.whole, progress.at("Cutting their edges")
+    )
+    found = {str(primary): list(rows["backup"]) for primary, rows in table.groupby("primary", sort=False)}
+    primaries = [takeover.name(wiring.graph, team) for team in teams]
+    return PartialResult({"primaries": primaries, "backups": found}, {"backups": table})
 
 
 def _of_attention(runner: Runner, example: Example) -> PartialResult:

@@ -27,7 +27,7 @@ def diagram(result: Record, size: int) -> Diagram:
     graph, arrays = _graph(result), result.arrays
     circuit = graph.circuit(graph.ranked(np.abs(arrays["scores"]))[:size])
     backups, names = np.zeros_like(circuit), frozenset[str]()
-    if (table := result.tables.get("backup_edges")) is not None:
+    if (table := result.tables.get("backups")) is not None:
         members = [str(graph.unit(writer)) for writer in np.flatnonzero(circuit.any(1)) if writer]
         near = ~table["primary"].str.split("+").map(set(members).isdisjoint).astype(bool) | table[
             "backup"
