@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-device test-gpu test-oldest test-package install lint bench
+.PHONY: demo test test-device test-gpu test-oldest test-package install lint bench bench-edges
 
 demo: install
 	$(BIN)/lesion audit openai-community/gpt2 --prompts examples/prompts.csv --circuit L9H9,L9H6,L10H0
@@ -42,6 +42,10 @@ lint: install
 bench: .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/run.py $(ARGS)
 
+# ARGS="8 16" sets the batch sizes to try in auto-circuit.
+bench-edges: install .venv-auto-circuit/.installed
+	$(BIN)/python benchmarks/edges_speed.py .venv-auto-circuit/bin/python $(ARGS)
+
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lesion needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
@@ -59,4 +63,9 @@ bench: .venv-peers/.installed
 .venv-peers/.installed: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet -r benchmarks/requirements.txt -e .
+	touch $@
+
+.venv-auto-circuit/.installed: benchmarks/auto-circuit.txt
+	$(PYTHON) -m venv .venv-auto-circuit
+	.venv-auto-circuit/bin/python -m pip install --quiet -r benchmarks/auto-circuit.txt
 	touch $@
