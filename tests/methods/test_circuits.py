@@ -45,9 +45,9 @@ def test_backups_are_marked_with_their_primary_and_their_edges(found):
 
 def test_a_backups_harms_are_those_of_plain_ablations(found):
     """Its only edge that matters goes to the logits, so to cut that is to ablate the head."""
-    held_out = [PROMPTS[row] for row in found.arrays["rows"]]
+    tested = [PROMPTS[row] for row in found.arrays["backup_rows"]]
     sets = ([], ["L3H1"], ["L1H0"], ["L1H0", "L3H1"])
-    runs = (lesion.run(circuits.network(), held_out, edits=[*map(Edit.resample, units)]) for units in sets)
+    runs = (lesion.run(circuits.network(), tested, edits=[*map(Edit.resample, units)]) for units in sets)
     intact, no_backup, no_primary, neither = (float(run.metric.mean()) for run in runs)
     whole = found.summary["metric_clean"] - found.summary["metric_floor"]
     harms = found.tables["backups"][["harm_intact", "harm_after"]].iloc[0] * whole

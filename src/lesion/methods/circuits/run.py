@@ -223,7 +223,8 @@ def _of_backups(
     )
     found = {str(primary): list(rows["backup"]) for primary, rows in table.groupby("primary", sort=False)}
     primaries = [takeover.name(wiring.graph, team) for team in teams]
-    return PartialResult({"primaries": primaries, "backups": found}, {"backups": table})
+    arrays = {"backup_rows": np.array([example.row for example in tested], dtype=np.int64)}
+    return PartialResult({"primaries": primaries, "backups": found}, {"backups": table}, arrays=arrays)
 
 
 def _of_attention(runner: Runner, example: Example) -> PartialResult:
