@@ -9,6 +9,7 @@ import torch
 from accelerate import disk_offload
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Gemma3Config
+from transformers.models.falcon import modeling_falcon
 
 import lesion
 from lesion import Edit
@@ -164,6 +165,9 @@ def test_a_model_that_ignores_its_positions_is_refused_also_in_half_precision():
         lesion.wrap(network.to(torch.bfloat16), word_tokenizer())
 
 
+@pytest.mark.skipif(
+    not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"), reason="This transformers' Falcon is refused."
+)
 def test_a_model_that_adds_to_its_mlps_output_in_place_leaves_captured_values_alone():
     network, seen = tiny.network("falcon"), []
     (found,) = lesion.capture(tiny.wrap(network), ["w1 k2 ?"], units="L1MLP")["L1MLP"]
