@@ -1,11 +1,16 @@
 import json
+import re
 import tracemalloc
+from fractions import Fraction
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import lesion
 from lesion import LesionError
+from lesion.data.circuits.edges import EdgeGraph
 from lesion.methods.audit.claim import read_claim
 from lesion.papers.planted import word_tokenizer
 from lesion.units import UNIT_KINDS
@@ -140,6 +145,89 @@ def test_a_graph_of_another_model_is_refused(change):
         read_claim(graph(**change)).check(tiny.model("gpt2"))
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("c.txt", "input->m1\nm1->a2.h10<q>  # a note\n\na2.h10->logits\ninput->m1\n"),
+        ("c.txt", "- Resid Start->MLP 1\n- MLP 1 -> A2.10.Q\n- A2.10->Resid End"),
+        ("c.csv", '"Resid Start->MLP 1","MLP 1->A2.10",A2.10->Resid End\r\n'),
+        ("c.json", '["a2.h10->logits", "m1->a2.h10<q>", "input->m1"]'),
+        ("c.py", "edges = {'Resid Start->MLP 1', 'MLP 1->A2.10.K', 'A2.10->Resid End'}"),
+    ],
+)
+def test_a_list_of_edges_gives_the_units_that_they_join(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    for claim in (read_claim(tmp_path / name), read_claim(content)):
+        assert [str(unit) for unit in claim.roles] == ["L1MLP", "L2H10"]
+        assert "3 edges" in claim.scope
+
+
+def test_a_role_may_hold_an_arrow(tmp_path):
+    (tmp_path / "c.txt").write_text("S2 -> END: L7H3")
+    assert read(tmp_path / "c.txt") == {"L7H3": "S2 -> END"}
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_an_edge_is_accepted_just_if_the_model_has_it(family):
+    model = tiny.model(family)
+    parallel = family == "gpt_neox"
+    own, larger = (EdgeGraph(model.n_layers + n, model.n_heads + n, parallel) for n in (0, 1))
+    real = {own.name(*edge) for edge in np.argwhere(own.real)}
+    assert ("a1.h0->m1" in real) != parallel
+    for name in (larger.name(*edge) for edge in np.ndindex(larger.real.shape)):
+        claim = read_claim(["m0->logits", name])
+        if name in real:
+            claim.check(model)
+        else:
+            with pytest.raises(LesionError, match=f"The edge '{re.escape(name)}' of the circuit is not in"):
+                claim.check(model)
+
+
+def test_a_graph_with_an_impossible_edge_is_refused():
+    with pytest.raises(LesionError, match=r"'a2.h1->m1' .* L2H1 does not come before L1MLP"):
+        read_claim(graph(edges={"a2.h1->m1": True})).check(tiny.model("gpt2"))
+
+
+def pickled(**changes):
+    """The circuit of `graph()`, as EAP-IG's `to_pt` saves it."""
+    shape, whole = EdgeGraph(4, 4, False), graph()
+    kept = [
+        [whole["edges"].get(f"{w}->{r}", {}).get("in_graph", False) for r in shape.readers]
+        for w in shape.writers
+    ]
+    saved = {"cfg": whole["cfg"], "src_nodes": shape.writers, "dst_nodes": shape.readers}
+    saved |= {"edges_in_graph": torch.tensor(kept), "nodes_in_graph": torch.tensor(kept).any(1)}
+    return saved | changes
+
+
+def test_a_pickled_graph_is_read_as_its_json_is(tmp_path):
+    older = pickled()
+    older["src_nodes"] = dict(zip(older["src_nodes"], older.pop("nodes_in_graph").tolist(), strict=True))
+    for saved in (pickled(), pickled(neurons_in_graph=torch.ones(21, 32, dtype=torch.bool)), older):
+        torch.save(saved, tmp_path / "c.pt")
+        found, expected = read_claim(tmp_path / "c.pt"), read_claim(graph())
+        assert (found.roles, found.source.shape) == (expected.roles, expected.source.shape)
+        assert set(found.source.edges) == set(expected.source.edges)
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (pickled(nodes_in_graph=torch.ones(21)), "'a0.h0' in the circuit, but none of its edges"),
+        (pickled(neurons_in_graph=torch.eye(21)), "some dimensions"),
+        (pickled(edges_in_graph=torch.ones(3, 3)), "not a graph"),
+        (pickled(edges_in_graph=torch.ones(1).expand(10**5, 10**5)), "cells in a matrix"),
+        ({"blocks.0.hook_mlp_in": torch.ones(3)}, "not a graph"),
+        (torch.ones(3), "not a graph"),
+        (pickled(cfg=Fraction(1, 2)), "could run code"),
+    ],
+)
+def test_bad_pickles(tmp_path, saved, message):
+    torch.save(saved, tmp_path / "c.pt")
+    with pytest.raises(LesionError, match=message):
+        read_claim(tmp_path / "c.pt")
+
+
 def test_an_audit_of_a_graph_checks_its_model_and_says_that_it_took_whole_nodes():
     model, skip = circuits.network(), "complete,minimal,specific,robust"
     with pytest.raises(LesionError, match="circuit of another model"):
@@ -199,7 +287,13 @@ def test_a_huge_file_is_refused_before_its_units_are_built(tmp_path, start, piec
         ("c.txt", "a: L3H5\nb: L3H5\n", "two roles"),
         ("c.txt", "a: L3H5, b: L3H6\n", "several roles"),
         ("c.txt", "L9H9: 0.5\n", "'0.5' is no role"),
-        ("c.txt", "a4.h1->logits\n", "is an edge"),
+        ("c.txt", "m3\na4.h1->logits\n", "only units, or only edges"),
+        ("c.txt", "a4.h1->logits\nm3\n", "'m3' is no edge"),
+        ("c.txt", "a4.h1->logits 0.5\n", "'0.5' is no edge"),
+        ("c.txt", "a4.h1->logits\nlogits->m3\n", "'logits->m3' is no edge"),
+        ("c.txt", "a4.h1->logits\nm1->a4.h1<x>\n", "'m1->a4.h1<x>' is no edge"),
+        ("c.txt", "input->logits\n", "no units in"),
+        ("c.json", '{"A9.9->Resid End": 0.5}', "scores are no circuit"),
         ("c.json", '{"L9H9": 0.5}', "scores are no circuit"),
         ("c.json", '{"9-9": [0.5]}', "scores are no circuit"),
         ("c.json", json.dumps(graph({"a2.h2": True})), "'a2.h2' in the circuit, but none of its edges"),

@@ -1,15 +1,19 @@
-"""A graph of edges in the JSON of EAP-IG and MIB. It is read as its nodes."""
+"""Edges in a list, or in the JSON of EAP-IG and MIB. They are read as the units that they join."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lesion.data.circuits.edge_names import NamedEdge
 from lesion.data.circuits.edges import Bools, EdgeGraph
-from lesion.data.circuits.members import Circuit, as_member, at, limited
-from lesion.errors import LesionError, quote
+from lesion.data.circuits.members import UNIT_LIMIT, Circuit, Member, as_member, at, limited
+from lesion.errors import LesionError, Limit, quote
+from lesion.units import Kind
 
+# Parsing takes up to 25 times a file's size in memory.
+GRAPH_LIMIT = Limit(32 * 2**20, "bytes", UNIT_LIMIT.remedy)
 # Every circuit holds these, and no audit ablates them.
 _ENDS = ("input", "logits")
 
@@ -31,6 +35,14 @@ def as_graph(graph: EdgeGraph, scores: NDArray[np.floating], circuit: Bools, wid
     }
 
 
+def from_edges(names: Iterable[object], name: str) -> Circuit:
+    with at(f"in {name}"):
+        edges = [NamedEdge.parse(edge) for edge in dict.fromkeys(map(str, names))]
+    units = {unit for edge in edges for unit in edge.ends}
+    ordered = sorted(units, key=lambda unit: (unit.layer, unit.kind is Kind.MLP_OUT, unit.index))
+    return Circuit([*map(Member, ordered)], name, edges=edges)
+
+
 def is_graph(value: Mapping[Any, Any]) -> bool:
     return "edges" in value or ("cfg" in value and "nodes" in value)
 
@@ -41,16 +53,17 @@ def from_graph(graph: Mapping[Any, Any], name: str) -> Circuit:
         raise LesionError(f"{name} is not a graph in EAP-IG's format, whose 'nodes' and 'edges' go by name.")
     limited(nodes)
     inside = {str(node): _is_inside(node, entry, name) for node, entry in nodes.items()}
-    joined, n_edges = dict[str, bool](), 0
+    joined, chosen = dict[str, bool](), list[object]()
     for edge, entry in edges.items():
         writer, arrow, reader = str(edge).partition("->")
         if not arrow:
             raise LesionError(f"The edge {quote(edge)} of {name} is not written as in a4.h1->m5.")
-        n_edges += (kept := _is_inside(edge, entry, name))
+        chosen += [edge] * (kept := _is_inside(edge, entry, name))
         for node in (writer, reader.partition("<")[0]):
             joined[node] = joined.get(node, False) or kept
+    named = from_edges(chosen, name).edges
     # With no edge kept, the file is a circuit of nodes alone.
-    for node, kept in joined.items() if n_edges else ():
+    for node, kept in joined.items() if named else ():
         if node not in _ENDS and inside.setdefault(node, kept) != kept:
             how = "out of the circuit, but not its edges" if kept else "in the circuit, but none of its edges"
             raise LesionError(f"{name} marks {quote(node)} {how}. Call the graph's prune() before saving it.")
@@ -59,7 +72,7 @@ def from_graph(graph: Mapping[Any, Any], name: str) -> Circuit:
         members = [as_member(node) for node, kept in inside.items() if kept and node not in _ENDS]
     if not members:
         raise LesionError(f"No node of {name} is marked 'in_graph'. Choose a circuit from its scores first.")
-    return Circuit(members, name, shape, n_edges)
+    return Circuit(members, name, shape, named)
 
 
 def _is_inside(part: object, entry: object, name: str) -> bool:

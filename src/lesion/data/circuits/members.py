@@ -1,10 +1,11 @@
 """A circuit's members, and the ways to write one."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from lesion.data.circuits.edge_names import NamedEdge
 from lesion.data.files.columns import normalise
 from lesion.errors import LesionError, Limit, quote
 from lesion.units import NOUNS, UNIT_KINDS, WHOLE, Kind, Target, parse_units, split_list
@@ -51,8 +52,8 @@ class Circuit:
     """What messages call it."""
     shape: Mapping[str, object] = field(default_factory=dict)
     """What the file says of its model, under TransformerLens's names."""
-    n_edges: int = 0
-    """How many edges it has, if it was given as a graph. The nodes are then the members."""
+    edges: Sequence[NamedEdge] = ()
+    """If it was given as edges. The units that they join are then the members."""
 
     @property
     def roles(self) -> Roles:
@@ -99,7 +100,7 @@ def whole(value: object) -> int | None:
 def as_member(item: object, role: str = "", kind: Kind | None = None, *, cell: bool = False) -> Member:
     """One unit. `kind` says what bare numbers mean. A table's `cell` may have been saved as a number."""
     if isinstance(item, str) and "->" in item:
-        raise LesionError(f"{quote(item)} is an edge, and lesion audits whole units. List its two ends.")
+        raise LesionError(f"{quote(item)} is no unit. List only units, or only edges such as m0->a4.h1<q>.")
     if kind in (*WHOLE, *LAYERLESS) and (number := whole(item)) is not None and "." not in str(item):
         item = str(Target(number, kind) if kind in WHOLE else Target(0, kind, number))
     (unit,) = parse_units([tuple(item) if isinstance(item, list) else item], places=True)

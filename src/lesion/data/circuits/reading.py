@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lesion.data.circuits.graphs import from_graph, is_graph
+from lesion.data.circuits import edge_names
+from lesion.data.circuits.graphs import GRAPH_LIMIT, from_edges, from_graph, is_graph
 from lesion.data.circuits.members import (
     EXAMPLES,
     UNIT_LIMIT,
@@ -33,9 +34,8 @@ from lesion.data.files.columns import Record, normalise
 from lesion.errors import LesionError, Limit, quote
 from lesion.units import Kind, split_list
 
-# Parsing takes up to 25 times a file's size in memory, and as a Python literal 600 times.
-_GRAPH_LIMIT = Limit(32 * 2**20, "bytes", UNIT_LIMIT.remedy)
 _LIST_LIMIT = Limit(4 * 2**20, "bytes", UNIT_LIMIT.remedy)
+# Parsing one takes up to 600 times its size in memory.
 _LITERAL_LIMIT = Limit(2**19, "bytes", "That is too much for a Python literal, and it is not valid JSON.")
 _LITERAL = re.compile(r"(?:\s|#.*\n)*+(?:\w+\s*=\s*)?(?=[\[{]|\(\s*[('\"])")
 _WRAPPERS = ("circuit", "unit", "units", "nodes", "members", "roles")
@@ -45,9 +45,7 @@ _FIGURES = ("score", "scores", "threshold", "metric", "faithfulness", "seed", "v
 
 def read_file(path: Path, warnings: list[str]) -> Circuit:
     name, ending = path.name, path.suffix.lower()
-    if ending in (".pt", ".pth", ".pkl"):
-        raise LesionError(f"{name} is a pickle, which lesion does not open. Save a graph with its to_json.")
-    data = decoding.read_bytes(path, _GRAPH_LIMIT)
+    data = decoding.read_bytes(path, GRAPH_LIMIT)
     if b'"in_graph"' not in data:
         _LIST_LIMIT.check(len(data), name)
     content = decoding.decode(data, name)
@@ -55,6 +53,8 @@ def read_file(path: Path, warnings: list[str]) -> Circuit:
         return from_object(_document(content, name), name)
     _LIST_LIMIT.check(len(content), name)
     replace(UNIT_LIMIT, what="lines").check(content.count("\n") - tables.TITLE_LINES, name)
+    if _lists_edges(content):
+        return from_edges(limited(edge_names.items(content)), name)
     # A title can be named like a column, but a header has more such names.
     headers = (cells for *_, cells in tables.possible_headers(tables.top_lines(data, name), name))
     header = max(headers, key=lambda cells: sum(bool(field_of(cell)) for cell in cells), default=[])
@@ -64,6 +64,10 @@ def read_file(path: Path, warnings: list[str]) -> Circuit:
             records = list(tables.parse(data, name, warnings, normalise(column)))
             return Circuit(from_records(records, name), name)
     return Circuit(_lines(content, name, cells=ending in (".csv", ".tsv")), name)
+
+
+def _lists_edges(text: str) -> bool:
+    return edge_names.is_edge(next(edge_names.items(text), None))
 
 
 def _lines(content: str, name: str, *, cells: bool) -> list[Member]:
@@ -120,6 +124,12 @@ def from_object(value: object, name: str = "the circuit") -> Circuit:
         value = (value.reset_index(named) if named else value).to_dict("records")
     if isinstance(value, Mapping):
         return from_graph(value, name) if is_graph(value) else _from_mapping(value, name)
+    if isinstance(value, str) and _lists_edges(value):
+        value = edge_names.items(value)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        value = listed = limited(value)
+        if listed and edge_names.is_edge(listed[0]):
+            return from_edges(listed, name)
     return Circuit(_listed(value, name), name)
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ import pandas as pd
 from lesion.data.circuits.members import Circuit, Roles
 from lesion.data.circuits.reading import from_object, read_file
 from lesion.errors import LesionError, quote
+from lesion.methods.audit.pickled_graph import read_pickled_graph
 from lesion.results.result import Result, load_result
 from lesion.results.storage import INDEX
 from lesion.units import HeadLike, Kind
@@ -30,7 +31,7 @@ CircuitLike = (
     | pd.DataFrame
     | Result
 )
-_LISTED = {"circuit": "circuit", "retrieval": "heads", "sweep": "top"}
+_LISTED = {"retrieval": "heads", "sweep": "top"}
 """Kinds of result whose summary lists units, and under which key."""
 
 
@@ -54,7 +55,7 @@ class ClaimedCircuit:
     @property
     def scope(self) -> str:
         """A sentence for the finding, where less was audited than the file claims."""
-        if not (n := self.source.n_edges):
+        if not (n := len(self.source.edges)):
             return ""
         return (
             f"The circuit was given as {n:,} edge{'s' * (n > 1)}, but whole nodes were audited: each head or "
@@ -80,6 +81,11 @@ class ClaimedCircuit:
                 raise LesionError(
                     f"{name} is a circuit of another model: its {key} is {quote(given)}, but that of "
                     f"{quote(model.name, 200)} is {actual}."
+                )
+        for edge in self.source.edges:
+            if cause := edge.obstacle(model.n_layers, model.n_heads, parallel=anatomy.layers[0].parallel):
+                raise LesionError(
+                    f"The edge {quote(edge.name)} of {name} is not in {quote(model.name, 200)}: {cause}."
                 )
         if head := self.source.ambiguous(model.n_heads):
             raise LesionError(
@@ -109,6 +115,8 @@ def read_claim(circuit: CircuitLike) -> ClaimedCircuit:
         path, warnings = Path(circuit).expanduser(), list[str]()
         if path.is_dir() or path.name == INDEX:
             return _from_result(load_result(path if path.is_dir() else path.parent), os.fspath(circuit))
+        if path.suffix.lower() in (".pt", ".pth", ".pkl"):
+            return ClaimedCircuit(read_pickled_graph(path), os.fspath(circuit))
         return ClaimedCircuit(read_file(path, warnings), os.fspath(circuit), warnings=warnings)
     return ClaimedCircuit(from_object(circuit))
 
@@ -128,11 +136,12 @@ def _from_result(result: Result, path: str | None) -> ClaimedCircuit:
         named: object = result.tables["members"][["unit", "role"]]
     elif kind == "backups":
         named = {role: summary[role] for role in ("primary", "backups")}
+    elif kind == "circuit":
+        named = result.tables["edges"]["edge"]
     elif kind in _LISTED:
         named = summary[_LISTED[kind]]
     else:
-        kinds = ", ".join(["audit", "backups", *_LISTED])
+        kinds = ", ".join(["audit", "backups", "circuit", *_LISTED])
         raise LesionError(f"A result of kind {quote(kind)} names no circuit. Give one of: {kinds}.")
     earlier = result.provenance if summary.get("proposed", True) else None
-    circuit = replace(from_object(named, f"that {kind} result"), n_edges=summary.get("n_edges", 0))
-    return ClaimedCircuit(circuit, path, earlier)
+    return ClaimedCircuit(from_object(named, f"that {kind} result"), path, earlier)
