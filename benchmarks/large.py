@@ -24,6 +24,7 @@ COMMANDS = {
     "inspect": "inspect model",
     "sweep": "sweep model --prompts 64.csv --layers 15",
     "neurons": "sweep model --prompts 8.csv --units neurons --layers 8-15",
+    "circuit": "circuit model --prompts pairs.csv --method eap-ig --edges 500 --no-backups",
     "backups": "backups model --prompts 4.csv --primary L14H0 --holdout 0",
     "audit": "audit model --prompts 8.csv --circuit L14H0,L15H1 --text text.txt",
     "retrieval": "retrieval model --trials 8 --length 96 --max-new-tokens 2",
@@ -49,6 +50,10 @@ def prepare(folder: Path) -> None:
         with (folder / f"{size}.csv").open("w", newline="") as file:
             rows = [(p.text, p.answers[0], p.wrong_answers[0], n % 2) for n, p in enumerate(prompts[:size])]
             csv.writer(file).writerows([("prompt", "answer", "wrong_answer", "label"), *rows])
+    # A random model knows no answers, so the behaviour here is its own prediction.
+    with (folder / "pairs.csv").open("w", newline="") as file:
+        rows = [(prompt.text, prompt.counterfactual) for prompt in prompts[:24]]
+        csv.writer(file).writerows([("prompt", "counterfactual"), *rows])
     pages = (path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/*.md")))
     (folder / "text.txt").write_text("\n".join(pages), encoding="utf-8")
     shape = {

@@ -32,6 +32,11 @@ def _tags(example: Example) -> Sequence[Hashable]:
     return [None] * start + [example.row] * (len(example.context) - start)
 
 
+def _side_by_side(turns: Sequence[Tensor]) -> Tensor:
+    """Each turn's [A, KV heads, width] → [A, heads, width]."""
+    return torch.stack(list(turns), 2).flatten(1, 2) if turns[1:] else turns[0]
+
+
 @dataclass(frozen=True)
 class Counterfactual:
     """One layer's values on the counterfactuals."""
@@ -88,8 +93,9 @@ class Pairs:
         return found
 
     def _by_reader(self, layer: int, outputs: Sequence[Tensor]) -> Tensor:
-        blocks: Tensor = torch.cat(list(outputs), 1).unflatten(1, (-1, self.model.anatomy.head_width))
-        return blocks.index_select(1, self.wiring.layers[layer].blocks)
+        wired, joined = self.wiring.layers[layer], torch.cat(list(outputs), 1) if outputs[1:] else outputs[0]
+        blocks: Tensor = joined.unflatten(1, (-1, self.model.anatomy.head_width))
+        return blocks if wired.in_order else blocks.index_select(1, wired.blocks)
 
     def project(self, layer: int, stream: Tensor) -> Tensor:
         """[A, width] one stream for all readers → [A, 3 × heads, head width]."""
@@ -116,7 +122,7 @@ class Pairs:
             turns.append(self.calls.rotated(layer, outputs))
         queries, keys, values, rules = zip(*turns, strict=True)
         key, value = (
-            per_query_head(early, n_heads).index_copy(0, self._nodes, torch.stack(late, 2).flatten(1, 2))
+            per_query_head(early, n_heads).index_copy(0, self._nodes, _side_by_side(late))
             for early, late in ((before.keys, keys), (before.values, values))
         )
         return Attention(self.view, queries[0], key, value, rules[0])

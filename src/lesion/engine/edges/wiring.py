@@ -68,6 +68,8 @@ class LayerWiring:
     """[3 × heads] each reader's block. The query heads of a group share those of keys and values."""
     turns: Tensor
     """[group, blocks] the reader that fills each block, on each of the calls that serve all readers."""
+    in_order: bool
+    """Whether block n is reader n, so that nothing need be moved."""
     after: LinearisedNorm | None
     """The norm between the attention and the stream, if there is one."""
 
@@ -169,5 +171,6 @@ def _wire(model: Model, index: int, calls: Calls) -> LayerWiring:
         projections,
         moved.int().argmax(0),
         turns.to(model.device),
+        readers == [[reader] for reader in range(3 * anatomy.n_heads)],
         LinearisedNorm.of(after, model) if after and has_weights else None,
     )
