@@ -45,7 +45,8 @@ def minimal(audit: Audit) -> Check:
         advice = f"Drop {weakest}, or add the units that do as much."
     elif unclear:
         reading = (
-            f"{moves} at most, but it is not clear that {some(unclear)} can move it by {percent(least)}."
+            f"It is not clear whether {some(unclear)} can move the behaviour by the {percent(least)} that a "
+            f"member must. The weakest one's largest effect is {effect}."
         )
     elif untested:
         reading = f"The {len(found.trials)} weakest members matter. {len(untested)} more were not measured."
