@@ -83,7 +83,7 @@ def main(python: str, *batches: str) -> None:
         print(f"EAP: correlation {np.corrcoef(*found['pair'])[0, 1]:.7f}, largest gap {gap:.1e}")
         gap = np.abs(found["curve"] - theirs["curve"]).max()
         print(f"The same ten circuits: largest gap in logit difference {gap:.1e}")
-        for batch in (None, *map(int, batches or (8, 16, 32)), None):
+        for batch in (None, *map(int, batches or (4, 8, 16)), None):
             timed = (
                 peer(python, prompts, split=(96, 32), batch=batch, exact=False)
                 if batch
