@@ -25,12 +25,12 @@ def read_pickled_graph(path: Path) -> Circuit:
             "Save the graph with its to_pt or to_json."
         ) from None
     try:
-        return from_graph(_as_json(saved, path.name), path.name)
+        return from_graph(_as_json({**saved}, path.name), path.name)
     except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
         raise LesionError(f"{path.name} is not a graph as EAP-IG's to_pt saves one.") from None
 
 
-def _as_json(saved: Any, name: str) -> dict[str, Any]:
+def _as_json(saved: dict[str, Any], name: str) -> dict[str, Any]:
     """Of the edges outside the circuit, it lists just one for each writer."""
     writers, readers = list(saved["src_nodes"]), list(saved["dst_nodes"])
     kept, dimensions = saved["edges_in_graph"], saved.get("neurons_in_graph")
