@@ -2,6 +2,7 @@ import json
 import re
 import tracemalloc
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import torch
 import lesion
 from lesion import LesionError
 from lesion.data.circuits.edges import EdgeGraph
+from lesion.data.circuits.members import UNIT_LIMIT
 from lesion.methods.audit.claim import read_claim
 from lesion.papers.planted import word_tokenizer
 from lesion.units import UNIT_KINDS
@@ -160,6 +162,15 @@ def test_a_list_of_edges_gives_the_units_that_they_join(tmp_path, name, content)
     for claim in (read_claim(tmp_path / name), read_claim(content)):
         assert [str(unit) for unit in claim.roles] == ["L1MLP", "L2H10"]
         assert "3 edges" in claim.scope
+
+
+def test_a_found_circuit_may_have_more_edges_than_a_list_may():
+    result = lesion.load_result(Path(__file__).parents[1] / "fixtures" / "format-1" / "circuit")
+    shape = EdgeGraph(16, 16, False)
+    result.tables["edges"] = pd.DataFrame({"edge": [shape.name(*edge) for edge in np.argwhere(shape.real)]})
+    claim = read_claim(result)
+    assert len(claim.source.edges) == shape.real.sum() > UNIT_LIMIT.most
+    assert len(claim.roles) == 16 * 17
 
 
 def test_a_role_may_hold_an_arrow(tmp_path):

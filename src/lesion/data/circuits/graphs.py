@@ -35,9 +35,13 @@ def as_graph(graph: EdgeGraph, scores: NDArray[np.floating], circuit: Bools, wid
     }
 
 
-def from_edges(names: Iterable[object], name: str) -> Circuit:
+def _parsed(names: Iterable[object], name: str) -> list[NamedEdge]:
     with at(f"in {name}"):
-        edges = [NamedEdge.parse(edge) for edge in dict.fromkeys(map(str, names))]
+        return [NamedEdge.parse(edge) for edge in dict.fromkeys(map(str, names))]
+
+
+def from_edges(names: Iterable[object], name: str) -> Circuit:
+    edges = _parsed(names, name)
     units = {unit for edge in edges for unit in edge.ends}
     ordered = sorted(units, key=lambda unit: (unit.layer, unit.kind is Kind.MLP_OUT, unit.index))
     return Circuit([*map(Member, ordered)], name, edges=edges)
@@ -61,7 +65,7 @@ def from_graph(graph: Mapping[Any, Any], name: str) -> Circuit:
         chosen += [edge] * (kept := _is_inside(edge, entry, name))
         for node in (writer, reader.partition("<")[0]):
             joined[node] = joined.get(node, False) or kept
-    named = from_edges(chosen, name).edges
+    named = _parsed(chosen, name)
     # With no edge kept, the file is a circuit of nodes alone.
     for node, kept in joined.items() if named else ():
         if node not in _ENDS and inside.setdefault(node, kept) != kept:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from lesion.data.circuits.graphs import from_edges
 from lesion.data.circuits.members import Circuit, Roles
 from lesion.data.circuits.reading import from_object, read_file
 from lesion.errors import LesionError, quote
@@ -132,16 +133,16 @@ def _is_path(text: str) -> bool:
 
 def _from_result(result: Result, path: str | None) -> ClaimedCircuit:
     kind, summary = result.kind, result.summary
+    name, earlier = f"that {kind} result", result.provenance if summary.get("proposed", True) else None
+    if kind == "circuit":
+        return ClaimedCircuit(from_edges(result.tables["edges"]["edge"], name), path, earlier)
     if kind == "audit":
         named: object = result.tables["members"][["unit", "role"]]
     elif kind == "backups":
         named = {role: summary[role] for role in ("primary", "backups")}
-    elif kind == "circuit":
-        named = result.tables["edges"]["edge"]
     elif kind in _LISTED:
         named = summary[_LISTED[kind]]
     else:
         kinds = ", ".join(["audit", "backups", "circuit", *_LISTED])
         raise LesionError(f"A result of kind {quote(kind)} names no circuit. Give one of: {kinds}.")
-    earlier = result.provenance if summary.get("proposed", True) else None
-    return ClaimedCircuit(from_object(named, f"that {kind} result"), path, earlier)
+    return ClaimedCircuit(from_object(named, name), path, earlier)
