@@ -1,6 +1,6 @@
 """How often the audit is wrong, on trained networks whose circuit is known.
 
-.venv/bin/python benchmarks/audit_errors.py tuning|held-out [PROMPTS]
+.venv/bin/python benchmarks/audit_errors.py tuning|held-out [heads|edges] [PROMPTS]
 
 Thresholds are set on the tuning half. The networks are trained on the first run, and kept under runs/.
 """
@@ -21,9 +21,12 @@ import lesion
 
 sys.path.append(str(Path(__file__).parents[1]))
 from benchmarks import known_circuits as known
+from benchmarks import known_edges
 
 HALVES = {"tuning": range(0, 24, 2), "held-out": range(1, 24, 2)}
-STEPS, MOST_MISFIT, ROUNDS = 600, 0.01, 5
+DESIGNS = {"heads": (known.Design, 600), "edges": (known_edges.Design, 1500)}
+"""With their steps of training."""
+MOST_MISFIT, ROUNDS = 0.01, 5
 # A dropped member must carry this share of the behaviour by design.
 MUCH = 0.2
 
@@ -31,8 +34,9 @@ MUCH = 0.2
 @dataclass(frozen=True)
 class Claim:
     kind: str
-    heads: list[int]
-    at_fault: tuple[int, ...] = ()
+    members: list
+    """Heads by their numbers, or edges by their names."""
+    at_fault: tuple = ()
     named_in: str = ""
     """The key of the summary that should name those at fault, and no others."""
 
@@ -40,43 +44,40 @@ class Claim:
 def claims(design: known.Design, rng: np.random.Generator) -> Iterator[Claim]:
     """The true circuit twice, and one mutation of each kind."""
     circuit = design.circuit
-    spare = [h for h in range(known.LAYERS * known.HEADS) if h not in (*circuit, design.text_head)]
     yield from [Claim("true", circuit)] * 2
-    added = tuple(map(int, rng.choice(spare, rng.integers(1, 4), replace=False)))
-    yield Claim("idle heads added", sorted([*circuit, *added]), added, "idle")
+    added = tuple(rng.choice(design.idle, rng.integers(1, 4), replace=False).tolist())
+    yield Claim("idle members added", sorted([*circuit, *added]), added, "idle")
     if len(circuit) > 1:
-        dropped = int(rng.choice([head for head, share in design.shares.items() if share >= MUCH]))
-        yield Claim("member dropped", [head for head in circuit if head != dropped], (dropped,), "missing")
-    left = [int(head) for head in rng.permutation(spare)]
-    nearest = (min(left, key=lambda other: abs(other // known.HEADS - h // known.HEADS)) for h in circuit)
-    yield Claim("random heads", [left.pop(left.index(head)) for head in nearest])
-    yield Claim("text head added", sorted([*circuit, design.text_head]), (design.text_head,), "general")
+        dropped = rng.choice([member for member, share in design.shares.items() if share >= MUCH]).item()
+        yield Claim("member dropped", [each for each in circuit if each != dropped], (dropped,), "missing")
+    yield Claim("other heads", design.elsewhere(rng))
+    yield Claim("text member added", sorted([*circuit, design.for_text]), (design.for_text,), "general")
 
 
 def judge(model: lesion.Model, design: known.Design, claim: Claim, n: int, seed: int) -> dict[str, object]:
-    circuit, text = [known.name(head) for head in claim.heads], known.ordinary_text(seed)
+    circuit, text = [*map(design.name, claim.members)], known.ordinary_text(seed)
     result = lesion.audit(
         model, design.prompts(n, seed), circuit=circuit, text=text, seed=seed, progress=False
     )
-    named, at_fault = set(result.summary.get(claim.named_in, ())), set(map(known.name, claim.at_fault))
+    named, at_fault = set(result.summary.get(claim.named_in, ())), set(map(design.name, claim.at_fault))
     checks = result.tables["checks"].set_index("check")
     row = {"network": design.seed, "seed": seed, "claim": claim.kind, "verdict": result.summary["verdict"]}
     row |= {"named": at_fault <= named, "exactly": at_fault == named} if at_fault else {}
     return row | result.summary["checks"] | checks["effect"].add_suffix("_effect").to_dict()
 
 
-def network(design: known.Design) -> torch.nn.Module:
-    if not (path := Path(f"runs/known-circuits/{design.seed}.safetensors")).exists():
+def network(members: str, design: known.Design) -> torch.nn.Module:
+    if not (path := Path(f"runs/known-{members}/{design.seed}.safetensors")).exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(known.train(design, STEPS).state_dict(), path)
+        save_file(known.train(design, DESIGNS[members][1]).state_dict(), path)
     (trained := known.blank(design.seed)).load_state_dict(load_file(path))
     return trained
 
 
-def on_network(n: int, rounds: int, seed: int) -> list[dict[str, object]]:
+def on_network(members: str, n: int, rounds: int, seed: int) -> list[dict[str, object]]:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    trained = network(design := known.Design.drawn(seed))
+    trained = network(members, design := DESIGNS[members][0].drawn(seed))
     misfit = known.misfit(trained, design)
     print(f"{seed}: {', '.join(design.wirings)}; misfit {misfit:.1%}", file=sys.stderr, flush=True)
     if misfit > MOST_MISFIT:  # Its circuit is not known after all.
@@ -86,11 +87,11 @@ def on_network(n: int, rounds: int, seed: int) -> list[dict[str, object]]:
     return [judge(model, design, claim, n, 100 * seed + i) for i, claim in enumerate(made)]
 
 
-def main(half: str, n: str = "128", rounds: str = str(ROUNDS)) -> None:
+def main(half: str, members: str = "heads", n: str = "128", rounds: str = str(ROUNDS)) -> None:
     with ProcessPoolExecutor(2) as pool:
-        found = pool.map(partial(on_network, int(n), int(rounds)), HALVES[half])
+        found = pool.map(partial(on_network, members, int(n), int(rounds)), HALVES[half])
         table = pd.DataFrame([row for rows in found for row in rows])
-    table.to_csv(f"runs/audit-errors-{half}-{n}.csv", index=False)
+    table.to_csv(f"runs/audit-errors-{half}-{members}-{n}.csv", index=False)
     mutated = table[table["claim"] != "true"].assign(claim="all mutations")
     both = pd.concat([table, mutated], ignore_index=True)
     named = both.groupby("claim")[["named", "exactly"]].sum()

@@ -5,8 +5,9 @@ to three variables among other words, and the answer names all their values. Hea
 during training, and the network must then answer as the design says. Nothing here uses lesion's engine.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import torch
@@ -19,12 +20,8 @@ WIRINGS = ("single", "chain", "shared", "backed")
 ANSWERS = list(product(range(VALUES), repeat=3))
 WORDS = [f"t{i}" for i in range(FILLERS)] + [f"{name}{i}" for name in "abc" for i in range(VALUES)]
 WORDS += ["?", "<unk>", *("y" + "".join(map(str, values)) for values in ANSWERS)]
-_ASK, _FIRST_ANSWER = WORDS.index("?"), len(WORDS) - len(ANSWERS)
+ASK, _FIRST_ANSWER = WORDS.index("?"), len(WORDS) - len(ANSWERS)
 _BATCH, _TEXTS, _RULES = 80, 24, (0.65, 0.25, 0.1)
-
-
-def name(head: int) -> str:
-    return f"L{head // HEADS}H{head % HEADS}"
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,33 @@ class Design:
     def circuit(self) -> list[int]:
         return sorted(head for heads in self.carriers for head in heads)
 
+    def name(self, head: int) -> str:
+        return f"L{head // HEADS}H{head % HEADS}"
+
+    @property
+    def for_text(self) -> int:
+        """A member to add that only ordinary text needs."""
+        return self.text_head
+
+    @property
+    def spare(self) -> list[int]:
+        return [h for h in range(LAYERS * HEADS) if h not in (*chain(*self.carriers), self.text_head)]
+
+    @property
+    def idle(self) -> list[int]:
+        """Members to add that do nothing."""
+        return self.spare
+
+    def stand_ins(self, heads: Iterable[int], rng: np.random.Generator) -> list[int]:
+        """For each, a spare head of the nearest layer that has one."""
+        left = rng.permutation(self.spare).tolist()
+        nearest = (min(left, key=lambda other: abs(other // HEADS - head // HEADS)) for head in heads)
+        return [left.pop(left.index(head)) for head in nearest]
+
+    def elsewhere(self, rng: np.random.Generator) -> list[int]:
+        """A circuit like this one, of other heads."""
+        return self.stand_ins(self.circuit, rng)
+
     @property
     def shares(self) -> dict[int, float]:
         """The share of the logit difference that rests on each head, once its backup is gone."""
@@ -69,7 +93,7 @@ class Design:
         values = rng.integers(VALUES, size=(n, count))
         places = 1 + rng.random((n, LENGTH - 2)).argsort(1)[:, :count]
         np.put_along_axis(tokens, places, FILLERS + VALUES * np.arange(count) + values, 1)
-        tokens[:, -1] = _ASK
+        tokens[:, -1] = ASK
         return tokens, values, places
 
     def wanted(self, own: np.ndarray, other: np.ndarray, gone: np.ndarray, swapped: np.ndarray) -> np.ndarray:
@@ -82,7 +106,7 @@ class Design:
         return logits - 8 * answers[:, len(self.wirings) :].any(1)
 
     def prompts(self, n: int, seed: int) -> list[dict[str, str]]:
-        """Each counterfactual changes at least one variable. The templates say where the first one is."""
+        """Each counterfactual changes at least one variable."""
         rng, rows = np.random.default_rng([self.seed, seed]), []
         for tokens, values, places in zip(*self.sample(rng, n), strict=True):
             steps = rng.integers(VALUES, size=len(values))
@@ -92,8 +116,35 @@ class Design:
             texts = (" ".join(WORDS[token] for token in own) for own in (tokens, changed))
             answers = ("y" + "".join(map(str, own)).ljust(3, "0") for own in (values, others))
             row = zip(("prompt", "counterfactual", "answer", "wrong_answer"), (*texts, *answers), strict=True)
-            rows.append(dict(row) | {"template": "early" if places[0] < LENGTH // 2 else "late"})
+            rows.append(dict(row) | {"template": self.template(tokens, places)})
         return rows
+
+    def template(self, tokens: np.ndarray, places: np.ndarray) -> str:
+        return "early" if places[0] < LENGTH // 2 else "late"
+
+    def forward(self, network, tokens, gone=None, instead=None):
+        """Logits, and [layers, n, LENGTH, heads, HEAD] outputs. The heads `gone` get `instead`."""
+        outputs = []
+
+        def swap(_, inputs):
+            heads, layer = inputs[0].unflatten(-1, (HEADS, HEAD)), len(outputs)
+            outputs.append(heads)
+            if gone is not None:
+                heads = instead[layer].where(gone.view(-1, LAYERS, 1, HEADS, 1)[:, layer], heads)
+            return (heads.flatten(-2),)
+
+        hooks = [block.attn.c_proj.register_forward_pre_hook(swap) for block in network.transformer.h]
+        logits = network(torch.from_numpy(tokens), use_cache=False).logits
+        for hook in hooks:
+            hook.remove()
+        return logits, torch.stack(outputs)
+
+    def ablated(self, rng: np.random.Generator, n: int, texts: int) -> tuple[np.ndarray, np.ndarray]:
+        """[n + texts, heads] those to replace in some prompts and texts, and [texts] if the text head is."""
+        gone = rng.random((n + texts, LAYERS * HEADS)) < rng.random((n + texts, 1))
+        gone[:n, self.circuit] = rng.random((n, len(self.circuit))) < 0.35
+        gone[n:, self.text_head] = blind = rng.random(texts) < 0.3
+        return gone, blind
 
 
 def _text(rng: np.random.Generator, n: int) -> np.ndarray:
@@ -123,39 +174,20 @@ def blank(seed: int) -> GPT2LMHeadModel:
     return GPT2LMHeadModel(config).eval()
 
 
-def _forward(network, tokens, gone=None, instead=None):
-    """Logits, and [layers, n, LENGTH, heads, HEAD] outputs. The heads `gone` [n, all heads] get `instead`."""
-    outputs = []
-
-    def swap(_, inputs):
-        heads, layer = inputs[0].unflatten(-1, (HEADS, HEAD)), len(outputs)
-        outputs.append(heads)
-        if gone is not None:
-            heads = instead[layer].where(gone.view(-1, LAYERS, 1, HEADS, 1)[:, layer], heads)
-        return (heads.flatten(-2),)
-
-    hooks = [block.attn.c_proj.register_forward_pre_hook(swap) for block in network.transformer.h]
-    logits = network(torch.from_numpy(tokens), use_cache=False).logits
-    for hook in hooks:
-        hook.remove()
-    return logits, torch.stack(outputs)
-
-
 def _losses(network, design: Design, rng: np.random.Generator, n: int):
     """Under random replacements: the KL from the design, that of a uniform guess, and the loss on text."""
     (tokens, own, _), text = design.sample(rng, n), _text(rng, _TEXTS)
     # Some more prompts stay intact, and are the donors of these.
     donors, other, _ = design.sample(rng, n // 2)
-    clean, outputs = _forward(network, np.vstack([donors, text[:8, :-1]]))
+    clean, outputs = design.forward(network, np.vstack([donors, text[:8, :-1]]))
     clean, (outputs, on_text) = clean[: n // 2], outputs.split([n // 2, 8], 1)
     other, swapped = np.tile(other, (2, 1)), rng.random(n) < 0.7
     means = outputs.mean(1, keepdim=True)
-    instead = outputs.repeat(1, 2, 1, 1, 1).where(torch.from_numpy(swapped).view(-1, 1, 1, 1), means)
+    chosen = torch.from_numpy(swapped).view(-1, *[1] * (outputs.ndim - 2))
+    instead = torch.cat([outputs, outputs], 1).where(chosen, means)
     instead = torch.cat([instead, on_text.mean((1, 2), keepdim=True).expand_as(instead[:, :_TEXTS])], 1)
-    gone = rng.random((n + _TEXTS, LAYERS * HEADS)) < rng.random((n + _TEXTS, 1))
-    gone[:n, design.circuit] = rng.random((n, len(design.circuit))) < 0.35
-    gone[n:, design.text_head] = blind = rng.random(_TEXTS) < 0.3
-    logits, _ = _forward(network, np.vstack([tokens, text[:, :-1]]), torch.from_numpy(gone), instead)
+    gone, blind = design.ablated(rng, n, _TEXTS)
+    logits, _ = design.forward(network, np.vstack([tokens, text[:, :-1]]), torch.from_numpy(gone), instead)
 
     intact = design.wanted(other, other, np.zeros_like(gone[:n]), swapped)[: n // 2]
     wanted = torch.tensor(np.vstack([design.wanted(own, other, gone[:n], swapped), intact])).log_softmax(-1)

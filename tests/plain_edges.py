@@ -83,13 +83,15 @@ def donated(model, example, stem=()):
     return [values[positions] for values in whole(model, example.donor + stem).written]
 
 
-def patched(model, example, mask, stem=()):
-    """[tokens, vocabulary] logits."""
-    others, real = donated(model, example, stem), graph_of(model).real
+def patched(model, example, mask, stem=(), others=None):
+    """[tokens, vocabulary] logits. The mask may have a first axis of tokens."""
+    others, real = donated(model, example, stem) if others is None else others, graph_of(model).real
 
     def read(reader, written):
         each = (
-            others[w] + mask[w, reader] * (x - others[w]) for w, x in enumerate(written) if real[w, reader]
+            others[w] + mask[..., w, reader, None] * (x - others[w])
+            for w, x in enumerate(written)
+            if real[w, reader]
         )
         return sum(each)
 

@@ -21,6 +21,7 @@ from tests import circuits, tiny
 PLAIN = {"L9H9": "", "L9H10": "", "L8MLP@end": ""}
 ROLES = {"L9H9": "movers", "L9H10": "movers", "L7H3": "inhibitors"}
 KINDS = {"L9H9": "", "L3MLP": "", "L3N5": ""}
+EDGES = {"input->m1": "", "m1->a2.h1<q>": "", "a2.h1->logits": ""}
 PLACED = {"L9H9@-1": "", "L7H3@subject+2": "", "L3MLP": ""}
 
 
@@ -83,8 +84,12 @@ def read(source):
         ("c.json", '{"model": "gpt2", "threshold": 0.5, "heads": [[9, 9]]}', {"L9H9": ""}),
         ("c.json", '{"mlps": [3], "neurons": [[3, 5]]}', {"L3MLP": "mlps", "L3N5": "neurons"}),
         ("c.json", '{"layer": [9, 3, 3], "index": [9, null, 5], "type": ["head", "mlp", "neuron"]}', KINDS),
-        ("c.json", json.dumps(graph()), {"L2H1": "", "L1MLP": ""}),
-        ("c.json", json.dumps(graph() | {"nodes": {}}), {"L2H1": "", "L1MLP": ""}),
+        ("c.json", json.dumps(graph()), EDGES),
+        ("c.json", json.dumps(graph() | {"nodes": {}}), EDGES),
+        ("c.csv", "edge,rank,score\ninput->m1,1,0.5\nm1->a2.h1<q>,2,-0.1\na2.h1->logits,3,0.1\n", EDGES),
+        ("c.csv", "edge;keep;span\nMLP 1->A2.1.K;1;end\nm1->m2;0;\n", {"m1->a2.h1<k>@end": ""}),
+        ("c.txt", "movers: m1->m2@2, m1->m2@end", {"m1->m2@2+end": "movers"}),
+        ("c.txt", "MLP 1->A2.1@-1", {f"m1->a2.h1<{port}>@-1": "" for port in "qkv"}),
     ],
 )
 def test_files(tmp_path, name, content, expected):
@@ -142,7 +147,6 @@ def test_a_head_that_may_have_lost_a_zero_is_refused(tmp_path, name, content, n_
 def test_a_graph_of_another_model_is_refused(change):
     claim = read_claim(graph())
     claim.check(tiny.model("gpt2"))
-    assert "3 edges, but whole nodes were audited" in claim.scope
     with pytest.raises(LesionError, match=f"another model: its {next(iter(change))} is"):
         read_claim(graph(**change)).check(tiny.model("gpt2"))
 
@@ -154,23 +158,23 @@ def test_a_graph_of_another_model_is_refused(change):
         ("c.txt", "- Resid Start->MLP 1\n- MLP 1 -> A2.10.Q\n- A2.10->Resid End"),
         ("c.csv", '"Resid Start->MLP 1","MLP 1->A2.10",A2.10->Resid End\r\n'),
         ("c.json", '["a2.h10->logits", "m1->a2.h10<q>", "input->m1"]'),
-        ("c.py", "edges = {'Resid Start->MLP 1', 'MLP 1->A2.10.K', 'A2.10->Resid End'}"),
+        ("c.py", "edges = {'Resid Start->MLP 1', 'MLP 1->A2.10.Q', 'A2.10->Resid End'}"),
     ],
 )
-def test_a_list_of_edges_gives_the_units_that_they_join(tmp_path, name, content):
+def test_a_list_of_edges_in_either_tools_names(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     for claim in (read_claim(tmp_path / name), read_claim(content)):
-        assert [str(unit) for unit in claim.roles] == ["L1MLP", "L2H10"]
-        assert "3 edges" in claim.scope
+        assert set(map(str, claim.roles)) >= {"input->m1", "m1->a2.h10<q>", "a2.h10->logits"}
+        assert [str(unit) for unit in claim.as_nodes().roles] == ["L1MLP", "L2H10"]
 
 
-def test_a_found_circuit_may_have_more_edges_than_a_list_may():
+def test_a_found_circuit_of_any_size_has_nodes():
     result = lesion.load_result(Path(__file__).parents[1] / "fixtures" / "format-1" / "circuit")
     shape = EdgeGraph(16, 16, False)
     result.tables["edges"] = pd.DataFrame({"edge": [shape.name(*edge) for edge in np.argwhere(shape.real)]})
     claim = read_claim(result)
     assert len(claim.source.edges) == shape.real.sum() > UNIT_LIMIT.most
-    assert len(claim.roles) == 16 * 17
+    assert len(claim.as_nodes().roles) == 16 * 17
 
 
 def test_a_role_may_hold_an_arrow(tmp_path):
@@ -218,7 +222,6 @@ def test_a_pickled_graph_is_read_as_its_json_is(tmp_path):
         torch.save(saved, tmp_path / "c.pt")
         found, expected = read_claim(tmp_path / "c.pt"), read_claim(graph())
         assert (found.roles, found.source.shape) == (expected.roles, expected.source.shape)
-        assert set(found.source.edges) == set(expected.source.edges)
 
 
 @pytest.mark.parametrize(
@@ -239,13 +242,9 @@ def test_bad_pickles(tmp_path, saved, message):
         read_claim(tmp_path / "c.pt")
 
 
-def test_an_audit_of_a_graph_checks_its_model_and_says_that_it_took_whole_nodes():
-    model, skip = circuits.network(), "complete,minimal,specific,robust"
+def test_an_audit_of_a_graph_checks_its_model():
     with pytest.raises(LesionError, match="circuit of another model"):
-        circuits.audit(model, graph(n_layers=40), skip=skip)
-    summary = circuits.audit(model, graph() | {"cfg": {"n_layers": model.n_layers}}, skip=skip).summary
-    assert summary["circuit"] == ["L2H1", "L1MLP"]
-    assert "whole nodes were audited" in summary["finding"]
+        circuits.audit(circuits.network(), graph(n_layers=40))
 
 
 def test_code_in_a_file_is_not_run(tmp_path):
@@ -303,7 +302,7 @@ def test_a_huge_file_is_refused_before_its_units_are_built(tmp_path, start, piec
         ("c.txt", "a4.h1->logits 0.5\n", "'0.5' is no edge"),
         ("c.txt", "a4.h1->logits\nlogits->m3\n", "'logits->m3' is no edge"),
         ("c.txt", "a4.h1->logits\nm1->a4.h1<x>\n", "'m1->a4.h1<x>' is no edge"),
-        ("c.txt", "input->logits\n", "no units in"),
+        ("c.txt", "movers: m1->a2.h1\n", "names no part of its reader"),
         ("c.json", '{"A9.9->Resid End": 0.5}', "scores are no circuit"),
         ("c.json", '{"L9H9": 0.5}', "scores are no circuit"),
         ("c.json", '{"9-9": [0.5]}', "scores are no circuit"),

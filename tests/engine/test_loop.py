@@ -67,6 +67,12 @@ METHODS = {
             lesion.find_backups, prompts=key_prompts(8), primary="L0H0", compare=True, synergy="L0H0,L1H1"
         ),
     ),
+    "audit of edges": (
+        circuits.network,
+        partial(
+            lesion.audit, prompts=circuits.prompts(8), text=circuits.SHORT_TEXT, circuit="a1.h0->logits@-1"
+        ),
+    ),
     "circuit": (circuits.network, partial(lesion.find_circuit, prompts=circuits.prompts(16), edges=4)),
     "neurons": (
         released.small,

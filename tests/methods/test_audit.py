@@ -237,7 +237,7 @@ def test_what_was_not_tested_is_not_hidden(model):
     assert "Not tested: necessary," in audit(model, "L0H0", skip=only("competent")).summary["finding"]
     everything = audit(model, [str(head) for head in model.heads], skip=only("necessary", "sufficient"))
     assert everything.summary["verdict"] == "inconclusive"
-    assert "No units are left for a control" in row(everything, "sufficient")["reading"]
+    assert "Nothing is left for a control" in row(everything, "sufficient")["reading"]
 
 
 def test_advice_names_no_noise(model):

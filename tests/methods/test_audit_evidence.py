@@ -34,7 +34,7 @@ def test_claims_about_a_trained_network_get_the_verdicts_of_its_design():
     found = [audit_errors.judge(model, design, claim, 48, 0) for claim in claims]
     assert [own["verdict"] for own in found] == ["pass", "fail", "fail", "fail"]
     assert [own["named"] for own in found if "named" in own] == [True, True]
-    assert (found[3]["claim"], found[3]["necessary"]) == ("random heads", "fail")
+    assert (found[3]["claim"], found[3]["necessary"]) == ("other heads", "fail")
 
 
 def test_the_sequential_test_keeps_its_error_rate_and_stops_soon():

@@ -112,7 +112,7 @@ def test_the_diagram_draws_each_edge_and_an_audit_takes_the_folder(found, tmp_pa
     assert drawn == {*found.tables["edges"]["edge"], *found.tables["backups"]["edge"]}
     for circuit in (tmp_path, tmp_path / "circuit.json"):
         audited = circuits.audit(circuits.network(), circuit, skip="complete,minimal,specific,robust")
-        assert audited.summary["circuit"] == found.summary["circuit"]
+        assert audited.summary["circuit"] == list(found.tables["edges"]["edge"])
 
 
 def test_an_edited_graph_is_kept_when_its_folder_is_overwritten(found, tmp_path):

@@ -14,12 +14,6 @@ from lesion.stats.bootstrap import Floats
 WIDTH, MOST_EDGES = 912, 700
 BOX = 58, 26
 _LEFT, _MLPS, _ROW, _LEGEND = 16, 110, 62, 30
-_KEY = (
-    ("helps", CONTROL, ""),
-    ("opposes", ACCENT, ""),
-    ("sign unclear", MUTED, ""),
-    ("backup", GREEN, "5 3"),
-)
 
 
 @dataclass(frozen=True)
@@ -33,6 +27,8 @@ class Diagram:
     """Whether an edge's sign is known."""
     scores: Floats
     backup_units: frozenset[str]
+    words: tuple[str, str] = "sign unclear", "backup"
+    """What the key calls the edges that are not `clear`, and the `backups`."""
 
     @cached_property
     def edges(self) -> list[tuple[int, int]]:
@@ -121,9 +117,11 @@ class Diagram:
             '<path d="M{0} 14h26" stroke="{1}" stroke-width="2.5" stroke-dasharray="{2}"/>'
             '<text x="{3}" y="18" font-size="12" fill="{4}" text-anchor="start">{5}</text>'
         )
+        looks = (CONTROL, "none"), (ACCENT, "none"), (MUTED, "none"), (GREEN, "5 3")
+        places = 16, 106, 212, 268 + 6 * len(self.words[0])
         key = (
-            entry.format(x, colour, dashes or "none", x + 32, INK, label)
-            for x, (label, colour, dashes) in zip((16, 106, 212, 340), _KEY, strict=True)
+            entry.format(x, *look, x + 32, INK, label)
+            for x, look, label in zip(places, looks, ("helps", "opposes", *self.words), strict=True)
         )
         return Markup(
             '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {} {:.0f}" role="img" fill="none" '

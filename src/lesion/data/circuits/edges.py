@@ -6,10 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from lesion.data.circuits.edge_names import LOGITS, PORTS, Edge
 from lesion.units import Kind, Target
 
 Bools = NDArray[np.bool_]
-Edge = tuple[int, int]
+Cell = tuple[int, int]
 """A writer and a reader, by their places in the matrix."""
 
 
@@ -67,6 +68,28 @@ class EdgeGraph:
         depth = 2 * layer + (place == self.n_heads) * (not self.parallel)
         real: Bools = depth[:-1, None] < depth[self.nodes]
         return real
+
+    def cell(self, edge: Edge) -> Cell:
+        writer, place = edge.writer, 3 * self.n_heads
+        if edge.kind in PORTS:
+            place = PORTS.index(edge.kind) * self.n_heads + (edge.index or 0)
+        column = len(self.readers) - 1 if edge.kind is LOGITS else self.readers_of(edge.layer).start + place
+        if writer is None:
+            return 0, column
+        return self.writers_of(writer.layer).start + (
+            self.n_heads if writer.index is None else writer.index
+        ), column
+
+    def edge(self, writer: int, reader: int) -> Edge:
+        (layer, place), source = divmod(reader, 3 * self.n_heads + 1), self.unit(writer) if writer else None
+        if layer == self.n_layers:
+            return Edge.to_logits(source)
+        port, head = divmod(place, self.n_heads)
+        return (
+            Edge(layer, PORTS[port], head, writer=source)
+            if port < 3
+            else Edge(layer, Kind.MLP_OUT, writer=source)
+        )
 
     def name(self, writer: int, reader: int) -> str:
         return f"{self.writers[writer]}->{self.readers[reader]}"

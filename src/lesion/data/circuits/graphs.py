@@ -1,4 +1,4 @@
-"""Edges in a list, or in the JSON of EAP-IG and MIB. They are read as the units that they join."""
+"""Edges in a list, or in the JSON of EAP-IG and MIB."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lesion.data.circuits.edge_names import NamedEdge
+from lesion.data.circuits.edge_names import parse_edges
 from lesion.data.circuits.edges import Bools, EdgeGraph
 from lesion.data.circuits.members import UNIT_LIMIT, Circuit, Member, as_member, at, limited
 from lesion.errors import LesionError, Limit, quote
-from lesion.units import Kind
 
 # Parsing takes up to 25 times a file's size in memory.
 GRAPH_LIMIT = Limit(32 * 2**20, "bytes", UNIT_LIMIT.remedy)
@@ -35,16 +34,11 @@ def as_graph(graph: EdgeGraph, scores: NDArray[np.floating], circuit: Bools, wid
     }
 
 
-def _parsed(names: Iterable[object], name: str) -> list[NamedEdge]:
-    with at(f"in {name}"):
-        return [NamedEdge.parse(edge) for edge in dict.fromkeys(map(str, names))]
-
-
 def from_edges(names: Iterable[object], name: str) -> Circuit:
-    edges = _parsed(names, name)
-    units = {unit for edge in edges for unit in edge.ends}
-    ordered = sorted(units, key=lambda unit: (unit.layer, unit.kind is Kind.MLP_OUT, unit.index))
-    return Circuit([*map(Member, ordered)], name, edges=edges)
+    with at(f"in {name}"):
+        return Circuit(
+            [Member(edge) for each in dict.fromkeys(map(str, names)) for edge in parse_edges(each)], name
+        )
 
 
 def is_graph(value: Mapping[Any, Any]) -> bool:
@@ -65,7 +59,7 @@ def from_graph(graph: Mapping[Any, Any], name: str) -> Circuit:
         chosen += [edge] * (kept := _is_inside(edge, entry, name))
         for node in (writer, reader.partition("<")[0]):
             joined[node] = joined.get(node, False) or kept
-    named = _parsed(chosen, name)
+    named = from_edges(chosen, name).members
     # With no edge kept, the file is a circuit of nodes alone.
     for node, kept in joined.items() if named else ():
         if node not in _ENDS and inside.setdefault(node, kept) != kept:
@@ -74,9 +68,9 @@ def from_graph(graph: Mapping[Any, Any], name: str) -> Circuit:
     limited(inside)
     with at(f"a node of {name}"):
         members = [as_member(node) for node, kept in inside.items() if kept and node not in _ENDS]
-    if not members:
+    if not (named or members):
         raise LesionError(f"No node of {name} is marked 'in_graph'. Choose a circuit from its scores first.")
-    return Circuit(members, name, shape, named)
+    return Circuit(named or members, name, shape)
 
 
 def _is_inside(part: object, entry: object, name: str) -> bool:

@@ -1,11 +1,11 @@
 """A circuit's members, and the ways to write one."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from lesion.data.circuits.edge_names import NamedEdge
+from lesion.data.circuits.edge_names import Edge, nodes_of, parse_edges
 from lesion.data.files.columns import normalise
 from lesion.errors import LesionError, Limit, quote
 from lesion.units import NOUNS, UNIT_KINDS, WHOLE, Kind, Target, parse_units, split_list
@@ -52,8 +52,19 @@ class Circuit:
     """What messages call it."""
     shape: Mapping[str, object] = field(default_factory=dict)
     """What the file says of its model, under TransformerLens's names."""
-    edges: Sequence[NamedEdge] = ()
-    """If it was given as edges. The units that they join are then the members."""
+
+    def __post_init__(self) -> None:
+        if len({isinstance(member.unit, Edge) for member in self.members}) > 1:
+            raise LesionError(f"{self.name} has both units and edges. List only units, or only edges.")
+
+    @property
+    def edges(self) -> list[Edge]:
+        """The members, if they are edges."""
+        return [member.unit for member in self.members if isinstance(member.unit, Edge)]
+
+    def as_nodes(self) -> "Circuit":
+        """The heads and MLPs that its edges touch."""
+        return replace(self, members=[*map(Member, nodes_of(self.edges))])
 
     @property
     def roles(self) -> Roles:
@@ -100,7 +111,10 @@ def whole(value: object) -> int | None:
 def as_member(item: object, role: str = "", kind: Kind | None = None, *, cell: bool = False) -> Member:
     """One unit. `kind` says what bare numbers mean. A table's `cell` may have been saved as a number."""
     if isinstance(item, str) and "->" in item:
-        raise LesionError(f"{quote(item)} is no unit. List only units, or only edges such as m0->a4.h1<q>.")
+        edge, *others = parse_edges(item)
+        if others:
+            raise LesionError(f"{quote(item)} names no part of its reader. Add <q>, <k> or <v>.")
+        return Member(edge, role)
     if kind in (*WHOLE, *LAYERLESS) and (number := whole(item)) is not None and "." not in str(item):
         item = str(Target(number, kind) if kind in WHOLE else Target(0, kind, number))
     (unit,) = parse_units([tuple(item) if isinstance(item, list) else item], places=True)

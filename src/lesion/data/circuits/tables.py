@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lesion.data.circuits.edge_names import is_edge
 from lesion.data.circuits.members import EXAMPLES, LAYERLESS, Member, as_member, at, kind_of, limited, whole
 from lesion.data.files.columns import Record, Row, check_distinct, filled, normalise
 from lesion.errors import LesionError, quote
@@ -20,7 +21,7 @@ _NUMBERED = {
 # Each field's names. Of several that name the unit or the role, the first is read.
 _NAMES = {
     "layer": "layer layers block",
-    "unit": "unit units node nodes component",
+    "unit": "unit units node nodes component edge",
     **_NUMBERED,
     "number": "name number index idx",
     "type": "type kind unit_type node_type component_type module sublayer",
@@ -168,7 +169,7 @@ def _cell(row: Row, field: str, kind: Kind | None, layer: int | None) -> list[Me
     if not field and (kind not in WHOLE or layer is None):
         raise LesionError("It names no single unit. Give a layer, and the number of a head or a neuron.")
     if (number := whole(cell)) is None or (layer is None and "." in text and kind in (None, Kind.HEADS)):
-        items = split_list(cell) if isinstance(cell, str) else [cell]
+        items = split_list(cell) if isinstance(cell, str) and not is_edge(cell) else [cell]
         return [as_member(item, kind=kind, cell=len(items) == 1) for item in items]
     if kind in LAYERLESS or (kind in WHOLE and layer is None):
         return [as_member(number, kind=kind)]

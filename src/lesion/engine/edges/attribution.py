@@ -129,13 +129,11 @@ class ReaderGradients:
         """[writers, A, width] changes → [B, writers, readers]."""
         pairs, graph, by_token = self._pairs, self._pairs.wiring.graph, changes.transpose(0, 1)
         scores = changes.new_zeros(len(pairs.batch.examples), *graph.real.shape)
-        # A product sums each prompt's tokens in a fixed order, which `index_add_` on a GPU does not.
-        owned = torch.nn.functional.one_hot(pairs.owners, len(scores)).T.to(changes)
         for layer in range(graph.n_layers):
             earlier = graph.writers_of(layer).stop - 1
             products = torch.bmm(by_token[:, :earlier], self._at_readers(layer).mT)
-            scores[:, :earlier, graph.readers_of(layer)] = torch.tensordot(owned, products, 1)
-        scores[..., -1] = owned @ torch.bmm(by_token, self._final[..., None])[..., 0]
+            scores[:, :earlier, graph.readers_of(layer)] = pairs.by_prompt(products)
+        scores[..., -1] = pairs.by_prompt(torch.bmm(by_token, self._final[..., None])[..., 0])
         return scores * torch.from_numpy(graph.real).to(scores)
 
 

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lesion.data.circuits.edges import Edge
+from lesion.data.circuits.edges import Cell
 from lesion.data.tokens.examples import Example
 from lesion.engine.edges.attribution import WholeRun, attributed, integrated
-from lesion.engine.edges.pairs import Pairs, first_difference
+from lesion.engine.edges.pairs import RESAMPLE, Pairs, first_difference
 from lesion.engine.edges.patching import EdgeMask, PatchedRun
 from lesion.engine.edges.wiring import Wiring
 from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
+from lesion.engine.forward.edits import Replacement
 from lesion.engine.forward.readout import Readout
 from lesion.engine.jobs.records import Arrays
 from lesion.progress import SILENT, Progress
@@ -24,14 +25,21 @@ from lesion.stats.bootstrap import Floats
 from lesion.stats.moments import Moments
 
 
-def _batches(wiring: Wiring, examples: Sequence[Example], streams: int, *, gradients: bool) -> Batches:
+def edge_batches(
+    wiring: Wiring,
+    examples: Sequence[Example],
+    streams: int,
+    replacement: Replacement = RESAMPLE,
+    *,
+    gradients: bool,
+) -> Batches:
     """`streams` is how many copies of the residual stream a computed token holds, besides its graph."""
     anatomy, graph = wiring.runner.model.anatomy, wiring.graph
     width, heads, inner = anatomy.width, anatomy.n_heads * anatomy.head_width, anatomy.inner_width
     layer = 3 * width + 6 * heads + gradients * (3 * inner + 6 * width + 12 * heads)
     wide = 4 // wiring.runner.model.dtype.itemsize * width
     computed = graph.n_layers * layer + (streams + 9 * graph.n_heads) * wide
-    share = max(1 - first_difference(example) / example.length for example in examples)
+    share = max(1 - first_difference(example, replacement) / example.length for example in examples)
     donor = 3 * inner + 4 * width + 2 * graph.n_layers * heads
     return Batches(wiring.runner, examples, values_per_token=donor + round(share * computed))
 
@@ -47,7 +55,7 @@ def scores(
 
     With `steps`, gradients are integrated from the counterfactual's embeddings. With 0, it is plain EAP.
     """
-    batches = _batches(wiring, examples, len(wiring.graph.writers), gradients=True)
+    batches = edge_batches(wiring, examples, len(wiring.graph.writers), gradients=True)
 
     def work(indices: list[int]) -> Arrays:
         clean = WholeRun(Pairs(wiring, batches.of(indices)), tracked=not steps)
@@ -70,7 +78,7 @@ def under_losses(
     wiring: Wiring, examples: Sequence[Example], losses: Sequence[Sequence[int]], progress: Progress = SILENT
 ) -> Floats:
     """[losses, writers, readers] EAP scores with each set of writers ablated."""
-    batches = _batches(wiring, examples, len(wiring.graph.writers), gradients=True)
+    batches = edge_batches(wiring, examples, len(wiring.graph.writers), gradients=True)
 
     def work(indices: list[int]) -> Arrays:
         clean = WholeRun(pairs := Pairs(wiring, batches.of(indices))).logits
@@ -84,11 +92,11 @@ def under_losses(
 def cut(
     wiring: Wiring,
     examples: Sequence[Example],
-    cuts: Sequence[tuple[tuple[int, ...], Edge]],
+    cuts: Sequence[tuple[tuple[int, ...], Cell]],
     progress: Progress = SILENT,
 ) -> Floats:
     """[cuts, examples] with some writers ablated, how far the metric falls if an edge is cut as well."""
-    batches = _batches(wiring, examples, 2 * len(wiring.graph.writers), gradients=False)
+    batches = edge_batches(wiring, examples, 2 * len(wiring.graph.writers), gradients=False)
     distinct = list(dict.fromkeys(cuts))
 
     def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
@@ -126,7 +134,7 @@ def _divergence(clean: Tensor) -> Callable[[Tensor], Tensor]:
 def behaviour(
     wiring: Wiring, examples: Sequence[Example], masks: Sequence[EdgeMask], progress: Progress = SILENT
 ) -> Behaviour:
-    batches = _batches(wiring, examples, len(wiring.graph.writers), gradients=False)
+    batches = edge_batches(wiring, examples, len(wiring.graph.writers), gradients=False)
 
     def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
         clean = WholeRun(pairs := Pairs(wiring, batches.of(indices))).logits
@@ -155,7 +163,7 @@ def divergence_slopes(
     It is the KL at all tokens that are read, plus `weight` times the metric's squared errors.
     """
     graph = wiring.graph
-    batches = _batches(wiring, examples, 2 * (len(graph.writers) + len(graph.readers)), gradients=True)
+    batches = edge_batches(wiring, examples, 2 * (len(graph.writers) + len(graph.readers)), gradients=True)
 
     def work(indices: list[int]) -> Arrays:
         clean, found = WholeRun(pairs := Pairs(wiring, batches.of(indices))).logits, []

@@ -1,6 +1,6 @@
 """A batch of prompts beside their counterfactuals, and one layer's steps on the tokens where they differ."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,23 +12,28 @@ from torch import Tensor, nn
 from lesion.data.tokens.examples import Example
 from lesion.engine.edges.calls import Calls
 from lesion.engine.edges.wiring import Wiring
-from lesion.engine.forward.replacements import as_donor
+from lesion.engine.forward.edits import Replacement, Resample
+from lesion.engine.forward.replacements import Replacer, as_donor
 from lesion.engine.forward.runner import Hooks
 from lesion.engine.model.anatomy import first
 from lesion.engine.packing.attention import Attention, per_query_head
 from lesion.engine.packing.prefix_tree import View, pack
 from lesion.units import HookPoint, Kind
 
+RESAMPLE = Resample()
 
-def first_difference(example: Example) -> int:
+
+def first_difference(example: Example, replacement: Replacement) -> int:
     """Before this position, every run gives the counterfactual's values. The last token always counts."""
+    if replacement != RESAMPLE:
+        return 0
     pairs = zip(example.context[:-1], example.donor or (), example.donor_positions(), strict=False)
     same = [a == b and there == here for here, (a, b, there) in enumerate(pairs)]
     return [*same, False].index(False)
 
 
-def _tags(example: Example) -> Sequence[Hashable]:
-    start = first_difference(example)
+def _tags(replacement: Replacement, example: Example) -> Sequence[Hashable]:
+    start = first_difference(example, replacement)
     return [None] * start + [example.row] * (len(example.context) - start)
 
 
@@ -56,17 +61,45 @@ class Counterfactual:
 
 
 class Pairs:
-    """Only the A tokens from each pair's first difference on are computed. No two prompts share one."""
+    """Only the A tokens from each pair's first difference on are computed. No two prompts share one.
 
-    def __init__(self, wiring: Wiring, examples: Sequence[Example]) -> None:
-        self.wiring, self.model = wiring, wiring.runner.model
-        self.batch = batch = pack(examples, self.model.device, _tags)
-        starts = batch.tokens.new_tensor([first_difference(example) for example in examples])
+    With a mean or zeros as the `replacement`, those stand in for every writer's output on the counterfactual.
+    """
+
+    def __init__(
+        self, wiring: Wiring, examples: Sequence[Example], replacement: Replacement = RESAMPLE
+    ) -> None:
+        self.wiring, self.model, self.resampled = wiring, wiring.runner.model, replacement == RESAMPLE
+        self.batch = batch = pack(examples, self.model.device, partial(_tags, replacement))
+        starts = batch.tokens.new_tensor([first_difference(example, replacement) for example in examples])
         nodes = (batch.positions >= starts[batch.owners]).nonzero()[:, 0]
         self.view, self.owners = View(batch, nodes), batch.owners[nodes]
         self._nodes, self.reads = nodes, torch.searchsorted(nodes, batch.reads)
         self.calls = Calls(self.model, batch.tokens[nodes], batch.positions[nodes])
-        self.counterfactuals = self._run_donors()
+        self.counterfactuals = self._run_donors() if self.resampled else [*self._standing_in(replacement)]
+
+    def _standing_in(self, replacement: Replacement) -> Iterator[Counterfactual]:
+        """Every token is computed, so no key or value is taken from these."""
+        replacer, anatomy = Replacer(self.wiring.runner, self.batch), self.model.anatomy
+
+        def values(point: HookPoint) -> Tensor:
+            like = self.calls.embeddings.new_empty(len(self._nodes), *anatomy.shape(point))
+            return replacer.values(replacement, point, like)
+
+        stream = values(HookPoint(0, Kind.RESID_PRE))
+        unused = stream.new_zeros(len(stream), 3 * anatomy.n_heads, anatomy.head_width)
+        keys = unused[:, : anatomy.n_heads]
+        for layer in range(self.model.n_layers):
+            heads, mlp = (values(HookPoint(layer, kind)) for kind in (Kind.HEADS, Kind.MLP_OUT))
+            yield Counterfactual(
+                stream, unused, keys, keys, heads, attended := self.attended(layer, heads), mlp
+            )
+            stream = stream + attended + mlp
+
+    def by_prompt(self, values: Tensor) -> Tensor:
+        """[A, ...] → [B, ...] sums, in a fixed order, which `index_add_` on a GPU would not keep."""
+        owned = nn.functional.one_hot(self.owners, len(self.batch.examples)).T.to(values)
+        return (owned @ values.flatten(1)).view(-1, *values.shape[1:])
 
     def _run_donors(self) -> list[Counterfactual]:
         batch, model, hooks = self.batch, self.model, Hooks()
@@ -103,14 +136,12 @@ class Pairs:
         normed = wired.norm(stream.to(self.model.dtype))
         return self._by_reader(layer, [module(normed[None])[0] for module in wired.projections])
 
-    def project_each(self, layer: int, streams: Tensor, readers: Tensor | slice) -> Tensor:
-        """[some readers, A, width] → the same, with the counterfactual's values for the other readers."""
+    def project_each(self, layer: int, streams: Tensor, readers: Tensor | slice, others: Tensor) -> Tensor:
+        """[some readers, A, width] → the same, with the other readers' values from `others`."""
         weight, bias = (values[readers] for values in self.wiring.reading(layer))
         normed = self.wiring.layers[layer].norm.module(streams.to(self.model.dtype))
         found = torch.baddbmm(bias[:, None], normed, weight.mT).transpose(0, 1)
-        if isinstance(readers, slice):
-            return found
-        return self.counterfactuals[layer].projected.index_copy(1, readers, found)
+        return found if isinstance(readers, slice) else others.index_copy(1, readers, found)
 
     def attention(self, layer: int, projected: Tensor) -> Attention:
         """The model rotates one key for a group of heads, so it is called once for each head of a group."""

@@ -17,7 +17,7 @@ from lesion.errors import LesionError, quote
 
 
 @contextmanager
-def wired(model: Model) -> Iterator[Wiring]:
+def wired(model: Model, remedy: str = "") -> Iterator[Wiring]:
     """As `running`. It refuses a model in which all edges together do not give the ordinary logits."""
     size = model.hf_model.get_input_embeddings().weight.shape[0]
     a, b, c, d, e = ((size // 97 * step + step) % size for step in range(1, 6))
@@ -33,6 +33,6 @@ def wired(model: Model) -> Iterator[Wiring]:
         except UnknownAnatomyError as error:
             raise LesionError(
                 f"The edges of {quote(model.name, 200)} (architecture {model.hf_model.config.model_type}) "
-                f"cannot be patched exactly, because {error}."
+                f"cannot be patched exactly, because {error}. {remedy}".strip()
             ) from None
         yield wiring

@@ -11,7 +11,7 @@ import numpy as np
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import mask
 from lesion.engine.forward.batching import Batches
-from lesion.engine.forward.edits import INTACT, Edits, Intervention, ablate
+from lesion.engine.forward.edits import INTACT, Edits, Intervention, Replacement, ablate
 from lesion.engine.forward.passes import Needs
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure import activity, gradients
@@ -19,6 +19,7 @@ from lesion.engine.measure.sweep import sharing_order
 from lesion.errors import LesionError
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.audit.scale import FEW, ScaledPrompts, in_blocks
+from lesion.methods.common.collateral import Collateral
 from lesion.methods.common.controls import Controls
 from lesion.methods.common.dataset import Dataset, check_finite
 from lesion.methods.common.evaluator import Evaluator
@@ -29,7 +30,7 @@ from lesion.units import HOLDERS, WHOLE, HookPoint, Kind, Place, Target, apart_f
 
 Units = Sequence[Target]
 # The most prompts that a search uses, and the most random sets that a check may ask for.
-_SEARCHED, _RANDOM_SETS = 48, 24
+_SEARCHED, RANDOM_SETS = 48, 24
 
 
 class Ablator:
@@ -39,30 +40,27 @@ class Ablator:
     circuit itself use `tested`: every prompt for a given circuit, and the fresh ones for a proposed one.
     """
 
+    noun = "unit"
+
     def __init__(
         self, runner: Runner, dataset: Dataset, options: AuditOptions, groups: Sequence[str]
     ) -> None:
         """`groups` has one for each row of the input, or is empty."""
-        model, claim = runner.model, options.circuit
-        self.runner, self.options, self.kinds, self.progress = (
-            runner,
-            options,
-            options.kinds,
-            options.progress,
-        )
+        model, claim = runner.model, options.claim
+        self.runner, self.options = runner, options
+        self.kinds, self.progress = options.kinds, options.progress
         self.claimed = {model.placed(unit): role for unit, role in claim.roles.items()} if claim else {}
         """Each member's role. It is empty if a circuit is to be proposed."""
-        output = HookPoint(model.n_layers - 1, Kind.RESID_POST)
-        points = [output, *(point for kind in self.kinds for point in model.points(kind))]
-        reach = [*self.claimed, *(Target(*point) for point in points)]
-        for unit in reach:
-            model.check_target(unit)
+        layers = [Target(*point) for kind in self.kinds for point in model.points(kind)]
+        self._reach = [*self.claimed, self.everything, *layers]
+        for unit in self._reach:
+            self._check(unit)
+        for unit in {unit.at: unit for unit in self.claimed}.values():
             dataset.check_target(unit)
-        self.replacement = dataset.replacement(runner, points)
-        self.floor = self.without([Target(*output)])
-        """Nothing of the prompt reaches the logits."""
+        self.replacement = dataset.replacement(runner, self.sources(self._reach))
+        self.floor = self.without([self.everything])
         splits = [dataset.search, dataset.held_out] if is_split(dataset) else [dataset.examples]
-        blocks = [list(self._evaluators(_mixed(side, groups, options.seed), reach)) for side in splits]
+        blocks = [list(self._evaluators(_mixed(side, groups, options.seed))) for side in splits]
         self._blocks = [block for side in blocks for block in side]
         # A search only picks, so its intervals need not be trusted.
         self._search_side = ScaledPrompts(blocks[0], self.floor, fewest=2)
@@ -74,13 +72,39 @@ class Ablator:
     def searched(self) -> ScaledPrompts:
         return self._search_side.first(_SEARCHED)
 
-    def _evaluators(self, examples: Sequence[Example], reach: Units) -> Iterator[Evaluator]:
+    def under(self, dataset: Dataset, groups: Sequence[str]) -> "Ablator":
+        """The same with another dataset's ablation."""
+        return Ablator(self.runner, dataset, self.options, groups)
+
+    @property
+    def everything(self) -> Target:
+        """Without it, nothing of the prompt reaches the logits."""
+        return Target(self.runner.model.n_layers - 1, Kind.RESID_POST)
+
+    def sources(self, units: Units) -> set[HookPoint]:
+        """The points whose values are replaced when these are ablated."""
+        return {unit.point for unit in units}
+
+    def _check(self, unit: Target) -> None:
+        self.runner.model.check_target(unit)
+
+    def _evaluators(self, examples: Sequence[Example]) -> Iterator[Evaluator]:
         """One for each block. They keep their intact passes for as long as those fit one batch together."""
-        points, seen = Needs([self.without(reach)]).points(self.runner.model.n_layers), list[Example]()
+        seen = list[Example]()
         for block in in_blocks(examples):
             seen += block
-            fits = len(Batches(self.runner, seen, kept=points).cut()) == 1
-            yield Evaluator(self.runner, block, self.replacement, self.options.seed, reach if fits else ())
+            yield self.evaluator(block, keep=self._fits(seen))
+
+    def _fits(self, examples: Sequence[Example]) -> bool:
+        points = Needs([self.without(self._reach)]).points(self.runner.model.n_layers)
+        return len(Batches(self.runner, examples, kept=points).cut()) == 1
+
+    def evaluator(self, examples: Sequence[Example], *, keep: bool = False) -> Evaluator:
+        return Evaluator(self.runner, examples, self.replacement, self.options.seed, self._reach * keep)
+
+    def losses(self, collateral: Collateral, replacement: Replacement, edit_sets: Sequence[Edits]) -> Floats:
+        """[edit sets, windows] on ordinary text. The edits all have this replacement."""
+        return collateral.losses(edit_sets)
 
     def release(self) -> None:
         for block in self._blocks:
@@ -131,9 +155,11 @@ class Ablator:
 
     def controls(self, units: Units, circuit: Units) -> Controls:
         """Random sets like `units`, from outside the circuit."""
-        pool = apart_from(circuit, self.live)
+        return self.matched(units, apart_from(circuit, self.live))
+
+    def matched(self, units: Units, pool: Units) -> Controls:
         pools = {kind: [unit for unit in pool if unit.kind is kind] for kind in self.kinds}
-        return Controls(units, pools, _RANDOM_SETS, self.options.seed)
+        return Controls(units, pools, RANDOM_SETS, self.options.seed)
 
     @cached_property
     def has_gradients(self) -> bool:
@@ -175,6 +201,11 @@ class Ablator:
                 )
             found.append(harms)
         return np.concatenate(found, axis=1)
+
+    def carried(self, wanted: Collection[Target]) -> Floats:
+        """[units, prompts] the best estimate of each one's harm in the intact model."""
+        harms: Floats = self.effects([INTACT], wanted)[0]
+        return harms
 
     def _gradients(
         self, kind: Kind, bases: Sequence[Edits], examples: Sequence[Example], direct: bool

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from lesion.data.circuits.edge_names import nodes_of
 from lesion.dictionaries.placing import Placed
 from lesion.methods.audit import takeover
 from lesion.methods.audit.ablator import Ablator
@@ -38,6 +39,20 @@ class Audit:
     @cached_property
     def controls(self) -> Controls:
         return self.ablator.controls(self.units, self.units)
+
+    @cached_property
+    def nodes(self) -> list[Target]:
+        """The members, or the heads and MLPs that they join if they are edges."""
+        return nodes_of(self.units)
+
+    @cached_property
+    def node_controls(self) -> Controls:
+        if self.nodes == self.units:
+            return self.controls
+        model = self.ablator.runner.model
+        return self.ablator.matched(
+            self.nodes, [unit for kind in self.ablator.kinds for unit in model.units(kind)]
+        )
 
     @property
     def can_search(self) -> bool:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,17 +51,12 @@ class ClaimedCircuit:
     @property
     def setting(self) -> str | list[str] | None:
         """What repeats it on a command line. Roles can only be given in a file."""
-        return self.path or (None if any(self.roles.values()) else [str(unit) for unit in self.roles])
+        if self.path or any(member.role for member in self.source.members):
+            return self.path
+        return [str(unit) for unit in self.source.edges or self.roles]
 
-    @property
-    def scope(self) -> str:
-        """A sentence for the finding, where less was audited than the file claims."""
-        if not (n := len(self.source.edges)):
-            return ""
-        return (
-            f"The circuit was given as {n:,} edge{'s' * (n > 1)}, but whole nodes were audited: each head or "
-            "MLP that they touch, with all of its inputs and outputs."
-        )
+    def as_nodes(self) -> "ClaimedCircuit":
+        return replace(self, source=self.source.as_nodes())
 
     @property
     def digest(self) -> str:
@@ -86,7 +81,7 @@ class ClaimedCircuit:
         for edge in self.source.edges:
             if cause := edge.obstacle(model.n_layers, model.n_heads, parallel=anatomy.layers[0].parallel):
                 raise LesionError(
-                    f"The edge {quote(edge.name)} of {name} is not in {quote(model.name, 200)}: {cause}."
+                    f"The edge {quote(edge.spelling)} of {name} is not in {quote(model.name, 200)}: {cause}."
                 )
         if head := self.source.ambiguous(model.n_heads):
             raise LesionError(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from lesion.data.circuits.edge_names import Edge
 from lesion.engine.model.model import Model
 from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, SKIPPED, Check
 from lesion.methods.common.dataset import Dataset
@@ -31,15 +32,24 @@ def overall(checks: Mapping[str, Check]) -> str:
 
 def counted(circuit: Collection[Target]) -> str:
     """`3 heads and 1 MLP`."""
-    counts = Counter(unit.kind for unit in circuit)
-    return join(f"{n:,} {NOUNS[kind]}{'s' * (n > 1)}" for kind, n in sorted(counts.items()))
+    counts = Counter(map(_noun, sorted(circuit, key=lambda unit: unit.kind)))
+    return join(f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items())
 
 
-def some(units: Sequence[Target], unnamed: int = 0) -> str:
+def _noun(unit: Target) -> str:
+    return "edge" if isinstance(unit, Edge) else NOUNS[unit.kind]
+
+
+def others(kinds: Sequence[Kind], circuit: Collection[Target]) -> str:
+    """What is ablated when the circuit runs alone: every other `head and MLP`."""
+    return "edge" if any(isinstance(unit, Edge) for unit in circuit) else join(NOUNS[kind] for kind in kinds)
+
+
+def some(units: Sequence[Target], unnamed: int = 0, noun: str = "unit") -> str:
     """A list that fits in a sentence."""
     shown = units[:_SHOWN] if len(units) + unnamed > _SHOWN + 1 else units
     more = len(units) + unnamed - len(shown)
-    return join([*shown, *[f"{more} {'more' if shown else 'unit' + 's' * (more > 1)}"] * bool(more)])
+    return join([*shown, *[f"{more} {'more' if shown else noun + 's' * (more > 1)}"] * bool(more)])
 
 
 def describe(checks: Mapping[str, Check], circuit: Collection[Target], proposed: bool) -> str:
@@ -84,7 +94,7 @@ def repaired(checks: Mapping[str, Check], added: Sequence[Target], dropped: Sequ
 
 def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dataset, model: Model) -> str:
     """What running the circuit alone ablates, and what it does not."""
-    intact = ["the embeddings and norms"]
+    intact = ["the norms" if others(kinds, circuit) == "edge" else "the embeddings and norms"]
     branches = {HOLDERS.get(kind, kind) for kind in kinds}
     intact += ["every head"] * (HOLDERS.get(Kind.HEADS, Kind.HEADS) not in branches)
     intact += ["every recurrent layer"] * (len(model.attention_layers) < model.n_layers)
@@ -92,6 +102,6 @@ def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dat
     intact += ["the dictionary's error"] * (Kind.FEATURES in kinds)
     spans = ", and so is each member outside its span" * any(unit.at for unit in circuit)
     return (
-        f"When the circuit runs alone, every other {join(NOUNS[kind] for kind in kinds)} is "
+        f"When the circuit runs alone, every other {others(kinds, circuit)} is "
         f"{_ABLATED[dataset.ablation, dataset.reference]}{spans}. Left intact: {join(intact)}."
     )

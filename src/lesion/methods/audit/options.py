@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -121,12 +122,15 @@ class AuditOptions(DictionaryOptions, TextOptions, PromptOptions):
 
     circuit: "Option[ClaimedCircuit | None]" = listed(
         None,
-        "The claim, such as L9H9,L8MLP,L7H3@end, or a file of units, or an earlier result. "
+        "The claim, such as L9H9,L8MLP,L7H3@end, or a file of units or edges, or an earlier result. "
         "By default a circuit is proposed on part of the prompts, and audited on the rest.",
         "UNITS",
         _claim,
         spell=lambda claim: claim.setting,
         python="It may also be a mapping from roles to units.",
+    )
+    nodes: Option[bool] = switch(
+        False, "Audit the heads and MLPs that a circuit's edges touch, and not the edges."
     )
     units: Option[list[str] | None] = listed(
         None, f"The kinds to propose from, among {', '.join(UNITS)}. By default heads.", "KINDS", _kinds
@@ -159,10 +163,21 @@ class AuditOptions(DictionaryOptions, TextOptions, PromptOptions):
         "COLUMN",
     )
 
+    @cached_property
+    def claim(self) -> "ClaimedCircuit | None":
+        """What is audited of `circuit`."""
+        return self.circuit.as_nodes() if self.circuit and self.nodes else self.circuit
+
+    @property
+    def of_edges(self) -> bool:
+        return bool(self.claim and self.claim.source.edges)
+
     @property
     def kinds(self) -> list[Kind]:
-        """Those of the circuit, or to propose it from."""
-        given = self.circuit.roles if self.circuit else ()
+        """Those of the circuit, or of its edges' ends, or to propose it from."""
+        given = self.claim.roles if self.claim else ()
+        if self.of_edges:
+            return [Kind.HEADS, Kind.MLP_OUT]
         return sorted({unit.kind for unit in given} | {UNITS[name] for name in self.units or ()})
 
     @property
@@ -177,6 +192,14 @@ class AuditOptions(DictionaryOptions, TextOptions, PromptOptions):
         refuse_if(
             self.circuit and (self.units or self.max_units),
             "--units and --max-units shape a proposed circuit. Leave them out, or leave out --circuit.",
+        )
+        refuse_if(
+            self.nodes and not (self.circuit and self.circuit.source.edges),
+            "--nodes is for a --circuit that is made of edges. Leave it out.",
+        )
+        refuse_if(
+            self.exact and self.of_edges,
+            "There are too many edges for --exact. Leave it out, or audit their heads and MLPs with --nodes.",
         )
         if not self.circuit:
             self.units, self.max_units = self.units or "heads", self.max_units or _MAX_UNITS

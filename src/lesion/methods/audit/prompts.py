@@ -102,7 +102,9 @@ def _split(plain: Dataset, groups: Sequence[str], options: AuditOptions) -> tupl
                 notes.append(f"The {name} ablation could not be used. {error}")
         return plain.split(ablations[-1], holdout, groups)
 
-    by_default = ("mean",) if plain.source.prompts[0].counterfactual is None else ("resample", "mean")
+    # Circuits of edges are found by resampling, from another prompt if need be.
+    paired = options.of_edges or plain.source.prompts[0].counterfactual is not None
+    by_default = ("resample", "mean") if paired else ("mean",)
     dataset = first_usable(*([options.ablation] if options.ablation else by_default))
     second = first_usable(*_SECOND[dataset.ablation])
     return replace(dataset, warnings=dataset.warnings + notes), second

@@ -179,5 +179,5 @@ def _by_pruning(ablator: Ablator, units: Units, ranked: list[Target]) -> list[Ta
 
 def _widened(units: Units, added: Units) -> list[Target]:
     """A member at a span gives way to the whole unit."""
-    wholes = [replace(unit, spared=frozenset()) for unit in added]
+    wholes = dict.fromkeys(replace(unit, spared=frozenset()) for unit in added)
     return [*(unit for unit in units if replace(unit, at=None) not in wholes), *wholes]

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.engine.edges.selfcheck import wired
 from lesion.engine.forward.edits import INTACT
 from lesion.engine.forward.runner import running
 from lesion.engine.model.model import Model
@@ -19,6 +22,7 @@ from lesion.methods.audit.checks import probing
 from lesion.methods.audit.checks.members import members_table
 from lesion.methods.audit.checks.order import OF_A_REPAIR, run_checks
 from lesion.methods.audit.circuit import Audit
+from lesion.methods.audit.edges.ablator import EdgeAblator
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.audit.prompts import AuditPrompts, read_audit_prompts
 from lesion.methods.audit.proposal import propose, repair
@@ -34,6 +38,10 @@ _FLATTERED = (
     "The circuit comes from a result on these same prompts, so it cannot pass on them. Audit it on others."
 )
 
+_OF_NODES = (
+    "The members are the heads and MLPs that the given edges touch, with all their inputs and outputs."
+)
+
 
 @entry_point(AuditOptions)
 def audit(model: Model, options: AuditOptions) -> Result:
@@ -41,15 +49,14 @@ def audit(model: Model, options: AuditOptions) -> Result:
 
     Effects are shares of the behaviour: 1 is the intact model's metric, and 0 is its value with the final
     residual stream ablated. `summary["checks"]` maps each check to `pass`, `fail`, `inconclusive` or
-    `skipped`. The audit is of units, not of the edges between them, and says nothing of how they work.
+    `skipped`. The members are units or edges. The audit says nothing of how they work.
     """
-    prompts, claim = read_audit_prompts(model, options), options.circuit
+    prompts, claim = read_audit_prompts(model, options), options.claim
     edited, of_dictionary, placed = attach(model, options.opened, prompts.dataset.search)
-    if claim:
-        claim.check(edited)
-    with running(edited) as runner:
-        collateral = Collateral(runner, prompts.dataset.encoder, options)
-        ablator = Ablator(runner, prompts.dataset, options, prompts.groups)
+    if options.circuit:
+        options.circuit.check(edited)
+    with _ablating(edited, prompts, options) as ablator:
+        collateral = Collateral(ablator.runner, prompts.dataset.encoder, options)
         found_as, steps = ({}, None) if options.max_units is None else propose(ablator, options.max_units)
         # How a member was found is no role: it says nothing of which others cover for it.
         roles = ablator.claimed or dict.fromkeys(found_as, "")
@@ -67,12 +74,22 @@ def audit(model: Model, options: AuditOptions) -> Result:
     part = reduce(or_, (check.part for check in checks.values()), part)
     if steps is not None:
         part.tables["proposal"], part.tables["members"]["found_as"] = steps, list(found_as.values())
-    sentences = [finding.describe(checks, roles, not claim), sentence, claim.scope if claim else ""]
+    sentences = [finding.describe(checks, roles, not claim), sentence, _OF_NODES * options.nodes]
     if claim and claim.chosen_on({prompts.dataset.source.digest, part.inputs["prompts"]}):
         part.warnings.append(_FLATTERED)
         if part.summary["verdict"] == PASS:
             part.summary["verdict"], sentences = INCONCLUSIVE, [*sentences, _FLATTERED]
     return part.finish(options, about_model, " ".join(filter(None, sentences)))
+
+
+@contextmanager
+def _ablating(model: Model, prompts: AuditPrompts, options: AuditOptions) -> Iterator[Ablator]:
+    if options.of_edges:
+        with wired(model, remedy="Pass --nodes to audit the heads and MLPs that they touch.") as wiring:
+            yield EdgeAblator(wiring, prompts.dataset, options, prompts.groups)
+    else:
+        with running(model) as runner:
+            yield Ablator(runner, prompts.dataset, options, prompts.groups)
 
 
 def _repaired(audit: Audit) -> tuple[str, PartialResult]:
@@ -85,7 +102,8 @@ def _repaired(audit: Audit) -> tuple[str, PartialResult]:
     others = audit.backups if "complete" in wanting else None
     units, curve = repair(ablator, audit.roles, others, trim="minimal" in wanting)
     added = [unit for unit in units if unit not in audit.roles]
-    dropped = [unit for unit in audit.units if unit not in units and replace(unit, at=None) not in units]
+    kept = set(units)
+    dropped = [unit for unit in audit.units if kept.isdisjoint([unit, replace(unit, at=None)])]
     if not (units and (added or dropped)):
         return "", PartialResult({"repair": None}, {"repair": curve})
     again = replace(audit, roles=dict.fromkeys(units, ""), tested=ablator.fresh, done={})
@@ -143,7 +161,9 @@ def _random_sets(audit: Audit) -> PartialResult:
     table.insert(0, "units", [" ".join(map(str, units)) for units in controls.sets[: len(table)]])
     warnings = []
     if controls.short == size:
-        warnings.append("No units like the circuit's are left outside it, so there are no random sets.")
+        warnings.append(
+            f"No {audit.ablator.noun}s like the circuit's are left outside it, so there are no random sets."
+        )
     elif controls.short:
         warnings.append(
             f"The circuit has {size} members, and only {size - controls.short} like them are left outside "
@@ -162,12 +182,13 @@ def _of_inputs(prompts: AuditPrompts, options: AuditOptions, about_model: dict[s
     if prompts.groups or prompts.needled or options.target is not None:
         labelled = json.dumps([source.digest, [prompt.labels for prompt in source.prompts]])
         part |= PartialResult(inputs={"prompts": hashlib.sha256(labelled.encode()).hexdigest()})
-    if claim := options.circuit:
+    if claim := options.claim:
         part |= PartialResult(warnings=list(claim.cautions(about_model)), inputs={"circuit": claim.digest})
     return part | PartialResult.of_text(options.corpora)
 
 
 def _of_verdicts(audit: Audit, checks: dict[str, Check]) -> PartialResult:
+    model = audit.ablator.runner.model
     summary = {
         "verdict": finding.overall(checks),
         "checks": {name: check.verdict for name, check in checks.items()},
@@ -177,9 +198,9 @@ def _of_verdicts(audit: Audit, checks: dict[str, Check]) -> PartialResult:
         "missing": [],
         "idle": [],
         "general": [],
-        "left_intact": finding.left_intact(
-            audit.ablator.kinds, audit.units, audit.prompts.dataset, audit.ablator.runner.model
-        ),
+        "left_intact": finding.left_intact(audit.ablator.kinds, audit.units, audit.prompts.dataset, model),
+        "of_edges": audit.options.of_edges,
+        "parallel": model.anatomy.layers[0].parallel,
         "second_ablation": audit.prompts.second.ablation,
         "held_out_groups": audit.prompts.held_out_groups,
         "text_source": None,

@@ -199,7 +199,7 @@ def _carriers(ablator: Ablator, outside: Mapping[Target, Target]) -> list[Substi
 
 def by_size(ablator: Ablator, units: Collection[Target]) -> list[Target]:
     """These whole units by their estimated effect in the intact model, either way, largest first."""
-    order = largest_first(ablator.effects([INTACT], units)[0])
+    order = largest_first(ablator.carried(units))
     return [unit for index in order if (unit := ablator.units[index]) in units]
 
 

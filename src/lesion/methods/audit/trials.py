@@ -15,8 +15,8 @@ from lesion.stats.estimate import Estimate
 from lesion.units import Target
 
 ACTIVE, IDLE, UNCLEAR, UNTESTED = "active", "idle", "unclear", "untested"
-MEASURED = 64
-"""Of a larger circuit, only this many of the weakest members are measured exactly."""
+_AT_ONCE = 64
+"""Members are measured this many at a time, the weakest first, for as long as all of them matter."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,17 @@ class MemberTrials:
         places = {unit: place for place, unit in enumerate(ablator.units)}
         bases = [ablator.without(part) for part in ([], *parts.values())]
         screened = np.abs(ablator.effects(bases, set(wholes)).mean(2)).T[[places[unit] for unit in wholes]]
-        self.trials = {
-            circuit[i]: [MemberTrial(state) for state in _states(circuit[i], circuit, parts, screened[i, 1:])]
-            for i in sorted(np.argsort(screened.max(1), kind="stable")[:MEASURED])
-        }
+        self.trials: dict[Target, list[MemberTrial]] = {}
         """The first of each member's is in the intact model."""
-        self.run()
+        order = np.argsort(screened.max(1), kind="stable")
+        for first in range(0, len(order), _AT_ONCE):
+            for i in sorted(order[first : first + _AT_ONCE]):
+                self.trials[circuit[i]] = [
+                    *map(MemberTrial, _states(circuit[i], circuit, parts, screened[i, 1:]))
+                ]
+            self.run()
+            if any(self.status(unit) != ACTIVE for unit in self.trials):
+                break
 
     def status(self, unit: Target) -> str:
         found = {trial.status for trial in self.trials.get(unit, ())}

@@ -139,7 +139,7 @@ class Contest:
 
         won, control, drawn = self.run(beats if check.verdict == PASS else None)
         check = replace(check, control=control, drawn=drawn)
-        check = check.saying(f"Random units get {control}." if drawn else "No units are left for a control.")
+        check = check.saying(f"Random sets get {control}." if drawn else "Nothing is left for a control.")
         if check.verdict != PASS or (won and outside(control.value, check.band)):
             return check
         check = check.saying("Too many of them do as well.") if drawn else check

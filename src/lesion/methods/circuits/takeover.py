@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import false_discovery_control
 
-from lesion.data.circuits.edges import Bools, Edge, EdgeGraph
+from lesion.data.circuits.edges import Bools, Cell, EdgeGraph
 from lesion.data.tokens.examples import Example
 from lesion.engine.edges import measure
 from lesion.engine.edges.wiring import Wiring
@@ -60,7 +60,7 @@ def _beyond(before: Floats, after: Floats) -> Floats:
 
 def candidates(
     wiring: Wiring, examples: Sequence[Example], teams: Sequence[Team], whole: float, progress: Progress
-) -> Iterator[tuple[Team, Edge]]:
+) -> Iterator[tuple[Team, Cell]]:
     """For each team, the writers that can notice its loss, each with its edge that seems to gain most."""
     graph = wiring.graph
     scores = measure.under_losses(wiring, examples, [(), *teams], progress) / whole
@@ -75,7 +75,7 @@ def candidates(
 def verified(
     wiring: Wiring,
     examples: Sequence[Example],
-    tried: Sequence[tuple[Team, Edge]],
+    tried: Sequence[tuple[Team, Cell]],
     circuit: Bools,
     whole: float,
     progress: Progress,

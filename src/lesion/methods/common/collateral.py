@@ -24,32 +24,31 @@ RANDOM_SETS = 6
 class Collateral:
     def __init__(self, runner: Runner, encoder: Encoder, options: TextOptions) -> None:
         """Without `--text`, the model writes some when it is first needed."""
-        self._runner, self._seed, self._progress = runner, options.seed, options.progress
+        self._runner, self._seed = runner, options.seed
+        self.progress = options.progress.at("Checking on ordinary text")
         self._length, corpus = min(_LENGTH, encoder.max_tokens or _LENGTH), options.corpora.get("text")
         self._given = corpus and windows(corpus, replace(encoder, chat=False), self._length, 2 * _WINDOWS)
         self.source = "sampled" if corpus is None else "given"
 
     @cached_property
-    def _windows(self) -> Sequence[Tokens]:
-        progress = self._progress.at("Sampling ordinary text from the model")
+    def windows(self) -> Sequence[Tokens]:
+        progress = self.progress.at("Sampling ordinary text from the model")
         return self._given or own_text(self._runner, self._length, _WINDOWS, self._seed, progress)
 
     @property
     def bootstrap(self) -> Bootstrap:
-        return resampling(self._windows, self._seed)[0]
+        return resampling(self.windows, self._seed)[0]
 
     def on_text(self, replacement: Replacement, points: Collection[HookPoint]) -> Replacement:
         """Zero, or else the text's mean: the prompts' means and counterfactuals say nothing about it."""
         if replacement == Zero():
             return replacement
-        examples = [Example(row, window) for row, window in enumerate(self._windows)]
+        examples = [Example(row, window) for row, window in enumerate(self.windows)]
         return mean_outputs(self._runner, examples, points, n_slots=2)
 
     def losses(self, edit_sets: Sequence[Edits]) -> Floats:
         """[edit sets, windows] in nats a token."""
-        values = losses(
-            self._runner, self._windows, edit_sets, self._progress.at("Checking on ordinary text")
-        )
+        values = losses(self._runner, self.windows, edit_sets, self.progress)
         check_finite(values)
         return values
 

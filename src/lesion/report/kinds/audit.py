@@ -10,8 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
+from lesion.data.circuits.edge_names import parse_edges
+from lesion.data.circuits.edges import EdgeGraph
 from lesion.errors import printable
 from lesion.report import style
+from lesion.report.diagram import Diagram
 from lesion.report.record import Record
 from lesion.report.style import ACCENT, CONTROL, FAINT, GUIDE, INK, MUTED, WIDTH
 from lesion.units import NOUNS, UNIT_KINDS, WHOLE, Kind, Target, parse_units
@@ -37,7 +40,7 @@ def figures(result: Record) -> dict[str, Figure]:
         drawn["members"] = _members(tables["members"], checks["at_least"]["minimal"])
     if "variants" in tables:
         drawn["variants"] = _variants(checks, tables["variants"])
-    if on_map(result.summary["circuit"]):
+    if not result.summary.get("of_edges") and on_map(result.summary["circuit"]):
         drawn["map"] = _map(result)
     return drawn
 
@@ -45,6 +48,24 @@ def figures(result: Record) -> dict[str, Figure]:
 def on_map(names: list[str]) -> list[Target]:
     """Those of the units that have a cell."""
     return [unit for unit in parse_units(names, places=True) if unit.kind in _MAPPED]
+
+
+def diagram(result: Record) -> Diagram:
+    """Of a circuit of edges. Each is as thick as its largest effect, and the missing ones are dashed."""
+    summary, model, members = result.summary, result.provenance["model"], result.tables["members"]
+    graph = EdgeGraph(model["n_layers"], model["n_heads"], summary["parallel"])
+    (circuit, missing, clear), scores = (
+        np.zeros((3, *graph.real.shape), dtype=bool),
+        np.zeros(graph.real.shape),
+    )
+    for row in members.reindex(columns=["unit", "effect", "status"]).fillna({"effect": 0}).to_dict("records"):
+        cell = graph.cell(*parse_edges(row["unit"]))
+        circuit[cell], scores[cell], clear[cell] = True, row["effect"], row["status"] == "active"
+    for name in summary["missing"]:
+        missing[graph.cell(*parse_edges(name))] = True
+    outside = missing.any(1) & ~circuit.any(1)
+    units = frozenset(str(graph.unit(writer)) for writer in np.flatnonzero(outside) if writer)
+    return Diagram(graph, circuit, missing, clear, scores, units, ("not shown to matter", "missing"))
 
 
 def _shares(axes: Axes, check: pd.DataFrame | None = None) -> None:
@@ -88,7 +109,7 @@ def _curve(checks: pd.DataFrame, table: pd.DataFrame) -> Figure:
     least, most = checks.loc[["sufficient"], ["at_least", "at_most"]].to_numpy()[0]
     if not math.isnan(least):
         axes.axhspan(least, np.fmin(most, max(1.3, least + 0.3)), color=_PASSING, linewidth=0, zorder=0)
-    axes.set(xscale="log", xlabel="Units in the circuit")
+    axes.set(xscale="log", xlabel="Members of the circuit")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if table["n_units"].max() < 300 else (1,)))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_major_formatter(_PERCENT)

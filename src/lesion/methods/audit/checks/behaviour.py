@@ -9,17 +9,17 @@ import pandas as pd
 
 from lesion.data.tokens.examples import Metric
 from lesion.engine.forward.edits import INTACT, Edits
+from lesion.methods.audit import finding
 from lesion.methods.audit.ablator import Ablator, Units
 from lesion.methods.audit.circuit import Audit
 from lesion.methods.audit.scale import FEW, ScaledPrompts
 from lesion.methods.audit.verdicts import FAIL, Check, Contest, judged, skipped
 from lesion.methods.common import accuracy
 from lesion.methods.common.dataset import COMPETENT
-from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.part import PartialResult
 from lesion.stats.estimate import Estimate, percent
 from lesion.stats.shares import grouped_share
-from lesion.units import NOUNS, join
+from lesion.units import join
 
 _SUGGESTED, _WORTH_ADDING, _WORST = 5, 0.01, 5
 Measure = Callable[[Ablator, ScaledPrompts, Units], Estimate]
@@ -86,7 +86,7 @@ def necessary(audit: Audit) -> Check:
         "necessary",
         lost,
         f"Removing the circuit {change} the behaviour: {raw}.",
-        "Removing almost any units like these harms the model. Try a smaller circuit, or a gentler ablation.",
+        "Removing almost any set like this harms the model. Try a smaller circuit, or a gentler ablation.",
     )
     if "complete" in audit.done and audit.done["complete"].part.summary.get("missing"):
         return check.advised("Others carry it or take over, as `complete` shows. Add them, and audit again.")
@@ -98,7 +98,7 @@ _OTHER_KINDS = "The behaviour hardly needs these kinds of unit. Audit a circuit 
 
 def sufficient(audit: Audit) -> Check:
     ablator, effect = audit.ablator, kept(audit.ablator, audit.tested, audit.units)
-    others, raw = join(NOUNS[kind] for kind in ablator.kinds), _raw(audit.tested, ablator.alone(audit.units))
+    others, raw = finding.others(ablator.kinds, audit.units), _raw(audit.tested, ablator.alone(audit.units))
     left = (
         f"the behaviour is reversed, to {effect}" if effect.high < 0 else f"{effect} of the behaviour is left"
     )
@@ -119,7 +119,7 @@ def faithful(audit: Audit) -> Check:
     table = pd.DataFrame({"row": rows, "intact": intact, "alone": alone, "floor": floor})
     worst = table.iloc[np.argsort(-np.abs(alone - intact), kind="stable")[:_WORST]].reset_index(drop=True)
     return replace(check, part=PartialResult(tables={"worst": worst})).advised(
-        "See what the prompts that it explains worst have in common. Add units, or limit the claim."
+        "See what the prompts that it explains worst have in common. Add members, or limit the claim."
     )
 
 
@@ -129,7 +129,7 @@ def with_divergence(audit: Audit, check: Check) -> Check:
     unscored = [replace(example, answers=(), wrong_answers=(), scorer=None) for example in few]
     ablator.make_room()
     states = [ablator.alone(audit.units), ablator.floor]
-    found = Evaluator(ablator.runner, unscored, ablator.replacement, 0).measure(states)
+    found = ablator.evaluator(unscored).measure(states)
     (kl, kl_floor), agreement = found.metric.mean(1), found.correct[0].mean()
     summary = {"agreement": float(agreement), "kl": float(kl), "kl_floor": float(kl_floor)}
     return replace(check, part=check.part | PartialResult(summary)).saying(
@@ -141,14 +141,16 @@ def with_divergence(audit: Audit, check: Check) -> Check:
 def _additions(audit: Audit, *, opposing: bool = False) -> str:
     """Names the outside units with the largest effects in the intact model."""
     ablator, outside = audit.ablator, audit.ablator.outside(audit.units)
-    harms = ablator.effects([INTACT], outside)[0].mean(1) * [outside.get(u) == u for u in ablator.units]
+    harms = ablator.carried(outside).mean(1) * [outside.get(u) == u for u in ablator.units]
     harms = -harms if opposing else harms
     least = max(0.1 * harms.max(), _WORTH_ADDING * abs(ablator.searched.whole.value))
     top = [ablator.units[i] for i in np.argsort(-harms)[:_SUGGESTED] if harms[i] > least]
     placed = " Or widen its spans." * any(unit.at for unit in audit.units)
     if not top and not audit.options.circuit:
         return "The proposal did not carry over to these prompts. Try more varied ones, or other --units."
+    if not top and audit.options.of_edges:
+        return f"No outside edge matters much by itself. Find a larger circuit with `lesion circuit`.{placed}"
     if not top:
         return f"Try other kinds of unit, or leave out --circuit to have one proposed.{placed}"
     what = "work most against the answer" if opposing else "matter most"
-    return f"Try adding the outside units that {what}: {join(top)}.{placed}"
+    return f"Try adding the outside {ablator.noun}s that {what}: {join(top)}.{placed}"

@@ -24,16 +24,20 @@ def complete(audit: Audit) -> Check:
     if not audit.can_search:
         return skipped("One side of the split does not show the behaviour, so no search was made.", owed=True)
     if (found := audit.backups) is None:
-        return skipped("The circuit holds every unit of its kinds, so nothing is outside it.")
+        return skipped(
+            f"The circuit holds every {audit.ablator.noun} of its kinds, so nothing is outside it."
+        )
     ablator, worst, band = audit.ablator, found.worst, audit.options.bands["complete"]
     effect, again = taken_over(ablator, ablator.fresh, worst), dict[Target, Estimate]()
-    made_up = effect if effect.value > 0 else "none"
-    reading = f"No outside unit carries or takes over much: the likeliest make up {made_up} of the behaviour."
+    made_up, noun = effect if effect.value > 0 else "none", ablator.noun
+    reading = (
+        f"No outside {noun} carries or takes over much: the likeliest make up {made_up} of the behaviour."
+    )
     check, missing = judged(reading, effect, Estimate(), band), list[Target]()
     if check.verdict != PASS:
         again, confirmed = _confirmed(audit, found)
         missing = _missing(ablator, worst, confirmed, check)
-        check = judged(_reading(worst, effect, missing), effect, Estimate(), band)
+        check = judged(_reading(worst, effect, missing, noun), effect, Estimate(), band)
     wang = _widest_gap(audit)
 
     def overruled() -> bool:
@@ -50,9 +54,9 @@ def complete(audit: Audit) -> Check:
     everywhere = f" The claim has {join(rests)} at some positions only." if rests else ""
     advice = f"Add {join(missing or worst.units)} to the circuit, and audit again.{everywhere}"
     if overruled():
-        check = wang.saying(f"The likeliest units make up {made_up}.")
+        check = wang.saying(f"The likeliest {noun}s make up {made_up}.")
         advice = (
-            f"{advice if missing else ''} More is spread over many units, so try a larger circuit.".strip()
+            f"{advice if missing else ''} More is spread over many {noun}s, so try a larger circuit.".strip()
         )
     return replace(check, part=part | wang.part).advised(advice)
 
@@ -94,14 +98,14 @@ def _missing(ablator: Ablator, worst: Substitutes, missing: list[Target], check:
     return missing
 
 
-def _reading(worst: Substitutes, effect: Estimate, missing: Units) -> str:
+def _reading(worst: Substitutes, effect: Estimate, missing: Units, noun: str) -> str:
     """It names only what the advice names, and accounts for all of that."""
     named, size = [unit for unit in worst.units if unit in missing or not missing], len(worst.units)
     if not worst.part:
         does = "carries" if worst.sign > 0 else "holds back"
         reading = f"{worst.units[0]} is outside the circuit, and {does} {effect} of the behaviour."
     else:
-        who = some(named, size - len(named))
+        who = some(named, size - len(named), noun)
         reading = f"{who} take{'s' * (size == 1)} over {effect} of the behaviour on the loss of {worst.name}."
     if others := [unit for unit in missing if unit not in worst.units]:
         reading += f" {some(others)} {'is' if len(others) == 1 else 'are'} missing too."
@@ -123,7 +127,7 @@ def _beside_random(audit: Audit, check: Check, worst: Substitutes) -> Check:
     decides = check.verdict == FAIL and bool(worst.part)
     won, control, drawn = contest.run((lambda value: value < own.value / 2) if decides else None)
     check = replace(check, control=control, drawn=drawn)
-    check = check.saying(f"Random units get {control}.") if drawn else check
+    check = check.saying(f"Random sets get {control}.") if drawn else check
     # Few units are left in some layers, so the draws may be these very units.
     if decides and drawn and not won and control.value > check.band[1]:
         advice = "Everything matters more once that part is gone. Try the logit difference, or resampling."
@@ -133,7 +137,7 @@ def _beside_random(audit: Audit, check: Check, worst: Substitutes) -> Check:
 
 def _pair(audit: Audit, part: Units) -> tuple[Edits, Edits]:
     """The model without a part, and the circuit alone without it."""
-    return audit.ablator.without(part), audit.ablator.alone([u for u in audit.units if u not in part])
+    return audit.ablator.without(part), audit.ablator.alone([*audit.roles.keys() - set(part)])
 
 
 def _gap(pair: tuple[Edits, Edits], prompts: ScaledPrompts) -> Estimate:

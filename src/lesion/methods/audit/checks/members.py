@@ -12,7 +12,6 @@ from lesion.methods.audit.scale import FEW
 from lesion.methods.audit.trials import (
     ACTIVE,
     IDLE,
-    MEASURED,
     UNCLEAR,
     UNTESTED,
     MemberTrial,
@@ -41,21 +40,19 @@ def minimal(audit: Audit) -> Check:
         moved = f"move{'s' * (len(idle) == 1)} under {percent(least)} of the behaviour"
         reading = f"{some(idle)} {moved}, even with other members gone."
     elif unclear and effect.low >= least and not won:
-        reading = f"{moves}, but outside units in its place do as much."
-        advice = f"Drop {weakest}, or add the units that do as much."
+        reading = f"{moves}, but outside {audit.ablator.noun}s in its place do as much."
+        advice = f"Drop {weakest}, or add those that do as much."
     elif unclear:
         reading = (
             f"It is not clear whether {some(unclear)} can move the behaviour by the {percent(least)} that a "
             f"member must. The weakest one's largest effect is {effect}."
         )
-    elif untested:
-        reading = f"The {len(found.trials)} weakest members matter. {len(untested)} more were not measured."
-        advice = f"Audit at most {MEASURED} members to have each measured."
     else:
         verdict, reading = PASS, f"Every member matters. Even {moves}."
+    reading += f" The {len(untested):,} that seem strongest were not measured." * bool(untested)
     part = PartialResult({"idle": [str(unit) for unit in idle]}, {"members": _table(audit, found)})
     check = Check(verdict, reading, advice, effect, control, (least, math.inf), part, drawn=drawn)
-    return check.saying(f"Random units get {control}.") if drawn else check
+    return check.saying(f"Random {audit.ablator.noun}s get {control}.") if drawn else check
 
 
 def _weakest(audit: Audit, found: MemberTrials) -> tuple[Target, tuple[bool, Estimate, list[float]]]:

@@ -25,7 +25,7 @@ def retrieval(audit: Audit) -> Check | None:
     if not (needled := audit.prompts.needled):
         return None
     runner, prompts, band = audit.ablator.runner, audit.tested, audit.options.bands["retrieval"]
-    if not any(unit.kind is Kind.HEADS for unit in audit.units):
+    if not any(unit.kind is Kind.HEADS for unit in audit.nodes):
         return skipped("The circuit has no heads.")
     chosen = [needled[example.row] for example in prompts.examples]
     scores = score_answers(runner, chosen, False, audit.options.progress.at("Scoring retrieval")).locos
@@ -44,12 +44,14 @@ def retrieval(audit: Audit) -> Check | None:
             total, bootstrap
         )
 
-    effect, members = written(audit.units), inside(audit.units)
+    effect, members = written(audit.nodes), inside(audit.nodes)
     top = [heads[index] for index in np.argsort(-means) if means[index] > 0 and not members[index]][:5]
     reading = f"The circuit's heads write {effect} of what all heads write to the answer from the needle."
     part = PartialResult({"retrieval": {"outside": [str(head) for head in top]}})
     check = judged(reading, effect, Estimate(), band)
-    check = Contest(audit.controls, written, bootstrap).guard(check, audit.units, "Audit a smaller circuit.")
+    check = Contest(audit.node_controls, written, bootstrap).guard(
+        check, audit.nodes, "Audit a smaller circuit."
+    )
     return replace(check, part=part).advised(
         f"Try adding the outside heads that write most: {join(top)}." if top else "Lower the threshold."
     )

@@ -39,7 +39,7 @@ def _in_layers(model: Model, audit: Audit) -> Check:
     from lesion.methods.probes.run import probe_dataset  # scipy.stats takes a second to import.
 
     options, dataset = audit.options, audit.prompts.every_row
-    band, layers = options.bands["probe"], [unit.layer for unit in audit.units]
+    band, layers = options.bands["probe"], [unit.layer for unit in audit.nodes]
     shared = {name: getattr(options, name) for name in ("target", "kind", "metric", "keep_text", "seed")}
     asked = ProbeOptions(
         dataset.source,
@@ -73,11 +73,11 @@ def _from_members(runner: Runner, audit: Audit) -> Check:
     They are replaced by their means, since a counterfactual may have the same label.
     """
     options, dataset, fresh = audit.options, audit.prompts.dataset, audit.ablator.fresh
-    site = Target(max(unit.layer for unit in audit.units), Kind.RESID_POST, at=(-1,))
+    site = Target(max(unit.layer for unit in audit.nodes), Kind.RESID_POST, at=(-1,))
     codes = read_target(
         dataset.source.prompts, columns.normalise(str(options.target)), options.kind, []
     ).codes
-    points = {unit.point for units in (audit.units, *audit.controls.sets) for unit in units}
+    points = {unit.point for units in (audit.nodes, *audit.node_controls.sets) for unit in units}
     mean, fitted = dataset.mean(runner, points), codes[[example.row for example in dataset.search]]
 
     def read(edits: Edits, examples: Sequence[Example]) -> Floats:
@@ -101,11 +101,11 @@ def _from_members(runner: Runner, audit: Audit) -> Check:
     if fresh.bootstrap.summarise(intact := signal(INTACT))[1] <= 0:
         reading = f"But no probe reads it at {site}, so the members do not bring it to the last token."
         return Check(FAIL, reading, "Add the units that do.", band=options.bands["probe"])
-    effect = lost(audit.units)
+    effect = lost(audit.nodes)
     reading = f"The members supply {effect} of what a probe reads at {site}."
     check = judged(reading, effect, Estimate(), options.bands["probe"])
     return (
-        Contest(audit.controls, lost, fresh.bootstrap)
-        .guard(check, audit.units, "Audit a smaller circuit.")
+        Contest(audit.node_controls, lost, fresh.bootstrap)
+        .guard(check, audit.nodes, "Audit a smaller circuit.")
         .advised("Other units of these layers supply it. Do not claim that the members do.")
     )

@@ -44,7 +44,7 @@ def robust(audit: Audit) -> Check:
     progress = audit.options.progress.at("Trying other ablations")
     for name, dataset in progress.track(datasets.items(), len(datasets)) if checks else ():
         audit.ablator.make_room()
-        ablator = Ablator(audit.ablator.runner, dataset, audit.options, audit.prompts.groups)
+        ablator = audit.ablator.under(dataset, audit.prompts.groups)
         variants += [
             _again(replace(audit, ablator=ablator, tested=ablator.tested), audit, c, name) for c in checks
         ]

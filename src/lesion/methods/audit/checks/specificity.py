@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lesion.data.circuits.edge_names import Edge
 from lesion.engine.forward.edits import ablate
 from lesion.methods.audit.ablator import Units
 from lesion.methods.audit.circuit import Audit
@@ -16,7 +17,7 @@ from lesion.methods.common.part import PartialResult
 from lesion.stats import sequential
 from lesion.stats.bootstrap import Floats
 from lesion.stats.estimate import Estimate
-from lesion.units import Kind, Target
+from lesion.units import Target
 
 # The share of what the model knows about text that a circuit may cost, beyond what random units do.
 _ALLOWED = 0.2
@@ -29,10 +30,7 @@ Rises = Callable[[Sequence[Units]], Floats]
 def specific(audit: Audit) -> Check:
     """The effect is the rise in loss without the circuit, in nats a token."""
     collateral, controls, bootstrap = audit.collateral, audit.controls, audit.collateral.bootstrap
-    # Ordinary text has no spans.
-    own, *random = (
-        list(dict.fromkeys(replace(u, at=None) for u in x)) for x in (audit.units, *controls.sets)
-    )
+    own, *random = map(_on_any_text, (audit.units, *controls.sets))
     loss, known, rises = _on_text(audit, [own, *random])
     given = audit.options.bands.get("specific")
     allowed = given[1] if given else max(_ALLOWED * known, _LEAST_ALLOWED)
@@ -50,7 +48,7 @@ def specific(audit: Audit) -> Check:
     reading = (
         f"Without the circuit{' at any position' * any(u.at for u in audit.units)}, the loss on {text} rises "
         f"by {max(effect.value, 0):.2f} from {loss:.2f} nats a token"
-        + f", and without random units by {max(control.value, 0):.2f}" * (len(values) > 1)
+        + f", and without random {audit.ablator.noun}s by {max(control.value, 0):.2f}" * (len(values) > 1)
         + f". Up to {usual + allowed:.2f} passes."
     )
     advice = "Many members serve other text a little. Do not call the circuit this task's own."
@@ -63,23 +61,28 @@ def specific(audit: Audit) -> Check:
     return Check(verdict, reading, more, effect, control, band, part, drawn=drawn).advised(advice)
 
 
+def _on_any_text(members: Units) -> list[Target]:
+    """Ordinary text has no spans. Edges from the input stay, as the embeddings do for a circuit of units."""
+    kept = (unit for unit in members if not isinstance(unit, Edge) or unit.writer)
+    return list(dict.fromkeys(replace(unit, at=None) for unit in kept))
+
+
 def _on_text(audit: Audit, sets: Sequence[Units]) -> tuple[float, float, Rises]:
     """The intact loss, its rise with everything ablated, and a way to get [sets, windows] other rises."""
-    audit.ablator.make_room()
-    output, collateral = Target(audit.ablator.runner.model.n_layers - 1, Kind.RESID_POST), audit.collateral
-    points = {unit.point for units in (*sets, [output]) for unit in units}
-    replacement = collateral.on_text(audit.ablator.replacement, points)
+    ablator, collateral = audit.ablator, audit.collateral
+    ablator.make_room()
+    points = ablator.sources([ablator.everything, *(unit for units in sets for unit in units)])
+    replacement = collateral.on_text(ablator.replacement, points)
     losses: dict[frozenset[Target], Floats] = {}
 
     def rises(wanted: Sequence[Units]) -> Floats:
         keys = [frozenset(units) for units in ([], *wanted)]
         if new := [key for key in dict.fromkeys(keys) if key not in losses]:
-            losses.update(
-                zip(new, collateral.losses([ablate(list(k), replacement) for k in new]), strict=True)
-            )
+            found = ablator.losses(collateral, replacement, [ablate(list(key), replacement) for key in new])
+            losses.update(zip(new, found, strict=True))
         return np.stack([losses[key] - losses[keys[0]] for key in keys[1:]])
 
-    known = float(rises([[output]]).mean())
+    known = float(rises([[ablator.everything]]).mean())
     return float(losses[frozenset()].mean()), known, rises
 
 

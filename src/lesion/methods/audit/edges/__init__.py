@@ -1,0 +1,1 @@
+"""What an audit does differently when the members are edges."""
