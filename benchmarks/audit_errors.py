@@ -45,7 +45,7 @@ def claims(design: known.Design, rng: np.random.Generator) -> Iterator[Claim]:
     """The true circuit twice, and one mutation of each kind."""
     circuit = design.circuit
     yield from [Claim("true", circuit)] * 2
-    added = tuple(rng.choice(design.idle, rng.integers(1, 4), replace=False).tolist())
+    added = tuple(rng.choice(design.idle, min(rng.integers(1, 4), len(design.idle)), replace=False).tolist())
     yield Claim("idle members added", sorted([*circuit, *added]), added, "idle")
     if len(circuit) > 1:
         dropped = rng.choice([member for member, share in design.shares.items() if share >= MUCH]).item()

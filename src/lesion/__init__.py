@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from lesion.methods.audit.run import audit as audit
     from lesion.methods.backups.run import find_backups as find_backups
     from lesion.methods.circuits.run import find_circuit as find_circuit
+    from lesion.methods.directions.direction import Direction as Direction
+    from lesion.methods.directions.run import find_direction as find_direction
     from lesion.methods.interventions.calls import capture as capture
     from lesion.methods.interventions.calls import generate as generate
     from lesion.methods.interventions.calls import run as run
     from lesion.methods.interventions.edit import Edit as Edit
+    from lesion.methods.look.run import look as look
     from lesion.methods.probes.run import probe as probe
     from lesion.methods.pruning.run import prune as prune
     from lesion.methods.retrieval.run import find_retrieval_heads as find_retrieval_heads
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `lesion --help` and opening a result do not wait for torch.
 _HOMES = {
+    "Direction": "methods.directions.direction",
     "Edit": "methods.interventions.edit",
     "Koopman": "methods.spectrum.koopman",
     "Model": "engine.model.model",
@@ -43,11 +47,13 @@ _HOMES = {
     "capture": "methods.interventions.calls",
     "find_backups": "methods.backups.run",
     "find_circuit": "methods.circuits.run",
+    "find_direction": "methods.directions.run",
     "find_retrieval_heads": "methods.retrieval.run",
     "fit_spectrum": "methods.spectrum.run",
     "generate": "methods.interventions.calls",
     "load": "engine.loading.loading",
     "load_result": "results.result",
+    "look": "methods.look.run",
     "probe": "methods.probes.run",
     "prune": "methods.pruning.run",
     "read_prompts": "data.prompts.sources",

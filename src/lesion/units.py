@@ -16,6 +16,7 @@ CONTINUATION = "continuation"
 """The span of every token after the prompt."""
 RESERVED_NAMES = (CONTINUATION, "all", "each")
 SPAN_NAME = re.compile(r"[^\W\d]\w*")
+_ENDS = {"first": slice(1), "last": slice(-1, None)}
 
 
 class Kind(IntEnum):
@@ -184,6 +185,12 @@ def spell_place(place: Place) -> str:
     return "all" if place is None else "+".join(map(str, place))
 
 
+def split_span(part: str) -> tuple[str, slice]:
+    """`subject.last` → the span's name, and which of its tokens are meant."""
+    name, _, end = part.rpartition(".")
+    return (name, _ENDS[end]) if name and end in _ENDS else (part, slice(None))
+
+
 def parse_place(value: object) -> Place:
     """Read `-1`, `subject`, `2+subject` or `all`."""
     if isinstance(value, Integral) and not isinstance(value, bool):
@@ -195,12 +202,12 @@ def parse_place(value: object) -> Place:
     for word in words:
         if re.fullmatch(r"-?[0-9]{1,9}", word):
             place.append(int(word))
-        elif SPAN_NAME.fullmatch(word) and word not in ("all", "each"):
+        elif SPAN_NAME.fullmatch(name := split_span(word)[0]) and name not in ("all", "each"):
             place.append(word)
         else:
             raise LesionError(
                 f"{quote(value)} is not a position. Write a token's number (0 is the first, -1 the last) "
-                "or a span's name, and join several with +."
+                "or a span's name, perhaps with .first or .last, and join several with +."
             )
     return tuple(dict.fromkeys(place))
 
@@ -216,6 +223,8 @@ LENS_HOOKS = {f"hook_{kind.word}": kind for kind in SITES} | {
 
 
 def _parse_name(name: str) -> Target | None:
+    if name == "embed":
+        return Target(0, Kind.RESID_PRE)
     if (found := re.fullmatch(rf"l?{_NUMBER}\.(\w+)", name)) and found[2] in _KINDS:
         return Target(int(found[1]), _KINDS[found[2]])
     if (found := re.fullmatch(rf"blocks\.{_NUMBER}\.(.+)", name)) and found[2] in LENS_HOOKS:
@@ -246,8 +255,8 @@ def parse_target(value: object) -> Target:
     )
 
 
-def parse_targets(values: object) -> dict[str, Target]:
-    """Read one unit, a list, or a string of them between commas. The keys are the spellings as given."""
+def spelled_units(values: object) -> dict[str, object]:
+    """One unit, a list, or a string of them between commas. The keys are the spellings as given."""
     items: Iterable[object]
     if isinstance(values, str):
         items = split_list(values)
@@ -255,12 +264,13 @@ def parse_targets(values: object) -> dict[str, Target]:
         items = [values]
     else:
         items = values if isinstance(values, Iterable) else [values]
-    targets = {
-        item if isinstance(item, str) else str(parse_target(item)): parse_target(item) for item in items
-    }
-    if not targets:
+    if not (units := {item if isinstance(item, str) else str(parse_target(item)): item for item in items}):
         raise LesionError("The list of units is empty. Name some, such as L9H6 or 6.resid_pre.")
-    return targets
+    return units
+
+
+def parse_targets(values: object) -> dict[str, Target]:
+    return {spelling: parse_target(unit) for spelling, unit in spelled_units(values).items()}
 
 
 def parse_units(values: object, *, places: bool = False) -> list[Target]:

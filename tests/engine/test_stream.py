@@ -21,15 +21,15 @@ def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
     model, examples = tiny.model(family), tiny.examples(3, seed=1, answers=0)
     examples.append(replace(examples[0], row=3))
     offsets = np.random.default_rng(0).normal(size=(2, 4, 32)).astype(np.float32)
-    slots = {row: row for row in range(4)}
+    slots = range(4)
     edits = frozenset(
-        UnitEdit(Target(layer, Kind.RESID_POST, at=PLACES[layer]), PerRow(1, offsets[layer], slots))
+        UnitEdit(Target(layer, Kind.RESID_POST, at=PLACES[layer]), PerRow.of(1, offsets[layer], slots))
         for layer in (0, 1)
     )
     interventions = [
         Intervention(edits),
         Intervention(
-            frozenset([UnitEdit(Target(3, Kind.RESID_POST, at=(-1,)), PerRow(0, offsets[0], slots))])
+            frozenset([UnitEdit(Target(3, Kind.RESID_POST, at=(-1,)), PerRow.of(0, offsets[0], slots))])
         ),
     ]
     with running(model) as runner:

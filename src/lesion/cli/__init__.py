@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lesion._version import __version__
-from lesion.cli import audit, inspect, report, reproduce
+from lesion.cli import inspect, report, reproduce, verdicts
 from lesion.cli.flags import command
 from lesion.cli.running import LoadFlags, RunFlags, run_method, say
 from lesion.errors import LesionError
@@ -13,6 +13,8 @@ from lesion.methods.adaptation.options import AdaptOptions
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.backups.options import BackupOptions
 from lesion.methods.circuits.options import CircuitOptions
+from lesion.methods.directions.options import DirectionOptions
+from lesion.methods.look.options import LookOptions
 from lesion.methods.probes.options import ProbeOptions
 from lesion.methods.pruning.options import PruneOptions
 from lesion.methods.retrieval.options import RetrievalOptions
@@ -27,7 +29,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("audit")(command("audit", run_method, AuditOptions, audit.AuditFlags))
+app.command("look")(command("look", run_method, LookOptions, RunFlags))
+app.command("audit")(command("audit", run_method, AuditOptions, verdicts.VerdictFlags))
+app.command("direction")(command("direction", run_method, DirectionOptions, verdicts.VerdictFlags))
 for options in (
     CircuitOptions,
     BackupOptions,

@@ -19,7 +19,7 @@ from lesion.report.seal import sealed
 from lesion.units import join
 
 KINDS = (
-    *("adapt", "audit", "backups", "circuit", "probe", "prune"),
+    *("adapt", "audit", "backups", "circuit", "direction", "look", "probe", "prune"),
     *("reproduce", "retrieval", "spectrum", "sweep", "train-dictionary"),
 )
 

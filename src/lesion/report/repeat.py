@@ -9,6 +9,7 @@ _FUNCTIONS = {
     "adapt": "adapt_dictionary",
     "backups": "find_backups",
     "circuit": "find_circuit",
+    "direction": "find_direction",
     "retrieval": "find_retrieval_heads",
     "spectrum": "fit_spectrum",
     "train-dictionary": "train_dictionary",

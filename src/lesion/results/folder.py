@@ -19,7 +19,7 @@ from lesion.results.earlier import EarlierFiles
 
 _INPUTS = (
     *("prompts", "circuit", "primary", "retrieval", "needles", "questions", "data"),
-    *("text", "eval_text", "reference", "shift", "haystack"),
+    *("text", "eval_text", "reference", "shift", "haystack", "direction"),
 )
 # In `TARGET.partial`: the result as it is written, and the old files that it is about to replace.
 _STAGING, _OUTGOING, _LOCK = "lesion-result", "lesion-outgoing.json", "lesion.lock"

@@ -13,7 +13,7 @@ _WRITER, _READER = (
     f"input|resid start|{_HEAD}|{_MLP}",
     rf"logits|resid end|{_HEAD}(?:<([qkv])>|\.([qkv]))?|{_MLP}",
 )
-_EDGE = re.compile(rf"(?:{_WRITER}) ?-> ?(?:{_READER})(?:@([\w+-]+))?", re.IGNORECASE)
+_EDGE = re.compile(rf"(?:{_WRITER}) ?-> ?(?:{_READER})(?:@([\w+.-]+))?", re.IGNORECASE)
 _BETWEEN = r"""\s,;"'\[\]"""
 _ITEM = re.compile(rf"(?:{_EDGE.pattern})(?![^{_BETWEEN}])|[^{_BETWEEN}]+", re.IGNORECASE)
 PORTS = (Kind.Q, Kind.K, Kind.V)

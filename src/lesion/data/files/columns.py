@@ -26,6 +26,7 @@ Roles = dict[str, str]
 
 MAX_PROMPTS = 100_000
 CHAT_NAMES = ("messages", "conversation", "conversations")
+ID_NAMES = ("input_ids", "token_ids")
 TEMPLATE = "template"
 
 
@@ -39,7 +40,16 @@ _TEXTS, _CHANGED = "prompt prompts text input sentence", "counterfactual corrupt
 _ANSWERS = "answer answers label target completion"
 # Each role's name in lesion, then those that other tools use. The first one present wins.
 NAMES = {
-    "prompt": ["prompt", "prompts", *CHAT_NAMES, "clean", *_either("clean", _TEXTS), "text", "question"],
+    "prompt": [
+        "prompt",
+        "prompts",
+        *CHAT_NAMES,
+        "clean",
+        *_either("clean", _TEXTS),
+        "text",
+        "question",
+        *ID_NAMES,
+    ],
     "answer": [
         *("answer", "answers", "correct", *_either("correct right clean", _ANSWERS)),
         *("answer_matching_behavior", "answer_matching_behaviour", "target_true"),
@@ -156,8 +166,16 @@ def unpacked(value: object) -> object:
 
 
 def as_list(value: object) -> list[object]:
-    items = unpacked(value)
+    items = unpacked(value.tolist() if hasattr(value, "detach") and hasattr(value, "tolist") else value)
     return list(items) if isinstance(items, list | tuple | np.ndarray) else [value]
+
+
+def are_ids(value: object) -> bool:
+    """Whether it is a list, an array or a tensor of whole numbers."""
+    items = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(items, list | tuple) or not items:
+        return False
+    return all(isinstance(item, Integral) and not isinstance(item, bool) for item in items)
 
 
 def as_ids(value: object) -> tuple[int, ...] | None:

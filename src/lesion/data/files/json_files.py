@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import pandas as pd
 
 from lesion.data.files import decoding
-from lesion.data.files.columns import Record, check_distinct, contrast, normalise, role_of
+from lesion.data.files.columns import ID_NAMES, Record, are_ids, check_distinct, contrast, normalise, role_of
 from lesion.errors import LesionError, quote
 
 _VALUE = re.compile(r"\S")
@@ -93,19 +92,25 @@ def _documents(content: str, name: str) -> Iterator[tuple[int, object]]:
 
 def from_mapping(mapping: Mapping[str, object], name: str, column: str | None = None) -> list[object]:
     """The rows of one record, of a record of columns, or of a record that wraps a list of records."""
-    mapping = {k: list(v) if isinstance(v, np.ndarray | pd.Series) else v for k, v in mapping.items()}
+    mapping = {k: list(cast(Any, v)) if getattr(v, "ndim", 0) else v for k, v in mapping.items()}
     mains = (column,) if column else contrast(mapping) or ()
     keys = (
         key
         for key in mapping
         if normalise(key) in mains or (not column and role_of(key) in ("prompt", "sentence_good"))
     )
-    prompts = next((mapping[key] for key in keys), None)
+    prompts = mapping.get(main := next(keys, ""))
     wrapped = [v for v in mapping.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if "requested_rewrite" in mapping:
         sizes = {len(cells) if isinstance(cells, list) else 0 for cells in mapping.values()}
         prompts, wrapped = mapping["requested_rewrite"] if len(sizes) == 1 and 0 not in sizes else None, []
-    if is_conversation(prompts):
+    flat = (
+        isinstance(prompts, list)
+        and prompts
+        and not isinstance(prompts[0], list | tuple)
+        and not getattr(prompts[0], "ndim", 0)
+    )
+    if is_conversation(prompts) or (normalise(main) in ID_NAMES and flat):
         return [mapping]
     if len(wrapped) == 1 and (prompts is None or prompts is wrapped[0]):
         return wrapped[0]
@@ -150,7 +155,7 @@ def _are_two_lists(values: list[object]) -> bool:
 def as_record(value: object, place: str, column: str | None) -> Record:
     if isinstance(value, Mapping):
         return place, value
-    if column or isinstance(value, str) or is_conversation(value):
+    if column or isinstance(value, str) or is_conversation(value) or are_ids(value):
         return place, {column or "prompt": value}
     raise LesionError(
         f"Expected a prompt or a record at {place}, but found {quote(value)}. Name its parts, as in "

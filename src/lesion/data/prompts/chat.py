@@ -1,6 +1,8 @@
 """Conversations: reading them, and writing them out in a model's chat template."""
 
+import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +60,10 @@ def all_templated(prompts: Sequence[Prompt], tokenizer: Any) -> list[Prompt]:
         return starts or (bool(turn[1]) and all(part in text for part in turn))
 
     def written(prompt: Prompt) -> Prompt:
+        if prompt.token_ids:
+            raise LesionError(
+                f"The prompt at {prompt.place} is token ids, which take no template. Leave out --chat."
+            )
         other = prompt.counterfactual
         plain = not any_messages([prompt])
         if plain and other is not None and is_written(other) != is_written(prompt.text):
@@ -114,6 +120,15 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
             )
         return offset + start, offset + end
 
+    turns = {}
+    if users := [index for index, (role, _) in enumerate(messages) if role == "user"]:
+        content, first = messages[users[-1]][1], len(joined(messages[: users[-1]])) + bool(users[-1])
+        with suppress(LesionError):  # A template that rewrites its messages leaves them nameless.
+            ends = first + len(content) - len(content.lstrip()), first + len(content.rstrip())
+            turns = {"user": moved("user", *ends)} if content.strip() else {}
+            asked = _render(tokenizer, messages[: users[-1] + 1], prompt, replying=False)
+            start = len(os.path.commonprefix([text, asked]))  # noqa: RUF071
+            turns["assistant"] = (start, len(text)) if text[start:].strip() else LAST_TOKEN
     if messages[-1][0] != "assistant" or not messages[-1][1]:
         prompt = _replying(prompt)
     return replace(
@@ -121,6 +136,7 @@ def templated(prompt: Prompt, tokenizer: Any) -> Prompt:
         text=text,
         counterfactual=_render(tokenizer, other, prompt) if other else None,
         spans={name: moved(name, *characters) for name, characters in prompt.spans.items()},
+        turns=turns,
     )
 
 
@@ -133,7 +149,7 @@ def _with_content(messages: Messages, index: int, content: str) -> Messages:
     return (*messages[:index], (messages[index][0], content), *messages[index + 1 :])
 
 
-def _render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
+def _render(tokenizer: Any, messages: Messages, prompt: Prompt, *, replying: bool = True) -> str:
     """The messages as text. If the last is the assistant's, its reply is left open."""
     if not getattr(tokenizer, "chat_template", None):
         remedy = "Give the prompts as plain text" if prompt.messages else "Leave out --chat"
@@ -143,7 +159,7 @@ def _render(tokenizer: Any, messages: Messages, prompt: Prompt) -> str:
         text: str = tokenizer.apply_chat_template(
             [{"role": role, "content": content} for role, content in messages],
             tokenize=False,
-            add_generation_prompt=not started,
+            add_generation_prompt=replying and not started,
             continue_final_message=started,
             **({"enable_thinking": False} if prompt.at_once else {}),
         )

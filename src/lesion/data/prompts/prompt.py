@@ -44,6 +44,11 @@ class Prompt:
     """Whether `text` is only what the two sentences of a minimal pair start with."""
     source: int | None = None
     """What it was made from, such as a needle. Prompts that share one are a single piece of evidence."""
+    turns: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """As `spans`: the user's last message and the assistant's reply, in a chat template."""
+    token_ids: tuple[int, ...] = ()
+    """For a prompt that was given as tokens, and next for such a counterfactual. The texts then list them."""
+    counterfactual_ids: tuple[int, ...] = ()
 
     @property
     def written_answers(self) -> list[str]:

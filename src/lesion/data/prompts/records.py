@@ -4,11 +4,14 @@ import json
 import re
 from collections.abc import Iterable
 from functools import partial
+from itertools import compress
+from numbers import Real
 
 import numpy as np
 
 from lesion.data.files import columns, spans
 from lesion.data.files.columns import Record, Roles, Row, as_text
+from lesion.data.files.json_files import is_conversation
 from lesion.data.prompts import chat, shapes
 from lesion.data.prompts.prompt import Answers, Messages, Prompt
 from lesion.errors import LesionError, quote
@@ -59,6 +62,12 @@ def _to_prompt(row: Row, place: str, roles: Roles, given: Roles, join: str) -> P
     paired = roles.get("counterfactual")
     counterfactual, other_messages = (None, ()) if paired is None else _text(row, paired, place)
     span_columns = {span: column for role, column in roles.items() if (span := spans.span_name(role))}
+    ids, other_ids = (_ids(row, roles.get(role), place) for role in ("prompt", "counterfactual"))
+    if (paired and bool(ids) != bool(other_ids)) or (ids and span_columns):
+        raise LesionError(
+            f"The row at {place} mixes token ids with text or spans. Give its prompt and its counterfactual "
+            "alike, and with ids name positions by number."
+        )
     return Prompt(
         text=text,
         answers=right,
@@ -71,12 +80,32 @@ def _to_prompt(row: Row, place: str, roles: Roles, given: Roles, join: str) -> P
         counterfactual_messages=other_messages,
         join=join,
         whole_sentences=whole,
+        token_ids=ids,
+        counterfactual_ids=other_ids,
     )
+
+
+def _ids(row: Row, column: str | None, place: str) -> tuple[int, ...]:
+    """A cell's token ids, less any padding that the row's `attention_mask` marks. Empty if it holds text."""
+    cell = row.get(column or "", "")
+    if column not in columns.ID_NAMES and (isinstance(cell, str | Real) or is_conversation(cell)):
+        return ()
+    if (ids := columns.as_ids(cell)) is None and column in columns.ID_NAMES:
+        raise LesionError(f"The {column!r} at {place} is {quote(cell)}, which is no list of token ids.")
+    if ids is None and columns.are_ids(cell):
+        raise LesionError(f"The {column!r} at {place} holds a number that is no token id: {quote(cell)}.")
+    if not ids or column not in columns.ID_NAMES or "attention_mask" not in row:
+        return ids or ()
+    if len(mask := columns.as_ids(row["attention_mask"]) or ()) != len(ids) or not any(mask):
+        raise LesionError(f"The 'attention_mask' at {place} does not have a 0 or a 1 for each token.")
+    return tuple(compress(ids, mask))
 
 
 def _text(row: Row, column: str, place: str) -> tuple[str, Messages]:
     """A cell's text, and its messages if it holds a conversation."""
     cell, where = row[column], f"the {column!r} at {place}"
+    if ids := _ids(row, column, place):
+        return json.dumps(ids), ()
     messages = chat.read_messages(cell, where)
     if not messages and column in columns.CHAT_NAMES and re.match(r"\s*\[\s*\{", str(cell)):
         raise LesionError(f"Write {where} as a JSON list of messages, each with a role and content.")

@@ -7,11 +7,11 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 
-from lesion.data.files.columns import MAX_PROMPTS, Roles, read_roles
+from lesion.data.files.columns import MAX_PROMPTS, Roles, are_ids, read_roles
 from lesion.data.files.reading import read_records
 from lesion.data.files.tables import MissingColumnError
 from lesion.data.prompts import records, shapes
@@ -23,7 +23,7 @@ PromptsLike = (
     str
     | os.PathLike[str]
     | pd.DataFrame
-    | Iterable[str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Sequence[str]]
+    | Iterable[str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Sequence[str] | Sequence[int] | int]
 )
 ColumnsLike = str | Mapping[str, str | None]
 
@@ -97,8 +97,8 @@ def read_prompts(
         return source
     given = {} if columns is None else read_roles(columns)
     column = given.get("prompt") or given.get("sentence_good") or None
-    if isinstance(source, str) and not _is_path(source):
-        source = [source]
+    if (isinstance(source, str) and not _is_path(source)) or are_ids(source):
+        source = cast(Any, [source])
     if isinstance(source, str) and " " in source and not Path(source).expanduser().exists():
         raise LesionError(f"There is no file {quote(source)}. If it is a prompt, put it in a list.")
     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None

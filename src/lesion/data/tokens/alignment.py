@@ -51,11 +51,13 @@ def swapped(example: Example) -> Example:
     if example.alignment is None:
         return other
     back = _positions([(b, a) for a, b in _pieces(example, example.donor) or ()])
-    spans = []
-    for name, here in example.spans:
-        there = {example.alignment[p] for p in here} | {q for q, p in enumerate(back) if p in here}
-        spans.append((name, tuple(sorted(there))))
-    return replace(other, alignment=back, spans=tuple(spans))
+    forth = example.alignment
+
+    def moved(here: Tokens) -> Tokens:
+        return tuple(sorted({forth[p] for p in here} | {q for q, p in enumerate(back) if p in here}))
+
+    spans, turns = (tuple((name, moved(here)) for name, here in x) for x in (example.spans, example.turns))
+    return replace(other, alignment=back, spans=spans, turns=turns)
 
 
 def borrowing(example: Example, other: Example) -> Example:

@@ -58,6 +58,7 @@ class Encoder:
     ) -> list[Example]:
         if not self.chat and chat.any_messages(prompts):
             return replace(self, chat=True).examples(prompts, warnings, built_in=built_in)
+        prompts = [self._decoded(prompt) if prompt.token_ids else prompt for prompt in prompts]
         self._check_longest(prompts)
         if self.chat:
             prompts = chat.all_templated(prompts, self.tokenizer)
@@ -73,6 +74,14 @@ class Encoder:
                     "space, or pass --join space or --join none."
                 )
         return examples
+
+    def _decoded(self, prompt: Prompt) -> Prompt:
+        """With the text of its ids, which decides how an answer joins it."""
+        self._check_fits(Example(0, prompt.token_ids, donor=prompt.counterfactual_ids), prompt.place)
+        return replace(prompt, text=self._decode(prompt.token_ids), counterfactual=None)
+
+    def _as_given(self, ids: Tokens) -> Tokens:
+        return self.prefix + ids if self.bos and ids and ids[: len(self.prefix)] != self.prefix else ids
 
     def _respelled(self, judge: Judge, prompts: Sequence[Prompt], examples: list[Example]) -> list[int]:
         """The rows whose answers the model expects in their other spelling, as `C` after `(NR`.
@@ -158,7 +167,9 @@ class Encoder:
         text, answers = prompt.text, [answer.rstrip(" ") for answer in prompt.written_answers]
         if not prompt.answers:
             return text, []
-        if text.endswith("  ") and self.raw(f"{text}a")[:-1] == self.raw(text):
+        if text.endswith(" ") and (
+            prompt.token_ids or (text.endswith("  ") and self.raw(f"{text}a")[:-1] == self.raw(text))
+        ):
             return text, [(answer,) for answer in answers]
         if text.endswith(" "):
             return text[:-1], [(f" {answer.removeprefix(' ')}",) for answer in answers]
@@ -186,13 +197,18 @@ class Encoder:
 
     def _example(self, row: int, prompt: Prompt, *, usual: bool = True) -> Example:
         text, endings = self._parted(prompt)
-        context = self._encode(text) or (self._opening if prompt.whole_sentences else ())
+        context = self._as_given(prompt.token_ids) or self._encode(text)
+        context = context or (self._opening if prompt.whole_sentences else ())
         written = iter(self._tails(text, context, [ending[0 if usual else -1] for ending in endings]))
 
         def tokens(answers: Answers) -> list[Tokens]:
             return [next(written) if isinstance(answer, str) else (answer,) for answer in answers]
 
-        right, wrong, donor = tokens(prompt.answers), tokens(prompt.wrong_answers), None
+        right, wrong, donor = (
+            tokens(prompt.answers),
+            tokens(prompt.wrong_answers),
+            self._as_given(prompt.counterfactual_ids) or None,
+        )
         if (other := prompt.counterfactual) is not None:
             stays = not right or (text == prompt.text and text.endswith(" "))
             donor = self._encode(other if stays else other.removesuffix(" "))
@@ -203,8 +219,12 @@ class Encoder:
             )
         if set(right) & set(wrong) and not prompt.whole_sentences:  # Two equal sentences score 0.
             raise LesionError(f"The answer and the wrong answer at {prompt.place} are the same tokens.")
-        spans, template = self._spans(prompt, text, len(context)), prompt.labels.get(TEMPLATE)
-        example = Example(row, context, _disjoint(right), _disjoint(wrong), donor, spans, template=template)
+        spans, turns = (
+            self._spans(named, text, len(context), prompt.place)
+            for named in (prompt.spans, prompt.turns if getattr(self.tokenizer, "is_fast", False) else {})
+        )
+        answers, template = (_disjoint(right), _disjoint(wrong)), prompt.labels.get(TEMPLATE)
+        example = Example(row, context, *answers, donor, spans, template=template, turns=turns)
         self._check_fits(example, prompt.place)
         return example
 
@@ -218,9 +238,11 @@ class Encoder:
     def _markers(self) -> tuple[str, ...]:
         return tuple(token for token in self.tokenizer.get_added_vocab() if token[:1] in "<[")
 
-    def _spans(self, prompt: Prompt, text: str, n_tokens: int) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    def _spans(
+        self, spans: dict[str, tuple[int, int]], text: str, n_tokens: int, place: str
+    ) -> tuple[tuple[str, tuple[int, ...]], ...]:
         """A span's tokens are those that hold any of its characters."""
-        if not prompt.spans:
+        if not spans:
             return ()
         try:
             options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
@@ -228,12 +250,12 @@ class Encoder:
         except (NotImplementedError, KeyError):
             raise LesionError("This tokenizer gives no character offsets, so spans cannot be used.") from None
         found, shift = [], n_tokens - len(offsets)
-        for name, (start, end) in prompt.spans.items():
+        for name, (start, end) in spans.items():
             positions = [i + shift for i, (a, b) in enumerate(offsets) if a < end and b > start]
             if (start, end) == LAST_TOKEN:
                 positions = [n_tokens - 1]
             if not positions:
-                raise LesionError(f"The span {quote(name)} at {prompt.place} covers no token.")
+                raise LesionError(f"The span {quote(name)} at {place} covers no token.")
             found.append((name, tuple(range(positions[0], positions[-1] + 1))))
         return tuple(found)
 

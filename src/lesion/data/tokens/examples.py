@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Self
 
-from lesion.units import CONTINUATION, Place
+from lesion.units import CONTINUATION, Place, split_span
 
 Tokens = tuple[int, ...]
 Scorer = Callable[[Any, Any], Any]
@@ -73,6 +73,8 @@ class Example:
     """The input's name for the sentence frame. Means are taken within one."""
     copies: int | None = None
     """An earlier row with the same prompt, if there is one."""
+    turns: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """A chat's last turns. They are named as spans are, but play no part in means or alignments."""
 
     @property
     def original(self) -> int:
@@ -117,10 +119,10 @@ class Example:
         for part in place:
             if isinstance(part, int):
                 found.add(range(len(self.context))[part])
-            elif part == CONTINUATION:
-                found.update(range(len(self.context), self.length))
             else:
-                found.update(dict(self.spans)[part])
+                name, taken = split_span(part)
+                after = range(len(self.context), self.length)
+                found.update((after if name == CONTINUATION else dict(self.turns + self.spans)[name])[taken])
         return sorted(found)
 
     def attends(self, queries: Place, keys: Place) -> bool:

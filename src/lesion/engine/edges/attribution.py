@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lesion.engine.edges.pairs import Pairs
+from lesion.engine.measure.lens import unembed
 from lesion.units import Kind, Target
 
 
@@ -40,7 +41,7 @@ class WholeRun:
                 values, stream = self._layer(layer, stream, pairs.project(layer, stream))
                 self.layers.append(values)
             self.final = stream
-            self.logits = pairs.calls.logits(stream[pairs.reads])
+            self.logits = unembed(pairs.model, stream[pairs.reads])
             """[R, vocabulary]."""
 
     def _layer(
@@ -64,14 +65,14 @@ class WholeRun:
         pairs, change = self.pairs, change.to(self.final)
         first, place = divmod(reader, 3 * pairs.model.n_heads + 1)
         if first == len(self.layers):
-            return pairs.calls.logits((self.final - change)[pairs.reads])
+            return unembed(pairs.model, (self.final - change)[pairs.reads])
         stream, projected = self.layers[first].stream, self.layers[first].projected.clone()
         if in_head := place < projected.shape[1]:
             projected[:, place] = pairs.project(first, stream - change)[:, place]
         _, stream = self._layer(first, stream, projected, 0 if in_head else change)
         for layer in range(first + 1, len(self.layers)):
             _, stream = self._layer(layer, stream, pairs.project(layer, stream))
-        return pairs.calls.logits(stream[pairs.reads])
+        return unembed(pairs.model, stream[pairs.reads])
 
     def changes(self) -> Tensor:
         """[writers, A, width] each one's output, less its output on the counterfactual."""

@@ -1,4 +1,4 @@
-"""Call a model's attention and unembedding from outside its forward pass."""
+"""Call a model's attention from outside its forward pass."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lesion.engine import temporary
+from lesion.engine.measure.lens import given
 from lesion.engine.model.model import Model
 from lesion.engine.packing.interface import Rule, call_flat, handling
 
@@ -33,15 +34,11 @@ def _arguments(call: Callable[[], object]) -> tuple[tuple[Any, ...], dict[str, A
     raise AssertionError("the module was never called")
 
 
-def _given(output: Any, *_: Any, **__: Any) -> Any:
-    return output
-
-
 class Calls:
     """Holds what the model passes to each attention for a flat row of A tokens, such as rotary tables."""
 
     def __init__(self, model: Model, tokens: Tensor, positions: Tensor) -> None:
-        self._model, self._tokens, self._positions = model, tokens, positions
+        self._model = model
         self._arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         self.embeddings = torch.empty(0)
         """[A, width] the first block's input."""
@@ -59,9 +56,6 @@ class Calls:
         self._arguments.append(_arguments(partial(forward, stream, *args, **kwargs)))
         if layer == self._model.n_layers - 1:
             raise _ReachedError
-        return self._as_output(layer, stream)
-
-    def _as_output(self, layer: int, stream: Tensor) -> Any:
         return (stream, None) if self._model.anatomy.layers[layer].returns_tuple else stream
 
     def rotated(self, layer: int, outputs: Mapping[nn.Module, Tensor]) -> Rotated:
@@ -69,16 +63,6 @@ class Calls:
         (args, kwargs), attention = self._arguments[layer], self._model.anatomy.layers[layer].attention
         with ExitStack() as stack, handling(_reach):
             for module, output in outputs.items():
-                stack.enter_context(temporary.attribute(module, "forward", partial(_given, output[None])))
+                stack.enter_context(temporary.attribute(module, "forward", partial(given, output[None])))
             _, query, key, value, rule = _arguments(partial(attention, *args, **kwargs))[0]
         return query, key, value, rule
-
-    def logits(self, stream: Tensor) -> Tensor:
-        """[R, width] the last block's output → [R, vocabulary]."""
-        model, rows = self._model, self._positions.new_zeros(len(stream))
-        with ExitStack() as stack:
-            for index, layer in enumerate(model.anatomy.layers):
-                output = self._as_output(index, stream[None].to(model.dtype))
-                stack.enter_context(temporary.attribute(layer.block, "forward", partial(_given, output)))
-            reads = torch.arange(len(rows), device=rows.device)
-            return call_flat(model.hf_model, self._tokens[rows], rows, reads, _reach)

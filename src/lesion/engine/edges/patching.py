@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.engine.edges.pairs import Pairs
+from lesion.engine.measure.lens import unembed
 
 EdgeMask = NDArray[np.bool_] | NDArray[np.floating]
 """[writers, readers], or [groups of tokens, writers, readers]. It is zero where there is no edge."""
@@ -65,7 +66,7 @@ class PatchedRun:
         mixed = self._mixed(self._mask[:, self._live, -1:], self._changes[: len(self._live), reads], reads)[0]
         self._final = (mixed + (last.stream + last.attended + last.mlp)[reads]).requires_grad_(tracked)
         with torch.set_grad_enabled(tracked):
-            self.logits = pairs.calls.logits(self._final)
+            self.logits = unembed(pairs.model, self._final)
             """[R, vocabulary]."""
 
     def _take_over(self, earlier: "PatchedRun") -> int:

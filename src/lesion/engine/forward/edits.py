@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lesion.data.tokens.examples import Example
 from lesion.data.tokens.slots import Slots
 from lesion.units import HookPoint, Kind, Target
 
@@ -71,13 +72,32 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class PerRow:
-    """Replace a whole point's values by `factor · values + offset`, with an offset for each example."""
+    """Replace the values by `factor · values + offset`, with an offset for each example or each token."""
 
     factor: float
-    offsets: NDArray[np.float32]
-    """[examples, ...] one token's values each."""
-    slots: Mapping[int, int]
-    """An example's row → its place in `offsets`."""
+    offsets: Tensor
+    """[n, ...] one token's values each."""
+    slots: Mapping[int, Sequence[int]]
+    """An example's row → each position's place in `offsets`. The last repeats, and −1 is no edit."""
+
+    @classmethod
+    def of(cls, factor: float, offsets: "Tensor | NDArray[np.floating]", rows: Iterable[int]) -> "PerRow":
+        """With one offset for each row."""
+        return cls(factor, torch.as_tensor(offsets).float(), {row: (slot,) for slot, row in enumerate(rows)})
+
+    def slots_of(self, example: Example) -> list[int]:
+        slots = self.slots[example.row]
+        return [*slots, *[slots[-1]] * example.length][: example.length]
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace:
+    basis: Tensor
+    """[one unit's values side by side, rank], orthonormal."""
+
+    def part_of(self, values: Tensor) -> Tensor:
+        basis, rows = self.basis.to(values.device), values.reshape(-1, len(self.basis)).float()
+        return (rows @ basis @ basis.T).view(values.shape).to(values.dtype)
 
 
 Replacement = Zero | Mean | Resample | From | Affine | Linear | PerRow | Function
@@ -89,6 +109,8 @@ class UnitEdit:
     replacement: Replacement
     order: int = 0
     """Edits that overlap apply from the lowest to the highest."""
+    within: Subspace | None = None
+    """Only this part of the values is replaced."""
 
     @property
     def points(self) -> list[HookPoint]:

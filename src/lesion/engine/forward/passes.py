@@ -69,6 +69,16 @@ class Passes:
             self._baselines[edits] = self.logits(edits)
         return self._baselines[edits]
 
+    def keep_from(self, layer: int) -> int:
+        """Run the intact model, and free what no pass from this layer on needs. Gives the bytes that stay."""
+        cache, kept = self._cache, [self.clean]
+        cache.residuals = {n: values for n, values in cache.residuals.items() if n == layer}
+        cache.heads = {n: values for n, values in cache.heads.items() if n == layer}
+        if cache.keys_values is not None:
+            cache.keys_values = {p: values for p, values in cache.keys_values.items() if p.layer >= layer}
+        kept += [*cache.residuals.values(), *cache.heads.values(), *(cache.keys_values or {}).values()]
+        return sum(values.nbytes for values in kept)
+
     def rewind(self) -> None:
         """Go back to the intact model. From the first call on, that costs a copy of the cache and no pass."""
         if self._intact is None:

@@ -112,10 +112,11 @@ class Replacer:
                 return like.new_zeros(()).expand_as(like)
             case Affine() | Linear():
                 return replacement(like)
-            case PerRow(factor, offsets, slots):
-                rows = offsets[[slots[example.row] for example in self._batch.examples]]
-                owners = self._batch.owners if nodes is None else self._batch.owners[nodes]
-                return Affine(factor, torch.from_numpy(rows).to(like)[owners])(like)
+            case PerRow(factor, offsets):
+                slots = self._batch.by_node(replacement.slots_of)
+                slots = slots if nodes is None else slots[nodes]
+                new = Affine(factor, offsets[slots.to(offsets.device)].reshape(like.shape))(like)
+                return new.where((slots >= 0).view(-1, *[1] * (like.ndim - 1)), like)
             case Function():
                 raise TypeError("a function has no values apart from its tokens")
             case Mean(tables):
@@ -172,11 +173,12 @@ class Replacer:
         old = values if parts is None else values[:, parts]
         if isinstance(edit.replacement, Function):
             new = old.clone()
-            for unit in [new] if parts is None else new.unbind(1):
+            for unit in [new] if parts is None else (new[:, part] for part in range(len(parts))):
                 if inside.any():
                     unit[inside] = _checked_call(edit.replacement, unit[inside])
         else:
             new = self.values(edit.replacement, target.point, old, nodes, sources)
+            new = new if edit.within is None else old + edit.within.part_of(new - old)
             if target.at is not None:
                 new = new.where(inside.view(-1, *[1] * (old.ndim - 1)), old)
         if target.spared:

@@ -36,6 +36,17 @@ def rounding(model: Model) -> float:
     return max(1e-4, 8 * torch.finfo(model.dtype).eps)
 
 
+def shortfall(model: Model, parts: NDArray[np.float64], logits: NDArray[np.float64]) -> str | None:
+    """What is wrong, if the parts that `attribute` gave do not sum to its logits."""
+    gap = np.abs(parts.sum(0) - logits).mean()
+    if gap <= rounding(model) * max(np.abs(parts).sum(0).mean(), 1):
+        return None
+    return (
+        f"The parts miss the logits by {gap:.2g} on average, so something else writes to the residual "
+        "stream. Remove any hook of your own from the model."
+    )
+
+
 def part_names(model: Model) -> list[str]:
     """The rows of `attribute`, in order."""
     return [*map(str, _parts(model)), "embedding", "biases"]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward.batching import Batches
-from lesion.engine.forward.edits import Edits
+from lesion.engine.forward.edits import INTACT, Edits
 from lesion.engine.forward.passes import Needs, Passes
 from lesion.engine.forward.runner import Hooks, Runner
 from lesion.engine.model.model import Model
@@ -24,11 +24,11 @@ from lesion.units import HookPoint, Kind, Target
 
 
 def batches_under(
-    runner: Runner, examples: Sequence[Example], edits: Edits
+    runner: Runner, examples: Sequence[Example], edits: Edits, *, gradients: bool = False
 ) -> tuple[Batches, Callable[[list[int]], Passes]]:
     """The examples' batches, and a function from a batch's indices to its `Passes` for these edits."""
     needs = Needs([edits])
-    batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
+    batches = Batches(runner, examples, gradients, kept=needs.points(runner.model.n_layers))
     return batches, lambda indices: Passes(runner, batches.of(indices), needs)
 
 
@@ -43,7 +43,7 @@ def score(
     """[examples] the metric and whether the answer wins, and [examples, vocabulary] next-token logits."""
     metric, correct = torch.zeros(len(examples)), torch.zeros(len(examples), dtype=torch.bool)
     kept = torch.zeros(len(examples), runner.model.anatomy.vocabulary) if keep_logits else None
-    batches, ready = batches_under(runner, examples, edits)
+    batches, ready = batches_under(runner, examples, edits, gradients=torch.is_grad_enabled())
 
     def work(indices: list[int]) -> None:
         passes = ready(indices)
@@ -89,6 +89,14 @@ def capture(
 
     list(batches.each(work, progress))
     return found
+
+
+def patterns(runner: Runner, example: Example, count: int) -> NDArray[np.float16]:
+    """[layers with attention, heads, queries, keys] in the intact model, among a prompt's last tokens."""
+    last = (*range(len(example.context))[-count:],)
+    routes = [Target(*point, at=last, keys=last) for point in runner.model.points(Kind.ROUTE)]
+    found = capture(runner, [example], routes, INTACT)
+    return torch.stack([found[route][0].transpose(0, 1) for route in routes]).half().numpy()
 
 
 def seen_keys(runner: Runner, queries: Sequence[int]) -> NDArray[np.bool_]:

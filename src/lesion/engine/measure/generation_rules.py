@@ -54,10 +54,12 @@ class Rules:
         return self.ending is not None and bool(self.ending(torch.tensor([tokens]), None))
 
 
-def own_rules(model: Model, max_new_tokens: int, temperature: float) -> Callable[[Tokens], Rules] | None:
+def own_rules(
+    model: Model, max_new_tokens: int, temperature: float, top_p: float | None = None
+) -> Callable[[Tokens], Rules] | None:
     """None if the settings only name stop tokens."""
     config = getattr(model.hf_model, "generation_config", None)
-    if config is None or set(config.to_diff_dict()) <= _NO_RULE:
+    if config is None or (set(config.to_diff_dict()) <= _NO_RULE and top_p is None):
         return None
     for name, off in _REFUSED.items():
         if (value := getattr(config, name, None)) not in (None, off):
@@ -74,6 +76,7 @@ def own_rules(model: Model, max_new_tokens: int, temperature: float) -> Callable
     }
     if temperature:  # A top_k of 50 is transformers' own default, and no setting of the model's.
         options |= {"temperature": temperature, "top_k": config.top_k or 0}
+        options |= {} if top_p is None else {"top_p": top_p}
     strings = stop_strings(model)
     return partial(
         _rules, model, options, StopStringCriteria(model.tokenizer, [*strings]) if strings else None

@@ -1,4 +1,4 @@
-"""Loss on windows of text."""
+"""Loss, and the KL from the intact model, on windows of text."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +10,7 @@ from lesion.data.tokens.examples import Example, Reading, Tokens
 from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import Edits
+from lesion.engine.forward.passes import Needs, Passes
 from lesion.engine.forward.replacements import Replacer
 from lesion.engine.forward.runner import START, ActivationCache, Runner
 from lesion.engine.jobs.records import Arrays
@@ -42,5 +43,26 @@ def losses(
             yield (by_token.view_as(targets).mean(1).cpu().numpy(),)
 
     for piece in loop.by_step(batches, ("losses", windows, edit_sets), len(edit_sets), work, progress):
+        (found[piece.step, piece.indices],) = piece.values
+    return found
+
+
+def divergences(
+    runner: Runner, windows: Sequence[Tokens], edit_sets: Sequence[Edits], progress: Progress = SILENT
+) -> NDArray[np.float64]:
+    """[edit sets, windows] the mean KL(intact ‖ edited) of the next token, in nats, over all positions."""
+    examples = [Example(row, window, reading=Reading("all")) for row, window in enumerate(windows)]
+    found, needs = np.zeros((len(edit_sets), len(windows))), Needs(edit_sets)
+    batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
+
+    def work(indices: list[int], steps: list[int]) -> Iterator[Arrays]:
+        passes = Passes(runner, batches.of(indices), needs)
+        clean = passes.clean.log_softmax(-1)
+        for step in steps:
+            edited = passes.logits(edit_sets[step]).log_softmax(-1)
+            by_read = functional.kl_div(edited, clean, reduction="none", log_target=True).sum(-1)
+            yield (by_read[passes.batch.energy_reads].view(len(indices), -1).mean(1).cpu().numpy(),)
+
+    for piece in loop.by_step(batches, ("divergences", edit_sets), len(edit_sets), work, progress):
         (found[piece.step, piece.indices],) = piece.values
     return found

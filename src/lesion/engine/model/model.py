@@ -92,6 +92,10 @@ class Model:
         features = self.anatomy.features
         return replace(unit, layer=features.site.layer) if features and unit.kind is Kind.FEATURES else unit
 
+    def shape(self, target: Target) -> tuple[int, ...]:
+        """Of one token's values."""
+        return self.anatomy.shape(target.point)[target.index is not None :]
+
     def n_units(self, point: HookPoint) -> int:
         """How many units the activation holds: its heads, neurons or features, or itself as one."""
         return 1 if point.kind in WHOLE else self.anatomy.shape(point)[0]

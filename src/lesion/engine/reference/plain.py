@@ -173,8 +173,9 @@ class PlainPass:
                 return mean.repeat_interleave(like.shape[1] // mean.shape[1], dim=1)
             case Linear(matrix, offset):
                 return (like.flatten(1) @ matrix + offset).view(like.shape)
-            case PerRow(factor, offsets, slots):
-                return factor * like + torch.from_numpy(offsets[slots[self._example.row]]).to(like)
+            case PerRow(factor, offsets) as own:
+                each = zip(like, own.slots_of(self._example), strict=False)
+                return torch.stack([x if n < 0 else factor * x + offsets[n].to(like) for x, n in each])
             case Resample() as source:
                 return self._sources[source].values[point][self._example.donor_positions()]
             case From() as source:

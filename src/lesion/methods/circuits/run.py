@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from lesion.data.circuits.edges import Bools, EdgeGraph
 from lesion.data.tokens.examples import Example
@@ -16,10 +15,8 @@ from lesion.data.tokens.split import mirrors
 from lesion.engine.edges import measure
 from lesion.engine.edges.selfcheck import wired
 from lesion.engine.edges.wiring import Wiring
-from lesion.engine.forward.runner import Hooks, Runner
+from lesion.engine.measure.capture import patterns
 from lesion.engine.model.model import Model
-from lesion.engine.packing.attention import Attention
-from lesion.engine.packing.prefix_tree import pack
 from lesion.errors import LesionError
 from lesion.methods.circuits import curve, finding, learning, takeover
 from lesion.methods.circuits.curve import Ranking, Tester
@@ -33,7 +30,6 @@ from lesion.stats.bootstrap import Floats
 from lesion.stats.estimate import Estimate
 from lesion.stats.moments import Moments
 from lesion.stats.seeds import stream
-from lesion.units import Kind
 
 # The most prompts on which to choose the size, to screen for backups, and to test those.
 _CHOOSING, _SCREENING, _VERIFYING = 48, 24, 64
@@ -74,7 +70,9 @@ def find_circuit(model: Model, options: CircuitOptions) -> Result:
         part |= _of_edges(graph, ranked, size, circuit)
         part |= _of_curve(wiring, tester, ranked.scores, size, options)
         part |= _of_backups(wiring, chooser, tester, ranked.attribution.mean, circuit, options)
-        part |= _of_attention(wiring.runner, dataset.examples[0])
+        part |= PartialResult(
+            arrays={"attention": patterns(wiring.runner, dataset.examples[0], _SHOWN_TOKENS)}
+        )
         part |= PartialResult(warnings=rounding.on_prompts(wiring.runner, tester.examples))
     part.tables["prompts"] = dataset.table(keep_text=options.keep_text)
     return part.finish(options, model.describe(), finding.describe(part.summary))
@@ -225,18 +223,3 @@ def _of_backups(
     primaries = [takeover.name(wiring.graph, team) for team in teams]
     arrays = {"backup_rows": np.array([example.row for example in tested], dtype=np.int64)}
     return PartialResult({"primaries": primaries, "backups": found}, {"backups": table}, arrays=arrays)
-
-
-def _of_attention(runner: Runner, example: Example) -> PartialResult:
-    """[layers, heads, queries, keys] in the intact model, among one prompt's last tokens."""
-    batch, hooks = pack([Example(example.row, example.context)], runner.model.device), Hooks()
-    rows, found = batch.positions[-_SHOWN_TOKENS:], list[torch.Tensor]()
-
-    def keep(attention: Attention) -> None:
-        parts = [part.weights()[0] for _, part in attention.parts(rows)]
-        padded = [torch.nn.functional.pad(part, (0, len(batch.tokens) - part.shape[2])) for part in parts]
-        found.append(torch.cat(padded, 1)[..., rows].cpu().half())
-
-    hooks.watchers = dict.fromkeys(runner.model.points(Kind.ROUTE), keep)
-    runner.watch(batch, hooks)
-    return PartialResult(arrays={"attention": torch.stack(found).numpy()})

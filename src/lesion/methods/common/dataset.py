@@ -23,7 +23,7 @@ from lesion.methods.common.options import PromptOptions
 from lesion.methods.common.part import PartialResult
 from lesion.methods.common.text import encoder_of
 from lesion.stats.bootstrap import Floats
-from lesion.units import CONTINUATION, HookPoint, Place, Target
+from lesion.units import CONTINUATION, HookPoint, Place, Target, split_span
 
 # Below this accuracy, the model is taken not to do the task.
 COMPETENT = {Metric.LOGIT_DIFFERENCE: 0.65, Metric.LOG_PROBABILITY: 0.25, Metric.KL: 0.0}
@@ -96,7 +96,7 @@ class Dataset:
     @property
     def reference(self) -> str | None:
         """Where replacement values come from."""
-        if self.ablation == "zero":
+        if self.ablation not in ("mean", "resample"):
             return None
         return "prompts" if self.source.prompts[0].counterfactual is None else "counterfactuals"
 
@@ -112,7 +112,10 @@ class Dataset:
 
     def check_place(self, place: Place) -> None:
         """Refuse a position or a span that some prompt lacks."""
-        names = [name for name, _ in self.search[0].spans]
+        turns = (
+            name for name, _ in self.search[0].turns if all(name in dict(e.turns) for e in self.examples)
+        )
+        names = list(dict.fromkeys([*(name for name, _ in self.search[0].spans), *turns])) if place else []
         shortest = min(self.search + self.held_out, key=lambda example: len(example.context))
         size = len(shortest.context)
         for part in place or ():
@@ -121,9 +124,10 @@ class Dataset:
                     f"There is no position {part} at {self.source.prompts[shortest.row].place}, which has "
                     f"{size} token{'s' * (size > 1)}. Positions count from 0, or back from -1."
                 )
-            if isinstance(part, str) and part not in (*names, CONTINUATION):
+            if isinstance(part, str) and (part := split_span(part)[0]) not in (*names, CONTINUATION):
                 known = f"Theirs are: {', '.join(names)}." if names else f"Add a column named span:{part}."
                 last = " The last token is @-1." * (part == "end")
+                last += " Turns are named in messages, and with --chat." * (part in ("user", "assistant"))
                 raise LesionError(f"The prompts have no span {quote(part)}. {known}{last}")
 
     def check_target(self, target: Target, *, generating: bool = False) -> None:

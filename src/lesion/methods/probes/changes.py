@@ -115,6 +115,5 @@ class Planner:
 
     def _edit(self, layer: int, place: Place, factor: float, offsets: Floats | Values) -> Edits:
         """The site becomes `factor` times itself, plus the [held out, width] offsets."""
-        slots = {self.data.examples[row].row: slot for slot, row in enumerate(self.data.held.rows)}
-        replacement = PerRow(factor, offsets.astype(np.float32), slots)
+        replacement = PerRow.of(factor, offsets, (self.data.examples[row].row for row in self.data.held.rows))
         return ablate([Target(layer, Kind.RESID_POST, at=place)], replacement)

@@ -21,7 +21,7 @@ TARGET_KINDS = ("auto", "numeric", "log", "categorical")
 _THRESHOLD = 0.02
 
 
-def _column(name: object) -> str:
+def column_name(name: object) -> str:
     from lesion.data.files.columns import normalise
 
     if not isinstance(name, str) or not name.strip():
@@ -32,7 +32,7 @@ def _column(name: object) -> str:
 def _columns(names: object) -> list[str]:
     if isinstance(names, str):  # A column's name may hold spaces, so only commas separate them.
         names = [name for name in names.split(",") if name.strip()]
-    return list(dict.fromkeys(map(_column, items(names))))
+    return list(dict.fromkeys(map(column_name, items(names))))
 
 
 def _places(at: object) -> list[Place]:
@@ -52,7 +52,7 @@ class ProbeOptions(PromptOptions):
     command = function = "probe"
     tables = ("sites", "effects", "cuts", "patches", "routes", "sensitivity", "prompts")
 
-    target: Option[str] = Option(REQUIRED, "The column of labels to probe for.", "COLUMN", _column)
+    target: Option[str] = Option(REQUIRED, "The column of labels to probe for.", "COLUMN", column_name)
     kind: Option[str] = choice("auto", TARGET_KINDS, "How to read the target. log is sign(y) log(1 + |y|).")
     at: Option[list[Place] | None] = listed(
         None,
@@ -66,7 +66,7 @@ class ProbeOptions(PromptOptions):
         None,
         "Rows that agree in this column stay in one fold. By default near-duplicates do.",
         "COLUMN",
-        _column,
+        column_name,
     )
     holdout: Option[float] = holdout(0.3)
     margin: Option[float] = number(0.1, "An effect under this share of the whole site's is none.", below=1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -100,10 +101,10 @@ class Subset:
         return order
 
 
-def split(
+def held_out(
     prompts: Sequence[Prompt], target: Variable, group_by: str | None, holdout: float, seed: int
-) -> tuple[Subset, Subset]:
-    """(to fit on, held out). Both get their share of each class, or of each range of a number."""
+) -> tuple[Indices, NDArray[np.bool_]]:
+    """[prompts] each one's group, and whether it is held out."""
     groups = _groups(prompts, group_by)
     firsts = np.unique(groups, return_index=True)[1]
     strata = target.levels[firsts]
@@ -111,7 +112,14 @@ def split(
         strata = strata * FOLDS // (target.levels.max() + 1)
     order = np.lexsort((stream(seed, "holdout").random(len(firsts)), strata))
     taken = np.diff(np.floor(np.arange(len(order) + 1) * holdout + 0.5)) > 0
-    held = np.isin(groups, order[taken])
+    return groups, np.isin(groups, order[taken])
+
+
+def split(
+    prompts: Sequence[Prompt], target: Variable, group_by: str | None, holdout: float, seed: int
+) -> tuple[Subset, Subset]:
+    """(to fit on, held out). Both get their share of each class, or of each range of a number."""
+    groups, held = held_out(prompts, target, group_by, holdout, seed)
 
     def subset(inside: Indices, fewest: int, fewest_groups: int, use: str) -> Subset:
         names, numbers = np.unique(groups[inside], return_inverse=True)
@@ -123,7 +131,7 @@ def split(
         if len(names) < fewest_groups:
             source = f"values of {quote(group_by)}" if group_by else "different prompts"
             raise LesionError(
-                f"There are too few {source}: {len(firsts)} leave {len(names)} {use}, and that needs "
+                f"There are too few {source}: {groups.max() + 1} leave {len(names)} {use}, and that needs "
                 f"{fewest_groups}."
             )
         return Subset(inside, numbers, seed)

@@ -58,7 +58,7 @@ class Stream:
 
     def __init__(self, runner: Runner, examples: Sequence[Example], places: Sequence[Place]) -> None:
         self._runner, self._size, self._layer = runner, len(examples), 0
-        per_row = PerRow(1, np.zeros(0, np.float32), {})
+        per_row = PerRow.of(1, np.zeros(0), [])
         tags = tags_for(ablate([Target(0, Kind.RESID_POST, at=place) for place in places], per_row))
         self._indices = Batches(runner, _prompts(examples)).cut()
         self._batches = [_pack(runner, [examples[i] for i in part], places, tags) for part in self._indices]

@@ -137,6 +137,19 @@ def read_target(prompts: Sequence[Prompt], name: str, kind: str, warnings: list[
     return variable
 
 
+def read_classes(prompts: Sequence[Prompt], name: str) -> Variable:
+    """For a method that takes no quantities."""
+    labels = read_labels(prompts, name)
+    if not labels.levels.any():
+        raise LesionError(
+            f"The target {quote(name)} has one class only: it is {quote(labels.texts[0])} in every row."
+        )
+    if name not in ANSWERS:
+        _check_spelling(labels, keep="")
+    _check_classes(labels, "")
+    return Variable(name, labels.levels)
+
+
 def _guess(column: str, numbers: Floats, levels: Indices) -> str:
     values = np.unique(numbers[np.isfinite(numbers)])
     if len(values) <= max(2, (levels.max() + 1) / 2):
@@ -165,26 +178,25 @@ def _check_points(labels: Labels) -> None:
         )
 
 
-def _check_spelling(labels: Labels) -> None:
+def _check_spelling(
+    labels: Labels, keep: str = ", or pass --kind categorical to keep every value as a class"
+) -> None:
     """Refuse values that may not be meant as separate classes."""
-    keep = "or pass --kind categorical to keep every value as a class."
     texts, finite, spelled = labels.texts, labels.finite, dict[str, str]()
     worded, stray = any(char.isalnum() for text in set(texts) for char in text), finite.mean() > 0.5
     for row, text in enumerate(texts):
         if (worded and text in _MARKS) or (stray and not finite[row]):
-            raise LesionError(f"{labels.at(row)}, which may mark a missing value. Remove such rows, {keep}")
+            raise LesionError(f"{labels.at(row)}, which may mark a missing value. Remove such rows{keep}.")
         if (other := spelled.setdefault(text.casefold(), text)) != text and not finite[row]:
-            raise LesionError(
-                f"{labels.at(row)}, and elsewhere {quote(other)}. Use the same capitals, {keep}"
-            )
+            raise LesionError(f"{labels.at(row)}, and elsewhere {quote(other)}. Use the same capitals{keep}.")
     if len(spelled) > _FEW and not finite.all() and all(map(_FORMATTED.fullmatch, texts)):
         column = quote(labels.name)
-        raise LesionError(f"The target {column} holds formatted numbers. Write them as in 1234.5, {keep}")
+        raise LesionError(f"The target {column} holds formatted numbers. Write them as in 1234.5{keep}.")
 
 
-def _check_classes(labels: Labels) -> None:
+def _check_classes(labels: Labels, number: str = " If it is a quantity, pass --kind numeric.") -> None:
     sizes, count, column = np.bincount(labels.levels), len(labels.texts), quote(labels.name)
-    number = " If it is a quantity, pass --kind numeric." * bool(labels.finite.all())
+    number *= bool(labels.finite.all())
     if len(sizes) > MOST_CLASSES or len(sizes) > count / 2:
         raise LesionError(
             f"The target {column} has {len(sizes):,} classes in {count:,} rows. Merge them into "

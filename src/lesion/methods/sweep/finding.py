@@ -12,7 +12,8 @@ from lesion.methods.sweep.effects import NEGLIGIBLE
 from lesion.methods.sweep.options import SweepOptions
 from lesion.units import NOUNS, UNITS, join
 
-_NOUNS = {"features": "firing feature", "residual": "residual site", "routes": "route"}
+_NOUNS = {plural: NOUNS[kind] for plural, kind in UNITS.items()}
+_NOUNS |= {"features": "firing feature", "residual": "residual site", "routes": "route"}
 
 
 def describe(summary: dict[str, Any], scores: pd.DataFrame, options: SweepOptions, dataset: Dataset) -> str:
@@ -46,7 +47,7 @@ def describe(summary: dict[str, Any], scores: pd.DataFrame, options: SweepOption
 
 
 def _action(summary: dict[str, Any], options: SweepOptions, dataset: Dataset) -> str:
-    count, noun = summary["n_units"], _NOUNS.get(options.units) or NOUNS[options.kind]
+    count, noun = summary["n_units"], _NOUNS.get(options.units, "unit")
     if options.units in UNITS and len(summary["axes"]["at"]) > 1:
         noun += "–position pair"
     donor = "the counterfactual" if dataset.reference == "counterfactuals" else "another prompt"
@@ -54,8 +55,11 @@ def _action(summary: dict[str, Any], options: SweepOptions, dataset: Dataset) ->
         "zero": "cut" if options.units == "routes" else "zeroed",
         "mean": f"replaced by its mean over the {dataset.reference}",
         "resample": "restored in the counterfactual run" if options.denoise else f"patched from {donor}",
+        "restore": "restored to its value in the intact model",
     }
-    text = done[dataset.ablation]
+    text = done[dataset.ablation] + f", in a window of {options.window} layers" * (options.window > 1)
+    text += f", with noise on the embeddings at {options.noise}" * bool(options.noise)
+    text += ", on top of the given edits" * bool(options.edits)
     if options.to is not None:
         text += f", on its path to {join(options.to) if options.to else 'the logits'} alone"
     return f"Each of {count:,} {noun}s in turn was {text}." if count > 1 else f"One {noun} was {text}."

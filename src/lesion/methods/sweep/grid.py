@@ -1,7 +1,8 @@
 """The units that a sweep covers, and the edits that test each."""
 
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward.edits import CLEAN, INTACT, Edits, From, Replacement, UnitEdit, ablate
@@ -11,10 +12,12 @@ from lesion.engine.measure.activity import live_features
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.methods.common.dataset import Dataset
-from lesion.methods.sweep.options import SweepOptions
-from lesion.units import UNITS, WHOLE, HookPoint, Kind, Place, Target
+from lesion.methods.sweep.options import MIXABLE, SweepOptions
+from lesion.units import UNITS, WHOLE, HookPoint, Kind, Place, Target, parse_target
 
 MAX_UNITS = 1_000_000
+_LAST = sys.maxsize
+"""A swept unit's edit follows any other edit of the same values."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,9 @@ class Grid:
     """Each unit's place in a flattened [points, places, parts or keys] array."""
 
 
-def lay_out(runner: Runner, options: SweepOptions, dataset: Dataset) -> Grid:
-    model, examples = runner.model, dataset.search
-    layers = options.layers or [point.layer for point in model.points(options.kind)]
-    for target in (*(Target(layer, options.kind) for layer in layers), *(options.to or ())):
+def _layers(model: Model, options: SweepOptions, kind: Kind, dataset: Dataset) -> list[int]:
+    layers = options.layers or [point.layer for point in model.points(kind)]
+    for target in (*(Target(layer, kind) for layer in layers), *(options.to or ())):
         model.check_target(target)
         dataset.check_target(target)
     if options.to:
@@ -41,7 +43,35 @@ def lay_out(runner: Runner, options: SweepOptions, dataset: Dataset) -> Grid:
         layers = [layer for layer in layers if layer < last]
     if options.freeze_mlps or (options.to is not None and len(model.attention_layers) < model.n_layers):
         model.check_target(Target(0, Kind.MLP_OUT))
+    return layers
 
+
+def _listed(model: Model, options: SweepOptions, dataset: Dataset) -> Grid:
+    """A unit that is named with a position keeps it. None is screened, so the cells only count them."""
+    places, named = options.at or _each(dataset.search), list[Target]()
+    for item in options.units.split(","):
+        if kind := MIXABLE.get(item):
+            parts = [None] if kind in WHOLE else range(model.n_heads)
+            named += [
+                Target(layer, kind, x) for layer in _layers(model, options, kind, dataset) for x in parts
+            ]
+        else:
+            named.append(unit := parse_target(item))
+            model.check_target(unit)
+            if unit.layer not in _layers(model, options, unit.kind, dataset):
+                raise LesionError(f"{unit} is not in --layers, or comes too late for --to. Leave it out.")
+    units = [*dict.fromkeys(replace(unit, at=unit.at or place) for unit in named for place in places)]
+    for unit in {(unit.at, unit.keys): unit for unit in units}.values():
+        dataset.check_target(unit)
+    points, places = sorted({unit.point for unit in units}), [*dict.fromkeys(unit.at for unit in units)]
+    return Grid(points, places, [None], units, [*range(len(units))])
+
+
+def lay_out(runner: Runner, options: SweepOptions, dataset: Dataset) -> Grid:
+    model, examples = runner.model, dataset.search
+    if options.kind is None:
+        return _listed(model, options, dataset)
+    layers = _layers(model, options, options.kind, dataset)
     routes = options.kind is Kind.ROUTE
     places = options.at or _each(examples)
     keys: list[Place] = (options.keys or _each(examples)) if routes else [None]
@@ -106,13 +136,19 @@ def beyond_gradients(grid: Grid, examples: Sequence[Example], ablation: str) -> 
     return [number for number, unit in enumerate(grid.units) if unit.keys in keys or unit.at in second]
 
 
+def window(unit: Target, size: int, model: Model) -> list[Target]:
+    """The unit in this many layers, as far as the model has them. An even size reaches further down."""
+    layers = range(unit.layer - size // 2, unit.layer + (size + 1) // 2)
+    return [replace(unit, layer=point.layer) for point in model.points(unit.kind) if point.layer in layers]
+
+
 def edits_for(unit: Target, replacement: Replacement, options: SweepOptions, model: Model) -> Edits:
     """The unit's edit, acting by every path, or only by those that the options ask for.
 
     A path passes through no other head (Wang et al. 2022) and no recurrent layer. It may pass through MLPs,
     unless they are frozen.
     """
-    edits = ablate([unit], replacement)
+    edits = frozenset(UnitEdit(each, replacement, _LAST) for each in window(unit, options.window, model))
     if options.to is None:
         return edits
     for layer in range(unit.layer + 1, model.n_layers):

@@ -24,7 +24,7 @@ def describe(grid: Grid, examples: Sequence[Example], paired: bool) -> tuple[lis
     return labels, {
         "axes": {"at": list(map(spell_place, grid.places)), "keys": list(map(spell_place, grid.keys))},
         "spans": {spell_place(place): name for place, name in holders.items()},
-        "swapped": _swapped(grid, examples) if paired and grid.points[0].kind in _STREAM else [],
+        "swapped": _swapped(grid, examples) if paired and all(p.kind in _STREAM for p in grid.points) else [],
     }
 
 

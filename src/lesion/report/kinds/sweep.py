@@ -21,6 +21,7 @@ from lesion.units import WHOLE
 _MOST_PANELS = 12
 _MOST_COLUMNS = 128
 _MOST_LABELS = 40
+_PORTS = {"q": "Queries", "k": "Keys", "v": "Values"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,11 @@ def leaders(result: Record) -> pd.DataFrame:
 
 
 def figures(result: Record) -> dict[str, Figure]:
-    return {"map": _map(result), "ranking": _ranking(result)} | style.for_tables(result, screen=_screen)
+    # Units that were named one by one make no grid.
+    mapped = (
+        {"map": _map(result)} if all(item.isalpha() for item in result.settings["units"].split(",")) else {}
+    )
+    return mapped | {"ranking": _ranking(result)} | style.for_tables(result, screen=_screen)
 
 
 def _quantity(result: Record) -> tuple[str, str]:
@@ -61,9 +66,14 @@ def _layout(result: Record) -> tuple[_Axis, _Axis, dict[str, pd.DataFrame]]:
         "layer", "Layer", layers, list(map(str, layers)), numbered=layers == list(range(len(layers)))
     )
     places = _places(result, "position", "at", "Query" if routes else "Position")
-    if result.settings["attribution"]:
+    kinds = set(scores.get("kind", ()))
+    if result.settings["attribution"] or len(kinds) > 1 or kinds & set(_PORTS):
+        mlps = [-1] * bool((scores["number"] < 0).any())
         heads = range(result.provenance["model"]["n_heads"])
-        return by_layer, _Axis("number", "Head", [*heads, -1], [*map(str, heads), "MLP"]), {"": scores}
+        columns = _Axis("number", "Head", [*heads, *mlps], [*map(str, heads), *["MLP"] * len(mlps)])
+        ports = scores["kind"].map(_PORTS).fillna("Outputs") if kinds & set(_PORTS) else ""
+        titles = ports + (" at " + scores["position"]).where(scores["position"] != "all", "")
+        return by_layer, columns, {str(x).strip(): cells for x, cells in scores.groupby(titles, sort=True)}
     if routes:
         keys = _places(result, "key_position", "keys", "Key")
         if len(places.values) == 1:

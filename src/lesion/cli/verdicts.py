@@ -1,4 +1,4 @@
-"""`lesion audit`, which also lists its checks, and can exit with their verdict."""
+"""`lesion audit` and `lesion direction`, which also list their checks, and can exit with their verdict."""
 
 import shutil
 import sys
@@ -19,8 +19,8 @@ _LISTED = 64
 
 
 @dataclass(kw_only=True)
-class AuditFlags(RunFlags):
-    strict: Option[bool] = switch(False, "Exit with status 1 if a check fails.")
+class VerdictFlags(RunFlags):
+    strict: Option[bool] = switch(False, "Exit with status 1 if the verdict is fail.")
 
     def deliver(self, result: "Result") -> None:
         if not self.json:
@@ -37,13 +37,17 @@ def _listed(units: list[str]) -> str:
 def _list_checks(result: "Result") -> None:
     width = max(min(shutil.get_terminal_size().columns, 120), 60) if sys.stdout.isatty() else sys.maxsize
     summary, checks = result.summary, result.tables["checks"]
-    rows = [("circuit", "proposed" if summary["proposed"] else "claimed", _listed(summary["circuit"]))]
+    rows = []
+    if "circuit" in summary:
+        rows.append(
+            ("circuit", "proposed" if summary["proposed"] else "claimed", _listed(summary["circuit"]))
+        )
     rows += zip(checks["check"], checks["verdict"], checks["reading"] + " " + checks["advice"], strict=True)
-    if repair := summary["repair"]:
+    if repair := summary.get("repair"):
         again = ", ".join(f"{name} {verdict}" for name, verdict in repair["checks"].items())
         rows.append(("circuit", "repaired", f"{_listed(repair['circuit'])}. On held-out prompts: {again}."))
     for name, verdict, text in rows:
-        start = f"{name:<11}{verdict:<14}"
+        start = f"{name:<13}{verdict:<14}"
         for line in textwrap.wrap(
             printable(text),
             width,

@@ -1,0 +1,1 @@
+"""Directions and subspaces: find one, test whether the model uses it, and steer with it."""
