@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-device test-gpu test-oldest test-package install lint bench bench-edges
+.PHONY: demo test test-device test-gpu test-oldest test-package install lint bench bench-edges bench-das
 
 demo: install
 	$(BIN)/lesion audit openai-community/gpt2 --prompts examples/prompts.csv --circuit L9H9,L9H6,L10H0
@@ -46,6 +46,10 @@ bench: .venv-peers/.installed
 bench-edges: install .venv-auto-circuit/.installed
 	$(BIN)/python benchmarks/edges_speed.py .venv-auto-circuit/bin/python $(ARGS)
 
+# ARGS="0.01 0.1" sets the learning rates to try in pyvene.
+bench-das: install .venv-pyvene/.installed
+	$(BIN)/python benchmarks/das_speed.py .venv-pyvene/bin/python $(ARGS)
+
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("lesion needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
@@ -65,7 +69,7 @@ bench-edges: install .venv-auto-circuit/.installed
 	.venv-peers/bin/python -m pip install --quiet -r benchmarks/requirements.txt -e .
 	touch $@
 
-.venv-auto-circuit/.installed: benchmarks/auto-circuit.txt
-	$(PYTHON) -m venv .venv-auto-circuit
-	.venv-auto-circuit/bin/python -m pip install --quiet -r benchmarks/auto-circuit.txt
+.venv-auto-circuit/.installed .venv-pyvene/.installed: .venv-%/.installed: benchmarks/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet -r $<
 	touch $@

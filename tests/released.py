@@ -1,6 +1,7 @@
 """Small results with every option on, like those saved under fixtures/format-1."""
 
 import lesion
+from benchmarks import known_directions as known
 from lesion.dictionaries.files import Opened
 from lesion.papers.options import ReproduceOptions
 from lesion.papers.planted import WORDS, key_prompts, word_tokenizer
@@ -58,7 +59,15 @@ def audit(_):
     return circuits.audit(circuits.network(), None, rows, **options)
 
 
+def direction(_):
+    model, rows = lesion.wrap(known.planted(0).network, known.tokenizer()), known.prompts(40, 0, agreeing=0.7)
+    return lesion.find_direction(model, rows, target="number", text=known.ordinary_text(0), progress=False)
+
+
 MAKERS = {
+    "direction": direction,
+    "look": lambda _: lesion.look(small(), key_prompts(4), top=2, progress=False),
+    "look-passages": lambda _: lesion.look(small(), text=TEXT, units="L1N3", top=2, progress=False),
     "audit": audit,
     "circuit": lambda _: lesion.find_circuit(circuits.network(), circuits.prompts(32), progress=False),
     "spectrum": spectrum,

@@ -56,6 +56,7 @@ def save_at_every_piece(monkeypatch):
 
 SAE = Opened(samples.random("2.resid_pre"), parse_site("2.resid_pre"), None, None, None)
 ADAPT = {"method": "ridge", "tokens": 100, "length": 16, "eval_windows": 4}
+DAS = {"method": "das", "steps": 4, "site": "resid_mid", "layers": "1-2", "at": -1}
 METHODS = {
     "audit": (
         circuits.network,
@@ -74,6 +75,12 @@ METHODS = {
         ),
     ),
     "circuit": (circuits.network, partial(lesion.find_circuit, prompts=circuits.prompts(16), edges=4)),
+    "direction": (
+        circuits.network,
+        partial(lesion.find_direction, prompts=circuits.prompts(24), text=circuits.SHORT_TEXT, **DAS),
+    ),
+    "look": (released.small, partial(lesion.look, prompts=key_prompts(4))),
+    "passages": (released.small, partial(lesion.look, text=released.TEXT, units="L1N3")),
     "neurons": (
         released.small,
         partial(lesion.sweep, prompts=key_prompts(8), units="neurons", at="0,1,2,-2,-1"),

@@ -66,7 +66,7 @@ def read_classes(dataset: Dataset, options: DirectionOptions) -> Classes:
             "Contrast pairs are read at their answers, and have no donors to train on. Leave out --at and "
             "--method das, or name a column of classes with --target."
         )
-    groups = _groups(dataset, options) or mirrors(dataset.search, len(dataset.source.prompts))
+    groups = _groups(dataset, options) or _by_pair(dataset)
     dataset = _limited(dataset.split("zero" if first.donor is None else "resample", options.holdout, groups))
     examples = _shuffled(dataset.examples, options.seed)
     texts = [text for e in examples for text in (_replies(e) if first.donor is None else _sides(e))]
@@ -98,6 +98,15 @@ def _groups(dataset: Dataset, options: DirectionOptions) -> list[str] | None:
         return variables.read_labels(prompts, options.group_by).texts
     templates = [prompt.labels.get(columns.TEMPLATE, "") for prompt in prompts]
     return templates if len(set(templates)) >= _TEMPLATES else None
+
+
+def _by_pair(dataset: Dataset) -> list[str]:
+    """By row of the input, a label for rows that give each other away, by their texts or their answers."""
+    prompts = dataset.source.prompts
+    answers = [str(sorted(map(str, prompt.answers + prompt.wrong_answers))) for prompt in prompts]
+    # A few answers that all rows share, such as (A) and (B), give nothing away.
+    varied = dataset.search[0].donor is None and len(set(answers)) >= FEWEST
+    return answers if varied else mirrors(dataset.search, len(prompts))
 
 
 def _limited(dataset: Dataset) -> Dataset:

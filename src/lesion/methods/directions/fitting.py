@@ -26,7 +26,7 @@ from lesion.stats.seeds import stream
 from lesion.units import CONTINUATION, Target
 
 _AT_ONCE, _FOLDS, _PENALTIES = 128, 5, (1e-3, 1e-2, 1e-1, 1, 10)
-_PAIRS, _RATE = 16, 0.25
+_PAIRS, _RATE = 16, 0.125
 """In a step of DAS: how many swaps, and about how far a unit vector may move."""
 
 
@@ -110,6 +110,8 @@ class SiteValues:
         """Distributed alignment search (Geiger et al., 2023), by Adam on the answers' cross-entropy."""
         batches, rng = Minibatches(self.runner, swaps.examples, self.site, _PAIRS), stream(swaps.seed, "DAS")
         differences, weights = torch.tensor(self.differences(swaps)).float(), torch.tensor(start).float()
+        # To be surer than the donor gains nothing. That would reward any idle path that adds to the effect.
+        wanted = torch.tensor(swaps.before + swaps.whole).float().sigmoid()
         optimiser = torch.optim.Adam([weights.requires_grad_()], _RATE / math.sqrt(len(start)), (0.8, 0.95))
         schedule, queue = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, max(steps, 1)), list[int]()
         for _ in progress.track(range(steps), steps):
@@ -120,7 +122,8 @@ class SiteValues:
                     basis = torch.linalg.qr(weights)[0]
                     log_odds = batches.metric(indices, differences[indices] @ basis @ basis.T)
                     if log_odds.requires_grad:  # Else the site comes too late to reach the answer.
-                        torch.autograd.backward(functional.softplus(-log_odds).sum() / _PAIRS)
+                        loss = functional.binary_cross_entropy_with_logits(log_odds.cpu(), wanted[indices])
+                        torch.autograd.backward(loss * len(indices) / _PAIRS)
             if weights.grad is not None:
                 optimiser.step()
                 schedule.step()

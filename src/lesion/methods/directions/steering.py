@@ -30,6 +30,8 @@ from lesion.units import Target
 
 _STRENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)
 _WEAKER = (1 / 8, 1 / 16, 1 / 32)
+_SHOWN = (-4, -1, 0, 1, 4)
+"""Multiples of the tested strength. That alone seldom changes the likeliest token."""
 _MOST_KL = 0.1
 """In nats a token, as Arditi et al. (2024) allow."""
 _LEAST_GAIN, _WRONG_WAY = 0.05, 0.25
@@ -174,7 +176,7 @@ class Steering:
         longest = max(len(example.context) for example in examples)
         count = min(_NEW_TOKENS, (model.max_tokens or _NEW_TOKENS + longest) - longest + 1)
         decoding, found = generation.Decoding(count, model.stop_tokens, rules=own_rules(model, count, 0)), []
-        for dose in (-self.strength, 0, self.strength):
+        for dose in (times * self.strength for times in _SHOWN):
             edits = added(site.runner, site.steered, dose * self._vectors[-1]) if dose else INTACT
             new = generation.generate(site.runner, examples, edits, decoding)
             for example, tokens in zip(examples, new, strict=True):

@@ -66,13 +66,12 @@ class Swaps:
         return ratios(gains, self.whole, self.bootstrap)
 
     def relabelled(self, levels: Indices, vocabulary: int) -> "Swaps":
-        """With an arbitrary token as each class's answer. `before` and `whole` then no longer hold."""
+        """With an arbitrary token as each class's answer. Its `before` and `whole` only serve training."""
         drawn = stream(self.seed, "arbitrary answers").choice(vocabulary, levels.max() + 1, replace=False)
         tokens = [((token,),) for token in drawn.tolist()]
         each = zip(self.examples, levels[self.donors], levels[self.bases], strict=True)
-        return replace(
-            self, examples=[replace(e, answers=tokens[a], wrong_answers=tokens[b]) for e, a, b in each]
-        )
+        examples = [replace(e, answers=tokens[a], wrong_answers=tokens[b]) for e, a, b in each]
+        return replace(self, examples=examples, before=0 * self.before, whole=np.full(len(self), np.inf))
 
 
 class Pairing:

@@ -24,7 +24,9 @@ _RANDOM, _COMPANION_SWAPS = 4, 64
 _SUFFICIENT, _NECESSARY, _CONSISTENT, _NATIVE, _APART = 0.5, 0.25, 0.8, 0.5, 0.25
 _MOVED, _SOME = 0.1, 0.05
 """The shares of the way at which one prompt has moved, and at which a direction does anything."""
-_VARIANCE = 0.99
+_STILL = 1e-3
+"""Prompts do not vary along a direction where their spread is under this share of the largest."""
+_TOO_LITTLE = skipped("The swap does too little to ask how it works.")
 SWAP, REMOVAL, SITE = "the direction", "its removal", "the whole site"
 READ, UNREAD = "its part that the next weights read", "its part that they ignore"
 VARYING, CONSTANT, PATTERN = "its part where prompts vary", "its part where they do not", "what goes with it"
@@ -61,11 +63,8 @@ def represented(site: SiteValues, basis: Floats) -> Check:
 
 def _parts(site: SiteValues, basis: Floats) -> Iterator[tuple[str, Floats]]:
     """The direction, split in two by what the next weights read, and by where the prompts vary."""
-    means, (_, sizes, rows) = site.means, np.linalg.svd(site.spread, full_matrices=False)
-    leading = np.cumsum(sizes**2) - sizes**2 < _VARIANCE * np.sum(sizes**2)
-    spaces = {
-        (VARYING, CONSTANT): np.vstack([rows[leading], orthonormal((means - means.mean(0)).T, len(means)).T])
-    }
+    _, sizes, rows = np.linalg.svd(site.spread, full_matrices=False)
+    spaces = {(VARYING, CONSTANT): rows[sizes > _STILL * sizes[0]]}
     if site.site.kind is Kind.NEURONS:
         spaces = {(READ, UNREAD): _output_weights(site)} | spaces
     for names, space in spaces.items():
@@ -155,7 +154,7 @@ class Patches:
     def native(self) -> Check:
         """An illusion reads the class in one part, and acts through an idle one (Makelov et al., 2023)."""
         if not self.effect.low > _SOME:
-            return skipped("The swap does too little for its path to matter.")
+            return _TOO_LITTLE
         names = [name for name in (READ, VARYING, PATTERN) if name in self.gains]
         kept = ratios(np.stack([self.gains[name] for name in names]), self.gains[SWAP], self._swaps.bootstrap)
         name, effect = min(zip(names, kept, strict=True), key=lambda pair: pair[1].value)
@@ -173,6 +172,8 @@ class Patches:
 
     def distinct(self, pairing: Pairing, target: str | None, keep_text: bool) -> Check:
         """Whether it is the class that matters, or only something that goes along with the class."""
+        if not self.effect.low > _SOME:
+            return _TOO_LITTLE
         checks, projector = list[Check](), self._basis @ self._basis.T
         for name, swaps in pairing.against_companions(target, _COMPANION_SWAPS) if target else ():
             gains = self._site.moved(swaps, [self._site.differences(swaps) @ projector]).metric - swaps.before

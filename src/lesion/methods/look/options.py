@@ -105,4 +105,4 @@ class LookOptions(DictionaryOptions, TextOptions, PromptOptions):
         )
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"site": self.site}
+        return super().settings() | {"site": self.site, "tokens": None if self.text is None else self.tokens}
