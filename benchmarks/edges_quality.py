@@ -21,6 +21,7 @@ CASES = {
     "ioi": (GPT2, "ioi"),
     "greater-than": (GPT2, "greater-than"),
     "llama-agreement": (SMOL, "agreement"),
+    "llama-ioi-swapped": (SMOL, None),
 }
 MOVERS = {"L9H9", "L9H6", "L10H0"}
 

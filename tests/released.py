@@ -65,6 +65,7 @@ def direction(_):
 
 
 MAKERS = {
+    "audit-edges": lambda _: circuits.audit(circuits.network(), "input->a1.h0<v>@key,a1.h0->logits"),
     "direction": direction,
     "look": lambda _: lesion.look(small(), key_prompts(4), top=2, progress=False),
     "look-passages": lambda _: lesion.look(small(), text=TEXT, units="L1N3", top=2, progress=False),

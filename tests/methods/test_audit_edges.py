@@ -33,6 +33,7 @@ def test_the_planted_edges_pass_but_only_for_counterfactuals_that_leave_the_key_
     assert [name for name, verdict in result.summary["checks"].items() if verdict != "pass"] == ["robust"]
     variants = result.tables["variants"].query("check == 'sufficient'").set_index("variant")["effect"]
     assert variants["other prompts' counterfactuals"] < 0.3
+    assert result.tables["members"]["estimate"][1] == pytest.approx(1, abs=0.2)
     assert result.summary["finding"].startswith("The circuit of 5 edges is necessary")
 
 

@@ -83,6 +83,11 @@ def test_a_given_direction_does_what_was_planted(model, parts, share, expected):
     assert shares(result)["its removal"] == pytest.approx(share / 2, abs=0.03)
 
 
+def test_a_label_that_moves_nothing_is_tested_where_it_can_be_read(model):
+    result = find(model, known.prompts(128, 2, agreeing=0.5), target="cue", layers=0, at="subject,-1")
+    assert (outcome(result), result.summary["at"]) == (("fail", "not_used"), "-1")
+
+
 def test_a_decoy_plus_a_dormant_path_is_an_illusion(model):
     result = find(model, direction=WAY["decoy"] + WAY["dormant"], **LAST)
     assert outcome(result) == ("fail", "illusion")

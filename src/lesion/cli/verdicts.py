@@ -31,7 +31,8 @@ class VerdictFlags(RunFlags):
 
 
 def _listed(units: list[str]) -> str:
-    return ", ".join(units[:_LISTED]) + f" and {len(units) - _LISTED:,} more" * (len(units) > _LISTED)
+    most = _LISTED // 4 if "->" in units[0] else _LISTED
+    return ", ".join(units[:most]) + f" and {len(units) - most:,} more" * (len(units) > most)
 
 
 def _list_checks(result: "Result") -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lesion.data.circuits.edge_names import Edge
 from lesion.engine.edges.selfcheck import wired
 from lesion.engine.forward.edits import INTACT
 from lesion.engine.forward.runner import running
@@ -26,6 +27,7 @@ from lesion.methods.audit.edges.ablator import EdgeAblator
 from lesion.methods.audit.options import AuditOptions
 from lesion.methods.audit.prompts import AuditPrompts, read_audit_prompts
 from lesion.methods.audit.proposal import propose, repair
+from lesion.methods.audit.scale import FEW
 from lesion.methods.audit.verdicts import ASKED, FAIL, INCONCLUSIVE, PASS, SKIPPED, Check
 from lesion.methods.common import accuracy, rounding
 from lesion.methods.common.collateral import Collateral
@@ -64,6 +66,7 @@ def audit(model: Model, options: AuditOptions) -> Result:
         checks = run_checks(audited)
         measured = _levels(audited) | _random_sets(audited)
         sentence, repaired = _repaired(audited)
+        estimates = _estimates(audited)
     if not options.wants("probe"):
         checks["probe"] = ASKED
     elif options.target is not None:
@@ -72,6 +75,7 @@ def audit(model: Model, options: AuditOptions) -> Result:
     part = _of_inputs(prompts, options, about_model) | of_dictionary
     part |= _of_verdicts(audited, checks) | measured | repaired
     part = reduce(or_, (check.part for check in checks.values()), part)
+    part.tables["members"] = part.tables["members"].assign(**estimates)
     if steps is not None:
         part.tables["proposal"], part.tables["members"]["found_as"] = steps, list(found_as.values())
     sentences = [finding.describe(checks, roles, not claim), sentence, _OF_NODES * options.nodes]
@@ -90,6 +94,16 @@ def _ablating(model: Model, prompts: AuditPrompts, options: AuditOptions) -> Ite
     else:
         with running(model) as runner:
             yield Ablator(runner, prompts.dataset, options, prompts.groups)
+
+
+def _estimates(audit: Audit) -> dict[str, Any]:
+    """For edges, the screen's share for each. The diagram needs one, and some are never measured."""
+    ablator, prompts = audit.ablator, audit.ablator.searched.first(FEW)
+    if not isinstance(ablator, EdgeAblator) or not prompts.has_scale:
+        return {}
+    shares = np.zeros(ablator.graph.real.shape)
+    shares[ablator.graph.real] = ablator.carried(audit.units).mean(1) / prompts.whole.value
+    return {"estimate": [shares[ablator.graph.cell(edge)] for edge in audit.units if isinstance(edge, Edge)]}
 
 
 def _repaired(audit: Audit) -> tuple[str, PartialResult]:

@@ -4,19 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import cdist
 
 from lesion.engine.forward.runner import Runner
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError
 from lesion.methods.directions import fitting
 from lesion.methods.directions.classes import CONTRAST, REPLY, Classes
+from lesion.methods.directions.fitting import SiteValues
 from lesion.methods.directions.options import DAS, MEAN, DirectionOptions, read_site
 from lesion.methods.directions.steering import Cost
 from lesion.methods.directions.swaps import Swaps
 from lesion.units import Kind, Place, Target, spell_place
 
 _SWAPS, _TEXTS, _TOKENS, _WINDOWS = 32, 192, 512, 2
-_AS_GOOD = 0.05
+_AS_GOOD, _SOME = 0.05, 0.1
 
 
 def candidates(model: Model, classes: Classes, options: DirectionOptions) -> list[Target]:
@@ -94,5 +96,16 @@ def choose(
         best = int((table["effect"] / np.sqrt(table["kl"].clip(lower=1e-3))).argmax())
     else:
         table["effect"] = shares = (metric - swaps.before.mean()) / swaps.whole.mean()
-        best = int(np.argmax(shares >= min(shares.max(), 1) - _AS_GOOD * abs(min(shares.max(), 1))))
+        table["separation"] = [_separation(own) for own in read]
+        # Where no swap does anything, the largest effect is only noise.
+        scores = shares if shares.max() > _SOME else table["separation"].to_numpy()
+        best = int(np.argmax(scores >= min(scores.max(), 1) * (1 - _AS_GOOD)))
     return sites[best], table.assign(chosen=table.index == best)
+
+
+def _separation(site: SiteValues) -> float:
+    """The share of the texts that lie nearest to their own class's mean, once they are left out of it."""
+    values, levels = site.values[site.fitted], site.classes.levels[site.fitted]
+    distances, sizes = cdist(values, site.means), np.bincount(levels)[levels]
+    distances[range(len(levels)), levels] *= sizes / np.maximum(sizes - 1, 1e-9)
+    return float((distances.argmin(1) == levels).mean())

@@ -121,7 +121,7 @@ class Steering:
         effect, typical = self.effect, float(np.sqrt(np.square(self._random.mean(1)).mean()))
         band, harm = (max(2 * typical, _LEAST_GAIN), math.inf), self._harm(self.strength)
         moves = (
-            f"At strength {self.strength:g}, it moves the log-odds by {effect.value:.2f} nats, and random "
+            f"At strength {self.strength:g}, it moves the log-odds by {effect.value:z.2f} nats, and random "
             f"directions of that norm by about {typical:.2f}."
         )
         wrong, by_chance = (

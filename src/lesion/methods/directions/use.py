@@ -24,6 +24,8 @@ _RANDOM, _COMPANION_SWAPS = 4, 64
 _SUFFICIENT, _NECESSARY, _CONSISTENT, _NATIVE, _APART = 0.5, 0.25, 0.8, 0.5, 0.25
 _MOVED, _SOME = 0.1, 0.05
 """The shares of the way at which one prompt has moved, and at which a direction does anything."""
+_HOLDS = 0.75
+"""Donors differ in other things too, so a whole site can go half of the way without holding the class."""
 _STILL = 1e-3
 """Prompts do not vary along a direction where their spread is under this share of the largest."""
 _TOO_LITTLE = skipped("The swap does too little to ask how it works.")
@@ -127,7 +129,7 @@ class Patches:
         )
         check = judged(reading, self.effect, self._control, (_SUFFICIENT, math.inf))
         return _beside_random(check).advised(
-            "Try --method das, or a higher --rank." if whole.value > _SUFFICIENT else "Try another site."
+            "Try --method das, or a higher --rank." if whole.value > _HOLDS else "Try another site."
         )
 
     def necessary(self) -> Check:

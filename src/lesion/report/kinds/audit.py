@@ -51,21 +51,27 @@ def on_map(names: list[str]) -> list[Target]:
 
 
 def diagram(result: Record) -> Diagram:
-    """Of a circuit of edges. Each is as thick as its largest effect, and the missing ones are dashed."""
+    """Of a circuit of edges. Each is as thick as its estimated effect, and the missing ones are dashed."""
     summary, model, members = result.summary, result.provenance["model"], result.tables["members"]
     graph = EdgeGraph(model["n_layers"], model["n_heads"], summary["parallel"])
     (circuit, missing, clear), scores = (
         np.zeros((3, *graph.real.shape), dtype=bool),
         np.zeros(graph.real.shape),
     )
-    for row in members.reindex(columns=["unit", "effect", "status"]).fillna({"effect": 0}).to_dict("records"):
+    for row in (
+        members.reindex(columns=["unit", "estimate", "status"]).fillna({"estimate": 0}).to_dict("records")
+    ):
         cell = graph.cell(*parse_edges(row["unit"]))
-        circuit[cell], scores[cell], clear[cell] = True, row["effect"], row["status"] == "active"
+        circuit[cell], scores[cell], clear[cell] = (
+            True,
+            row["estimate"],
+            row["status"] not in ("idle", "unclear"),
+        )
     for name in summary["missing"]:
         missing[graph.cell(*parse_edges(name))] = True
     outside = missing.any(1) & ~circuit.any(1)
     units = frozenset(str(graph.unit(writer)) for writer in np.flatnonzero(outside) if writer)
-    return Diagram(graph, circuit, missing, clear, scores, units, ("not shown to matter", "missing"))
+    return Diagram(graph, circuit, missing, clear, scores, units, ("idle or unclear", "missing"))
 
 
 def _shares(axes: Axes, check: pd.DataFrame | None = None) -> None:
@@ -111,6 +117,8 @@ def _curve(checks: pd.DataFrame, table: pd.DataFrame) -> Figure:
         axes.axhspan(least, np.fmin(most, max(1.3, least + 0.3)), color=_PASSING, linewidth=0, zorder=0)
     axes.set(xscale="log", xlabel="Members of the circuit")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if table["n_units"].max() < 300 else (1,)))
+    if table["n_units"].max() < 2 * table["n_units"].min():
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_major_formatter(_PERCENT)
     axes.minorticks_off()
