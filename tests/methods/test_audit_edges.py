@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import lesion
-from benchmarks import audit_errors, known_circuits, known_edges
 from lesion.data.circuits.edge_names import nodes_of, parse_edges
 from lesion.data.circuits.edges import EdgeGraph
 from lesion.methods.audit.edges.controls import EdgeControls
@@ -104,18 +103,6 @@ def test_random_sets_lie_outside_and_are_wired_alike():
         assert all(unit.index is None for unit in set(nodes_of(drawn)) & set(nodes_of(circuit)))
     every = [graph.edge(*cell) for cell in np.argwhere(graph.real).tolist()]
     assert EdgeControls(graph, every[3:], every[3:], 0).short == len(every) - 6
-
-
-def test_claims_about_a_trained_network_get_the_verdicts_of_its_design():
-    design = known_edges.Design.drawn(101, ("chain",))
-    network = known_circuits.train(design, 150)
-    assert known_circuits.misfit(network, design) < audit_errors.MOST_MISFIT
-    model = lesion.wrap(network, known_circuits.tokenizer())
-    # Its text head needs longer to learn.
-    _, *claims, _ = audit_errors.claims(design, np.random.default_rng(0))
-    found = [audit_errors.judge(model, design, claim, 48, 0) for claim in claims]
-    assert [own["verdict"] for own in found] == ["pass", "fail", "fail", "fail"]
-    assert [own["named"] for own in found if "named" in own] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lesion
-from benchmarks import audit_errors, known_circuits
+from benchmarks import audit_errors, known_circuits, known_edges
 from lesion.engine.forward import mask
 from lesion.engine.forward.edits import Resample, ablate
 from lesion.engine.forward.runner import running
@@ -24,8 +24,13 @@ from tests.circuits import audit
 from tests.methods.test_audit import CIRCUIT, failures, only, row, two_templates
 
 
-def test_claims_about_a_trained_network_get_the_verdicts_of_its_design():
-    design = known_circuits.Design.drawn(101, ("single", "single"))
+@pytest.mark.parametrize(
+    ("module", "paths"),
+    [(known_circuits, ("single", "single")), (known_edges, ("chain",))],
+    ids=["heads", "edges"],
+)
+def test_claims_about_a_trained_network_get_the_verdicts_of_its_design(module, paths):
+    design = module.Design.drawn(101, paths)
     network = known_circuits.train(design, 150)
     assert known_circuits.misfit(network, design) < audit_errors.MOST_MISFIT
     model = lesion.wrap(network, known_circuits.tokenizer())
@@ -34,7 +39,8 @@ def test_claims_about_a_trained_network_get_the_verdicts_of_its_design():
     found = [audit_errors.judge(model, design, claim, 48, 0) for claim in claims]
     assert [own["verdict"] for own in found] == ["pass", "fail", "fail", "fail"]
     assert [own["named"] for own in found if "named" in own] == [True, True]
-    assert (found[3]["claim"], found[3]["necessary"]) == ("other heads", "fail")
+    assert found[3]["claim"].startswith("other")
+    assert found[3]["necessary"] == "fail"
 
 
 def test_the_sequential_test_keeps_its_error_rate_and_stops_soon():

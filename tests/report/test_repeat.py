@@ -22,10 +22,15 @@ def opened(name, request):
     return lesion.load_result(FIXTURES / name) if name in RELEASED else request.getfixturevalue(name)
 
 
+def roles(result):
+    """The inputs, but for a circuit that was given as a list of names."""
+    return [role for role in result.provenance["inputs"] if not isinstance(result.settings.get(role), list)]
+
+
 @pytest.mark.parametrize("name", [*RELEASED, "result", "swept"])
 def test_a_result_made_from_files_gives_flags_that_its_command_has(name, request):
     result = opened(name, request)
-    files = {role: f"my {role}" for role in result.provenance["inputs"]}
+    files = {role: f"my {role}" for role in roles(result)}
     provenance = result.provenance | {"model": result.provenance["model"] | {"wrapped": False, "name": "m"}}
     words = shlex.split(
         repeat.command(replace(result, settings=result.settings | files, provenance=provenance))
@@ -42,7 +47,7 @@ def test_a_result_made_in_memory_gives_a_call_that_fits_its_function(name, reque
     call = repeat.command(result)
     function = call.removeprefix("lesion.").partition("(")[0]
     binding = SimpleNamespace(**{function: inspect.signature(getattr(lesion, function)).bind})
-    variables = {role: object() for role in ["model", *result.provenance["inputs"]]}
+    variables = {role: object() for role in ["model", *roles(result)]}
     arguments = eval(call, {"lesion": binding} | variables).arguments
     assert arguments.items() >= variables.items()
     assert None not in arguments.values()

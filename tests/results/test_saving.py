@@ -143,7 +143,7 @@ def test_every_other_format_1_result_opens_whole_draws_and_saves_again(name, tmp
     assert loaded.summary == json.loads((folder / "result.json").read_text(encoding="utf-8"))["summary"]
     again = loaded.save(tmp_path / name)
     page = (again / "report.html").read_text(encoding="utf-8")
-    assert html.escape(loaded.summary["finding"][-30:], quote=False) in page
+    assert loaded.summary["finding"][-30:] in html.unescape(page)
     for file in folder.rglob("*.*"):
         if file.name not in ("result.json", "arrays.safetensors"):
             assert (again / file.relative_to(folder)).read_bytes() == file.read_bytes()
