@@ -21,7 +21,7 @@ test-gpu: install
 
 # These are the tests that meet transformers or the hub client. The others would only repeat `make test`.
 VERSIONED := $(addprefix tests/engine/test_,checkpoints.py contract.py loading.py users_models.py large_models.py kernels.py) \
-	tests/interventions/test_generate.py tests/cli/test_hub.py
+	tests/interventions/test_generate.py tests/methods/test_retrieval_cache.py tests/cli/test_hub.py
 
 # The newer hub client's pytest plugin would not load beside the older client.
 test-oldest: .venv/oldest/.installed

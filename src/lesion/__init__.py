@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from lesion.methods.interventions.edit import Edit as Edit
     from lesion.methods.look.run import look as look
     from lesion.methods.probes.run import probe as probe
+    from lesion.methods.pruning.compact import load_pruned as load_pruned
     from lesion.methods.pruning.run import prune as prune
+    from lesion.methods.retrieval.generating import retrieval_cache as retrieval_cache
     from lesion.methods.retrieval.run import find_retrieval_heads as find_retrieval_heads
     from lesion.methods.spectrum.koopman import Koopman as Koopman
     from lesion.methods.spectrum.run import fit_spectrum as fit_spectrum
@@ -52,11 +54,13 @@ _HOMES = {
     "fit_spectrum": "methods.spectrum.run",
     "generate": "methods.interventions.calls",
     "load": "engine.loading.loading",
+    "load_pruned": "methods.pruning.compact",
     "load_result": "results.result",
     "look": "methods.look.run",
     "probe": "methods.probes.run",
     "prune": "methods.pruning.run",
     "read_prompts": "data.prompts.sources",
+    "retrieval_cache": "methods.retrieval.generating",
     "run": "methods.interventions.calls",
     "sweep": "methods.sweep.run",
     "train_dictionary": "methods.training.run",

@@ -110,6 +110,8 @@ def test_a_pruned_hybrid_loads_with_those_heads_gone(tmp_path):
     pruned, removed = lesion.load(result.save(tmp_path) / "model"), result.summary["removed"]
     expected = lesion.run(hybrid(), key_prompts(2), edits=Edit.zero(removed)).logits
     torch.testing.assert_close(lesion.run(pruned, key_prompts(2)).logits, expected, atol=1e-4, rtol=0)
+    small, ids = lesion.load_pruned(tmp_path / "compact"), torch.arange(5)[None]
+    torch.testing.assert_close(small(ids).logits, pruned.hf_model(ids).logits, atol=1e-4, rtol=0)
 
 
 def test_an_audit_says_that_it_leaves_the_recurrent_layers_on():

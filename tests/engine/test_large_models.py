@@ -52,9 +52,11 @@ def test_an_offloaded_model_is_pruned_like_the_whole_one(pair, tmp_path):
     options = {"length": 16, "windows": 2, "eval_windows": 2, "sparsity": 0.07, "baselines": False}
     for number, model in enumerate(pair):
         result = lesion.prune(replace(model, budget=1), released.TEXT, progress=False, **options)
-        result._attachments["model"](tmp_path / str(number))
-    expected, found = (lesion.load(tmp_path / number).hf_model.state_dict() for number in "01")
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+        for name, write in result._attachments.items():
+            write(tmp_path / name / str(number))
+    for name in ("model", "compact"):
+        expected, found = (lesion.load_pruned(tmp_path / name / number).state_dict() for number in "01")
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
 def test_the_screens_graph_holds_no_offloaded_weight_and_makes_no_parameter_gradient(pair):

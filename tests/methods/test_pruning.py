@@ -1,15 +1,17 @@
 import copy
 import json
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from sklearn.linear_model import LinearRegression
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Cache
 
 import lesion
 from lesion.engine.measure.activity import Spread
-from lesion.methods.pruning import compensation
+from lesion.methods.pruning import compensation, cutting, projections
 from lesion.papers.planted import WORDS, key_prompts, planted_model, word_tokenizer
 from lesion.report.repeat import command
 from lesion.units import parse_units
@@ -32,6 +34,99 @@ def perplexity(network, texts):
     return network(ids, labels=ids).loss.exp().item()
 
 
+def count(network):
+    return sum(parameter.numel() for parameter in network.parameters())
+
+
+@torch.no_grad()
+def assert_same_outputs(small, masked):
+    """On a padded batch, and while generating with a cache."""
+    ids = torch.randint(1, tiny.VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids).index_put((torch.tensor(0), torch.arange(3)), torch.tensor(0))
+    options = {
+        "max_new_tokens": 3,
+        "min_new_tokens": 3,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    found, expected = (x.generate(ids, attention_mask=mask, **options).logits for x in (small, masked))
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+
+
+def cut_out(network, removed, folder):
+    """The compact model without these heads, and the whole one with their outputs zeroed."""
+    model, removed = lesion.wrap(network, word_tokenizer()), parse_units(removed)
+    width = model.anatomy.head_width
+    for head in removed:
+        weight = model.anatomy.layers[head.layer].projection.weight.data
+        (weight if network.config.model_type == "gpt2" else weight.T)[head.index * width :][:width] = 0
+    projections.save(model, *cutting.plan(model, removed).checkpoint(network.state_dict()), folder)
+    return lesion.load_pruned(folder, attn_implementation=network.config._attn_implementation)
+
+
+# Layer 0 keeps one head of one KV group and two of the other, layer 1 loses a group, and layer 2 everything.
+UNEVEN = "L0H1 L1H0 L1H1 L2H0 L2H1 L2H2 L2H3"
+
+
+@pytest.mark.parametrize(
+    ("family", "removed", "kv_heads"),
+    [
+        # A head has a row of width 32 for each coordinate of its query, key, value and output, and biases.
+        ("gpt2", 7 * 8 * (4 * 32 + 3), [3, 2, 1, 4]),
+        ("gpt_neox", 7 * 8 * (4 * 32 + 3), [3, 2, 1, 4]),
+        # Keys and values go only with the last head of their group.
+        ("llama", (7 + 3) * 16 * 2 * 32, [2, 1, 1, 2]),
+        ("gemma3_text", (7 + 3) * 16 * 2 * 32, [2, 1, 1, 2]),
+        # Phi-3 reads the head count from its config, so its cache stays whole.
+        ("phi3", (7 + 3) * 8 * 2 * 32, [2] * 4),
+        # OLMo norms all heads' queries together, and all keys, so these go only with the whole layer.
+        ("olmo2", (7 + 3 + 4 + 2) * 8 * 32, [2] * 4),
+    ],
+)
+def test_the_weights_of_the_removed_heads_are_gone_and_no_others(family, removed, kv_heads, tmp_path):
+    network = tiny.network(family)
+    small = cut_out(network, UNEVEN, tmp_path)
+    assert (type(small), count(network) - count(small)) == (type(network), removed)
+    assert_same_outputs(small, network)
+    cache = next(value for value in small(torch.arange(3)[None]).values() if isinstance(value, Cache))
+    assert [layer.keys.shape[1] for layer in cache.layers] == kv_heads
+    with pytest.raises(lesion.LesionError, match="Study the model/ folder"):
+        lesion.load(tmp_path)
+
+
+def test_a_compact_model_can_be_saved_again_and_loaded_in_another_precision(tmp_path):
+    network = tiny.network("llama")
+    cut_out(network, UNEVEN, tmp_path / "a").save_pretrained(tmp_path / "b")
+    assert_same_outputs(lesion.load_pruned(tmp_path / "b"), network)
+    half = lesion.load_pruned(tmp_path / "b", dtype=torch.bfloat16)
+    assert half(torch.arange(3)[None]).logits.dtype == torch.bfloat16
+    weights = load_file(tmp_path / "b/model.safetensors")
+    save_file(
+        {name: x for name, x in weights.items() if "writes" not in name}, tmp_path / "b/model.safetensors"
+    )
+    with pytest.raises(lesion.LesionError, match=r"lacks model\.layers\.0\.self_attn\.q_proj\.writes"):
+        lesion.load_pruned(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("family", "plain"), [("llama", True), ("qwen2", True), ("gemma2", True), ("gpt2", False)]
+)
+@no_report()
+def test_an_even_cut_loads_in_plain_transformers_if_the_config_can_say_it(family, plain, tmp_path):
+    result = prune(tiny.model(family), even=True)
+    pool = 2 if plain else 4
+    gone = Counter((head.layer, head.index // pool) for head in parse_units(result.summary["removed"]))
+    assert list(gone.values()) == [pool // 2] * (16 // pool)
+    folder, eager = result.save(tmp_path), {"attn_implementation": "eager"}
+    load = AutoModelForCausalLM.from_pretrained if plain else lesion.load_pruned
+    small = load(folder / "compact", **eager)
+    assert (count(small), hasattr(small.config, "cut_heads")) == (
+        result.summary["parameters_pruned"],
+        not plain,
+    )
+    assert_same_outputs(small, AutoModelForCausalLM.from_pretrained(folder / "model", **eager))
+
+
 @pytest.mark.parametrize(
     ("family", "how"),
     [
@@ -51,6 +146,15 @@ def test_plain_transformers_loads_the_pruned_model_and_gives_its_perplexity(fami
     assert result.summary["perplexity_pruned"] == pytest.approx(perplexity(saved, held_out), rel=1e-4)
     assert result.summary["perplexity_dense"] == pytest.approx(perplexity(model.hf_model, held_out), rel=1e-4)
     torch.testing.assert_close(model.hf_model.state_dict(), before, rtol=0, atol=0)
+
+    small = lesion.load_pruned(folder.with_name("compact"), attn_implementation="eager")
+    assert_same_outputs(small, saved)
+    assert (
+        count(small)
+        == result.summary["parameters_pruned"]
+        < result.summary["parameters_dense"]
+        == count(saved)
+    )
 
     removed, pruned = result.summary["removed"], lesion.wrap(saved, word_tokenizer())
     assert len(set(removed)) == 4
@@ -97,9 +201,9 @@ def test_each_energy_is_that_of_plain_passes_with_the_head_and_without(how, tmp_
     model, text = lesion.wrap(network, word_tokenizer()), documents(1)
     ids = torch.tensor([word_tokenizer().encode(text[0])])
     logits = [network(ids).logits[0]]
-    for count in (1, 2, 3):
-        result = prune(model, text, eval_text=documents(2, seed=1), compensation=how, sparsity=count / 8)
-        saved = AutoModelForCausalLM.from_pretrained(result.save(tmp_path / str(count)) / "model")
+    for n in (1, 2, 3):
+        result = prune(model, text, eval_text=documents(2, seed=1), compensation=how, sparsity=n / 8)
+        saved = AutoModelForCausalLM.from_pretrained(result.save(tmp_path / str(n)) / "model")
         logits.append(saved(ids).logits[0])
     p, changes = logits[0].softmax(-1), torch.stack(logits).diff(dim=0)
     variances = (p * changes**2).sum(-1) - (p * changes).sum(-1) ** 2
@@ -120,8 +224,10 @@ def test_a_refit_makes_up_for_a_duplicated_head():
     )
     errors = curve[curve["n_removed"] == 8].set_index(["method", "compensation"])["error"]
     assert errors["sequential", "refit"] < errors["sequential", "none"] / 10
-    assert len(errors) == 12
-    assert "no faster" in result.summary["finding"]
+    assert len(errors) == 7
+    control, draws = result.summary["control"], result.summary["random_draws"]
+    assert control["ratio"] == pytest.approx(np.exp(np.log(draws).mean()))
+    assert control["gain"] == pytest.approx(control["ratio"] / result.summary["ratio"])
     assert set(result.figures()) == {"curves", "removed"}
 
 
@@ -187,6 +293,7 @@ def test_weights_that_changed_since_are_not_saved(tmp_path):
         ({"sparsity": 50}, "--sparsity cannot be 50"),
         ({"sparsity": 0.01}, "remove none of the 16"),
         ({"sparsity": 0.99}, "remove all of the 16"),
+        ({"sparsity": 0.2, "even": True}, "remove none of the 2 heads of each KV group"),
         ({"compensation": "lora"}, "--compensation cannot be 'lora'"),
         ({"compensation": "mean"}, "no bias that could hold a mean"),
         ({"length": 0}, "--length cannot be 0"),

@@ -276,3 +276,15 @@ def test_the_worst_control_that_the_model_can_do_decides_specificity(same, own, 
 def test_bad_input_is_named(options, message):
     with pytest.raises(lesion.LesionError, match=message):
         find(**options)
+
+
+def test_beside_the_users_needles_token_matching_ranks_on_literal_ones(gpt2):
+    needles = [
+        {"needle": f"Ann has {n} legs.", "question": "What is she?", "answer": f"a{n}"} for n in range(4)
+    ]
+    options = RetrievalOptions(needles, trials=4, length=64, haystack=["It rained all day long. " * 40])
+    literal = RetrievalPrompts(Encoder(gpt2.tokenizer, False, 1024, 50257), options).literal
+    assert len(literal.prompts) == 2
+    for prompt, answers in zip(literal.prompts, literal.answers, strict=True):
+        assert "It rained" in prompt.text
+        assert answers[0] in prompt.text[slice(*prompt.spans["needle"])]

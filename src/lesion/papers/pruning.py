@@ -49,20 +49,18 @@ def measure(run: Reproduction) -> None:
 
 def _measure(run: Reproduction, name: str, model: Model) -> None:
     count, log = 256 if run.full else 64, run.log.under(name)
-    result = prune(
-        model,
-        run.options.corpora.get("text"),
-        eval_text=run.options.corpora.get("eval_text"),
-        compensation="refit",  # The baselines add the paper's zeros, as `none`.
-        baselines=True,
-        windows=count,
-        eval_windows=count,
-        **run.keywords,
-    )
-    log.warnings.extend(result.warnings)
+    texts = {role: run.options.corpora.get(role) for role in ("text", "eval_text")}
+    for compensation in ("refit", "none"):
+        result = prune(
+            model, **texts, compensation=compensation, windows=count, eval_windows=count, **run.keywords
+        )
+        log.warnings.extend(result.warnings)
+        count_removed = len(result.summary["removed"])
+        last = result.tables["curve"].query(
+            f"n_removed == {count_removed} and compensation == {compensation!r}"
+        )
+        for row in last.to_dict("records"):
+            log.add_column(f"{row['method']} {compensation}", row, "ratio")
     log.add("dense perplexity", result.summary["perplexity_dense"])
-    last = result.tables["curve"].query(f"n_removed == {len(result.summary['removed'])}")
-    for row in last.to_dict("records"):
-        log.add_column(f"{row['method']} {row['compensation']}", row, "ratio")
-    rivals = last.query("compensation == 'none' and method != 'sequential'")
+    rivals = last.query("method != 'sequential'")
     log.add_column("margin", rivals.sort_values("ratio").iloc[0], "over_sequential")

@@ -17,6 +17,9 @@ from lesion.engine.loading import hub
 from lesion.engine.loading.hub import Source
 from lesion.errors import LesionError, quote
 
+CUT = "cut_heads"
+"""The entry of a config that describes heads which were cut out."""
+
 
 def read(source: Source, dtype: torch.dtype, trusted: bool, **placing: Any) -> tuple[Any, Any]:
     """`placing` goes to `from_pretrained`."""
@@ -30,6 +33,11 @@ def _network(source: Source, dtype: torch.dtype, trusted: bool, placing: dict[st
     options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": trusted}
     with source.explained():
         config = AutoConfig.from_pretrained(source.place, **options)
+        if hasattr(config, CUT):
+            raise LesionError(
+                f"The layers of {source.shown} differ in their heads. Study the model/ folder beside it, "
+                "which gives the same logits and keeps the heads' numbers."
+            )
         kind = type(config)
         sees = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
         loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(

@@ -28,6 +28,12 @@ class Rule:
     sinks: Tensor | None = None
     """[heads] scores of a key that has no value."""
 
+    @classmethod
+    def of(cls, query: Tensor, sees: Visibility, kwargs: dict[str, Any]) -> "Rule":
+        """From what a model passes to its attention function."""
+        scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+        return cls(sees, scale, kwargs.get("softcap"), kwargs.get("s_aux"))
+
 
 Handler = Callable[[nn.Module, Tensor, Tensor, Tensor, Rule], Tensor]
 """(module, [A, heads, width] queries, [A, KV heads, width] keys and values, rule) → [A, heads, width]."""
@@ -42,8 +48,7 @@ def _build_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Visibility
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Visibility, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    rule = Rule(attention_mask, scale, kwargs.get("softcap"), kwargs.get("s_aux"))
+    rule = Rule.of(query, attention_mask, kwargs)
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
     return _handler.get()(module, query, key, value, rule)[None].contiguous(), None
 

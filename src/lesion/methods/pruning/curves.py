@@ -18,34 +18,42 @@ from lesion.stats.bootstrap import Floats
 from lesion.units import Target
 
 OURS = "sequential"
-# The curves are measured at this many sparsities.
+RANDOM = "random"
+# Our curve is measured at this many sparsities, and the others at the last of them.
 _STEPS = 3
 
 
 def measure_curves(
     runner: Runner,
     windows: Sequence[Tokens],
-    orders: Mapping[tuple[str, Compensation], Sequence[Target]],
+    orders: Mapping[tuple[str, Compensation], Sequence[Sequence[Target]]],
     options: PruneOptions,
 ) -> PartialResult:
     """The table `curve`, and the losses by window behind its rows, in nats a token.
 
-    `orders` holds the heads that each method removes. Ratios are of perplexities, paired by window.
+    `orders` holds the heads that each method removes, in each of its draws. Losses are averaged over the
+    draws. Ratios are of perplexities, paired by window.
     """
     dense = losses(runner, windows, [INTACT], options.progress.at("Measuring the dense model"))[0]
     found: dict[tuple[str, str, int], Floats] = {}
-    for (method, compensation), order in orders.items():
-        counts = sorted({max(1, round(len(order) * step / _STEPS)) for step in range(1, _STEPS + 1)})
+    summary = {}
+    for (method, compensation), draws in orders.items():
+        steps = _STEPS if (method, compensation.name) == (OURS, options.compensation) else 1
+        counts = sorted({max(1, round(len(draws[0]) * step / steps)) for step in range(1, steps + 1)})
         progress = options.progress.at(f"Measuring {method} pruning, compensation {compensation.name}")
-        rows = losses(runner, windows, [compensation.edits(order[:n]) for n in counts], progress)
+        edit_sets = [compensation.edits(order[:n]) for n in counts for order in draws]
+        rows = losses(runner, windows, edit_sets, progress).reshape(len(counts), len(draws), -1)
         check_finite(rows - dense)
-        found |= {(method, compensation.name, n): row for n, row in zip(counts, rows, strict=True)}
+        found |= {(method, compensation.name, n): row for n, row in zip(counts, rows.mean(1), strict=True)}
+        if method == RANDOM:
+            summary["random_draws"] = np.exp((rows[-1] - dense).mean(1)).tolist()
     table = pd.DataFrame(list(found), columns=["method", "compensation", "n_removed"])
-    values, ours = np.array(list(found.values())), np.array([found[OURS, name, n] for _, name, n in found])
+    values = np.array(list(found.values()))
+    ours = np.array([found[OURS, name, n] for _, name, n in found])
     table["sparsity"] = table["n_removed"] / len(runner.model.heads)
     table["perplexity"] = np.exp(values.mean(1))
     bootstrap, _ = resampling(windows, options.seed)
     for name, reference in (("ratio", dense), ("over_sequential", ours)):
         ends = np.exp(bootstrap.summarise(values - reference))
         table[name], table[f"{name}_low"], table[f"{name}_high"] = ends
-    return PartialResult(tables={"curve": table}, arrays={"dense": dense, "losses": values})
+    return PartialResult(summary, {"curve": table}, arrays={"dense": dense, "losses": values})

@@ -24,7 +24,11 @@ class PruneOptions(WindowOptions):
         ("refit", "mean", "none"),
         "What stands in for a removed head: a least-squares fit from the layer's others, its mean, or zeros.",
     )
-    baselines: Option[bool] = switch(True, "Measure the paper's baselines, and pruning with no compensation.")
+    even: Option[bool] = switch(
+        False,
+        "Remove as many heads from each layer and KV group, so that a plain config can describe the rest.",
+    )
+    baselines: Option[bool] = switch(True, "Measure the paper's baselines, and the same heads simply zeroed.")
     eval_text: "Option[TextLike | Corpus | None]" = EVAL_TEXT
     group_by: Option[str | None] = GROUP_BY
     windows: Option[int] = count(64, "Windows to calibrate on.")
@@ -37,4 +41,4 @@ class PruneOptions(WindowOptions):
         return read_texts(self.text, self.eval_text, self.text_column, self.group_by)
 
     def other_files(self) -> list[str]:
-        return ["model"]
+        return ["model", "compact"]

@@ -1,7 +1,9 @@
 """The order in which each method removes heads."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -23,40 +25,63 @@ from lesion.units import Kind, Target
 _STEP = 1 / 18
 _STEP_TOKENS = 1536
 # The screen can mistake a vital head for an idle one. So this many times the heads that a step needs
-# are measured exactly, on this share of its windows.
-_SHORTLIST = 3
+# are measured exactly, on this share of its windows. A refit leaves so little that the screen errs less.
+_SHORTLIST = {"none": 3, "mean": 3, "refit": 1.5}
 _VERIFIED_SHARE = 1 / 4
 # Each intervention holds a square matrix as wide as the layer.
 _VERIFIED_AT_ONCE = 24
+_RANDOM_DRAWS = 3
+
+
+@dataclass(frozen=True)
+class Quota:
+    """How many heads go: in all, and at most from each pool of `pool` neighbours in a layer."""
+
+    total: int
+    pool: int
+    each: int
+
+    def take(self, ranked: Iterable[Target], removed: Iterable[Target] = ()) -> Iterator[Target]:
+        """In order, those that can go after `removed`."""
+        gone = Counter(map(self._pool_of, removed))
+        for head in ranked:
+            gone[pool := self._pool_of(head)] += 1
+            if gone[pool] <= self.each:
+                yield head
+
+    def _pool_of(self, head: Target) -> tuple[int, int]:
+        return head.layer, (head.index or 0) // self.pool
 
 
 class Orders:
     def __init__(
-        self, runner: Runner, windows: Sequence[Tokens], compensation: Compensation, seed: int
+        self, runner: Runner, windows: Sequence[Tokens], compensation: Compensation, quota: Quota, seed: int
     ) -> None:
-        self._runner, self._compensation, self._seed = runner, compensation, seed
+        self._runner, self._compensation, self._quota, self._seed = runner, compensation, quota, seed
         self._windows = [windows[i] for i in stream(seed, "calibration").permutation(len(windows))]
         self._batch = min(len(windows), math.ceil(_STEP_TOKENS / len(windows[0])))
         self._heads = runner.model.units(Kind.HEADS)
 
-    def sequential(self, count: int, progress: Progress) -> dict[Target, tuple[int, float]]:
+    def sequential(self, progress: Progress) -> dict[Target, tuple[int, float]]:
         """Remove the heads of least conditional energy, a few at a time. Each step reads other windows.
 
         Gives each head its step, and the exact energy of removing it after the heads of earlier steps.
         """
         removals: dict[Target, tuple[int, float]] = {}
+        count, factor = self._quota.total, _SHORTLIST[self._compensation.name]
         steps = math.ceil(count / max(1, round(_STEP * len(self._heads))))
         for step in progress.track(range(steps), steps):
             removed, wanted = list(removals), count * (step + 1) // steps - len(removals)
             ranked = self._ranked(self._screen(removed, step) if step else self._one_shot)
-            shortlist = [head for head in ranked if head not in removals][: _SHORTLIST * wanted]
+            left = self._quota.take((head for head in ranked if head not in removals), removed)
+            shortlist = list(left)[: math.ceil(factor * wanted)]
             energies = dict(zip(shortlist, self._verify(shortlist, removed, step), strict=True))
             for head in sorted(shortlist, key=energies.__getitem__)[:wanted]:
                 removals[head] = step + 1, energies[head]
         return removals
 
     def baselines(self) -> dict[str, list[Target]]:
-        """Orders of all heads, from scores of the dense model. Those that use text allow for compensation."""
+        """The heads that go, by scores of the dense model. Those that use text allow for compensation."""
         model, compensation = self._runner.model, self._compensation
         magnitude, wanda = [], []
         for layer in model.attention_layers:
@@ -72,9 +97,16 @@ class Orders:
             "taylor": np.abs(slopes).mean(1),
             "wanda": np.concatenate(wanda),
             "magnitude": np.concatenate(magnitude),
-            "random": stream(self._seed, "random order").random(len(self._heads)),
         }
-        return {name: self._ranked(by_head) for name, by_head in scores.items()}
+        return {name: self._lowest(by_head) for name, by_head in scores.items()}
+
+    def random(self) -> list[list[Target]]:
+        """The control: several draws of as many heads."""
+        draws = stream(self._seed, "random order").random((_RANDOM_DRAWS, len(self._heads)))
+        return list(map(self._lowest, draws))
+
+    def _lowest(self, scores: Floats) -> list[Target]:
+        return list(self._quota.take(self._ranked(scores)))[: self._quota.total]
 
     def _ranked(self, scores: Floats) -> list[Target]:
         return [self._heads[i] for i in np.argsort(scores, kind="stable")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -47,10 +48,10 @@ def linear(model: Model, matrix: Floats, offset: Floats) -> Linear:
     return Linear(*(torch.tensor(x, dtype=torch.float32, device=model.device) for x in (matrix, offset)))
 
 
-def save_folded(model: Model, maps: Mapping[int, Linear], folder: Path) -> None:
-    """Save the model and its tokenizer, with each layer's map of its heads folded into the projection."""
+def folded(model: Model, maps: Mapping[int, Linear]) -> dict[str, Tensor]:
+    """The model's state dict, with each layer's map of its heads folded into the projection."""
     names = {module: name for name, module in model.hf_model.named_modules()}
-    state = model.hf_model.state_dict()
+    state: dict[str, Tensor] = model.hf_model.state_dict()
     for layer, head_map in maps.items():
         module = model.anatomy.layers[layer].projection
         name, old = names[module], _weight(module)
@@ -58,8 +59,14 @@ def save_folded(model: Model, maps: Mapping[int, Linear], folder: Path) -> None:
         state[f"{name}.weight"] = (matrix if isinstance(module, Conv1D) else matrix.T).to(old).contiguous()
         if f"{name}.bias" in state:
             state[f"{name}.bias"] = (fetch(module, "bias").to(old.device) + offset).to(old)
+    return state
+
+
+def save(model: Model, config: Any, state: dict[str, Tensor], folder: Path) -> None:
+    """Save a checkpoint of the model's class, with its tokenizer."""
     try:
         model.hf_model.save_pretrained(folder, state_dict=state)
+        config.save_pretrained(folder)
         model.tokenizer.save_pretrained(folder)
     except (ValueError, RuntimeError, SafetensorError) as error:
         raise LesionError(f"transformers could not save the pruned model: {first_line(error)}") from error

@@ -14,6 +14,7 @@ from lesion.data.tokens.examples import Example
 from lesion.engine.forward.edits import Edits, Zero, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.capture import seen_keys
+from lesion.engine.model.model import Model
 from lesion.methods.common.part import PartialResult
 from lesion.methods.retrieval.finding import FEWEST_PASSED
 from lesion.methods.retrieval.questions import QuestionSet
@@ -49,7 +50,7 @@ def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progres
     # For each ranking and budget: the groups that evict, and the budget whose span they lose.
     evicting = {(name, n): (order[n:], 0) for name, order in orders.items() for n in counts}
     evicting |= {("uniform", n): (list(range(total)), n) for n in counts} | {("none", total): ([], 0)}
-    conditions = {key: [_evicting(runner, groups, f"evicted_{n}")] for key, (groups, n) in evicting.items()}
+    conditions = {key: [_evicting(model, groups, f"evicted_{n}")] for key, (groups, n) in evicting.items()}
     examples = [_with_evicted(with_question(example), counts, total) for example in questions.examples]
     replies = questions.compare(runner, conditions, progress.at("Compressing the cache"), examples)
     stored, evicted = _stored(runner, examples, counts)
@@ -99,10 +100,9 @@ def _with_evicted(example: Example, counts: list[int], total: int) -> Example:
     return replace(example, spans=(*example.spans, *spans))
 
 
-def _evicting(runner: Runner, groups: list[int], span: str) -> Edits:
+def _evicting(model: Model, groups: list[int], span: str) -> Edits:
     """Hide the span from the question's queries, in these KV groups."""
-    model, routes = runner.model, list[Target]()
-    size = model.n_heads // model.anatomy.n_kv_heads
+    routes, size = list[Target](), model.n_heads // model.anatomy.n_kv_heads
     for row, layer in enumerate(model.attention_layers):
         heads = [head for head in range(model.n_heads) if (row * model.n_heads + head) // size in groups]
         indices = [None] if len(heads) == model.n_heads else heads

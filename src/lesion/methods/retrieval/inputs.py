@@ -61,6 +61,8 @@ class RetrievalPrompts:
         detecting, held = self._trials()
         self.detecting = self._trial_set(detecting)
         self.held = self._trial_set(held) if held else None
+        self.literal = self.detecting.literal if options.needles is None else self._literal(len(detecting))
+        """What token matching ranks on, if not on the needles themselves."""
         self.controls = self._controls() if held else {}
         rows = given.needles if (given := options.sources["questions"]) else []
         # A question's context is all filler.
@@ -103,6 +105,15 @@ class RetrievalPrompts:
         twins = [replace(trial, needle=trial.needle.literal) for trial in trials if trial.needle.literal]
         asked = self._questions(trials, warnings), self._questions(without, unheard)
         return TrialSet(trials, *asked, self._questions(twins, warnings) if twins else None)
+
+    def _literal(self, count: int) -> QuestionSet | None:
+        """The built-in literal needles, in the user's haystack."""
+        options, pool = self._options, [needle.literal or needle for needle in built_in.needles()]
+        builder = Builder(self._encoder, options.sources["haystack"], options.seed, strict=False)
+        try:
+            return self._questions(builder.trials(pool, range(count), options.length, options.depths), None)
+        except LesionError:  # The model cannot take them.
+            return None
 
     def _questions(self, trials: list[Trial], warnings: list[str] | None) -> QuestionSet:
         return QuestionSet(

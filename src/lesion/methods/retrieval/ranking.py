@@ -20,7 +20,7 @@ _SHOWN_HEADS = 3
 
 class Rankings:
     def __init__(self, model: Model, scores: Scores, literal: Scores | None, seed: int) -> None:
-        """Token matching comes from the `literal` twins where there are any, as it is blind otherwise."""
+        """Token matching comes from the `literal` needles where there are any, as it is blind otherwise."""
         self.model, self.scores, self.seed = model, scores, seed
         self.heads = model.units(Kind.HEADS)
         self._literal = literal if literal and literal.trials else None

@@ -12,7 +12,7 @@ from lesion.methods.common.entry import entry_point
 from lesion.methods.common.part import PartialResult
 from lesion.methods.common.text import encoder_of
 from lesion.methods.retrieval import cache, finding
-from lesion.methods.retrieval.inputs import RetrievalPrompts, TrialSet
+from lesion.methods.retrieval.inputs import RetrievalPrompts
 from lesion.methods.retrieval.options import RetrievalOptions
 from lesion.methods.retrieval.ranking import OURS, Rankings
 from lesion.methods.retrieval.scoring import score_replies
@@ -37,7 +37,7 @@ def find_retrieval_heads(model: Model, options: RetrievalOptions) -> Result:
     prompts = RetrievalPrompts(encoder, options)
     with running(model) as runner:
         noise = rounding.on_prompts(runner, prompts.detecting.questions.examples)
-        part, rankings = _detect(runner, prompts.detecting, options)
+        part, rankings = _detect(runner, prompts, options)
         if rankings and prompts.held:
             part |= validate(runner, prompts, rankings, sizes, part, options)
     heads = rankings.top(OURS, part.summary["k"] or sizes[0]) if rankings else []
@@ -63,9 +63,10 @@ def _check_model(model: Model, options: RetrievalOptions) -> list[int]:
 
 
 def _detect(
-    runner: Runner, trials: TrialSet, options: RetrievalOptions
+    runner: Runner, prompts: RetrievalPrompts, options: RetrievalOptions
 ) -> tuple[PartialResult, Rankings | None]:
     """Ask the questions, and score every head on the right replies. None if they give nothing to rank."""
+    trials = prompts.detecting
     questions, at, bare = trials.questions, options.progress.at, options.score == "bare"
     replies = questions.ask(runner, at("Asking the questions"))
     without = trials.without_needle.ask(runner, at("Asking without the needles")).accuracy.value
@@ -83,8 +84,8 @@ def _detect(
         return PartialResult(summary, tables), None
 
     scores, literal = score_replies(runner, questions, replies, bare, at("Scoring every head")), None
-    if twins := trials.literal:
-        answered = twins.ask(runner, at("Scoring the literal twins"))
+    if twins := prompts.literal:
+        answered = twins.ask(runner, at("Scoring literal needles"))
         literal = score_replies(runner, twins, answered, bare, SILENT)
     rankings = Rankings(runner.model, scores, literal, options.seed)
     tables |= rankings.tables(questions)

@@ -31,16 +31,21 @@ def figures(result: Record) -> dict[str, Figure]:
 
 def _curves(result: Record) -> Figure:
     curve, dense = result.tables["curve"], result.summary["perplexity_dense"]
-    names = curve["compensation"].unique()
+    # The chosen heads with no compensation are one point, far above the rest. The table has it.
+    names = [name for name, rows in curve.groupby("compensation", sort=False) if len(rows) > 1]
     figure, panels = style.panels(3.8, len(names))
     for axes, name in zip(panels, names, strict=True):
         for method, rows in curve[curve["compensation"] == name].groupby("method", sort=False):
             (colour, look), shares = _LOOKS[str(method)], [0, *rows["sparsity"]]
             middle, low, high = (dense * np.array([1, *rows[f"ratio{end}"]]) for end in ("", "_low", "_high"))
-            axes.fill_between(shares, low, high, color=colour, alpha=0.1, linewidth=0)
             ours = method == "sequential"
+            if ours or len(rows) > 1:
+                axes.fill_between(shares, low, high, color=colour, alpha=0.1, linewidth=0)
+            else:
+                shares, middle, look = shares[1:], middle[1:], look[0]
+                axes.vlines(shares, low[1:], high[1:], color=colour, linewidth=1)
             style.line(axes, shares, middle, look, colour, str(method), linewidth=1 + ours, zorder=2 + ours)
-        axes.set(title=_TITLES[name], xlabel="Heads removed", yscale="log")
+        axes.set(title=_TITLES[str(name)], xlabel="Heads removed", yscale="log")
         style.log_ticks(axes, "{x:.5g}", linear_below=4)
         axes.xaxis.set_major_formatter("{x:.0%}")
     panels[0].set_ylabel("Held-out perplexity (log scale)")
