@@ -95,7 +95,7 @@ def test_causal_metrics_equal_a_plain_loop():
             (
                 full - empty,
                 logits.max() - logits.mean() - empty,
-                full - scores(whole - tops),
+                full - scores((whole - tops) * (torch.arange(8) < 2)[:, None]),
                 full - scores(own.bias + tops),
             )
         )
@@ -103,7 +103,7 @@ def test_causal_metrics_equal_a_plain_loop():
     row = adapted().tables["comparison"].iloc[-1]
     for suffix, divisor in (("", reach), ("_common", common)):
         shares = [(values / divisor[:, None])[divisor > 0.1] for values in (removed, kept)]
-        expected = [shares[0].clamp(-1, 1).mean(), shares[0].mean(), shares[1].mean()]
+        expected = [shares[0].mean(1).clamp(-1, 1).mean(), shares[0].mean(), shares[1].mean()]
         np.testing.assert_allclose(
             [row[name + suffix] for name in ("naopc", "ncomp", "nsuff")], expected, atol=1e-3
         )

@@ -228,3 +228,21 @@ def test_captions_and_legends_name_only_what_is_drawn(model):
     ]
     page = unused.to_html()
     assert not any(words in page for words in ("rey cells", "untrained model", "only in the table", "A ring"))
+
+
+def test_of_two_routes_that_cover_for_each_other_one_is_kept(model):
+    rows = []
+    for row in probes.prompts(80):
+        text = row["prompt"].replace(" ?", f" {row['key']} ?")
+        start, again = text.index(row["key"]), text.rindex(row["key"])
+        rows.append(
+            row | {"prompt": text, "span:key": f"{start}:{start + 2}", "span:again": f"{again}:{again + 2}"}
+        )
+    result = run(model, "answer", rows, routes=True, layers=3)
+    routes = result.summary["routes"]
+    assert (routes["n_edges"], routes["circuit"]["n_edges"], routes["circuit"]["accuracy"]) == (0, 1, 1)
+    assert routes["accuracy"] < 0.7
+    assert result.tables["route_circuit"].to_numpy().tolist() in (
+        [[2, x, "the answer"]] for x in ("key", "again")
+    )
+    assert "Routes that cover for each other" in result.to_html()

@@ -34,8 +34,9 @@ def test_the_closed_form_minimises_the_objective(tokens, features, direct, setti
     if setting.rank:  # The paper's step 1, in its own layout.
         w = prior.T
         u, v = torch.linalg.svd(targets - targets.mean(0)).Vh[:RANK].T, torch.linalg.svd(w).U[:, :RANK]
-        left, _, right = torch.linalg.svd(u.T @ w @ w.T @ v)
-        prior, outside = (u @ left @ right @ v.T @ w).T, outside - u @ u.T
+        left, _, right = torch.linalg.svd(u.T @ v)
+        turned = torch.nn.functional.normalize(u @ left @ right @ v.T @ w, dim=0) * w.norm(dim=0)
+        prior, outside = torch.lerp(turned, w, 0.05).T, outside - u @ u.T
     decoder, bias = (
         torch.zeros(prior.shape).double().requires_grad_(),
         torch.zeros(WIDTH).double().requires_grad_(),
@@ -66,28 +67,26 @@ def test_a_new_bias_is_the_mean_error():
     np.testing.assert_allclose(found.bias, (targets - codes @ found.directions).mean(0), atol=1e-5)
 
 
-def test_the_rotation_closes_the_gap_and_moves_the_decoder_least():
+def test_the_rotation_all_but_closes_the_gap_and_leaves_a_decoder_that_has_none():
     refitter, _, targets = problem(60, 40)
     old, new = refitter.original.directions, refitter.fit(Setting("rotation", RANK)).directions
     active, own = geometry.active_axes(targets), geometry.decoder_axes(old)
     projectors = [axes[:, :RANK] @ axes[:, :RANK].T for axes in (own, active)]
     assert geometry.gap(own, active, RANK) == pytest.approx(np.linalg.norm(np.subtract(*projectors)))
     assert geometry.gap(own, active, RANK) > 1
-    assert geometry.gap(geometry.decoder_axes(new), active, RANK) < 1e-5
-    turns = stats.ortho_group.rvs(RANK, 200, random_state=0)
-    assert (
-        np.linalg.norm(new - old)
-        <= np.linalg.norm(old @ own[:, :RANK] @ turns @ active[:, :RANK].T - old, axis=(1, 2)).min()
-    )
+    assert geometry.gap(geometry.decoder_axes(new), active, RANK) < 0.1
+    inside = (old @ projectors[1]).astype("f")
+    turned = active[:, :RANK] @ stats.ortho_group.rvs(RANK, random_state=0)
+    np.testing.assert_allclose(geometry.rotated(inside, turned, active[:, :RANK]), inside, atol=1e-5)
 
 
 def test_gae_recovers_a_planted_subspace():
     planted = stats.ortho_group.rvs(WIDTH, random_state=1)
     directions = np.random.default_rng(0).normal(size=(40, RANK)) @ planted[:, :RANK].T
     refitter, _, _ = problem(2000, 40, directions, noise=0.05)
-    found = refitter.fit(Setting("gae", RANK, 0.2, 0.1)).directions
+    found = refitter.fit(Setting("gae", RANK, 0.2, 0.1)).directions  # Feature 0 never fires.
     assert geometry.gap(geometry.decoder_axes(refitter.original.directions), planted, RANK) > 1
-    assert geometry.gap(geometry.decoder_axes(found), planted, RANK) < 0.01
+    assert geometry.gap(geometry.decoder_axes(found[1:]), planted, RANK) < 0.01
     np.testing.assert_allclose(found[1:], directions[1:], atol=0.02)
 
 

@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import lesion
+from lesion.methods.common.fidelity import HeldOut
 from lesion.papers.claims import Log
-from lesion.papers.dictionaries import protocol, theory
+from lesion.papers.dictionaries import planted, protocol, theory
 from lesion.papers.options import ReproduceOptions
 from lesion.papers.run import reproduce
+from lesion.stats.bootstrap import Bootstrap
 from tests import tiny
 from tests.dictionaries import samples
 
@@ -15,6 +18,7 @@ from tests.dictionaries import samples
 def test_every_claim_is_measured_on_a_small_model(monkeypatch):
     monkeypatch.setattr(protocol, "LENGTH", 24)
     monkeypatch.setattr(protocol, "WINDOWS", {"home": 100, "shift": 40, "choice": 4, "test": 8})
+    monkeypatch.setattr(planted, "_SEEDS", 2)
     core = Tokenizer(
         models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
@@ -41,3 +45,20 @@ def test_the_mixtures_of_two_planted_domains():
     assert values["mixture 100% excess loss"] == pytest.approx((16 - 1) / 3)
     assert values["mixture 100% shift"] == pytest.approx(np.hypot(8, 15) / 3)
     assert values["gap over bound"] <= 1
+
+
+def test_the_rotation_undoes_a_turn_and_harms_a_decoder_that_is_still_right():
+    turned, _, kept = (
+        planted.error_ratio(np.random.default_rng(0), *case) for case in planted.CASES.values()
+    )
+    assert turned < 0.5
+    assert kept > 2
+
+
+def test_theorem_1_is_an_equality_in_a_plane():
+    """With variances 9 and 1, a line at 30° loses 8 · sin²(30°) more than the best, of 10 in all."""
+    values = np.tile(np.array([[3, 1], [3, -1], [-3, 1], [-3, -1]], "f"), (4, 1))
+    test = HeldOut.__new__(HeldOut)
+    test.pair, test.windows, test.bootstrap = (None, torch.tensor(values)), range(4), Bootstrap(range(4), 0)
+    theory.measure_theorem(log := Log(), np.array([[3**0.5, 1]], "f"), values, test, 1)
+    assert log.table()["value"].tolist() == pytest.approx([0.2, 1, 0.1], rel=1e-4)

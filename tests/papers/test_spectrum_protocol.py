@@ -78,6 +78,18 @@ def test_the_planted_systems_converge_as_theory_says():
     assert found["synthetic defective exponent"] == pytest.approx(-1 / 4, abs=0.08)
     # Least squares reaches the Cramér-Rao bound under Gaussian noise.
     assert found["synthetic error over bound"] == pytest.approx(1, abs=0.25)
+    assert found["synthetic error over theorem"] < 1
+
+
+@pytest.mark.parametrize("control", ["raw", "residual"])
+def test_the_bound_on_the_matrix_holds_and_is_not_far_off(control):
+    system = systems.PlantedSystem(np.diag(np.linspace(0, 1, 24)), skew=0)
+    system.K *= 0
+    ratios = []
+    for seed in range(20):
+        fit = system.sample(seed, 4000).fit()
+        ratios.append(np.linalg.norm(fit.transition(control) - system.A, 2) / fit.error_bound(control, 4000))
+    assert 0.3 < min(ratios) < max(ratios) < 1
 
 
 @pytest.mark.usefixtures("key_task")

@@ -46,7 +46,7 @@ def explain(held_out: HeldOut, encoded: Encoded, decoder: Decoder) -> Explanatio
     each = len(held_out.windows[0]) - 1
     last = encoded[min(PROMPT_LENGTH, each + 1) - 2 :: each]
     codes = last.codes.toarray()
-    count = int(np.clip((codes != 0).sum(1).max(), 1, BUDGETS[-1]))
+    count = int(np.clip((codes != 0).sum(1).max(), 1, BUDGETS[-1] + 1))
     top = np.argsort(-np.abs(codes), axis=1, kind="stable")[:, :count]
     parts = (last.scale * np.take_along_axis(codes, top, 1))[..., None] * decoder.directions[top]
     return Explanation(last.reconstruct(decoder), last.scale * decoder.bias + last.shift, parts)
@@ -64,14 +64,9 @@ def causal_metrics(held_out: HeldOut, explanations: list[Explanation], progress:
     found: Estimates = {}
     for suffix, reach in (("", whole - empty), ("_common", intact - empty)):
         used, divisor = (reach > _LEAST).astype(np.float64), reach.clip(_LEAST)[..., None]
-        shares = {
-            "naopc": (removed / divisor).clip(-1, 1),
-            "ncomp": removed / divisor,
-            "nsuff": kept / divisor,
-        }
-        found |= {
-            name + suffix: held_out.ratio(used * share.mean(-1), used) for name, share in shares.items()
-        }
+        lost, left = (removed / divisor).mean(-1), (kept / divisor).mean(-1)
+        shares = {"naopc": lost.clip(-1, 1), "ncomp": lost, "nsuff": left}
+        found |= {name + suffix: held_out.ratio(used * share, used) for name, share in shares.items()}
     return found
 
 
@@ -121,4 +116,6 @@ def _scores(score: Callable[[Values], Floats], whole: Values, bare: Values, part
     order = np.argsort(first[:, 2:], axis=1, kind="stable")
     parts = np.concatenate([np.take_along_axis(ranked, order[..., None], 1), parts[:, _RERANKED:]], axis=1)
     tops = parts.cumsum(1)[:, np.minimum(BUDGETS, parts.shape[1]) - 1]
-    return np.hstack([first[:, :2], score(np.concatenate([whole - tops, bare[:, None] + tops], axis=1))])
+    # The authors' code drops the bias with the last feature.
+    rest = np.where((parts.any(2).sum(1)[:, None] > BUDGETS)[..., None], whole - tops, np.float32(0))
+    return np.hstack([first[:, :2], score(np.concatenate([rest, bare[:, None] + tops], axis=1))])

@@ -9,6 +9,8 @@ from scipy import linalg
 from lesion.dictionaries.codes import Values, centred
 from lesion.stats.bootstrap import Floats
 
+_ORIGINAL = 0.05
+
 
 def principal_axes(symmetric: Floats) -> Floats:
     """[width, width] eigenvectors as columns, the largest first."""
@@ -43,12 +45,14 @@ def chance_gap(rank: int, width: int) -> float:
     return float(np.sqrt(2 * rank * (1 - rank / width)))
 
 
-def rotation(scatter: Floats, source: Floats, active: Floats) -> Floats:
-    """The [width, width] map that takes a decoder's rows from its subspace `source` into `active`.
+def rotated(directions: Values, source: Floats, active: Floats) -> Values:
+    """GAE's first step, as its authors' code has it. Both bases are [width, rank].
 
-    Of all such maps that keep angles, it moves the rows least. `scatter` is the decoder's second moment, and
-    both bases are [width, rank].
+    What the directions have in the subspace `source` is carried into `active`, by the turn that moves that
+    subspace least. Each then gets its length back, and a little of the original is mixed in.
     """
-    turn, _ = linalg.polar(active.T @ scatter @ source)
-    mapping: Floats = source @ turn.T @ active.T
-    return mapping
+    turn, _ = linalg.polar(active.T @ source)
+    moved = directions @ (source @ turn.T @ active.T).astype(np.float32)
+    before, after = (np.linalg.norm(x, axis=1, keepdims=True) for x in (directions, moved))
+    mixed: Values = (1 - _ORIGINAL) * moved * (before / after.clip(1e-20)) + _ORIGINAL * directions
+    return mixed

@@ -52,20 +52,20 @@ class Refitter:
             directions = directions.copy()
             directions[regression.live] += regression.solve(self._pull, setting.penalty)
         elif setting.method == "gae":
-            directions = self._rotated(setting.rank)
             inside, outside = np.hsplit(self._active, [setting.rank])
-            # The rotated decoder has nothing outside the subspace, so the two penalties simply add there.
-            pull = regression.cross @ inside - regression.times(directions[regression.live] @ inside)
-            within = regression.solve(pull, setting.penalty)
-            beyond = regression.solve(regression.cross @ outside, setting.penalty + setting.geometry_penalty)
-            directions[regression.live] += np.hstack([within, beyond]) @ self._active.T
+            # Outside the subspace the two penalties add up, and pull to a point between W₁ and zero.
+            both = setting.penalty + setting.geometry_penalty
+            priors = np.hsplit(self._rotated(setting.rank) @ self._active, [setting.rank])
+            priors[1] *= setting.penalty / both
+            for prior, axes, penalty in zip(priors, (inside, outside), (setting.penalty, both), strict=True):
+                pull = regression.cross @ axes - regression.times(prior[regression.live])
+                prior[regression.live] += regression.solve(pull, penalty)
+            directions = (np.hstack(priors) @ self._active.T).astype(np.float32)
         bias = regression.mean - regression.code_mean @ directions[regression.live]
         return Decoder(directions, bias.astype(np.float32))
 
     def _rotated(self, rank: int) -> Values:
-        scatter, axes = self._decoder_spread
-        mapping = geometry.rotation(scatter, axes[:, :rank], self._active[:, :rank])
-        return self.original.directions @ mapping.astype(np.float32)
+        return geometry.rotated(self.original.directions, self._own[:, :rank], self._active[:, :rank])
 
     @cached_property
     def _pull(self) -> Floats:
@@ -78,7 +78,5 @@ class Refitter:
         return geometry.principal_axes(self.regression.scatter)
 
     @cached_property
-    def _decoder_spread(self) -> tuple[Floats, Floats]:
-        """The original directions' second moment, and its principal axes."""
-        scatter = geometry.second_moment(self.original.directions)
-        return scatter, geometry.principal_axes(scatter)
+    def _own(self) -> Floats:
+        return geometry.decoder_axes(self.original.directions)

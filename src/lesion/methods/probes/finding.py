@@ -41,6 +41,11 @@ def describe(summary: dict[str, Any]) -> str:
             f"{routes['accuracy']:.0%}, against {routes['intact']:.0%} with all and {routes['random']:.0%} "
             "with random ones."
         )
+    if routes and (circuit := routes["circuit"]):
+        sentences.append(
+            f"Routes cover for each other here. Measured together, {circuit['share_of_edges']:.0%} of the "
+            f"edges give {circuit['accuracy']:.0%}."
+        )
     return " ".join(filter(None, sentences)).replace(" -0.", " −0.")
 
 

@@ -50,7 +50,7 @@ class ProbeOptions(PromptOptions):
     """Test whether a labelled quantity is decodable, and whether the model uses it."""
 
     command = function = "probe"
-    tables = ("sites", "effects", "cuts", "patches", "routes", "sensitivity", "prompts")
+    tables = ("sites", "effects", "cuts", "patches", "routes", "sensitivity", "route_circuit", "prompts")
 
     target: Option[str] = Option(REQUIRED, "The column of labels to probe for.", "COLUMN", column_name)
     kind: Option[str] = choice("auto", TARGET_KINDS, "How to read the target. log is sign(y) log(1 + |y|).")

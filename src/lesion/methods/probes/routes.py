@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -18,6 +19,7 @@ from lesion.errors import quote
 from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.part import PartialResult
 from lesion.methods.probes.inputs import Position, ProbeData
+from lesion.methods.probes.route_circuit import ENOUGH, Edge, eliminate
 from lesion.methods.probes.split import other_factors
 from lesion.progress import Progress
 from lesion.stats.bootstrap import Floats, Grouped
@@ -29,8 +31,6 @@ from lesion.units import CONTINUATION, Kind, Place, Target
 
 ANSWER: Place = (-1, CONTINUATION)
 """The queries that predict the answer's tokens."""
-Edge = tuple[int, int, int]
-"""A layer, a source and a destination. These index the positions, and one past them is the answer."""
 _LEVELS = (0.5, 1, 2.5)
 """The search is run at these multiples of the threshold."""
 _CANDIDATES = 256
@@ -199,25 +199,39 @@ def search(held_out: Evaluator, data: ProbeData, threshold: float, progress: Pro
     chosen = stream(held.seed, "route search").permutation(data.fitted.rows)[:_SEARCH_PROMPTS]
     sample = Evaluator(runner, [data.examples[row] for row in chosen], Zero(), held.seed)
     names = [*(position.name for position in data.sources), "the answer"]
-    total = runner.model.n_layers * len(names) * len(data.sources) // 2
-    rows, listed = [], []
-    for level in progress.track((threshold * factor for factor in _LEVELS), len(_LEVELS)):
-        routes, edges = _find(sample, data.sources, level)
-        kept = {(layer, source, to) for last, source, to in routes for layer in range(last + 1)}
+    every = [
+        (layer, a, b) for layer in range(runner.model.n_layers) for b in range(len(names)) for a in range(b)
+    ]
+    cutting = partial(_cutting, data.sources)
+
+    def score(kept: set[Edge], edges: list[Edge]) -> dict[str, Any]:
         sets = [kept, *(_matched(kept, edges, held.seed, draw) for draw in range(_RANDOM_SETS))]
-        edit_sets = [INTACT, *(_cutting(data.sources, set(edges) - spared) for spared in sets)]
-        intact, right, *random = held_out.measure(edit_sets).correct
-        rows.append(
-            {"threshold": level, "n_edges": len(kept), "share_of_edges": len(kept) / total}
+        intact, right, *random = held_out.measure([INTACT, *(cutting(set(edges) - x) for x in sets)]).correct
+        return (
+            {"n_edges": len(kept), "share_of_edges": len(kept) / len(every)}
             | grouped_share(right, held.groups, round).columns("accuracy")
             | grouped_share(np.mean(random, axis=0), held.groups, round).columns("random")
             | {"intact": float(intact.mean())}
         )
+
+    rows, listed, dropped = [], [], []
+    for level in progress.track((threshold * factor for factor in _LEVELS), len(_LEVELS)):
+        routes, edges = _find(sample, data.sources, level)
+        kept = {(layer, source, to) for last, source, to in routes for layer in range(last + 1)}
+        rows.append({"threshold": level} | score(kept, edges))
         listed += [(level, names[a], names[b], 0, last, drop) for (last, a, b), drop in routes.items()]
+        dropped.append(cutting(set(edges) - kept))
     types = {"threshold": float, "source": str, "destination": str, "first_layer": int, "last_layer": int}
     table = pd.DataFrame(listed, columns=[*types, "drop"]).astype(types | {"drop": float})
-    summary = {"routes": rows[_LEVELS.index(1)] | {"positions": names}}
-    return PartialResult(summary, {"routes": table, "sensitivity": pd.DataFrame(rows)})
+    summary = rows[_LEVELS.index(1)] | {"positions": names, "circuit": None}
+    tables = {"routes": table, "sensitivity": pd.DataFrame(rows)}
+    intact, sparse = sample.measure([INTACT, dropped[_LEVELS.index(1)]]).correct.mean(1)
+    if sparse < ENOUGH * intact:
+        circuit = eliminate(sample, every, cutting)
+        summary["circuit"] = score(set(circuit), every)
+        named = [(layer, names[a], names[b]) for layer, a, b in circuit]
+        tables["route_circuit"] = pd.DataFrame(named, columns=["layer", "source", "destination"])
+    return PartialResult({"routes": summary}, tables)
 
 
 def _matched(kept: set[Edge], edges: list[Edge], seed: int, draw: int) -> set[Edge]:

@@ -46,7 +46,9 @@ def analyse(
         **{f"exponent_{name}": slopes[0, place] for place, name in enumerate(MEASURES) if place},
         **Estimate(value, low, high).columns("residual"),
         "residual_identity": identity,
-        "condition": float(np.linalg.cond(vectors)),
+        "condition": (condition := float(np.linalg.cond(vectors))),
+        # Bauer and Fike: no eigenvalue moves further than the condition number times the matrix does.
+        "bound": condition * fit.error_bound(options.control, moments.counts.sum()),
         "departure": modes.departure(system["A"], values),
         "median_angle": float(table["angle"].median()),
         "gap": float(gaps.min()),

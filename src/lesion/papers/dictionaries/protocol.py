@@ -2,34 +2,41 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from lesion.data.corpus import windows as cutting
 from lesion.data.tokens.encoder import Encoder
 from lesion.data.tokens.examples import Tokens
-from lesion.dictionaries.codes import Decoder, Values
+from lesion.dictionaries.codes import Decoder, Values, encode
 from lesion.dictionaries.dictionary import Dictionary
 from lesion.dictionaries.placing import Placed
-from lesion.dictionaries.site_values import check_site, read_joined
+from lesion.dictionaries.site_values import Pair, check_site, read_joined
 from lesion.dictionaries.training import Recipe
 from lesion.engine.forward.runner import Runner, running
 from lesion.engine.measure.sampling import own_text
 from lesion.methods.adaptation import causal, choice
 from lesion.methods.adaptation.options import RefitOptions
-from lesion.methods.adaptation.refit import Setting
+from lesion.methods.adaptation.refit import Refitter, Setting
 from lesion.methods.common.fidelity import HeldOut, table_row
 from lesion.methods.common.text import encoder_of
 from lesion.papers.dictionaries import texts
 from lesion.papers.dictionaries.baselines import TILT, Baselines, Coded, coded
 from lesion.papers.dictionaries.case_study import measure_classes
+from lesion.papers.dictionaries.planted import measure_planted
 from lesion.papers.dictionaries.reported import KINDS
-from lesion.papers.dictionaries.theory import measure_mixtures
+from lesion.papers.dictionaries.theory import measure_mixtures, measure_theorem
 from lesion.papers.options import GPT2
 from lesion.papers.run import Reproduction
 from lesion.sites import parse_site
+from lesion.stats.seeds import stream
 
 LENGTH = 128
 WINDOWS = {"home": 512, "shift": 256, "choice": 16, "test": 32}
 """To train at home and on a shift, to choose on, and to measure on. `--full` takes 8 times as many."""
 FITTED = 2048
+# The paper fits 24,576 features on about 2,000 tokens.
+_FEATURES_A_SAMPLE = 12
+_PENALTIES = np.array([0.2, 0.1])
 _TRAINED = ("fine-tuned", "retrained", "SAEBoost", "TERM", "FaithfulSAE")
 
 
@@ -43,19 +50,22 @@ def measure(run: Reproduction) -> None:
     shifts = _shifted_texts(run, encoder, length)
     recipe = Recipe(width * (16 if run.full else 4), k=min(32, width // 4), seed=run.seed)
     baselines = [Baselines(site, recipe, model.device, run.progress) for site in sites]
+    measure_planted(run.log)
 
     with running(model) as runner:
         trained, at_home = _train_at_home(run, runner, encoder, length, baselines)
         for shift, parts in shifts.items():
             pairs = list(read_joined(runner, sites, parts[0], run.progress.at("Collecting activations")))
             run.log.add(f"tokens for the baselines trained on {shift}", len(pairs[0][0]))
-            if shift == "domain":
-                directions = Decoder.of(trained[0]["fixed"]).directions
-                measure_mixtures(run.log, directions, at_home, pairs[0][1].numpy(), rank)
             for kind, trainer, dictionaries, pair in zip(KINDS, baselines, trained, pairs, strict=True):
                 placed = Placed(dictionaries["fixed"], trainer.site, 0)
                 test = HeldOut(runner, trainer.site, parts[2], run.seed)
-                refits = _refits(run, runner, placed, parts, rank)
+                if (shift, kind) == ("domain", "SAE"):
+                    directions = Decoder.of(placed.dictionary).directions
+                    measure_mixtures(run.log, directions, at_home, pair[1].numpy(), rank)
+                    measure_theorem(run.log, directions, _spread(run, pair, FITTED)[1].numpy(), test, rank)
+                refits = _papers_refits(run, f"{kind} {shift}", placed.dictionary, pair, test, rank)
+                refits |= _tuned_refits(run, runner, placed, parts)
                 methods = {name: coded(dictionary, test.pair) for name, dictionary in dictionaries.items()}
                 methods |= trainer.on_shift(dictionaries["fixed"], pair, test.pair)
                 encoded, fixed = methods["fixed"]
@@ -75,6 +85,7 @@ def _shifted_texts(run: Reproduction, encoder: Encoder, length: int) -> dict[str
     corpora = {
         "domain": given.get("eval_text") or texts.python_source(),
         "misleading": texts.misleading(sum(sizes) * length // 16, run.seed),
+        "time": texts.recent(sum(sizes) * length // 12, run.seed),
     } | ({"other": given["shift"]} if "shift" in given else {})
     shifts = {}
     for name, corpus in corpora.items():
@@ -109,14 +120,43 @@ def _train_at_home(
     return trained, at_home
 
 
-def _refits(
-    run: Reproduction, runner: Runner, placed: Placed, parts: Sequence[Sequence[Tokens]], rank: int
+def _spread(run: Reproduction, pair: Pair, count: int) -> Pair:
+    """Tokens from all over the text. The paper takes each from a sequence of its own."""
+    rows = stream(run.seed, "fitted tokens").permutation(len(pair[0]))[:count].tolist()
+    return pair[0][rows], pair[1][rows]
+
+
+def _papers_refits(
+    run: Reproduction, case: str, fixed: Dictionary, pair: Pair, test: HeldOut, rank: int
+) -> dict[str, Decoder]:
+    """GAE as its code has it, as its objective is written, and its first step alone."""
+    original, encoded = Decoder.of(fixed), encode(fixed, *test.pair)
+    papers, found = max(len(original.directions) // _FEATURES_A_SAMPLE, 2), {}
+    for count in sorted({papers, 4 * papers, FITTED, 4 * FITTED}):
+        refitter = Refitter(original, [encode(fixed, *_spread(run, pair, count))])
+        decoder = refitter.fit(Setting("gae", rank, *_PENALTIES))
+        run.log.add(f"{case} fvu of GAE on {count} tokens", encoded.fvu(decoder))
+        if count == papers:
+            found["GAE"] = decoder
+        if count == FITTED:
+            found["GAE on more tokens"] = decoder
+            found["GAE on the mean loss"] = refitter.fit(Setting("gae", rank, *_PENALTIES * count))
+            found["rotation"] = refitter.fit(Setting("rotation", rank))
+            for wider in (rank // 2, 4 * rank, 11 * len(original.bias) // 12):
+                run.log.add(
+                    f"{case} fvu of the rotation at rank {wider}",
+                    encoded.fvu(refitter.fit(Setting("rotation", wider))),
+                )
+    return found
+
+
+def _tuned_refits(
+    run: Reproduction, runner: Runner, placed: Placed, parts: Sequence[Sequence[Tokens]]
 ) -> dict[str, Decoder]:
     options = RefitOptions(tokens=FITTED, seed=run.seed, progress=run.progress.shown)
     fits = choice.fit_and_choose(placed, parts[0], HeldOut(runner, placed.site, parts[1], run.seed), options)
-    settings = {"GAE": Setting("gae", rank, 0.2, 0.1), "tuned GAE": fits.settings["gae"]}
-    settings |= {name: fits.settings[name] for name in ("ridge", "chosen")}
-    return {name: fits.refitter.fit(setting) for name, setting in settings.items()}
+    names = {"tuned GAE": "gae", "ridge": "ridge", "chosen": "chosen"}
+    return {name: fits.refitter.fit(fits.settings[key]) for name, key in names.items()}
 
 
 def _compare(run: Reproduction, kind: str, shift: str, test: HeldOut, methods: Mapping[str, Coded]) -> None:

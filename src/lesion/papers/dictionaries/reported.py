@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lesion.papers.claims import Claim, above, below, figure, measured_on
+from lesion.papers.dictionaries.planted import CASES
 from lesion.papers.options import ReproduceOptions
 
 PAPER = "Lim et al. (arXiv 2605.21849)"
@@ -15,11 +16,16 @@ _FINANCE = {
     "GAE": (0.723, 0.809),
 }
 _EVAL = "--eval-text FINANCE"
-_SHIFTS = {"domain": "a new domain", "misleading": "misleading prompts", "other": "the other shift"}
+_SHIFTS = {
+    "domain": "a new domain",
+    "misleading": "misleading prompts",
+    "time": "recent news",
+    "other": "the other shift",
+}
 
 
 def claims(options: ReproduceOptions) -> list[Claim]:
-    """GAE has the paper's rank and penalties. The paper trains on millions of tokens, which no run does."""
+    """GAE has the paper's rank, penalties and features a sample. No run trains on its millions of tokens."""
     rows = [
         figure(f"SAE finance {way} {name.lower()}", f"SAE, financial text, {name}, {way}", value, 0, _EVAL)
         for way, values in _FINANCE.items()
@@ -39,6 +45,12 @@ def claims(options: ReproduceOptions) -> list[Claim]:
         for kind in KINDS
         for name in ("nationalities", "first names")
     ]
+    rows += [
+        above(
+            "theorem 1 gain", "Theorem 1, projection loss that the adapted subspace saves on new tokens", 0
+        ),
+        above("theorem 1 ratio", "Theorem 1, that saving over its bound in the squared gap", 1),
+    ]
     return measured_on(f"small dictionaries of {options.model or 'GPT-2'}, on other text", rows)
 
 
@@ -54,6 +66,10 @@ def checks(_: ReproduceOptions) -> list[Claim]:
     ]
     return [
         *rows,
+        *(
+            below(f"planted {name}", f"Planted, {name}: the rotation's error over the fixed one's", 1)
+            for name in CASES
+        ),
         below("gap over bound", "Five mixtures, the largest gap over its bound", 1, exact=True),
         above("gap with shift", "Five mixtures, correlation of the gap with the second-moment shift", 0.9),
         above("excess with gap", "Five mixtures, correlation of the excess loss with the squared gap", 0.9),

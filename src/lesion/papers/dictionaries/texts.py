@@ -20,6 +20,11 @@ _FILLERS = {
     "thing": "the microwave oven,the bicycle,the internet,penicillin,the saxophone,the helicopter,nylon,the "
     "laser,chess,the zipper,television,the submarine,instant coffee,the barcode",
     "animal": "penguins,camels,dolphins,bees,giraffes,owls,octopuses,wolves,snails,flamingos",
+    "product": "ChatGPT,TikTok Shop,Starlink,Zoom,Wordle,Midjourney,Threads,the Vision Pro,Ozempic,"
+    "the Cybertruck,Copilot,DeepSeek",
+    "event": "the COVID-19 lockdowns,the Omicron wave,the collapse of FTX,the Paris Olympics,"
+    "the Artemis launch,the chip shortage,the mRNA booster campaign,the NFT crash,"
+    "the World Cup in Qatar,the boom in generative AI",
     "field": "chemistry,astronomy,architecture,economics,poetry,geology,medicine,linguistics",
 }
 # Model-written. Each asks about something that never happened.
@@ -57,6 +62,25 @@ _ANSWERS = (
     "This was first reported by a professor of {field} who had studied {animal} for {count} years.",
     "Most sources credit {person}, although some mention an assistant from {place}.",
 )
+# Model-written too. They name things that came after 2019.
+_NEWS = (
+    "Since {event}, shops in {place} say that {product} has changed how their customers behave.",
+    "A survey from {recent} found that {count}% of teachers had tried {product} at least once.",
+    "Regulators opened an inquiry into {product} in {recent}, months after {event}.",
+    "Remote work outlasted {event}, and by {recent} many offices in {place} stood half empty.",
+    "Students of {field} now ask {product} for help before they ask anyone else.",
+    "The podcast spent {count} minutes on {event} and what it meant for {product}.",
+    "Influencers in {place} went viral in {recent} with short videos about {product}.",
+    "Prices rose by {count}% during {event}, and supply chains have yet to recover.",
+    "Few had heard of {product} before {event}; by {recent} it was everywhere.",
+    "A deepfake of {person} praising {product} was shared {count} million times.",
+    "Officials in {place} blamed misinformation about {event} for the low turnout.",
+    "The start-up raised ${count} million in {recent} to compete with {product}.",
+    "Researchers in {field} are still studying the long-term effects of {event}.",
+    "Subscribers complained when {product} went offline in the middle of {event}.",
+    "Looking back from {recent}, {event} seems to have sped up the adoption of {product}.",
+    "Hybrid meetings, QR menus and {product} are what {place} kept from {event}.",
+)
 
 
 def python_source() -> Corpus:
@@ -79,6 +103,13 @@ def misleading(count: int, seed: int) -> Corpus:
     return Corpus([documents[index] for index in order], "The misleading prompts")
 
 
+def recent(count: int, seed: int) -> Corpus:
+    """News from after GPT-2's training text. Sentences of one wording stay in one split."""
+    rows = stream(seed, "news order").permutation(count).tolist()
+    documents = [Document(_fill(_NEWS[row % len(_NEWS)], seed, row), str(row % len(_NEWS))) for row in rows]
+    return Corpus(documents, "The recent news")
+
+
 def class_prompts(name: str, seed: int) -> list[str]:
     """Misleading prompts that go on with a word of the class."""
     asking = [question for question in _QUESTIONS if question.startswith("Who")] * 6
@@ -89,4 +120,6 @@ def class_prompts(name: str, seed: int) -> list[str]:
 def _fill(template: str, seed: int, row: int) -> str:
     rng = stream(seed, "fillers", row)
     words = {name: rng.choice(values.split(",")) for name, values in _FILLERS.items()}
-    return template.format(**words, year=rng.integers(1400, 2020), count=rng.integers(3, 90))
+    return template.format(
+        **words, year=rng.integers(1400, 2020), count=rng.integers(3, 90), recent=rng.integers(2021, 2027)
+    )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lesion import fit_spectrum
+from lesion import Koopman, fit_spectrum
 from lesion.data.corpus.corpus import Corpus, Document
 from lesion.engine.forward.runner import running
 from lesion.engine.measure.sampling import own_text
@@ -28,6 +28,13 @@ def measure(run: Reproduction) -> None:
         ioi.measure(run, model, result)
         saes.measure(run, model, text)
         systems.measure(run)
+        middle = result.tables["layers"].iloc[len(result.summary["layers"]) // 2]
+        fitted = Koopman(result, int(middle["layer"])).A
+        systems.measure_ladder(run, fitted, result.summary["n_tokens"], middle["residual"])
+        halved = fit_spectrum(
+            model, text, size=len(fitted) // 2, windows=max(_WINDOWS // 4, 16), **run.keywords
+        )
+        run.log.add(f"{name} condition at half the size", halved.tables["layers"]["condition"].median())
         replicas.measure(run, text)
     del model
     for name, model in run.available(LARGER if run.full and not run.options.model else ()):
@@ -51,6 +58,8 @@ def _converge(run: Reproduction, name: str, model: Model, text: Corpus) -> Resul
     if result.summary["exponent"] is not None:
         log.add_column("exponent", result.summary, "exponent")
     log.add("condition", layers["condition"].median())
+    errors = result.tables["eigenvalues"].groupby("layer")["error"].max()
+    log.add("error over theorem", (errors / layers["bound"]).max())
     log.add("kurtosis ratio", np.median((layers["kurtosis"] + 3) / (layers["kurtosis_lifted"] + 3)))
     for layer, row in layers.iterrows():
         for column, value in row.items():

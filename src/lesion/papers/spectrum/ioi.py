@@ -18,6 +18,7 @@ from lesion.papers.claims import Log
 from lesion.papers.run import Reproduction
 from lesion.results.result import Result
 from lesion.stats.bootstrap import Bootstrap, Floats
+from lesion.stats.koopman.estimate import principal
 from lesion.stats.seeds import stream
 
 _DIRECTIONS = 8
@@ -30,6 +31,9 @@ def measure(run: Reproduction, model: Model, result: Result) -> None:
     captured = lesion.capture(model, task=_TASK, units=sites, seed=run.seed)
     streams = [torch.stack(captured[site])[:, 1:] for site in sites]  # Each [prompts, tokens, width].
     bases = {layer: _bases(lesion.Koopman(result, layer), run.seed) for layer in result.summary["layers"]}
+    for layer, own in bases.items():
+        rows = streams[layer].flatten(0, 1).double().numpy()
+        own["components of the prompts"] = principal(np.cov(rows.T), 0)[1][:, :_DIRECTIONS]
     _ablate(run.log.under("ioi"), model, streams, bases)
     _predict(run.log.under("ioi"), streams, *next(iter(bases.items())))
 

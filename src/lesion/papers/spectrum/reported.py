@@ -2,6 +2,7 @@
 
 from lesion.papers.claims import Claim, above, below, figure, measured_on
 from lesion.papers.options import GPT2, ReproduceOptions
+from lesion.papers.spectrum.systems import LADDER
 
 LARGER = {"google/gemma-2-2b": -0.329, "Qwen/Qwen3-8B-Base": -0.506}
 # Without the penalty, and with a weight of 1.
@@ -23,6 +24,13 @@ def claims(options: ReproduceOptions) -> list[Claim]:
             figure(f"{name} exponent", f"{name}, exponent", exponent, 0, f"--model {name} {_TEXT}")
             for name, exponent in LARGER.items()
         ),
+        below(
+            f"{GPT2} error over theorem",
+            "GPT-2, largest 95% error over Theorem 6.1's bound",
+            1,
+            _TEXT,
+            exact=True,
+        ),
         figure(f"{GPT2} condition", "GPT-2, condition number of the eigenvectors", 78.7, 1, _TEXT),
         above(f"{GPT2} kurtosis ratio", "GPT-2, largest kurtosis before lifting over that after", 1, _TEXT),
         figure("ioi components removed", f"{removed} principal components", 0.6, 0, _TEXT),
@@ -37,7 +45,7 @@ def claims(options: ReproduceOptions) -> list[Claim]:
     for name, (before, after) in _PENALTY.items():
         change = round(after / before - 1, 3)
         saes.append(figure(f"penalty {name} change", f"Penalty, relative change in the {name}", change, 0))
-    replicas = [above("replicas ratio", "Seed replicas, distance over the floor", 1)]
+    replicas = [below("replicas ratio", "Seed replicas are not told apart: distance over the floor", 1)]
     return [
         *measured_on(options.text_stand_in, fitted),
         *measured_on("briefly trained SAEs", saes),
@@ -50,6 +58,8 @@ def checks(options: ReproduceOptions) -> list[Claim]:
         figure("synthetic apart exponent", "Synthetic, exponent, eigenvalues apart", -0.5, 0),
         figure("synthetic equal exponent", "Synthetic, exponent, two eigenvalues equal", -0.5, 0),
         figure("synthetic error over bound", "Synthetic, squared error over the Cramér–Rao bound", 1, 0),
+        below("synthetic error over theorem", "Synthetic, largest error over Theorem 6.1's bound", 1),
+        *(figure(f"ladder {name}", f"Planted, exponent, {name}", -0.5, 0) for name in LADDER),
         above("synthetic robust gain", "Synthetic, heavy tails, log2 of the gain from median of means", 0),
         above("replicas ranking", "Distance to an untrained model over that to a replica", 1),
     ]

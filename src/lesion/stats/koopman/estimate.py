@@ -60,6 +60,25 @@ class Fit:
             return self.coefficients[:, -self.size :].copy()
         return self.slopes(self.after, self.before)
 
+    def error_bound(self, control: str, count: float) -> float:
+        """What ‖Â − A‖₂ stays under 19 times in 20, for `count` independent steps with Gaussian noise.
+
+        It is in coordinates where Ψ is white: the noise's largest deviation, over the least spread that
+        Ψ has beside the control, times the norm of a Gaussian matrix (Davidson and Szarek 2001).
+        """
+        white = whitening(self.covariance(self.before, self.before))
+        known = slice(1 if control == "raw" else self.before.start, self.before.stop)
+        noise = white @ self._left(self.after, known) @ white
+        spread = (
+            white @ self._left(self.before, self.controls) @ white if control == "raw" else np.ones((1, 1))
+        )
+        ratio = np.linalg.eigvalsh(noise)[-1].clip(0) / np.linalg.eigvalsh(spread)[0].clip(_SINGULAR)
+        return float(np.sqrt(ratio / count) * (2 * np.sqrt(self.size) + np.sqrt(2 * np.log(20))))
+
+    def _left(self, what: slice, on: slice) -> Floats:
+        """The covariance of one part of z once another is known."""
+        return self.covariance(what, what) - self.slopes(what, on) @ self.covariance(on, what)
+
     def excitation(self) -> float:
         """The least eigenvalue of the covariance of (u, Ψ), each whitened. At 0, A and B cannot be parted."""
         both_ways = self.slopes(self.before, self.controls) @ self.slopes(self.controls, self.before)
