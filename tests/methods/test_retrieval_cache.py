@@ -174,3 +174,17 @@ def test_misuse_is_named(found):
     ]:
         with pytest.raises(lesion.LesionError, match=message):
             lesion.retrieval_cache(model, given, **options)
+
+
+def test_a_latent_cache_is_refused_since_splitting_it_would_take_more_memory(found):
+    sizes = dict.fromkeys(
+        ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8
+    )
+    model = tiny.wrap(tiny.network("minicpm3", num_key_value_heads=4, intermediate_size=48, **sizes))
+    if model.hf_model(prompts()).past_key_values.layers[0].keys.shape[1] > 1:
+        pytest.skip("This transformers caches each head's keys.")
+    with (
+        lesion.retrieval_cache(model, ranking(found, model)) as cache,
+        pytest.raises(lesion.LesionError, match="one latent for all heads"),
+    ):
+        model.hf_model(prompts(), past_key_values=cache)

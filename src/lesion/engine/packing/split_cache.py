@@ -19,7 +19,8 @@ from lesion.engine.packing.interface import Rule, switched
 from lesion.errors import LesionError
 
 _NAME = "lesion_split"
-_updated: ContextVar["SplitLayer | None"] = ContextVar("updated", default=None)
+_updated: ContextVar["tuple[SplitLayer, int] | None"] = ContextVar("updated", default=None)
+"""The layer whose attention comes next, and how many KV groups the model meant to cache for it."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class SplitLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if not self._is_open():
             raise LesionError("A retrieval cache works only inside its `with` block, on its own model.")
-        _updated.set(self)
+        _updated.set((self, key_states.shape[1]))
         return key_states, value_states
 
     def append(self, key: Tensor, value: Tensor) -> None:
@@ -192,9 +193,12 @@ def _attention(query: Tensor, store: _Store, rule: Rule) -> Tensor:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if (layer := _updated.get()) is None:
+    if (updated := _updated.get()) is None:
         raise LesionError("Inside the `with` block of a retrieval cache, give that cache to every call.")
     _updated.set(None)
+    layer, n_cached = updated
+    if n_cached != key.shape[1]:
+        raise LesionError("This model caches one latent for all heads, so no head can be evicted by itself.")
     layer.append(key, value)
     heads = layer.attend(query, Rule.of(query, attention_mask, kwargs))
     layer.evict(attention_mask.padding)

@@ -65,7 +65,9 @@ def folded(model: Model, maps: Mapping[int, Linear]) -> dict[str, Tensor]:
 def save(model: Model, config: Any, state: dict[str, Tensor], folder: Path) -> None:
     """Save a checkpoint of the model's class, with its tokenizer."""
     try:
-        model.hf_model.save_pretrained(folder, state_dict=state)
+        # Some original formats fuse projections, and are split again by the config's head counts.
+        whole = config is model.hf_model.config
+        model.hf_model.save_pretrained(folder, state_dict=state, save_original_format=whole)
         config.save_pretrained(folder)
         model.tokenizer.save_pretrained(folder)
     except (ValueError, RuntimeError, SafetensorError) as error:

@@ -13,7 +13,7 @@ from lesion.results.result import Result, load_result
 
 
 def retrieval_cache(
-    model: Model, result: Result | str | os.PathLike[str], *, share: float = 0.25, window: int = 64
+    model: Model, result: Result | str | os.PathLike[str], *, share: float = 0.5, window: int = 64
 ) -> AbstractContextManager[SplitCache]:
     """A KV cache for `model.hf_model.generate`, to be used in a `with` block.
 
