@@ -1,6 +1,6 @@
 """The bytes and the needle accuracy of `lesion.retrieval_cache`, on needles that did not rank the heads.
 
-.venv/bin/python benchmarks/kv_cache.py [TOKENS [TRIALS]]
+.venv/bin/python benchmarks/kv_cache.py TOKENS TRIALS SHARE ...
 
 The heads are ranked at 128 tokens. The haystack is read first and the cache cut, so that the question
 cannot fetch the needle before it is evicted.
@@ -23,19 +23,20 @@ from lesion.methods.retrieval.inputs import RetrievalPrompts
 from lesion.methods.retrieval.options import RetrievalOptions
 from lesion.stats import overlap
 
-MODEL, SHARES = "HuggingFaceTB/SmolLM2-135M-Instruct", (0.25, 0.39, 0.5)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def rankings(found):
-    """The result, and copies of it that rank the KV groups by attention and at random."""
-    groups, scores = found.tables["groups"], found.tables["scores"]
-    layer, head = scores["unit"].str.extract(r"L(\d+)H(\d+)").astype(int).T.to_numpy()
-    size = len(scores) // len(groups)
-    by_group = scores.groupby([[f"L{a}KV{b // size}" for a, b in zip(layer, head, strict=True)]])
-    attention = groups["unit"].map(by_group["attention"].sum()).rank(ascending=False)
-    orders = {"attention": attention, "random": np.random.default_rng(0).permutation(len(groups))}
-    others = {name: replace(found, tables={"groups": groups.assign(rank=x)}) for name, x in orders.items()}
-    return {"locos": found} | others
+    """For each way to choose groups, the result and its column."""
+    size = len(found.tables["scores"]) // len(found.tables["groups"])
+    layer, head = found.tables["scores"]["unit"].str.extract(r"L(\d+)H(\d+)").astype(int).T.to_numpy()
+    names = [f"L{a}KV{b // size}" for a, b in zip(layer, head, strict=True)]
+    groups = found.tables["groups"]["unit"]
+    ranks = pd.Series(np.random.default_rng(0).permutation(len(groups)), groups)
+    shuffled = replace(
+        found, tables={"scores": found.tables["scores"].assign(score=-ranks[names].to_numpy())}
+    )
+    return {"locos": (found, "locos"), "attention": (found, "attention"), "random": (shuffled, "locos")}
 
 
 def fill(cache, dense):
@@ -51,7 +52,7 @@ def reply(model, ids, cache):
 
 
 @torch.no_grad()
-def main(length=8000, trials=16):
+def main(length, trials, shares):
     model, rows = lesion.load(MODEL), []
     results = rankings(lesion.find_retrieval_heads(model, top=5, progress=False))
     options = RetrievalOptions(length=length, trials=2 * trials)
@@ -68,9 +69,9 @@ def main(length=8000, trials=16):
             rows.append((name, share, size / 1e6, right, time.perf_counter() - start))
 
         measure("all", 1, copy.deepcopy(dense), whole)
-        for name, result in results.items():
-            for share in SHARES:
-                with lesion.retrieval_cache(model, result, share=share) as cache:
+        for name, (result, by) in results.items():
+            for share in shares:
+                with lesion.retrieval_cache(model, result, share=share, by=by) as cache:
                     fill(cache, dense)
                     measure(name, share, cache, cache.nbytes)
     table = pd.DataFrame(rows, columns=["groups by", "share", "MB", "accuracy", "seconds to reply"])
@@ -78,4 +79,4 @@ def main(length=8000, trials=16):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), list(map(float, sys.argv[3:])))

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -27,15 +28,17 @@ def found():
 
 def ranking(found, model):
     """A result for this model, whose top half has both whole layers and parts of layers."""
-    names = [f"L{layer}KV{n}" for layer in model.attention_layers for n in range(model.anatomy.n_kv_heads)]
-    ranks = torch.randperm(len(names), generator=torch.Generator().manual_seed(3)) + 1
-    return replace(found, tables={"groups": pd.DataFrame({"unit": names, "rank": ranks.numpy()})})
+    scores = np.random.default_rng(3).normal(size=len(model.heads))
+    table = pd.DataFrame({"unit": map(str, model.heads), "attention": scores})
+    return replace(found, tables={"scores": table.sort_values("attention")})
 
 
 def evicting(result, model):
     """[attention layers, heads]."""
-    ranks = torch.tensor(result.tables["groups"]["rank"].to_numpy()).view(-1, model.anatomy.n_kv_heads)
-    return (ranks > ranks.numel() // 2).repeat_interleave(model.n_heads // model.anatomy.n_kv_heads, 1)
+    size = model.n_heads // model.anatomy.n_kv_heads
+    scores = result.tables["scores"].sort_index()["attention"]
+    sums = scores.groupby(scores.index // size).transform("sum")
+    return torch.tensor((sums < sums.median()).to_numpy()).view(-1, model.n_heads)
 
 
 def masked_logits(model, result, ids, n_prompt):
@@ -111,7 +114,7 @@ def test_cut_once_before_the_question_it_is_what_the_cache_flag_simulates(found)
         logits = model.hf_model(ids[None, 20:], past_key_values=copy.deepcopy(cache)).logits
     example = Example(0, tuple(ids.tolist()), spans=(("haystack", tuple(range(20))),))
     example = simulation._with_evicted(simulation.with_question(example), [0], 8)
-    groups = (result.tables["groups"]["rank"] > 4).to_numpy().nonzero()[0].tolist()
+    groups = evicting(result, model)[:, ::2].flatten().nonzero()[:, 0].tolist()
     expected = plain.logits(model, example, simulation._evicting(model, groups, "evicted_0"))
     torch.testing.assert_close(logits[0], expected[20:].float(), atol=2e-4, rtol=1e-4)
     assert cache.get_seq_length() == 20
@@ -148,7 +151,7 @@ def test_the_planted_head_alone_keeps_the_needle(found, tmp_path):
     for share in (0, 1 / 36):
         for prompt, reply in zip(rows["prompt"], rows["reply"], strict=True):
             ids = torch.tensor([model.tokenizer.encode(prompt)])
-            with lesion.retrieval_cache(model, folder, share=share, window=2) as cache:
+            with lesion.retrieval_cache(model, folder, share=share, window=2, by="locos") as cache:
                 model.hf_model(ids[:, :-1], past_key_values=cache)
                 token = model.hf_model(ids[:, -1:], past_key_values=cache).logits.argmax()
             right.setdefault(share, []).append(model.tokenizer.decode(token).strip() == reply.split()[0])
@@ -167,9 +170,10 @@ def test_misuse_is_named(found):
     with pytest.raises(lesion.LesionError, match="only inside its `with` block"):
         model.hf_model(ids, past_key_values=cache)
     for given, options, message in [
-        (found, {}, "KV groups are not those of"),
+        (found, {}, "heads are not those of"),
         (["L1H0"], {}, "needs a result"),
         (result, {"share": 25}, "share cannot be 25"),
+        (result, {"by": "luck"}, "Use attention or locos"),
         (result, {"window": -1}, "window cannot be -1"),
     ]:
         with pytest.raises(lesion.LesionError, match=message):

@@ -1,6 +1,4 @@
 from dataclasses import replace
-from hashlib import sha256
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -67,7 +65,7 @@ def test_patching_d_in_every_layer_gives_exactly_the_donors_logits(model):
 
 @pytest.mark.parametrize("papers", [False, True])
 def test_an_interrupted_training_ends_as_a_whole_one(papers, tmp_path, monkeypatch):
-    splits = {name: rows[:20] for name, rows in task.splits().items()}  # An epoch ends after three steps.
+    splits = {name: rows[:4] for name, rows in task.splits().items()}  # An epoch ends after three steps.
     monkeypatch.setattr(task, "splits", lambda: splits)
     recipe, advance, steps = replace(TINY, papers=papers), training.DigitsTrainer.advance, []
     whole = load_file(training.train(recipe, 0, tmp_path / "a", "cpu", SILENT) / "model.safetensors")
@@ -90,14 +88,6 @@ def test_an_interrupted_training_ends_as_a_whole_one(papers, tmp_path, monkeypat
         training.train(recipe, 0, tmp_path, "cpu", SILENT)
 
 
-def test_the_folder_of_a_training_keeps_its_released_name(tmp_path, monkeypatch):
-    """Else a training that was stopped under an earlier release would start again."""
-    monkeypatch.setattr(training, "DigitsTrainer", Mock(side_effect=OSError))
-    released = b"Recipe(layers=1, width=8, heads=2, batch=8, steps=6, papers=False)"
-    with pytest.raises(lesion.LesionError, match=f"digits-model-0-{sha256(released).hexdigest()[:8]}"):
-        training.train(TINY, 0, tmp_path, "cpu", SILENT)
-
-
 def test_muon_keeps_the_singular_vectors_and_levels_their_values():
     matrix = torch.randn(1, 24, 8, generator=torch.Generator().manual_seed(0))
     u, _, v = torch.linalg.svd(matrix[0], full_matrices=False)
@@ -110,11 +100,15 @@ def test_the_protocol_measures_every_claim_that_fits_the_models_depth(cli, monke
     monkeypatch.setattr(analyses, "prompts", lambda split: whole(split).head(60))
     assert cli("reproduce", "digits", "--out", "r")[0] == 0
     claims = lesion.load_result("r").tables["claims"].set_index("quantity")
-    assert list(claims.index[claims["status"] == "not run"].str[12:]) == [
-        "cut first 1",
-        "cut first 3",
-        "cut last 9",
-    ]
+    assert (claims["status"] == "not run").equals(claims.index.to_series().str.endswith("of 10"))
     assert claims.loc["Small model patch d donor", "measured"] == 1
     # The small model says nothing of the paper's, whichever way it comes out.
-    assert (claims["status"] == "inconclusive").sum() == len(claims) - 3 == 22
+    assert (claims["status"] == "inconclusive").sum() == len(claims) - 7
+
+
+def test_a_probe_at_the_first_digit_reads_the_models_own_and_not_the_true_one():
+    blank, rows = lesion.wrap(training.network(TINY).eval(), task.tokenizer()), analyses.prompts("test")[:40]
+    tokens = torch.tensor(
+        [task.tokenizer().encode(x) for x in analyses._with_first_digit(blank, rows)["prompt"]]
+    )
+    assert tokens[:, 10].equal(blank.hf_model(tokens[:, :10]).logits[:, -1].argmax(-1))

@@ -11,33 +11,42 @@ from lesion.errors import LesionError, quote
 from lesion.methods.retrieval.cache import FIRST
 from lesion.results.result import Result, load_result
 
+_COLUMNS = {"attention": "attention", "locos": "score"}
+
 
 def retrieval_cache(
-    model: Model, result: Result | str | os.PathLike[str], *, share: float = 0.5, window: int = 64
+    model: Model,
+    result: Result | str | os.PathLike[str],
+    *,
+    share: float = 0.5,
+    window: int = 64,
+    by: str = "attention",
 ) -> AbstractContextManager[SplitCache]:
     """A KV cache for `model.hf_model.generate`, to be used in a `with` block.
 
     `result` is that of `find_retrieval_heads`, or its folder. Its top `share` of the KV groups keep every
     token. After each call of the model, the others keep only the first 4 tokens and the last `window`.
+
+    Groups are ranked `by` their `attention` to the needle or by their `locos` score. The first is the
+    default, since a head that only passes the needle on needs it as much as one that writes the answer.
     """
     model = refreshed(model, weights=False)
     result = load_result(result) if isinstance(result, (str, os.PathLike)) else result
-    if not isinstance(result, Result) or result.kind != "retrieval" or "groups" not in result.tables:
+    if not isinstance(result, Result) or result.kind != "retrieval" or result.tables["scores"].empty:
         raise LesionError("A retrieval cache needs a result of `lesion retrieval` that ranked the heads.")
     if not (isinstance(share, Real) and 0 <= share <= 1):
         raise LesionError(f"share cannot be {quote(share)}. Give a fraction from 0 to 1.")
     if not (isinstance(window, Integral) and window >= 0):
         raise LesionError(f"window cannot be {quote(window)}. Give a whole number of tokens.")
-    ranked = result.tables["groups"].sort_values("rank")["unit"].tolist()
-    groups = {
-        layer: [f"L{layer}KV{index}" for index in range(model.anatomy.n_kv_heads)]
-        for layer in model.attention_layers
-    }
-    if set(ranked) != {name for names in groups.values() for name in names}:
+    if by not in _COLUMNS:
+        raise LesionError(f"by cannot be {quote(by)}. Use {' or '.join(_COLUMNS)}.")
+    scores, names = result.tables["scores"].set_index("unit")[_COLUMNS[by]], list(map(str, model.heads))
+    if set(scores.index) != set(names):
         raise LesionError(
-            f"That result is for {quote(result.provenance['model']['name'], 200)}, whose KV groups are not "
+            f"That result is for {quote(result.provenance['model']['name'], 200)}, whose heads are not "
             f"those of {quote(model.name, 200)}."
         )
-    top = set(ranked[: round(share * len(ranked))])
-    whole = {layer: [name in top for name in names] for layer, names in groups.items()}
+    sums = scores[names].to_numpy().reshape(len(model.attention_layers), model.anatomy.n_kv_heads, -1).sum(2)
+    top = (-sums).argsort(None, kind="stable").argsort().reshape(sums.shape) < round(share * sums.size)
+    whole = dict(zip(model.attention_layers, top.tolist(), strict=True))
     return split_cache(model.hf_model, whole, FIRST, int(window))

@@ -16,8 +16,8 @@ def claims(options: ReproduceOptions) -> list[Claim]:
     return measured_on(stand_in, reported.claims(_label(options)))
 
 
-def checks(_: ReproduceOptions) -> list[Claim]:
-    return []
+def checks(options: ReproduceOptions) -> list[Claim]:
+    return reported.checks(_label(options))
 
 
 def measure(run: Reproduction) -> None:

@@ -9,9 +9,10 @@ import pandas as pd
 import lesion
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
+from lesion.methods.probes.untrained import untrained
 from lesion.papers.claims import Log
 from lesion.papers.digits import task
-from lesion.papers.digits.reported import CUTS, DEPTH, PROBES
+from lesion.papers.digits.reported import PROBES
 from lesion.results.result import Result
 from lesion.stats.shares import share
 
@@ -28,7 +29,7 @@ def prompts(split: str) -> pd.DataFrame:
 
 
 def measure(log: Log, model: Model, progress: bool) -> None:
-    """On a model of another depth, layers are scaled. A cut that would end inside a layer is not made."""
+    """Layers count from the input whatever the depth, as the paper's own models of two depths suggest."""
     test = prompts("test")
     if len(model.tokenizer.encode(test["prompt"][0])) != task.PROMPT:
         raise LesionError(f"{quote(model.name, 200)} is no model of the digit task. Make one with --train.")
@@ -38,26 +39,34 @@ def measure(log: Log, model: Model, progress: bool) -> None:
         log.warnings.append(f"{log.prefix}gets only {right.mean():.1%} right, so it does not do the task.")
 
     both = pd.concat([prompts("validation"), test], ignore_index=True)
-    # Position 10 holds the answer's first digit.
-    longer = both.assign(prompt=both["prompt"] + both["answer"].str[0], answer=" " + both["answer"].str[1])
-    probe = partial(lesion.probe, model, kind="numeric", seed=log.seed, progress=progress)
-    for key, _, position, layer, *_ in PROBES:
-        site = probe(longer, target=key, at=position, layers=layer * model.n_layers // DEPTH, holdout=0)
-        row = site.tables["sites"].iloc[0]
-        log.add(f"{key} score", row["score"], row["low"], row["high"])
-        log.add(f"{key} untrained", row["untrained"])
+    probe = partial(lesion.probe, kind="numeric", untrained=False, seed=log.seed, progress=progress)
+    for name, network in (("score", model), ("untrained", untrained(model, log.seed))):
+        longer = _with_first_digit(network, both)
+        for key, _, position, layer, *_ in PROBES:
+            layer = min(layer % model.n_layers if layer < 0 else layer, model.n_layers - 1)
+            row = (
+                probe(network, longer, target=key, at=position, layers=layer, holdout=0)
+                .tables["sites"]
+                .iloc[0]
+            )
+            log.add(f"{key} {name}", row["score"], row["low"], row["high"])
 
     # Routes are found on one half of the held-out intersections, and scored on the other.
-    options: dict[str, Any] = {"at": "each", "layers": 0, "holdout": 0.5, "untrained": False}
-    _routes(log, model, probe(both, target="d", routes=True, factors="n,b,d", **options))
+    options: dict[str, Any] = {"at": "each", "layers": 0, "holdout": 0.5}
+    _routes(log, model, probe(model, both, target="d", routes=True, factors="n,b,d", **options))
+
+
+def _with_first_digit(model: Model, rows: pd.DataFrame) -> pd.DataFrame:
+    """Position 10 holds what this model itself says first. The true digit would give away the answer."""
+    logits = lesion.run(model, rows).logits
+    assert logits is not None
+    said = model.tokenizer.convert_ids_to_tokens(logits.argmax(-1).tolist())
+    return rows.assign(prompt=rows["prompt"] + said, answer=" " + rows["answer"].str[1])
 
 
 def _routes(log: Log, model: Model, result: Result) -> None:
-    from_d = result.tables["cuts"].query("source == '8'").to_dict("records")
-    cuts = {(row["end"], row["n_layers"]): row for row in from_d}
-    for end, n, _ in CUTS:
-        if row := cuts.get((end, n * model.n_layers / DEPTH)):
-            log.add_column(f"cut {end} {n}", row, "accuracy")
+    for row in result.tables["cuts"].query("source == '8'").to_dict("records"):
+        log.add_column(f"cut {row['end']} {row['n_layers']} of {model.n_layers}", row, "accuracy")
     patches = result.tables.get("patches", pd.DataFrame(columns=["source"]))
     for row in patches[patches["source"] == "8"].to_dict("records"):
         for name in ("kept", "donor"):
@@ -68,6 +77,10 @@ def _routes(log: Log, model: Model, result: Result) -> None:
         log.add_column(f"{name} accuracy", row, "accuracy")
         log.add_column(f"{name} random", row, "random")
         log.add(f"{name} edges", row["share_of_edges"])
+    circuit = result.summary["routes"]["circuit"] or result.summary["routes"]
+    log.add("circuit kept", *(circuit[f"accuracy{end}"] / circuit["intact"] for end in ("", "_low", "_high")))
+    log.add("circuit edges", circuit["share_of_edges"])
+    log.add_column("circuit random", circuit, "random")
     routes = result.tables["routes"]
     routes = routes[routes["threshold"] == result.summary["routes"]["threshold"]]
     into = {name: set(routes["source"][routes["destination"] == name]) for name in ("8", "the answer")}

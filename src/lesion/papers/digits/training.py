@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from lesion.papers.digits.muon import Muon
 from lesion.progress import Progress
 from lesion.stats.seeds import stream
 
-_SAVE_SECONDS, _REPORTS = 10, 50
+_SAVE_SECONDS, _VALIDATIONS = 10, 50
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class DigitsRecipe:
     batch: int
     steps: int
     papers: bool
-    """The paper's way: AdamW on a cosine schedule, whole epochs, shuffled fields, dropout and the end mark.
+    """The paper's way: AdamW on a cosine schedule, whole epochs, dropout and the end mark.
 
-    Ours learns more in a short time: Muon, a linear decay over the second half, one order of the fields,
-    and examples drawn by their last loss.
+    Ours learns more in a short time: Muon, a linear decay over the second half, examples drawn by their last
+    loss, and matrix products in bfloat16 on a CPU that has them. Both see all six orders of the fields.
     """
 
     def rate(self, step: int) -> float:
@@ -46,9 +47,9 @@ class DigitsRecipe:
         return min((step + 1) / 200, 1, 2 * (1 - done))
 
 
-SMALL = DigitsRecipe(layers=5, width=64, heads=4, batch=256, steps=45_000, papers=False)
-# A thousand epochs.
-FULL = DigitsRecipe(layers=10, width=384, heads=12, batch=2048, steps=57_000, papers=True)
+SMALL = DigitsRecipe(layers=5, width=96, heads=6, batch=256, steps=45_000, papers=False)
+# A thousand epochs over every example in every order.
+FULL = DigitsRecipe(layers=10, width=384, heads=12, batch=2048, steps=336_000, papers=True)
 
 
 def network(recipe: DigitsRecipe) -> Any:
@@ -67,7 +68,8 @@ def network(recipe: DigitsRecipe) -> Any:
         bos_token_id=end,
         eos_token_id=end,
     )
-    return GPT2LMHeadModel(config)
+    # The fused attention kernels are slower on 12 tokens.
+    return GPT2LMHeadModel._from_config(config, attn_implementation="eager")
 
 
 class DigitsTrainer:
@@ -78,6 +80,7 @@ class DigitsTrainer:
         self._data = {name: torch.tensor(task.sequences(rows)) for name, rows in task.splits().items()}
         self._losses = torch.ones(len(self._data["train"]))
         self._optimisers = self._make_optimisers()
+        self.best, self._best_score = self._weights(), 0.0
         self._peaks = [optimiser.param_groups[0]["lr"] for optimiser in self._optimisers]
 
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
@@ -92,10 +95,8 @@ class DigitsTrainer:
         """One step. Its random draws depend on the seed and its number alone."""
         rng = stream(self._seed, "step", self.step)
         torch.manual_seed(rng.integers(2**62))
-        rows = self._draw(rng)
-        tokens = self._data["train"][rows]
-        if self._recipe.papers:
-            tokens = tokens.gather(1, torch.tensor(rng.choice(task.ORDERS, len(rows))))
+        rows, orders = self._draw(rng)
+        tokens = self._data["train"][rows].gather(1, torch.tensor(task.ORDERS[orders]))
         logits, answers = self._predict(tokens if self._recipe.papers else tokens[:, :-1])
         losses = torch.nn.functional.cross_entropy(logits.mT, answers, reduction="none")
         losses.mean().backward()
@@ -107,14 +108,19 @@ class DigitsTrainer:
         self._losses[rows] = losses.detach().sum(1).cpu()
         self.step += 1
 
-    def _draw(self, rng: np.random.Generator) -> Tensor:
-        size, batch = len(self._losses), self._recipe.batch
+    def _draw(self, rng: np.random.Generator) -> tuple[Tensor, task.Ints]:
+        """The examples of a batch, and the order of each one's fields."""
+        size, batch, n_orders = len(self._losses), self._recipe.batch, len(task.ORDERS)
         if self._recipe.papers:
-            epoch, place = divmod(self.step, math.ceil(size / batch))
-            return torch.tensor(stream(self._seed, "epoch", epoch).permutation(size)[place * batch :][:batch])
+            epoch, place = divmod(self.step, math.ceil(size * n_orders / batch))
+            rows, orders = divmod(
+                _shuffled(self._seed, epoch, size * n_orders)[place * batch :][:batch], n_orders
+            )
+            return torch.tensor(rows), orders
         # Most examples are learned early. The floor keeps them from being forgotten.
         ends = (self._losses.clamp(0, 1).sqrt() + 0.05).double().cumsum(0)
-        return torch.searchsorted(ends, torch.tensor(rng.random(batch)) * ends[-1])
+        drawn = torch.searchsorted(ends, torch.tensor(rng.random(batch)) * ends[-1])
+        return drawn, rng.integers(n_orders, size=batch)
 
     def _predict(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """[examples, answer tokens, vocabulary] logits, and the tokens that they should give."""
@@ -124,14 +130,22 @@ class DigitsTrainer:
 
     @torch.no_grad()
     def validate(self) -> float:
-        """The share of exact answers."""
+        """The share of exact answers. The latest weights with the highest share are kept as `best`."""
         self.model.eval()
         logits, answers = self._predict(self._data["validation"][:, :-1])
         self.model.train()
-        return float((logits.argmax(-1) == answers).all(1).float().mean())
+        score = float((logits.argmax(-1) == answers).all(1).float().mean())
+        if score >= self._best_score:
+            self.best, self._best_score = self._weights(), score
+        return score
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: value.clone() for name, value in self.model.state_dict().items()}
 
     def save(self, file: Path) -> None:
         state = {"step": torch.tensor(self.step), "losses": self._losses} | self.model.state_dict()
+        state |= {f"best/{name}": value for name, value in self.best.items()}
+        state["best_score"] = torch.tensor(self._best_score)
         for number, optimiser in enumerate(self._optimisers):
             for index, tensors in optimiser.state_dict()["state"].items():
                 state |= {f"{number}/{index}/{name}": value for name, value in tensors.items()}
@@ -142,6 +156,8 @@ class DigitsTrainer:
         state = load_file(file)
         self.step, self._losses = int(state["step"]), state["losses"].clone()
         self.model.load_state_dict({name: state[name] for name in self.model.state_dict()})
+        self.best = {name: state[f"best/{name}"].clone() for name in self.best}
+        self._best_score = float(state["best_score"])
         for number, optimiser in enumerate(self._optimisers):
             saved: dict[int, dict[str, Tensor]] = {}
             for key in (key for key in state if key.startswith(f"{number}/")):
@@ -150,21 +166,28 @@ class DigitsTrainer:
             optimiser.load_state_dict(optimiser.state_dict() | {"state": saved})
 
 
+@lru_cache(maxsize=1)
+def _shuffled(seed: int, epoch: int, size: int) -> task.Ints:
+    return stream(seed, "epoch", epoch).permutation(size)
+
+
 def train(recipe: DigitsRecipe, seed: int, root: Path, device: str, progress: Progress) -> Path:
     """Gives the model's folder. It is named from the recipe and seed, so no other run's work is reused."""
-    # Folders that users already have were named without the prefix.
-    digest = hashlib.sha256(repr(recipe).removeprefix("Digits").encode()).hexdigest()
+    digest = hashlib.sha256(repr(recipe).encode()).hexdigest()
     folder = root / f"digits-model-{seed}-{digest[:8]}"
     file = folder / "training.safetensors"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with torch.random.fork_rng(), torch.enable_grad():
+        products = torch.backends.mkldnn.flags(
+            True, allow_tf32=None, fp32_precision="ieee" if recipe.papers else "bf16"
+        )
+        with torch.random.fork_rng(), torch.enable_grad(), products:
             trainer = DigitsTrainer(recipe, seed, device)
             if file.exists():
                 trainer.restore(file)
             progress = progress.at(f"Training in {folder} from step {trainer.step:,}")
             _finish(trainer, recipe.steps, file, progress)
-        trainer.model.save_pretrained(folder)
+        trainer.model.save_pretrained(folder, state_dict=trainer.best)
         task.tokenizer().save_pretrained(folder)
     except (OSError, SafetensorError) as error:
         raise LesionError(
@@ -177,9 +200,10 @@ def _finish(trainer: DigitsTrainer, steps: int, file: Path, progress: Progress) 
     saved = time.monotonic()
     for _ in progress.track(range(trainer.step, steps), steps - trainer.step):
         trainer.advance()
+        if (steps - trainer.step) % max(steps // _VALIDATIONS, 1) == 0:
+            exact = trainer.validate()
+            if progress.shown:
+                print(f"Step {trainer.step:,} of {steps:,}: {exact:.1%} exact on validation", file=sys.stderr)
         if trainer.step == steps or time.monotonic() - saved > _SAVE_SECONDS:
             trainer.save(file)
             saved = time.monotonic()
-        if progress.shown and trainer.step % max(steps // _REPORTS, 1) == 0:
-            exact = trainer.validate()
-            print(f"Step {trainer.step:,} of {steps:,}: {exact:.1%} exact on validation", file=sys.stderr)
