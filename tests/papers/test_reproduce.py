@@ -16,6 +16,7 @@ from lesion.papers.planted import word_tokenizer
 from lesion.papers.run import reproduce
 from lesion.report.repeat import command
 from tests import needles, tiny
+from tests.dictionaries import samples
 
 
 def few_tokens(monkeypatch):
@@ -129,3 +130,12 @@ def test_the_retrieval_protocol_measures_the_papers_claims_in_words(monkeypatch)
 def test_bad_input_exits_2(cli, arguments, message):
     status, _, err = cli("reproduce", *arguments)
     assert (status, message in err, "Loading" in err) == (2, True, False)
+
+
+def test_the_pruning_protocol_measures_each_method_with_zeros_and_with_the_refit():
+    model = lesion.wrap(tiny.network("gpt2", n_positions=16, num_hidden_layers=2), word_tokenizer())
+    result = reproduce(
+        ReproduceOptions("pruning", text=samples.HOME, full=True, progress=False), lambda _: model
+    )
+    assert result.tables["claims"]["measured"].notna().all()
+    assert result.tables["checks"]["measured"].notna().all()
