@@ -102,9 +102,7 @@ def test_denoising_the_stream_shows_both_texts_and_sets_the_swapped_token_apart(
     assert labels[1:3] == ["1 “w3”", "2 (subject) “k1” / “k2”"]
     swap, elsewhere = result.summary["finding"].split("Elsewhere")
     # The primary, in layer 2, reads the key and writes the answer at the last token.
-    assert (
-        "at @subject, where the patch swaps the text itself, and by half of that as deep as layer 2" in swap
-    )
+    assert "at @subject, where the two texts differ, and at least half of that lasts to layer 2" in swap
     assert set(re.findall(r"resid_pre(@\w+)", elsewhere)) == {"@4"}
     assert "<s> w3 k1 w2 ? k1 k2 <s> w3 k2 w2 ?" in text(result)
     assert re.findall(r'token differs">(k\d)', result.to_html())[:2] == ["k1", "k2"]

@@ -7,7 +7,7 @@ from lesion.cli.running import LoadFlags, say
 
 
 def inspect(name: str, flags: LoadFlags) -> None:
-    """Load a model, run the self-check, and print its shape and what lesion supports on it."""
+    """Show what lesion supports on a model. It is loaded, and checked against a plain forward pass."""
     from lesion.engine.loading.loading import survey
 
     facts = survey(flags.load(name))

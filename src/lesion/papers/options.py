@@ -26,7 +26,7 @@ BENCHMARKS = ("nolima.json", "haystack.txt", "musique.jsonl", "babilong.jsonl")
 
 @dataclass
 class ReproduceOptions(TextOptions):
-    """Run a paper's protocol, and judge each of its claims by one rule."""
+    """Run a paper's protocol, and judge its claims. One rule judges them all."""
 
     command = "reproduce"
     tables = ("claims", "checks", "measurements")

@@ -35,7 +35,7 @@ class RefitOptions(Options):
 
 @dataclass
 class AdaptOptions(RefitOptions, WindowOptions, DictionaryOptions):
-    """Test whether an SAE or a transcoder holds on new text, and refit its decoder there."""
+    """Test whether an SAE still holds on new text. It may be a transcoder, and its decoder is refitted."""
 
     command, function = "adapt", "adapt_dictionary"
     tables = ("diagnosis", "features", "worst_tokens", "comparison", "candidates", "moved", "text")

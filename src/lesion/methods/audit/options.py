@@ -112,7 +112,7 @@ def _number(value: object) -> float:
 
 @dataclass(kw_only=True)
 class AuditOptions(DictionaryOptions, TextOptions, PromptOptions):
-    """Test the claim that a circuit does a task: is it necessary, sufficient, complete and minimal?"""
+    """Test the claim that a circuit does a task. Is it necessary, sufficient, complete and minimal?"""
 
     command = function = "audit"
     tables = (

@@ -31,11 +31,11 @@ def describe(summary: dict[str, Any], noun: str) -> str:
         sentences.append(f"{_listed(opposing)} work{'s' * (len(opposing) == 1)} against the answer, though.")
     if uncertain := summary["uncertain"]:
         sentences.append(
-            f"{_listed(uncertain)} {'is' if len(uncertain) == 1 else 'are'} uncertain: the energy grew much, "
-            "but did not pass the test for a backup."
+            f"{_listed(uncertain)} {'is' if len(uncertain) == 1 else 'are'} uncertain: the effect on the "
+            "output grew, but not clearly enough to call it self-repair."
         )
     if summary["primary_proposed"]:
-        sentences.append("No primaries were given, so they were proposed by first-order direct effect.")
+        sentences.append("No primaries were given, so those that write the answer most directly were taken.")
     scope = f"Over all {summary['n_prompts']} prompts" if summary["n_prompts"] > 1 else "On the one prompt"
     intact = "" if summary["metric"] == Metric.KL else f"{summary['metric_clean']:.2f} intact and "
     sentences.append(
@@ -96,7 +96,7 @@ def _removal(removal: dict[str, Any], metric: str, answer_metric: str) -> str:
         text += f"Removing {units} leaves {left}."
     text += f" Then {accuracy.in_words(answer_metric, removal['accuracy'], removal['top_choice'])}."
     if direct := removal["by_direct_effect"]:
-        text += f" Growth alone did not get there: direct effect on the answer added {join(direct)}."
+        text += f" The backups were not enough, so {join(direct)} went too, for writing the answer directly."
     return text
 
 

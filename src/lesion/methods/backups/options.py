@@ -44,7 +44,7 @@ def _synergy(values: object) -> list[Target]:
 
 @dataclass(kw_only=True)
 class BackupOptions(DictionaryOptions, TextOptions, PromptOptions):
-    """Find the heads, MLPs, neurons or features that take over when the primaries are removed."""
+    """Self-repair: find what takes over from ablated units. They may be heads, MLPs, neurons or features."""
 
     command, function = "backups", "find_backups"
 
@@ -63,13 +63,15 @@ class BackupOptions(DictionaryOptions, TextOptions, PromptOptions):
     exact: Option[bool] = switch(False, "Measure every unit, instead of screening and verifying the leaders.")
     holdout: Option[float] = holdout(0.25)
     min_gain: Option[float] = number(
-        1.25, "A backup's gain must be this many times the typical one.", least=1
+        1.25, "A backup's effect must grow this many times as much as the typical unit's.", least=1
     )
     positions: Option[str] = choice(
-        "last", ("last", "earlier", "all"), "Where energies are read. earlier is all tokens but the last."
+        "last",
+        ("last", "earlier", "all"),
+        "Where the output is compared. earlier is all tokens but the last.",
     )
     top_logits: Option[int | None] = count(
-        None, "Read energies over only this many of the intact model's likeliest tokens.", least=2
+        None, "Compare the output on only this many of the intact model's likeliest tokens.", least=2
     )
     compare: Option[bool] = switch(False, "Also rank the candidates by the paper's baselines.")
     known: Option[list[Target] | None] = listed(

@@ -16,14 +16,14 @@ def describe(summary: dict[str, Any]) -> str:
     units = len(summary["circuit"])
     sentences = [
         f"A circuit of {size:,} edge{'s' * (size > 1)} ({share:.2%} of all) through {units} "
-        f"unit{'s' * (units != 1)} keeps {percent(summary['faithfulness'])} of the behaviour on {where}, and "
-        f"{percent(summary['matched'])} prompt by prompt.",
+        f"unit{'s' * (units != 1)} keeps {percent(summary['faithfulness'])} of the behaviour on {where}, or "
+        f"{percent(summary['matched'])} with errors counted prompt by prompt.",
         f"Its KL from the model is {summary['kl']:.3f}, against {summary['kl_empty']:.2f} with no edges.",
     ]
     sentences += [] if summary["faithful"] else ["That falls short of faithful."]
     if summary["stability"] is not None:
         sentences.append(
-            f"Two halves of the searched prompts agree on {summary['stability']:.0%} of the edges."
+            f"Searches on two halves of the prompts agree on {summary['stability']:.0%} of the edges."
         )
     found = summary["backups"] or {}
     for primary, backups in list(found.items())[:_NAMED]:

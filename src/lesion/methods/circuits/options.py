@@ -11,7 +11,7 @@ _STEPS = 5
 
 @dataclass(kw_only=True)
 class CircuitOptions(PromptOptions):
-    """Find a small circuit of edges that does a task, and the edges that back it up."""
+    """Find a circuit of edges, starting from EAP-IG. The edges that back it up are found too."""
 
     command, function = "circuit", "find_circuit"
     tables = ("edges", "curve", "backups", "prompts")

@@ -52,7 +52,7 @@ def read_site(value: object) -> Target | Kind:
 
 @dataclass(kw_only=True)
 class DirectionOptions(DictionaryOptions, TextOptions, PromptOptions):
-    """Find a direction or a subspace, test whether the model uses it, and steer with it."""
+    """Find a direction or a steering vector, and test it. Does the model use it, and does it steer?"""
 
     command, function = "direction", "find_direction"
     tables = ("checks", "sites", "patches", "dose", "responses", "samples", "prompts")

@@ -31,7 +31,7 @@ def _text(value: object) -> str:
 
 @dataclass(kw_only=True)
 class LookOptions(DictionaryOptions, TextOptions, PromptOptions):
-    """See what a model predicts, at which layer, and where its heads attend. Or what excites a unit."""
+    """See predictions, the logit lens and attention. Or find the text that excites a neuron or a feature."""
 
     command = function = "look"
     tables = ("prompts", "predictions", "lens", "attribution", "attention", "passages")

@@ -47,7 +47,7 @@ def _places(at: object) -> list[Place]:
 
 @dataclass(kw_only=True)
 class ProbeOptions(PromptOptions):
-    """Test whether a labelled quantity is decodable, and whether the model uses it."""
+    """Fit linear probes, and test what they find. Can a label be read, and does the model use it?"""
 
     command = function = "probe"
     tables = ("sites", "effects", "cuts", "patches", "routes", "sensitivity", "route_circuit", "prompts")

@@ -54,7 +54,7 @@ def describe(summary: dict[str, Any], options: PruneOptions) -> str:
         f"or {summary['ratio']:.2f}× ({summary['ratio_low']:.2f} to {summary['ratio_high']:.2f})."
     ]
     verdicts = {"worse": "which is worse", "tied": "which is as good", "better": "and so wins"}
-    same, control = "" if compensation == "none" else " with the same help", summary["control"]
+    same, control = "" if compensation == "none" else " with the same repair", summary["control"]
     sentences.append(
         f"A random choice of heads{same} gives {control['ratio']:.2f}×, {verdicts[control['verdict']]}."
     )

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class PruneOptions(WindowOptions):
-    """Remove the heads that matter least, and save the model that is left."""
+    """Remove the heads that matter least. The smaller model is saved with the result."""
 
     command = function = "prune"
     tables = ("curve", "removed", "text")

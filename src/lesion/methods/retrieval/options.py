@@ -55,7 +55,7 @@ def _sizes(value: object) -> list[int]:
 
 @dataclass
 class RetrievalOptions(Options):
-    """Find the heads that write an answer from a fact hidden in the context."""
+    """Find the heads that answer from the context. A fact, the needle, is hidden in other text."""
 
     command, function = "retrieval", "find_retrieval_heads"
     tables = (

@@ -63,14 +63,14 @@ def _compared(found: dict[str, Any], layers: list[int]) -> str:
     if not (differing := found["differing_layers"]):
         return (
             f"The copy {found['model']} does not differ by more than sampling noise at {_layers(layers)}: "
-            f"it reaches {found['largest_ratio']:.2f}× the floor. That does not show that they behave alike."
+            f"it reaches {found['largest_ratio']:.2f}× that noise. They may still behave differently."
         )
     inherited = ""
     if later := found["inheriting_layers"]:
         inherited = f" The input of {_layers(later)} already differs, so the cause may lie earlier."
     return (
         f"The copy {found['model']} differs by more than sampling noise at {_layers(differing)}, by up to "
-        f"{found['largest_ratio']:.1f}× the floor.{inherited}"
+        f"{found['largest_ratio']:.1f}× that noise.{inherited}"
     )
 
 

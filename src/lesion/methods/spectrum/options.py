@@ -26,7 +26,7 @@ def _model_name(model: Any) -> str | None:
 
 @dataclass(kw_only=True)
 class SpectrumOptions(WindowOptions, DictionaryOptions):
-    """Fit the Koopman spectrum of some layers, with error bars, or compare two models' spectra."""
+    """Fit a layer's Koopman eigenvalues, with error bars. Or compare those of two models."""
 
     command, function = "spectrum", "fit_spectrum"
     tables = ("eigenvalues", "layers", "convergence", "comparison", "other_eigenvalues", "text")
@@ -47,7 +47,8 @@ class SpectrumOptions(WindowOptions, DictionaryOptions):
     )
     dictionary: Option[Any] = path(
         "spectral",
-        "The observables: spectral, random, or an SAE of the residual stream. An SAE is fitted at the layer "
+        "The features to fit (observables): spectral, random, or an SAE of the residual stream. "
+        "An SAE is fitted at the layer "
         "that reads its site.",
         "It may be all that `lesion.adapt_dictionary` takes.",
     )

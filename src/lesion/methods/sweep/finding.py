@@ -62,7 +62,16 @@ def _action(summary: dict[str, Any], options: SweepOptions, dataset: Dataset) ->
     text += ", on top of the given edits" * bool(options.edits)
     if options.to is not None:
         text += f", on its path to {join(options.to) if options.to else 'the logits'} alone"
-    return f"Each of {count:,} {noun}s in turn was {text}." if count > 1 else f"One {noun} was {text}."
+    which = f"each of {count:,} {noun}s in turn" if count > 1 else f"one {noun}"
+    return f"{_technique(options, dataset)}: {which} was {text}."
+
+
+def _technique(options: SweepOptions, dataset: Dataset) -> str:
+    if options.to is not None:
+        return "Path patching"
+    if options.noise:
+        return "Causal tracing"
+    return "Ablation" if dataset.ablation in ("zero", "mean") else "Activation patching"
 
 
 def _largest(scores: pd.DataFrame) -> pd.DataFrame:
@@ -86,8 +95,8 @@ def _at_the_swap(cells: pd.DataFrame, summary: dict[str, Any]) -> tuple[str, pd.
     deepest = cells["layer"][cells["effect"] / effect >= 0.5].max()
     where = join(dict.fromkeys(f"@{summary['spans'].get(place, place)}" for place in summary["swapped"]))
     text = (
-        f"{'rises' if effect > 0 else 'falls'} by up to {abs(effect):.3g} at {where}, where the patch swaps "
-        f"the text itself, and by half of that as deep as layer {deepest}"
+        f"{'rises' if effect > 0 else 'falls'} by up to {abs(effect):.3g} at {where}, where the two texts "
+        f"differ, and at least half of that lasts to layer {deepest}"
     )
     return text, peak
 
@@ -96,8 +105,8 @@ def _certainty(summary: dict[str, Any], named: pd.DataFrame) -> str:
     count, total = summary["n_clear"], summary["n_units"]
     among = f"the {summary['n_exact']:,} measured exactly" if summary["screen"] else f"the {total:,}"
     text = (
-        f"{f'{count:,}' if count else 'None'} of {among} {'is' if count < 2 else 'are'} clear of zero, "
-        "allowing for the number tried"
+        f"{f'{count:,}' if count else 'None'} of {among} {'is' if count < 2 else 'are'} significant after "
+        "correcting for multiple comparisons"
     )
     unclear = named["label"][~named["clear"]].tolist()
     if not count:

@@ -77,7 +77,7 @@ def _receivers(value: object) -> list[Target]:
 
 @dataclass(kw_only=True)
 class SweepOptions(DictionaryOptions, PromptOptions):
-    """Ablate or patch one unit at a time, and map what each does to the metric."""
+    """Activation patching, ablation and path patching. One unit is changed at a time, to map its effect."""
 
     command = function = "sweep"
     tables = ("scores", "screen", "prompts")

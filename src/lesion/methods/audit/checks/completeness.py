@@ -31,7 +31,7 @@ def complete(audit: Audit) -> Check:
     effect, again = taken_over(ablator, ablator.fresh, worst), dict[Target, Estimate]()
     made_up, noun = effect if effect.value > 0 else "none", ablator.noun
     reading = (
-        f"No outside {noun} carries or takes over much: the likeliest make up {made_up} of the behaviour."
+        f"No outside {noun} carries or takes over much: the strongest make up {made_up} of the behaviour."
     )
     check, missing = judged(reading, effect, Estimate(), band), list[Target]()
     if check.verdict != PASS:
@@ -54,7 +54,9 @@ def complete(audit: Audit) -> Check:
     everywhere = f" The claim has {join(rests)} at some positions only." if rests else ""
     advice = f"Add {join(missing or worst.units)} to the circuit, and audit again.{everywhere}"
     if overruled():
-        check = wang.saying(f"The likeliest {noun}s make up {made_up}.")
+        check = wang.saying(
+            f"The strongest outside {noun}s that were found make up {made_up} of the behaviour."
+        )
         advice = (
             f"{advice if missing else ''} More is spread over many {noun}s, so try a larger circuit.".strip()
         )
