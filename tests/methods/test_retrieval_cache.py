@@ -28,8 +28,8 @@ def found():
 
 def ranking(found, model):
     """A result for this model, whose top half has both whole layers and parts of layers."""
-    scores = np.random.default_rng(3).normal(size=len(model.heads))
-    table = pd.DataFrame({"unit": map(str, model.heads), "attention": scores})
+    scores = 5 + np.random.default_rng(3).normal(size=len(model.heads))
+    table = pd.DataFrame({"unit": map(str, model.heads), "attention": scores, "token_matching": 0.0})
     return replace(found, tables={"scores": table.sort_values("attention")})
 
 
@@ -159,6 +159,24 @@ def test_the_planted_head_alone_keeps_the_needle(found, tmp_path):
     assert not all(right[0])
 
 
+@pytest.mark.parametrize("column", ["token_matching", "token_matching_literal"])
+@torch.no_grad()
+def test_by_default_a_head_that_only_copies_keeps_the_context_too(found, column):
+    model, ids = tiny.model("gpt2"), prompts()[:1]
+    table = pd.DataFrame(
+        {"unit": map(str, model.heads), "attention": 0.0, "token_matching": 0.0, column: 0.0}
+    )
+    table.loc[[0, 1], "attention"], table.loc[5, column] = [9.0, 1.0], 0.01
+    wanted = table.assign(attention=table.index.isin([0, 5]) * 1.0)
+    logits = []
+    for scores, by in ((table, {}), (wanted, {"by": "attention"}), (table, {"by": "attention"})):
+        result = replace(found, tables={"scores": scores})
+        with lesion.retrieval_cache(model, result, share=2 / len(table), window=1, **by) as cache:
+            logits.append(generate(model, ids, past_key_values=cache).logits[1])
+    assert logits[0].equal(logits[1])
+    assert not torch.allclose(logits[0], logits[2], atol=1e-4)
+
+
 def test_misuse_is_named(found):
     model, ids = tiny.model("llama"), prompts()
     result = ranking(found, model)
@@ -173,7 +191,7 @@ def test_misuse_is_named(found):
         (found, {}, "heads are not those of"),
         (["L1H0"], {}, "needs a result"),
         (result, {"share": 25}, "share cannot be 25"),
-        (result, {"by": "luck"}, "Use attention or locos"),
+        (result, {"by": "luck"}, "Use one of: both, attention, locos"),
         (result, {"window": -1}, "window cannot be -1"),
     ]:
         with pytest.raises(lesion.LesionError, match=message):

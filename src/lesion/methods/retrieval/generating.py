@@ -4,6 +4,8 @@ import os
 from contextlib import AbstractContextManager
 from numbers import Integral, Real
 
+import pandas as pd
+
 from lesion.engine.loading.loading import refreshed
 from lesion.engine.model.model import Model
 from lesion.engine.packing.split_cache import SplitCache, split_cache
@@ -11,7 +13,15 @@ from lesion.errors import LesionError, quote
 from lesion.methods.retrieval.cache import FIRST
 from lesion.results.result import Result, load_result
 
-_COLUMNS = {"attention": "attention", "locos": "score"}
+_RANKINGS = ("both", "attention", "locos")
+
+
+def _importance(scores: pd.DataFrame, by: str) -> "pd.Series[float]":
+    if by != "both":
+        return scores["score" if by == "locos" else by]
+    copying = scores["token_matching_literal" if "token_matching_literal" in scores else "token_matching"]
+    parts = pd.concat([scores["attention"], copying], axis=1).clip(lower=0)
+    return (parts / parts.sum()).sum(axis=1)  # A score that is zero for every head drops out.
 
 
 def retrieval_cache(
@@ -20,15 +30,16 @@ def retrieval_cache(
     *,
     share: float = 0.5,
     window: int = 64,
-    by: str = "attention",
+    by: str = "both",
 ) -> AbstractContextManager[SplitCache]:
     """A KV cache for `model.hf_model.generate`, to be used in a `with` block.
 
     `result` is that of `find_retrieval_heads`, or its folder. Its top `share` of the KV groups keep every
     token. After each call of the model, the others keep only the first 4 tokens and the last `window`.
 
-    Groups are ranked `by` their `attention` to the needle or by their `locos` score. The first is the
-    default, since a head that only passes the needle on needs it as much as one that writes the answer.
+    Two kinds of head need the whole context: those that attend to a needle, and those that copy it token by
+    token. So `by="both"` ranks a group by its share of the first score plus its share of the second. With
+    `attention` or `locos`, only that score counts, and an answer of several tokens may be lost.
     """
     model = refreshed(model, weights=False)
     result = load_result(result) if isinstance(result, (str, os.PathLike)) else result
@@ -38,9 +49,9 @@ def retrieval_cache(
         raise LesionError(f"share cannot be {quote(share)}. Give a fraction from 0 to 1.")
     if not (isinstance(window, Integral) and window >= 0):
         raise LesionError(f"window cannot be {quote(window)}. Give a whole number of tokens.")
-    if by not in _COLUMNS:
-        raise LesionError(f"by cannot be {quote(by)}. Use {' or '.join(_COLUMNS)}.")
-    scores, names = result.tables["scores"].set_index("unit")[_COLUMNS[by]], list(map(str, model.heads))
+    if by not in _RANKINGS:
+        raise LesionError(f"by cannot be {quote(by)}. Use one of: {', '.join(_RANKINGS)}.")
+    scores, names = _importance(result.tables["scores"].set_index("unit"), by), list(map(str, model.heads))
     if set(scores.index) != set(names):
         raise LesionError(
             f"That result is for {quote(result.provenance['model']['name'], 200)}, whose heads are not "
