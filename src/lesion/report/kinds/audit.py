@@ -137,7 +137,7 @@ def _takeover(table: pd.DataFrame, missing: list[str]) -> Figure:
     right.hlines(places, rows["harm_intact"], rows["harm_after"], colors=colours, linewidth=1)
     right.scatter(rows["harm_intact"], places, 70, "white", edgecolors=colours, zorder=3)
     right.scatter(rows["harm_after"], places, 30, colours, zorder=3)
-    right.set_title("Harm of removing it: intact (hollow), and with the part gone")
+    right.set_title("Harm of removing it: intact (hollow),\nand with the part gone")
     style.rule_rows(right)
     for axes in (left, right):
         _shares(axes)
