@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-device test-gpu test-oldest test-package install lint bench bench-edges bench-das
+.PHONY: demo test test-device test-gpu test-oldest test-package test-docs test-guides docs reference install lint
+.PHONY: bench bench-edges bench-das
 
 demo: install
 	$(BIN)/lesion audit openai-community/gpt2 --prompts examples/prompts.csv --circuit L9H9,L9H6,L10H0
@@ -29,6 +30,29 @@ test-oldest: .venv/oldest/.installed
 
 test-package:
 	PYTHON=$(PYTHON) .ci/check-package
+
+QUICK_PAGES := README.md $(addprefix docs/,edits.md formats.md inputs.md look.md models.md reference/edits.md)
+SLOW_PAGES := $(filter-out $(QUICK_PAGES) docs/coming-from.md,$(wildcard docs/*.md))
+
+test-docs: docs
+	$(BIN)/python tools/examples.py $(ARGS) $(or $(PAGES),$(QUICK_PAGES))
+
+# ARGS=--update writes the outputs into the pages.
+test-guides: test-docs .venv-peers/.installed
+	$(BIN)/python tools/examples.py $(ARGS) $(SLOW_PAGES)
+	.venv-peers/bin/python tools/examples.py $(ARGS) docs/coming-from.md
+	PYTHON=$(PYTHON) .ci/check-package docs/tutorial.md
+
+docs: install
+	rm -rf build/manual
+	mkdir -p build/manual
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs examples build/manual
+	$(BIN)/zensical build --strict --clean
+	@echo "To read it, with search: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
+
+reference: install
+	$(BIN)/python -m tools.reference
+	$(BIN)/python -m tools.notebook
 
 install: .venv/.installed
 

@@ -1,4 +1,4 @@
-"""The audits whose figures are in docs/audit.md.
+"""The audits whose figures are in docs/accuracy.md.
 
 .venv/bin/python benchmarks/audit.py [CASE ...]
 .venv/bin/python benchmarks/audit.py --mutate CASE ...    # a proposed circuit, once it has run

@@ -1,4 +1,4 @@
-"""The figures of docs/edges.md: the default beside EAP-IG, on prompts that neither has met.
+"""The figures of docs/accuracy.md: the default beside EAP-IG, on prompts that neither has met.
 
 .venv/bin/python benchmarks/edges_quality.py [CASE ...]
 """

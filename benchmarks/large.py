@@ -54,7 +54,7 @@ def prepare(folder: Path) -> None:
     with (folder / "pairs.csv").open("w", newline="") as file:
         rows = [(prompt.text, prompt.counterfactual) for prompt in prompts[:24]]
         csv.writer(file).writerows([("prompt", "counterfactual"), *rows])
-    pages = (path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/*.md")))
+    pages = (path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/**/*.md")))
     (folder / "text.txt").write_text("\n".join(pages), encoding="utf-8")
     shape = {
         "hidden_size": 2048,

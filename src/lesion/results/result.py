@@ -16,7 +16,19 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Result(Record):
-    """The outcome of one analysis. It needs no model to be read, drawn or saved."""
+    """The outcome of one analysis. It needs no model to be read, drawn or saved.
+
+    In a notebook, it shows its report.
+
+    Attributes:
+        kind: The command's name.
+        summary: The headline values. `finding` gives them in words.
+        tables: pandas DataFrames, by name.
+        arrays: NumPy arrays, by name. Most have a value for each prompt.
+        settings: The options.
+        provenance: The model's revision, hashes of the weights and the inputs, versions and the seed.
+        warnings: Cautions in plain words.
+    """
 
     _attachments: dict[str, Callable[[Path], None]] = field(default_factory=dict)
     """By its name, what writes each of the result's subfolders."""

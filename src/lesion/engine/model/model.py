@@ -17,7 +17,8 @@ from lesion.units import NOUNS, WHOLE, HookPoint, Kind, Target
 class Model:
     """A language model that passed the self-check. Get one from `lesion.load` or `lesion.wrap`.
 
-    `name`, `hf_model`, `tokenizer`, `n_layers` and `n_heads` are public. The rest is internal.
+    `name`, `hf_model`, `tokenizer`, `n_layers` and `n_heads` are public. The rest is internal. Use it from
+    one thread at a time.
     """
 
     hf_model: Any

@@ -1,4 +1,11 @@
-"""The options that methods share. Each method's `options.py` inherits the groups that it needs."""
+"""The options that methods share. Each method's `options.py` inherits the groups that it needs.
+
+In Python, a flag is a keyword: `--group-by x` is `group_by="x"`, and `--no-backups` is `backups=False`. The
+one exception is `--no-text`, which is `keep_text=False`. `progress=False` keeps stderr quiet.
+
+The flags about devices and precision are arguments of `lesion.load`, and `--out` and `--overwrite` are those
+of `Result.save`. Only the command line has `--json` and `--strict`.
+"""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass

@@ -63,7 +63,7 @@ class Edit:
 
     @classmethod
     def mean(cls, units: Units, *, over: PromptsLike | None = None) -> "Edit":
-        """Replace by the mean at the same distance from the prompt's end.
+        """Replace by the mean of the tokens that play the same part, such as one place in a template.
 
         The mean is over the prompts `over`. By default it is over the counterfactuals, or else the prompts.
         """
@@ -81,6 +81,7 @@ class Edit:
 
     @classmethod
     def scale(cls, units: Units, factor: float) -> "Edit":
+        """Multiply by a number."""
         if not isinstance(factor, Real) or not math.isfinite(factor):
             raise LesionError(f"The factor is {quote(factor)}. Give a finite number.")
         return cls._of("scale", units, Affine(float(factor)))
