@@ -22,7 +22,7 @@ def audit(cli, tmp_path):
 def test_strict_exits_1_on_a_failure_and_still_writes_the_result(audit):
     status, out, _ = audit("--circuit", "L1H0", "--strict", "--skip", "robust", "--out", "failed")
     assert status == 1
-    assert "complete     fail          L3H1 takes over" in out
+    assert "complete     fail          Without the whole circuit, L3H1 takes over" in out
     assert lesion.load_result("failed").summary["missing"] == ["L3H1"]
     assert audit("--circuit", "L1H0", "--skip", "robust,minimal,specific")[0] == 0
     status, out, _ = audit("--circuit", "L1H0", "--circuit", "3.1", "--strict", "--json")

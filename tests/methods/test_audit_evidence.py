@@ -11,12 +11,13 @@ from lesion.engine.forward.edits import Resample, ablate
 from lesion.engine.forward.runner import running
 from lesion.engine.measure import gradients
 from lesion.methods.audit.scale import ratios
-from lesion.methods.audit.verdicts import FEWEST
+from lesion.methods.audit.verdicts import FEWEST, judged
 from lesion.methods.common.dataset import read_dataset
 from lesion.methods.common.evaluator import Evaluator
 from lesion.methods.common.options import PromptOptions
 from lesion.papers.planted import HEAD, key_prompts
 from lesion.stats.bootstrap import Bootstrap
+from lesion.stats.estimate import Estimate
 from lesion.stats.sequential import beats_most, early
 from lesion.units import Kind, parse_units
 from tests import circuits, tiny
@@ -219,3 +220,11 @@ def test_slopes_that_share_their_passes_equal_those_taken_one_by_one(direct):
         each = [gradients.estimate_slopes(runner, examples, every, base=b, direct=direct) for b in bases]
     np.testing.assert_allclose(found, each, atol=1e-5)
     assert np.abs(found[0] - found[1]).max() > 1e-4
+
+
+def test_an_inconclusive_reading_gives_the_interval_that_reaches_across():
+    readings = [
+        judged("", Estimate(0.63, 0.54, high), Estimate(), (0.7, 1.3)).reading for high in (0.72, 0.69)
+    ]
+    assert readings[0].endswith("70% to 130%, and the 95% interval runs from 54% to 72%.")
+    assert readings[1].endswith("A pass needs 70% to 130%.")

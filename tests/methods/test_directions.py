@@ -182,8 +182,11 @@ def test_contrast_pairs_give_a_steering_vector_that_is_tested_on_other_answers(m
     assert (result.summary["mode"], result.summary["wrong_way"]) == ("contrast", 0)
     assert prompts.groupby("answer_tokens")["held_out"].nunique().max() == 1
     steered, intact = (lesion.run(model, contrast_pairs(), edits=own).metric for own in (direction.add(), ()))
-    gain = (steered - intact)[prompts["row"][prompts["held_out"]].tolist()].mean()
+    held = prompts["row"][prompts["held_out"]].tolist()
+    gain = (steered - intact)[held].mean()
     assert result.tables["dose"].set_index("strength")["gain"][1] == pytest.approx(gain.item(), abs=1e-3)
+    wins = [(own[held] > 0).float().mean() for own in (steered, intact)]
+    assert "on {:.0%} of the prompts, against {:.0%} without".format(*wins) in result.summary["finding"]
     assert set(result.tables["samples"]["strength"]) == {-4, -1, 0, 1, 4}
     opposite = find(model, contrast_pairs(), target=None, direction=-direction.vector, site="1.resid_post")
     assert outcome(opposite) == ("fail", "not_steering")

@@ -65,7 +65,7 @@ def test_each_layer_and_each_pattern_equal_an_ordinary_pass():
 def test_the_planted_copier_writes_the_answer_from_its_layer_on():
     result = look(circuits.network(backups=()), "<s> w1 k3 w2 ?", answer="k3", wrong_answer="k4")
     assert result.tables["attribution"]["unit"][0] == "L1H0"
-    assert "leads from layer 1 on" in result.summary["finding"]
+    assert "ranks it first from layer 1 on" in result.summary["finding"]
     assert 'id="h1-0" aria-label="L1H0" checked' in result.to_html()
 
 

@@ -83,7 +83,7 @@ def test_the_finding_names_the_largest_effect_and_calls_it_uncertain():
     scores = result.tables["scores"]
     assert scores[["unit", "clear"]][:2].to_numpy().tolist() == [["L1H0", False], ["L3H1", True]]
     assert re.search(
-        r"falls most with L1H0 \(.*\) and L3H1 .* but L1H0 is uncertain", result.summary["finding"]
+        r"falls most with L1H0 \(.*\) and L3H1 .* but L1H0 is not among them", result.summary["finding"]
     )
 
 
@@ -102,7 +102,8 @@ def test_denoising_the_stream_shows_both_texts_and_sets_the_swapped_token_apart(
     assert labels[1:3] == ["1 “w3”", "2 (subject) “k1” / “k2”"]
     swap, elsewhere = result.summary["finding"].split("Elsewhere")
     # The primary, in layer 2, reads the key and writes the answer at the last token.
-    assert "at @subject, where the two texts differ, and at least half of that lasts to layer 2" in swap
+    assert "at @subject, where the two texts differ" in swap
+    assert "half of that effect or more up to layer 2" in swap
     assert set(re.findall(r"resid_pre(@\w+)", elsewhere)) == {"@4"}
     assert "<s> w3 k1 w2 ? k1 k2 <s> w3 k2 w2 ?" in text(result)
     assert re.findall(r'token differs">(k\d)', result.to_html())[:2] == ["k1", "k2"]

@@ -46,7 +46,8 @@ def _list_checks(result: "Result") -> None:
     rows += zip(checks["check"], checks["verdict"], checks["reading"] + " " + checks["advice"], strict=True)
     if repair := summary.get("repair"):
         again = ", ".join(f"{name} {verdict}" for name, verdict in repair["checks"].items())
-        rows.append(("circuit", "repaired", f"{_listed(repair['circuit'])}. On held-out prompts: {again}."))
+        members = f"It has {len(repair['circuit']):,} members: {_listed(repair['circuit'])}"
+        rows.append(("circuit", "best repair", f"{members}. On held-out prompts: {again}."))
     for name, verdict, text in rows:
         start = f"{name:<13}{verdict:<14}"
         for line in textwrap.wrap(

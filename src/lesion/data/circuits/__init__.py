@@ -66,7 +66,7 @@ Other columns, such as scores and notes, play no part. A table is refused, with 
 - A table's rows, or its columns: `[{"layer": 9, "head": 9}]`, `{"layer": [9, 9], "head": [9, 6]}`.
 
 Notes such as `"model": "gpt2"` may stand beside the units. A mapping from units to scores is no circuit, and
-is refused. No code in a file is run.
+is refused. A notebook's `CIRCUIT = {...}` may be saved as it is. No code in a file is run.
 
 ## Edges
 

@@ -77,9 +77,9 @@ token that holds one of those characters. Spans may nest, and their names ignore
 
 To resample, lesion lines a prompt up with its counterfactual: by the spans, or else by the text that the two
 share, if that is at least half of the shorter. A part that changes length is lined up last token to last
-token, and the longer side repeats the other's first token. A span that opens a longer one, such as a first
-name, is counted from the start. Pairs of equal length go position by position, unless their spans say
-otherwise.
+token, and the longer side repeats the other's first token. Where the text that is run is the shorter, the
+other's first tokens there are not used. A span that opens a longer one, such as a first name, is counted from
+the start. Pairs of equal length go position by position, unless their spans say otherwise.
 
 A pair is refused where it is unclear which tokens stand for which: words moved, or two spans touch and both
 change. So is one that starts with a name of one token on one side and several on the other, since a first

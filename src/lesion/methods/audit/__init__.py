@@ -81,9 +81,10 @@ five bands of layers stand in for them. For a member at a span, its other positi
 
 What is missing may be spread over too many units to name. So the check also takes the *completeness gap* of
 Wang et al. (2022): what the model keeps without a part, less what the circuit alone keeps without it. The
-widest is measured again on the held-out prompts. It may be 30%, as `sufficient` allows, scaled up if losing
-the part raises the metric. If the gap decides the verdict, the row shows it. A negative gap, where outside
-units oppose the answer, is listed in `gaps` but not judged.
+table `gaps` has each part's on 12 of the searched prompts. The widest, for its limit, is measured again on
+the held-out prompts. It may be 30%, as `sufficient` allows, scaled up if losing the part raises the metric.
+If the gap decides the verdict, the row shows it. A negative gap, where outside units oppose the answer, is
+listed in `gaps` but not judged.
 
 ### Minimal
 
@@ -104,7 +105,7 @@ Removing any 26 heads costs GPT-2 something, so the limit starts from what rando
 
 ### Robust
 
-Those of `necessary`, `sufficient` and `complete` that have an answer are measured again in three ways. For
+Those of `necessary`, `sufficient` and `complete` that passed or failed are measured again in three ways. For
 `complete` that is the same set of outside units, with no new search.
 
 - A second ablation: `mean`, or `resample` if the first was `mean`.
@@ -113,7 +114,7 @@ Those of `necessary`, `sufficient` and `complete` that have an answer are measur
 - Each group of prompts: Groups of under 8 are pooled.
 
 A failure needs a bound that holds for all variants at once. A group's distance from the threshold is weighted
-by the size of its behaviour, since a small one makes shares unstable. If it clearly gives the other answer,
+by the size of its behaviour, since a small one makes shares unstable. If it clearly gives the other verdict,
 but weighs too little to fail, the verdict is `inconclusive`.
 
 ### Further checks

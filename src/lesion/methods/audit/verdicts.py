@@ -100,7 +100,14 @@ def judged(reading: str, effect: Estimate, control: Estimate, band: Band) -> Che
     check, (least, most) = Check(verdict_of(effect, band), reading, "", effect, control, band), band
     ends = [percent(end) for end in band if math.isfinite(end)]
     asked = " to ".join(ends) + " or more" * math.isinf(most) + " or less" * math.isinf(least)
-    return check if check.verdict == PASS else check.saying(f"A pass needs {asked}.")
+    doubt = interval(effect) * (check.verdict == INCONCLUSIVE)
+    return check if check.verdict == PASS else check.saying(f"A pass needs {asked}{doubt}.")
+
+
+def interval(effect: Estimate) -> str:
+    """A clause that shows why a check is inconclusive."""
+    ends = f"{percent(effect.low)} to {percent(effect.high)}"
+    return "" if math.isnan(effect.low) else f", and the 95% interval runs from {ends}"
 
 
 def outside(value: float, band: Band) -> float:

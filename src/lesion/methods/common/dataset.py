@@ -66,8 +66,8 @@ class Dataset:
             if uneven := [example.row for example in examples if example.alignment]:
                 warnings.append(
                     f"In {len(uneven)} of the pairs (first at {prompts[uneven[0]].place}), a part changes "
-                    "length, so the two were lined up around it. A patch there also carries the "
-                    "counterfactual's position."
+                    "length, so the two were lined up around it. A patch of that part has no exact match in "
+                    "the other text, and may restore less. Pairs of equal length avoid this."
                 )
         search, held = split.hold_out(examples, holdout, self.seed, groups)
         if ablation != "zero" and examples[0].donor is None:

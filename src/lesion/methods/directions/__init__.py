@@ -105,7 +105,7 @@ prompts it is inconclusive.
   or `fail`, with `illusion`, `not_represented`, `correlated`, `invented`, `not_used`, `not_needed`,
   `inconsistent`, `not_steering`, `unreliable` or `harmful`.
 - The rest of `summary`: `checks`, `advice`, `steering_verdict`; `site`, `at`, `rank`, `classes`;
-  `interchange_accuracy`, `strength`, `wrong_way`, `kl`.
+  `interchange_accuracy`, `strength`, `wins`, `wins_intact`, `wrong_way`, `kl`.
 - `checks`: As in an audit.
 - `sites`: The `effect` and the `separation` (for contrast pairs, the `kl`) at each `layer` and `position`, on
   prompts that were not held out.

@@ -57,6 +57,10 @@ def describe(summary: dict[str, Any], checks: Mapping[str, Check]) -> str:
     told = [name for name, (reason, _) in failures.items() if reason == summary["reason"]]
     shown = ["steers", "reliable", "harmless"] if contrast else ["sufficient", *told]
     sentences += [checks[name].reading.split(". ")[0].rstrip(".") + "." for name in dict.fromkeys(shown)]
+    if contrast:
+        wins = f"The answer then beats the wrong one on {summary['wins']:.0%} of the prompts, against "
+        weak = " So expect little change in generated text at this strength." * (summary["wins"] < 0.5)
+        sentences.append(f"{wins}{summary['wins_intact']:.0%} without steering.{weak}")
     if not contrast and summary["steering_verdict"] == PASS:
         sentences.append(f"It steers at strength {summary['strength']:g}, at little cost to ordinary text.")
     return " ".join(sentences)

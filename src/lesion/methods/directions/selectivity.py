@@ -80,14 +80,14 @@ def selective(repeats: Repeats, gains: Floats, blank: Model | None) -> Check:
     found = ", and ".join(
         f"{own.mean():z.2f} with {name}".replace("-", "−") for name, own in controls.items()
     )
-    reading = f"It gains {gains.mean():.2f} nats. The same search gains {found}."
+    reading = f"It shifts the log-odds by {gains.mean():.2f} nats. The same search gives {found}."
     check = judged(reading, effect, control, (0, math.inf))
     if (
         check.verdict != PASS
         and repeats.options.method == DAS
         and (plain := repeats.gains("", MEAN).mean()) > gains.mean() / 2
     ):
-        return skipped(f"{reading} But the difference of the means gains {plain:.2f}, and it is not trained.")
+        return skipped(f"{reading} But the difference of the means gives {plain:.2f}, and it is not trained.")
     return replace(check, control=Estimate(control.value)).advised(
         "The search can make up an effect of this size. Give more prompts, or use --method mean."
     )

@@ -158,6 +158,8 @@ class Steering:
         }
         summary = {
             "strength": self.strength,
+            "wins": float(self._wins[doses.index(self.strength)]),
+            "wins_intact": float(self._wins[doses.index(0.0)]),
             "wrong_way": float((self.slopes <= 0).mean()),
             "kl": self._harm(self.strength).value,
             "text_source": self._cost.collateral.source,

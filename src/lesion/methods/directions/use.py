@@ -163,7 +163,7 @@ class Patches:
         how = {
             READ: "With only its part that the MLP's output weights read",
             VARYING: "With only its part along which prompts vary",
-            PATTERN: "With the activation moved as it really moves when this value changes",
+            PATTERN: "When the whole activation is moved as it varies between real prompts",
         }
         check = judged(
             f"{how[name]}, the swap has {effect} of its effect.", effect, Estimate(), (_NATIVE, math.inf)
@@ -192,7 +192,7 @@ class Patches:
                 checks[-1] = replace(checks[-1], advice="Add prompts in which the two part ways.")
         if not checks:
             return skipped(
-                "The class never parts from the answer here, so the direction may stand for either."
+                "The class always goes with the answer here, so the direction may stand for either."
             )
         worst = min(
             checks, key=lambda check: ([FAIL, INCONCLUSIVE, PASS].index(check.verdict), check.effect.value)

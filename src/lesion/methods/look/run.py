@@ -124,7 +124,8 @@ def _describe(part: PartialResult) -> str:
     sentences = [f"{subject} predicts {final['token']!r}, with a probability of {final['probability']:.1%}."]
     if led.any():
         layer = last["layer"][led[led].index].min()
-        sentences.append(f"That leads from {f'layer {layer}' if layer >= 0 else 'the embeddings'} on.")
+        since = f"layer {layer}" if layer >= 0 else "the embeddings"
+        sentences.append(f"The logit lens ranks it first from {since} on.")
     if "answer_rank" in prompts:
         rank, share = prompts["answer_rank"], prompts["answer_probability"][0]
         sentences.append(
@@ -137,5 +138,5 @@ def _describe(part: PartialResult) -> str:
         helping = parts[(parts["contribution"] > 0) & parts["unit"].str.startswith("L")].head(3)
         named = ", ".join(f"{unit} ({value:+.2f})" for unit, value in helping.to_numpy())
         what = "answer" if "answer_rank" in prompts else "prediction"
-        sentences += [f"The parts that write most for the {what} are {named}."] * bool(named)
+        sentences += [f"The largest direct effects on the {what} are those of {named}."] * bool(named)
     return " ".join(sentences)

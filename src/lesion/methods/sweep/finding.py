@@ -96,7 +96,7 @@ def _at_the_swap(cells: pd.DataFrame, summary: dict[str, Any]) -> tuple[str, pd.
     where = join(dict.fromkeys(f"@{summary['spans'].get(place, place)}" for place in summary["swapped"]))
     text = (
         f"{'rises' if effect > 0 else 'falls'} by up to {abs(effect):.3g} at {where}, where the two texts "
-        f"differ, and at least half of that lasts to layer {deepest}"
+        f"differ, and a patch there has half of that effect or more up to layer {deepest}"
     )
     return text, peak
 
@@ -112,7 +112,7 @@ def _certainty(summary: dict[str, Any], named: pd.DataFrame) -> str:
     if not count:
         return f"{text}, so every effect is uncertain."
     if unclear:
-        return f"{text}, but {join(unclear)} {'is' if len(unclear) == 1 else 'are'} uncertain."
+        return f"{text}, but {join(unclear)} {'is' if len(unclear) == 1 else 'are'} not among them."
     return f"{text}."
 
 

@@ -41,10 +41,10 @@ def _holders(grid: Grid, examples: Sequence[Example]) -> dict[Place, str]:
 
 
 def _swapped(grid: Grid, examples: Sequence[Example]) -> list[str]:
-    """The places where, in half the pairs or more, a patch of the stream puts in another token."""
+    """The places where, in a tenth of the pairs or more, a patch of the stream puts in another token."""
     counts = Counter[Place]()
     for e in examples:
         pairs = enumerate(zip(e.context, e.donor_positions(), strict=False))
         changed = {here for here, (token, there) in pairs if token != (e.donor or ())[there]}
         counts.update(place for place in grid.places if not changed.isdisjoint(e.positions(place)))
-    return [spell_place(place) for place in grid.places if 2 * counts[place] >= len(examples)]
+    return [spell_place(place) for place in grid.places if 10 * counts[place] >= len(examples)]

@@ -60,6 +60,8 @@ def complete(audit: Audit) -> Check:
         advice = (
             f"{advice if missing else ''} More is spread over many {noun}s, so try a larger circuit.".strip()
         )
+    elif wang.verdict == FAIL:
+        check = check.saying(wang.reading)
     return replace(check, part=part | wang.part).advised(advice)
 
 
@@ -108,7 +110,7 @@ def _reading(worst: Substitutes, effect: Estimate, missing: Units, noun: str) ->
         reading = f"{worst.units[0]} is outside the circuit, and {does} {effect} of the behaviour."
     else:
         who = some(named, size - len(named), noun)
-        reading = f"{who} take{'s' * (size == 1)} over {effect} of the behaviour on the loss of {worst.name}."
+        reading = f"Without {worst.name}, {who} take{'s' * (size == 1)} over {effect} of the behaviour."
     if others := [unit for unit in missing if unit not in worst.units]:
         reading += f" {some(others)} {'is' if len(others) == 1 else 'are'} missing too."
     return reading

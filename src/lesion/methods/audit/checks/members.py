@@ -19,7 +19,7 @@ from lesion.methods.audit.trials import (
     least_effect,
     size_of,
 )
-from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Contest
+from lesion.methods.audit.verdicts import FAIL, INCONCLUSIVE, PASS, Check, Contest, interval
 from lesion.methods.common.part import PartialResult
 from lesion.stats.estimate import Estimate, percent
 from lesion.units import Target
@@ -45,7 +45,7 @@ def minimal(audit: Audit) -> Check:
     elif unclear:
         reading = (
             f"It is not clear whether {some(unclear)} can move the behaviour by the {percent(least)} that a "
-            f"member must. The weakest one's largest effect is {effect}."
+            f"member must. The weakest one's largest effect is {effect}{interval(effect)}."
         )
     else:
         verdict, reading = PASS, f"Every member matters. Even {moves}."

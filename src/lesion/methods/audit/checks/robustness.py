@@ -1,4 +1,4 @@
-"""Do the answers survive another kind of ablation, other counterfactuals, and other groups of prompts?"""
+"""Do the verdicts survive another kind of ablation, other counterfactuals, and other groups of prompts?"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,7 +52,7 @@ def robust(audit: Audit) -> Check:
     column, variants = audit.prompts.group_column, variants + groups
     covered = f"with {join(datasets)}, and for each {column}"
     if not groups:
-        covered = f"with {join(datasets)}. No groups of prompts were compared"
+        covered = f"with {join(datasets)}. No groups of prompts were compared, as --group-by would do"
     elif any(variant.pooled for variant in groups):
         covered += f". Groups of under {FEWEST} prompts were pooled, which can hide a failure"
     rows = [
@@ -120,7 +120,7 @@ def _pooled(rows: dict[str, list[int]]) -> list[tuple[list[str], list[int]]]:
 
 def _judged(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Band, covered: str) -> Check:
     if not (usable := [variant for variant in variants if not math.isnan(variant.effect.low)]):
-        return skipped("None of necessary, sufficient and complete has an answer to test again.")
+        return skipped("None of necessary, sufficient and complete has a verdict to test again.")
     crossings = [_crossing(variant, checks[variant.check]) for variant in usable]
     # Among many variants one would cross by chance, so a failure needs a bound that holds for all at once.
     bounds = [
@@ -142,11 +142,13 @@ def _judged(checks: Mapping[str, Check], variants: Sequence[_Variant], band: Ban
         verdict, reading = FAIL, f"{subject} goes from {checks[worst.check].effect} to {worst.effect}."
     elif not effect.high <= band[1]:
         verdict = INCONCLUSIVE
-        reading = f"{subject} is {worst.effect}, but too uncertain to rule out the other answer."
+        reading = f"{subject} is {worst.effect}, but too uncertain to rule out the other verdict."
     elif doubt := _doubt(checks, variants, usable, band):
         verdict, (reading, advice) = INCONCLUSIVE, doubt
     else:
-        verdict, reading = PASS, f"The answers {'nearly ' * (effect.value > 0)}hold {covered}."
+        names = list(dict.fromkeys(f"`{variant.check}`" for variant in usable))
+        holds = f"{'nearly ' * (effect.value > 0)}hold{'s' * (len(names) == 1)}"
+        verdict, reading = PASS, f"The verdict{'s' * (len(names) > 1)} on {join(names)} {holds} {covered}."
         reading += (
             f" The nearest to changing is `{worst.check}`, at {worst.effect} {where.lower()} {worst.name}."
         )
@@ -166,7 +168,7 @@ def _doubt(
                 "Audit those prompts alone, or leave them out of the claim.",
             )
     if blank := [variant.name for variant in variants if math.isnan(variant.effect.low)]:
-        reading = f"No behaviour could be measured for {blank[0]}. Elsewhere the answers hold."
+        reading = f"No behaviour could be measured for {blank[0]}. Elsewhere the verdicts hold."
         return reading, "Use more prompts there, or leave them out of the claim."
     return None
 

@@ -49,7 +49,7 @@ def specific(audit: Audit) -> Check:
         f"Without the circuit{' at any position' * any(u.at for u in audit.units)}, the loss on {text} rises "
         f"by {max(effect.value, 0):.2f} from {loss:.2f} nats a token"
         + f", and without random {audit.ablator.noun}s by {max(control.value, 0):.2f}" * (len(values) > 1)
-        + f". Up to {usual + allowed:.2f} passes."
+        + f". A pass allows a rise of {usual + allowed:.2f}."
     )
     advice = "Many members serve other text a little. Do not call the circuit this task's own."
     if general:
