@@ -100,7 +100,7 @@ def test_removal_goes_on_to_a_helper_and_says_how_it_was_found(waking):
     assert (removal["gone"], removal["by_direct_effect"]) == (True, ["L5H2"])
     assert result.tables["rounds"]["by"].tolist() == ["primary", "growth", "direct effect"]
     assert abs(removal["metric"]) < 0.3
-    assert "direct effect on the answer added L5H2" in result.summary["finding"]
+    assert "L5H2 went too, for writing the answer directly" in result.summary["finding"]
     assert set(result.figures()) >= {"comparison", "synergy", "rounds", "wake_up"}
 
 

@@ -153,7 +153,7 @@ def test_among_very_few_candidates_most_may_be_backups():
 def test_primaries_are_proposed_and_the_finding_says_so(result):
     assert result.summary["primary"][0] == "L2H0"
     assert result.summary["primary_proposed"]
-    assert "proposed" in result.summary["finding"]
+    assert "No primaries were given" in result.summary["finding"]
     assert set(result.summary["backups"]) == {"L0H3", "L4H1"}
 
 
