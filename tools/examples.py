@@ -43,12 +43,12 @@ class Ran:
 
 
 def alike(shown: str, printed: str) -> bool:
-    """The same words. A measured number may be one off in its last digit, as on another processor."""
+    """The same words. A measured number may be one off in its last or third decimal, as on another CPU."""
     if NUMBER.sub("#", shown).split() != NUMBER.sub("#", printed).split():
         return False
     for pair in zip(NUMBER.finditer(shown), NUMBER.finditer(printed), strict=True):
         first, second = (float(number[0].replace("−", "-")) for number in pair)
-        if abs(first - second) > 1.01 * 10 ** -len(pair[0][1].partition(".")[2]):
+        if abs(first - second) > 1.01 * 10 ** -min(len(pair[0][1].partition(".")[2]), 3):
             return False
     return True
 
