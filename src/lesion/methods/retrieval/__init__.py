@@ -116,7 +116,8 @@ counts only the tokens that it stores. Eviction is simulated by masking, so the 
 cache gives the same logits if it has the same groups, reads the haystack with `window=8`, and `cache.window`
 is then raised so that nothing more goes.
 
-The subfolder `export/` has:
+The files in `export/` rank by LOCOS alone, as the paper does. A cache that is cut by them
+[can lose answers of several tokens](../accuracy.md#retrieval).
 
 - `head_scores.json`: Always written. `"layer-head"` → `[score]` for every head in order, with negative scores
   as 0, as HeadKV expects.
