@@ -24,8 +24,15 @@ def code_blocks(text, language):
 
 
 def test_the_exported_names_are_those_of_the_docs():
-    named = set(re.findall(r"\blesion\.(\w+)", " ".join(DOCS.values()))) | {"LesionError", "Model", "Result"}
+    # Written out, since the reference follows `__all__` and would lose a name along with it.
+    named = {
+        *("Direction", "Edit", "Koopman", "LesionError", "Model", "Result", "__version__", "wrap"),
+        *("adapt_dictionary", "audit", "capture", "find_backups", "find_circuit", "find_direction"),
+        *("find_retrieval_heads", "fit_spectrum", "generate", "load", "load_pruned", "load_result", "look"),
+        *("probe", "prune", "read_prompts", "retrieval_cache", "run", "sweep", "train_dictionary"),
+    }
     assert named == set(lesion.__all__)
+    assert set(re.findall(r"\blesion\.(\w+)", " ".join(DOCS.values()))) <= named
     assert all(getattr(lesion, name) for name in named)
 
 
@@ -45,7 +52,8 @@ def test_every_call_in_the_docs_and_examples_fits_its_signature():
 def test_every_command_line_in_the_docs_parses():
     blocks = (block.replace("\\\n", " ") for text in DOCS.values() for block in code_blocks(text, "\\w*"))
     lines = [line for block in blocks for line in re.findall(r"(?m)^(?:\$ )?(?:\S*/)?lesion (\w.*)", block)]
-    assert len(lines) > 10
+    lines += re.findall(r"`lesion ([a-z-]+ \w[^`[]*)`", " ".join(DOCS.values()))
+    assert len(lines) > 20
     for name, *arguments in (shlex.split(line, comments=True) for line in lines):
         COMMANDS[name].make_context(name, arguments)
 

@@ -23,6 +23,7 @@ FOLDER = ROOT / "docs" / "reference"
 NOTICE = "<!-- Written by `make reference`. To change it, change the docstrings. -->"
 COMMANDS = typer.main.get_command(app).commands
 SHARED = {option.flag: option for group in (PromptOptions, RunFlags) for option in group.declared()}
+SHARED_FLAGS = [flag for flag in COMMANDS["sweep"].params if flag.opts[0] in SHARED]
 # By page: its title, and the package that it describes.
 TOPICS = {
     "prompts": ("Files of prompts", "data.prompts"),
@@ -89,11 +90,7 @@ def _options(name: str) -> str:
 
 
 def _is_shared(flag: Any) -> bool:
-    return any(flag.opts == x.opts and flag.help == x.help for x in _shared_flags())
-
-
-def _shared_flags() -> list[Any]:
-    return [flag for flag in COMMANDS["sweep"].params if flag.opts[0] in SHARED]
+    return any(flag.opts == x.opts and flag.help == x.help for x in SHARED_FLAGS)
 
 
 def _command(name: str) -> list[str]:
@@ -112,12 +109,8 @@ def _command(name: str) -> list[str]:
 
 
 def _shared() -> list[str]:
-    rows = [_row(flag, SHARED[flag.opts[0]].python) for flag in _shared_flags()]
-    return [
-        "# Shared options",
-        inspect.getdoc(import_module(Options.__module__)).partition("\n\n")[2],
-        _table(rows),
-    ]
+    rows = [_row(flag, SHARED[flag.opts[0]].python) for flag in SHARED_FLAGS]
+    return ["# Shared options", _manual(Options.__module__), _table(rows)]
 
 
 def _signature(member: Any) -> str:

@@ -102,8 +102,10 @@ def test_denoising_the_stream_shows_both_texts_and_sets_the_swapped_token_apart(
     assert labels[1:3] == ["1 “w3”", "2 (subject) “k1” / “k2”"]
     swap, elsewhere = result.summary["finding"].split("Elsewhere")
     # The primary, in layer 2, reads the key and writes the answer at the last token.
-    assert "at @subject, where the two texts differ" in swap
-    assert "half of that effect or more up to layer 2" in swap
+    assert (
+        "at @subject, where the two texts differ, and a patch there has half of that effect or more up to "
+        "layer 2" in swap
+    )
     assert set(re.findall(r"resid_pre(@\w+)", elsewhere)) == {"@4"}
     assert "<s> w3 k1 w2 ? k1 k2 <s> w3 k2 w2 ?" in text(result)
     assert re.findall(r'token differs">(k\d)', result.to_html())[:2] == ["k1", "k2"]
@@ -136,3 +138,12 @@ def test_captions_describe_only_marks_that_are_drawn(planted):
         assert [mark for mark in marks if mark in bare] == []
     full = text(lesion.load_result(FIXTURES / "backups"))
     assert all(mark in full for mark in ("Bars are", "are orange", "Crosses", "Outlined"))
+
+
+@pytest.mark.parametrize(("n_rows", "swapped"), [(10, ["1", "2"]), (11, ["2"])])
+def test_a_token_that_differs_in_a_tenth_of_the_pairs_is_set_apart_too(planted, n_rows, swapped):
+    rows = [
+        {"prompt": f"<s> w1 k1 w{i} ?", "counterfactual": f"<s> w{1 if i else 2} k2 w{i} ?", "answer": "k1"}
+        for i in range(n_rows)
+    ]
+    assert sweep(planted, rows, units="residual", layers=0).summary["swapped"] == swapped

@@ -114,7 +114,7 @@ In `summary`:
 - `n_prompts`, `n_distinct_prompts`, `n_units`, `n_exact`, `n_clear`: Counts.
 - `axes`, `screen`, `logit`: The positions tried; the screen's error; the sum of the contributions.
 - `spans`, `swapped`: The span that holds each numbered position; the positions where a patch of the stream
-  swaps the text.
+  swaps the text in a tenth of the pairs or more.
 
 The other tables are `prompts` and, after a screen, `screen`. The array `effects` is [exact units, prompts],
 in the order of `scores.csv`.

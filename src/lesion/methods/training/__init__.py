@@ -25,10 +25,10 @@ make the dictionary private.
 
 ## The invariance penalty
 
-`lesion train-dictionary MODEL --site 8.resid_pre --invariance WEIGHT` adds that weight times
-`‖z' − Az − Bu − c‖²` to an SAE's loss, where z and z' are the codes of the next layer's input and output. The
-rest is lesion's own: the term is divided by the variance of z', which like A, B and c gets no gradient. Those
-three are refitted by ridge regression every 50 steps, and the penalty starts after a fifth of the steps. It
-takes at most 16,384 features, and three times the disk space. It costs reconstruction, and
+At a site of the residual stream, `--invariance WEIGHT` adds that weight times `‖z' − Az − Bu − c‖²` to an
+SAE's loss, where z and z' are the codes of the next layer's input and output. The rest is lesion's own: the
+term is divided by the variance of z', which like A, B and c gets no gradient. Those three are refitted by
+ridge regression every 50 steps, and the penalty starts after a fifth of the steps. It takes at most 16,384
+features, and three times the disk space. It costs reconstruction, and
 [does not help every feature](../reproductions.md#spectrum).
 """
