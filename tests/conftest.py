@@ -1,22 +1,27 @@
 import gc
 from importlib import import_module
+from unittest import mock
 
 import pytest
 from huggingface_hub import constants
 
 import lesion
 from lesion.cli import main
+from lesion.engine.loading import placement
 from lesion.papers.planted import key_prompts, planted_model, word_tokenizer
 from tests import tiny
 from tests.report import drawing
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="Where the tiny models run: cpu, cuda or simulated.")
+    parser.addoption(
+        "--device", default="cpu", help="Where the tiny models run: cpu, cuda, mps or simulated."
+    )
+    parser.addoption("--split", action="store_true", help="Put their later layers on a second device.")
 
 
 def pytest_configure(config):
-    tiny.DEVICE = config.getoption("--device")
+    tiny.DEVICE, tiny.SPLIT = config.getoption("--device"), config.getoption("--split")
     if tiny.DEVICE == "simulated":
         import_module("tests.simulated")
 
@@ -25,6 +30,13 @@ def pytest_configure(config):
 def _own_cache(tmp_path_factory):
     """Keep the text that test models sample out of the user's cache."""
     constants.HF_ASSETS_CACHE = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _loads_on_the_cpu():
+    """Most tests compare a loaded model with tensors on the host. `test_devices` undoes this."""
+    with mock.patch.object(placement, "best_device", return_value="cpu"):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,15 @@
-"""A device that stands in for a GPU. It computes on the CPU, and refuses what CUDA would refuse.
+"""Two devices that stand in for GPUs. They compute on the CPU, and refuse what CUDA or MPS would refuse.
 
 Importing this changes torch for the whole process, so only `pytest --device simulated` does it.
 """
 
+import weakref
 from collections import Counter
+from pathlib import Path
 
 import torch
+import torchgen
+import yaml
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -13,9 +17,17 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 NAME = "simulated"
 _setup_privateuseone_for_python_backend(NAME)
 torch.simulated.get_amp_supported_dtype = list
-torch.autograd.set_multithreading_enabled(False)  # The engine's worker threads expect a real device.
+torch.simulated.device_count = lambda: 2
+torch.simulated.memory_reserved = torch.simulated.memory_allocated = lambda device=None: 0
+torch.simulated.mem_get_info = lambda device: (capacity - used[torch.device(device).index or 0], capacity)
+torch.simulated.empty_cache = torch.accelerator.empty_cache = lambda: None
+# Autograd's worker threads expect real devices, and leaving inference mode switches them on again.
+_backward = torch.autograd._engine_run_backward
+torch.autograd._engine_run_backward = torch.autograd.set_multithreading_enabled(False)(_backward)
 
-aten, DEVICE = torch.ops.aten, torch.device(NAME, 0)
+aten = torch.ops.aten
+capacity, used, _counted = 2**33, Counter(), weakref.WeakSet()
+"""Each device's bytes, and by its number those that are taken."""
 waits = Counter()
 """By operator, how often the host has had to wait for the device's queue."""
 
@@ -24,15 +36,42 @@ _TAKE_HOST_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_p
 _NEED_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
+def _missing_on_mps():
+    """By torch's own table of kernels: the operators that have one for the CPU and none for a Mac's GPU."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = {e["func"].partition("(")[0]: e for e in yaml.load(table.read_bytes(), yaml.CSafeLoader)}
+    for name, entry in entries.items():
+        keys = ", ".join(entries[entry.get("structured_delegate", name)].get("dispatch", ())).split(", ")
+        if "CPU" in keys and not any(key.startswith(("MPS", "Composite")) for key in keys):
+            yield f"aten::{name}"
+
+
+_MISSING = set(_missing_on_mps())
+
+
+def _allocate(held, index):
+    if held.dtype == torch.float64:
+        raise TypeError("MPS has no float64")
+    if held.layout == torch.strided and (storage := held.untyped_storage()) not in _counted:
+        if used[index] + (size := storage.nbytes()) > capacity:
+            raise torch.OutOfMemoryError(f"{NAME}:{index} is out of memory")
+        used[index] += size
+        _counted.add(storage)
+        weakref.finalize(storage, used.subtract, {index: size}).atexit = False
+
+
 class Remote(torch.Tensor):
     """Says that it is on the device, and keeps its values in `held`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, held):
+    def __new__(cls, held, index=None, requires_grad=False):
+        if index is None:  # accelerate makes a parameter anew by calling its class.
+            return torch.nn.Parameter(held, requires_grad)
+        _allocate(held, index)
         layout = (held.stride(), held.storage_offset()) if held.layout == torch.strided else ()
         remote = torch.Tensor._make_wrapper_subclass(
-            cls, held.shape, *layout, dtype=held.dtype, device=DEVICE
+            cls, held.shape, *layout, dtype=held.dtype, device=torch.device(NAME, index)
         )
         remote.held = held
         return remote
@@ -53,16 +92,18 @@ class Remote(torch.Tensor):
 
     # With these two, `Module.to` keeps tied weights tied.
     def __tensor_flatten__(self):
-        return ["held"], None
+        return ["held"], self.device.index
 
     @staticmethod
-    def __tensor_unflatten__(inner, *_):
-        return Remote(inner["held"])
+    def __tensor_unflatten__(inner, index, *_):
+        return Remote(inner["held"], index)
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        _check_devices(operator, args, kwargs)
+        index = _check_devices(operator, args, kwargs)
+        if operator.name() in _MISSING:
+            raise NotImplementedError(f"MPS has no {operator}")
         if _waits(operator, args, kwargs):
             waits[str(operator)] += 1
         result = operator(*pytree.tree_map(_on_host, args), **pytree.tree_map(_on_host, kwargs))
@@ -71,7 +112,7 @@ class Remote(torch.Tensor):
         # A view must be an inference tensor only if its base is.
         inference = args[0].is_inference() if operator.is_view else torch.is_inference_mode_enabled()
         with torch.inference_mode(inference):
-            result = pytree.tree_map_only(torch.Tensor, Remote, result)
+            result = pytree.tree_map_only(torch.Tensor, lambda held: Remote(held, index), result)
         if torch.Tag.inplace_view in operator.tags:
             return return_and_correct_aliasing(operator, args, kwargs, result)
         return kwargs.get("out", args[0]) if operator._schema.is_mutable and result is not None else result
@@ -80,7 +121,7 @@ class Remote(torch.Tensor):
 def _on_host(value):
     if isinstance(value, Remote):
         return value.held
-    return torch.device("cpu") if isinstance(value, torch.device) else value
+    return torch.device("cpu") if isinstance(value, torch.device) and value.type == NAME else value
 
 
 def _is_host(value):
@@ -88,20 +129,23 @@ def _is_host(value):
 
 
 def _leaves_device(operator, args, kwargs):
-    return (kwargs.get("device") or DEVICE).type != NAME or (
+    return (kwargs.get("device") or torch.device(NAME)).type != NAME or (
         operator is aten.copy_.default and _is_host(args[0])
     )
 
 
 def _check_devices(operator, args, kwargs):
-    """Only copies, a device tensor's indices, and scalars that are merely read may be on the host."""
+    """Gives the result's device. Only copies, indices and scalars that are just read may be on the host."""
+    found = [leaf.device.index for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Remote)]
+    index = (kwargs["device"].index or 0) if kwargs.get("device") else found[0]
     if operator.overloadpacket in _TRANSFERS:
-        return
+        return index
     indexed = operator.overloadpacket in _TAKE_HOST_INDICES
     operands = pytree.tree_leaves((args[0], args[2:]) if indexed else (args, kwargs))
     written = (indexed or operator._schema.is_mutable) and _is_host(args[0])
-    if written or any(_is_host(operand) and operand.ndim for operand in operands):
+    if written or len(set(found)) > 1 or any(_is_host(operand) and operand.ndim for operand in operands):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}")
+    return index
 
 
 def _waits(operator, args, kwargs):
@@ -113,7 +157,7 @@ def _waits(operator, args, kwargs):
 
 
 def _created(operator, *args, **kwargs):
-    return Remote(operator(*args, **kwargs | {"device": "cpu"}))
+    return Remote(operator(*args, **kwargs | {"device": "cpu"}), kwargs["device"].index or 0)
 
 
 def _copied(source, target, non_blocking=False):

@@ -1,10 +1,12 @@
 """Tiny random models of real architectures, and awkward examples for them."""
 
 import copy
+import weakref
 from functools import cache
 
 import numpy as np
 import torch
+from accelerate.hooks import attach_align_device_hook_on_blocks
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import lesion
@@ -12,8 +14,9 @@ from lesion.data.tokens.examples import Example
 from lesion.papers.planted import word_tokenizer
 
 VOCABULARY = 50
-DEVICE = "cpu"
-"""`pytest --device` sets it."""
+DEVICE, SPLIT = "cpu", False
+"""`pytest --device` and `--split` set them."""
+_ON_CPU = weakref.WeakKeyDictionary()
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
 FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -59,7 +62,27 @@ def number(family):
 def wrap(network, tokenizer=None):
     """On the device under test. The network itself stays on the CPU, to be compared with."""
     placed = network if DEVICE == "cpu" else copy.deepcopy(network).to(DEVICE)
-    return lesion.wrap(placed, tokenizer or word_tokenizer())
+    model = lesion.wrap(split(placed) if SPLIT else placed, tokenizer or word_tokenizer())
+    _ON_CPU[model] = network
+    return model
+
+
+def split(network):
+    """As accelerate would, with the second half on another device. Beside a lone GPU, the CPU computes it."""
+    second = f"{DEVICE}:1" if torch.get_device_module(DEVICE).device_count() > 1 else "cpu"
+    blocks = next(name for name, own in network.named_modules() if isinstance(own, torch.nn.ModuleList))
+    tied = network.get_output_embeddings().weight is network.get_input_embeddings().weight
+    places, late = {"": f"{DEVICE}:0"}, False
+    for name, module in network.named_modules():
+        parent, _, own = name.rpartition(".")
+        late |= parent == blocks and 2 * int(own) >= len(network.get_submodule(blocks))
+        if name and blocks.startswith(parent) and not blocks.startswith(name):
+            stays = isinstance(module, torch.nn.Embedding) or (
+                tied and module is network.get_output_embeddings()
+            )
+            places[name] = second if late and not stays else places[""]
+    attach_align_device_hook_on_blocks(network, places, {x: False for x in places if x})
+    return network
 
 
 @cache
@@ -67,10 +90,15 @@ def model(family):
     return wrap(network(family))
 
 
+def host_network(model):
+    """A copy of its network on the CPU."""
+    return copy.deepcopy(_ON_CPU.get(model, model.hf_model))
+
+
 @cache
 def on_cpu(model):
     """The same model, for plain passes and ordinary hooks."""
-    return model if DEVICE == "cpu" else lesion.wrap(copy.deepcopy(model.hf_model).cpu(), model.tokenizer)
+    return model if DEVICE == "cpu" else lesion.wrap(host_network(model), model.tokenizer)
 
 
 def examples(n, seed=0, answers=2):

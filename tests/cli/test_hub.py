@@ -17,7 +17,7 @@ def run_against_hub(port, tmp_path, monkeypatch):
     environment |= {"HF_HOME": str(tmp_path.with_name(f"{tmp_path.name}-cache"))}
     arguments = [sys.executable, "-m", "lesion", "backups", "nobody/nothing", "--task", "ioi"]
     done = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=300)
-    assert len(done.stderr.splitlines()) == 2
+    assert len(done.stderr.splitlines()) == 1
     return done.returncode, done.stdout, done.stderr
 
 

@@ -1,7 +1,15 @@
+import numpy as np
 import pytest
 import torch
 
+import lesion
 from lesion.engine.forward import kernels
+from lesion.engine.forward.edits import Zero
+from lesion.engine.forward.mask import every
+from lesion.engine.forward.runner import running
+from lesion.engine.measure import gradients
+from lesion.papers.planted import word_tokenizer
+from lesion.units import Kind
 from tests import tiny
 
 
@@ -41,3 +49,31 @@ def test_fused_kernels_give_the_models_logits_and_gradients(family, length, toke
     expected = outcome()
     with kernels.fast_kernels(network, tokens):
         torch.testing.assert_close(outcome(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_hub_kernel_that_has_no_gradient_changes_no_estimate_and_is_put_back():
+    hub = pytest.importorskip("kernels")
+    if not hasattr(network := tiny.network("llama"), "reset_kernels"):
+        pytest.skip("This transformers uses no kernel unless it is asked to.")
+
+    class Silu(torch.nn.Module):
+        has_backward = False
+
+        def forward(self, input):
+            return torch.nn.functional.silu(input).detach()
+
+    class Repository:
+        def load(self):
+            return Silu
+
+    def slopes():
+        model = lesion.wrap(network, word_tokenizer())
+        with running(model) as runner:
+            return gradients.estimate_slopes(runner, tiny.examples(2), every(model, Kind.HEADS, Zero()))
+
+    expected, activation = slopes(), network.model.layers[0].mlp.act_fn
+    mapping = {"SiLU": {"cpu": Repository()}}
+    with hub.use_kernel_mapping(mapping):
+        network.use_kernels = True
+        np.testing.assert_array_equal(slopes(), expected)
+        assert not activation(torch.ones(1, requires_grad=True)).requires_grad

@@ -18,7 +18,7 @@ import lesion
 from lesion.engine.forward.edits import Zero
 from lesion.engine.forward.mask import Mask, every
 from lesion.engine.forward.runner import running
-from lesion.engine.loading import placement
+from lesion.engine.loading import placement, scratch
 from lesion.engine.measure import gradients
 from lesion.engine.model import weights
 from lesion.methods.probes import untrained as blanks
@@ -152,22 +152,22 @@ def test_a_large_untrained_copy_waits_on_disk_and_starts_as_a_whole_one_does(fam
 
 def test_a_killed_runs_weights_are_removed_and_a_live_ones_are_not(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(placement, "_GRACE_SECONDS", -1)
-    live = placement.Scratch()
+    monkeypatch.setattr(scratch, "_GRACE_SECONDS", -1)
+    live = scratch.Scratch()
     with warnings.catch_warnings(
         action="ignore"
     ):  # Forking beside threads is safe for a child that only dies.
         child = os.fork()
     if not child:
         try:
-            _held = placement.Scratch()
+            _held = scratch.Scratch()
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(child, 0)
     (mine := tmp_path / "mine").mkdir()
     (link := tmp_path / "lesion-weights-link").symlink_to(mine)
     assert len(list(tmp_path.iterdir())) == 4
-    new = placement.Scratch()
+    new = scratch.Scratch()
     assert set(tmp_path.iterdir()) == {live.path, new.path, mine, link}
     assert not list(mine.iterdir())
 

@@ -1,6 +1,5 @@
 """Work that is shared, resumed or cut smaller gives what one uninterrupted process gives."""
 
-import copy
 import shutil
 import time
 from collections import Counter
@@ -41,7 +40,7 @@ SMALL = 150_000
 def fresh(model=None, budget=SMALL):
     """A model is for one thread. These tests count a CPU's passes."""
     model = model or tiny.model("llama")
-    return replace(lesion.wrap(copy.deepcopy(model.hf_model).cpu(), word_tokenizer()), budget=budget)
+    return replace(lesion.wrap(tiny.host_network(model), word_tokenizer()), budget=budget)
 
 
 def swept(model, examples=EXAMPLES, interventions=ABLATIONS):

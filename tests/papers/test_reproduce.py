@@ -122,7 +122,7 @@ def test_the_retrieval_protocol_measures_the_papers_claims_in_words(monkeypatch)
         (["retrieval", "--full"], "go together"),
         (["backups", "--text", "a.txt"], "does not use --text"),
         (["spectrum", "--eval-text", "a.txt"], "does not use --eval-text"),
-        (["digits", "--model", "m", "--full"], "Leave out either"),
+        (["digits", "--model", "m", "--full"], "Give one of them"),
         (["pruning", "--shift", "a.txt"], "does not use --shift"),
         (["pruning", "--text", "a.txt"], "a.txt"),
     ],

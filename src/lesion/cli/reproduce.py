@@ -10,7 +10,9 @@ from lesion.papers.options import PAPERS, ReproduceOptions
 
 def _run(name: str, options: ReproduceOptions, flags: RunFlags) -> None:
     flags.check_out(options, options.model)
-    if options.train or name in ("dictionaries", "spectrum"):  # These mostly train, which is not shared.
+    if (
+        options.train or options.epochs or name in ("dictionaries", "spectrum")
+    ):  # These mostly train, which is not shared.
         job.go_alone()
 
     from lesion.engine.loading.placement import check_device

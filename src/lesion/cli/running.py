@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -24,18 +24,21 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class LoadFlags(Declared):
-    device: Option[str] = Option("cpu", "A torch device, or auto for cuda if there is one.", "NAME")
-    dtype: Option[str] = Option("float32", "The precision to run in.", "float32|bfloat16|float16")
+    device: Option[str] = Option("auto", "A torch device. auto takes a GPU if there is one.", "NAME")
+    dtype: Option[str] = Option(
+        "auto",
+        "The precision. auto takes float32 if it fits, else bfloat16.",
+        "auto|float32|bfloat16|float16",
+    )
     trust_remote_code: Option[bool] = switch(False, "Run the code that comes with the checkpoint.")
-    device_map: Option[Any] = Option(None, "Offload the weights that do not fit on the device.", "auto")
+    device_map: Option[Any] = Option(None, "Split the weights over all GPUs, and offload the rest.", "auto")
     max_memory: Option[str | None] = Option(
-        None, "What the weights and a batch may take on the device, such as 40GB.", "SIZE"
+        None, "What the weights and a batch may take on each device, such as 40GB.", "SIZE"
     )
     json: Option[bool] = switch(False, "Print the summary as JSON.")
 
     def load(self, name: str) -> "Model":
         launch.current().keep_work()
-        say(f"Loading {name}...", sys.stderr)
         names = ("device", "dtype", "trust_remote_code", "device_map", "max_memory")
         return lesion.load(name, **{option: getattr(self, option) for option in names})
 
@@ -78,7 +81,7 @@ class RunFlags(LoadFlags):
 def run_method(name: str, options: Options, flags: RunFlags) -> None:
     flags.check_out(options, name)
     model = flags.load(name)
-    options.load_models(flags.load)
+    options.load_models(replace(flags, dtype=str(model.dtype)).load)
     flags.deliver(getattr(lesion, options.function).run(model, options))
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from lesion.errors import LesionError, quote
-from lesion.methods.common.declaring import REQUIRED, Option, path, refuse_if, switch
+from lesion.methods.common.declaring import REQUIRED, Option, count, path, refuse_if, switch
 from lesion.methods.common.options import EVAL_TEXT, TextOptions
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ PAPERS = {
     "backups": (),
     "pruning": ("text", "eval_text", "text_column"),
     "retrieval": ("data",),
-    "digits": ("train",),
+    "digits": ("train", "epochs"),
     "dictionaries": ("text", "eval_text", "text_column", "shift"),
     "spectrum": ("text", "text_column"),
 }
@@ -39,6 +39,9 @@ class ReproduceOptions(TextOptions):
     shift: "Option[TextLike | Corpus | None]" = path(None, "For dictionaries: one more kind of shifted text.")
     data: Option[str | None] = Option(None, "For retrieval: a folder with the paper's benchmarks.", "DIR")
     train: Option[bool] = switch(False, "For digits: train the small model anew, under runs/. It resumes.")
+    epochs: Option[int | None] = count(
+        None, "For digits: train one model of the paper's size for this many epochs."
+    )
     keep_text: Option[bool] = Option(True, "No flag: a reproduction saves no text.", spell=None, typed=None)
 
     def check(self) -> None:
@@ -53,8 +56,8 @@ class ReproduceOptions(TextOptions):
             f"--full and --data go together. The folder holds {', '.join(BENCHMARKS)}.",
         )
         refuse_if(
-            name == "digits" and self.model and (self.full or self.train),
-            "--full and --train make their own models. Leave out either them or --model.",
+            name == "digits" and sum(map(bool, (self.model, self.full or self.train, self.epochs))) > 1,
+            "--full, --train and --epochs each make their own models. Give one of them, or --model.",
         )
 
     @cached_property

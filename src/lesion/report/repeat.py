@@ -50,8 +50,7 @@ def _call(kind: str, given: dict[str, Any], variables: list[str]) -> str:
 def _shell(kind: str, given: dict[str, Any], model: dict[str, Any]) -> str:
     words = ["lesion", kind, given.pop("name", model["name"])]
     flags = {_NEGATED.get(name, name): name in _NEGATED or value for name, value in given.items()} | {
-        "device": model["device"] != "cpu" and model["device"],
-        "dtype": model["dtype"] != "float32" and model["dtype"],
+        "dtype": model["dtype"],  # The default depends on the machine's memory.
         "trust_remote_code": model["remote_code"],
     }
     for name, value in flags.items():

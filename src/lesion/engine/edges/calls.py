@@ -61,7 +61,7 @@ class Calls:
     def rotated(self, layer: int, outputs: Mapping[nn.Module, Tensor]) -> Rotated:
         """What the attention makes of these [A, columns] outputs of its projections."""
         (args, kwargs), attention = self._arguments[layer], self._model.anatomy.layers[layer].attention
-        with ExitStack() as stack, handling(_reach):
+        with ExitStack() as stack, handling(_reach, self.embeddings.device):
             for module, output in outputs.items():
                 stack.enter_context(temporary.attribute(module, "forward", partial(given, output[None])))
             _, query, key, value, rule = _arguments(partial(attention, *args, **kwargs))[0]

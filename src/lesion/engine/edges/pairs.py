@@ -111,7 +111,7 @@ class Pairs:
         early = hooks.record([*model.points(Kind.K), *model.points(Kind.V)], every)
 
         def keep(module: nn.Module, _: Any, output: Tensor) -> None:
-            projected[module] = output.flatten(0, -2)[rows]
+            projected[module] = output.flatten(0, -2).to(rows.device)[rows]
 
         with ExitStack() as stack:
             for module in (module for wired in self.wiring.layers for module in wired.projections):

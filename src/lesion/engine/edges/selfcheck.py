@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from lesion.data.tokens.examples import Example
 from lesion.engine.edges.pairs import Pairs
 from lesion.engine.edges.patching import PatchedRun
@@ -29,7 +27,7 @@ def wired(model: Model, remedy: str = "") -> Iterator[Wiring]:
                 raise UnknownAnatomyError(f"a hook on {hooked[0]} would be bypassed. Remove it")
             pairs = Pairs(wiring := Wiring(runner), examples)
             found = PatchedRun(pairs, wiring.graph.real).logits
-            check_logits(model, found, runner.forward(pairs.batch).to("cpu", torch.float64))
+            check_logits(model, found, runner.forward(pairs.batch).cpu().double())
         except UnknownAnatomyError as error:
             raise LesionError(
                 f"The edges of {quote(model.name, 200)} (architecture {model.hf_model.config.model_type}) "

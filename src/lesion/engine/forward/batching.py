@@ -166,7 +166,8 @@ class Batches:
 
     def _shrink(self, indices: list[int]) -> None:
         gc.collect()
-        torch.cuda.empty_cache()
+        if (device := self.runner.model.device).type != "cpu":
+            torch.get_device_module(device).empty_cache()
         copies = self.copies(indices)
         if len(indices) == copies == 1:
             raise CutShortError(

@@ -127,6 +127,16 @@ def _plain_matrix(module: nn.Module) -> Tensor | None:
 
 
 @contextmanager
+def without_hub_kernels(model: Any) -> Iterator[None]:
+    """On a GPU, transformers swaps in kernels for inference, some of which pass no gradient on."""
+    with ExitStack() as stack:
+        if getattr(model, "use_kernels", False) and hasattr(model, "reset_kernels"):
+            stack.callback(model.set_use_kernels, True, mode=model.kernels_mode)
+            model.reset_kernels()
+        yield
+
+
+@contextmanager
 def fast_kernels(model: nn.Module, tokens: float = math.inf) -> Iterator[None]:
     """Fuse GPT-2's GELU, and send float32 products on a CPU to oneDNN where it is faster."""
     room, gelu_after = _PACKED_BYTES * (tokens >= _PACKED_TOKENS), _gelu_after(model)

@@ -18,6 +18,7 @@ from functools import partial
 from itertools import chain, starmap
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -51,6 +52,17 @@ def by_step(
     """`text` says that the values are tokens which may repeat the input, so --no-text does not save them."""
     loop = _Loop(batches.runner, [about, steps, batches.examples, batches.groups], text=text)
     return loop.pieces(batches.cut(), steps, partial(batches.run, work=work), progress)
+
+
+def fetched(values: Iterable[Tensor]) -> Iterator[Arrays]:
+    """Each step's values, for `by_step`. An accelerator keeps them until the batch ends or a save is due."""
+    steps = iter(values)
+    for first in steps:
+        held, due = [first], time.monotonic() + _SAVE_SECONDS
+        while not first.is_cpu and time.monotonic() < due and (more := next(steps, None)) is not None:
+            held.append(more)
+        parts = torch.cat([own.flatten() for own in held]).cpu().split([own.numel() for own in held])
+        yield from ((part.view(own.shape).numpy(),) for part, own in zip(parts, held, strict=True))
 
 
 def by_batch(

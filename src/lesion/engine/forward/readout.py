@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.tokens.examples import Metric, Scorer, Tokens
+from lesion.engine.devices import send
 from lesion.engine.forward.users_functions import call_on_device
 from lesion.engine.packing.prefix_tree import Batch
 from lesion.errors import LesionError
@@ -80,7 +81,7 @@ class Fisher:
         places, weights = self._batch.energy_reads.split(self._counts), self._weights.split(self._counts)
         for example, reads, p in zip(self._batch.examples, places, weights, strict=True):
             bits = stream(seed, f"signs {draw}", example.row).integers(2, size=p.shape, dtype=np.int8)
-            scaled = (p / len(p)).sqrt_().mul_(torch.from_numpy(2 * bits - 1).to(p.device))
+            scaled = (p / len(p)).sqrt_().mul_(send(2 * bits - 1, p.device))
             direction[reads] = scaled.addcmul_(p, scaled.sum(-1, keepdim=True), value=-1)
         return direction
 
@@ -101,17 +102,17 @@ class _Answers:
             for choice, answer in enumerate(choices):
                 for step, token in enumerate(answer):
                     table[owner][choice][step] = (batch.read_index[owner, answer[:step]], token, 1)
-        self._reads, self._tokens, real = torch.tensor(table, device=batch.tokens.device).unbind(-1)
+        self._reads, self.tokens, real = send(table, batch.tokens.device).unbind(-1)
         self._real = real.bool()
 
     def log_probability(self, logits: Tensor, normaliser: Tensor) -> Tensor:
         """[B] log of the answers' total probability."""
-        steps = (logits[..., self._reads, self._tokens] - normaliser[..., self._reads]).where(self._real, 0)
+        steps = (logits[..., self._reads, self.tokens] - normaliser[..., self._reads]).where(self._real, 0)
         return steps.sum(-1).where(self._real[..., 0], -torch.inf).logsumexp(-1)
 
     def greedy(self, logits: Tensor) -> Tensor:
         """[B] whether greedy decoding gives one of the answers."""
-        steps = (_likeliest(logits)[..., self._reads] == self._tokens) | ~self._real
+        steps = (_likeliest(logits)[..., self._reads] == self.tokens) | ~self._real
         return (steps.all(-1) & self._real[..., 0]).any(-1)
 
 
@@ -121,14 +122,14 @@ class Readout:
     def __init__(self, batch: Batch, clean: Tensor) -> None:
         examples = batch.examples
         self._metric, self._scorer = examples[0].answer_metric, examples[0].scorer
-        self._rows = torch.tensor([example.row for example in examples], device=clean.device)
+        self._rows = send([example.row for example in examples], clean.device)
         self._clean = clean[: len(examples)].detach()
         self.fisher = Fisher(batch, clean.detach())
-        # Without answers, the intact model's own choice stands in for one.
-        answers = [example.answers for example in examples]
-        if self._metric is Metric.KL:
-            answers = [((token,),) for token in _likeliest(self._clean).tolist()]
-        self._right = _Answers(batch, answers)
+        if self._metric is Metric.KL:  # The intact model's own choice stands in for an answer.
+            self._right = _Answers(batch, [((0,),)] * len(examples))
+            self._right.tokens = _likeliest(self._clean).view(-1, 1, 1)
+        else:
+            self._right = _Answers(batch, [example.answers for example in examples])
         self._wrong = None
         if self._metric is Metric.LOGIT_DIFFERENCE:
             self._wrong = _Answers(batch, [example.wrong_answers for example in examples])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lesion.data.tokens.examples import Example
+from lesion.engine.devices import send
 from lesion.engine.forward.edits import (
     CLEAN,
     Affine,
@@ -145,9 +146,7 @@ class Replacer:
             if edit.target.kind is Kind.ROUTE:
                 hooks.routes[edit.target.layer].append(self._route(edit))
             else:
-                parts = torch.tensor(sorted(groups[edit])) if groups[edit] else None
-                # A list as an index is copied at each use, and a plain copy waits for the device's queue.
-                parts = None if parts is None else parts.to(self._batch.tokens.device, non_blocking=True)
+                parts = send(sorted(groups[edit]), self._batch.tokens.device) if groups[edit] else None
                 hooks.edits[edit.target.point].append(partial(self._apply, edit, parts))
         return hooks
 

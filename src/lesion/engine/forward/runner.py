@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lesion.engine import temporary
-from lesion.engine.forward.kernels import fast_kernels
+from lesion.engine.devices import all_devices, free_memory, returning
+from lesion.engine.forward.kernels import fast_kernels, without_hub_kernels
 from lesion.engine.model.anatomy import Anatomy, first, with_first
 from lesion.engine.model.model import Model
 from lesion.engine.model.weights import refetching
@@ -134,7 +135,8 @@ class Runner:
 class _Pass:
     """One call of `Runner.forward`. Its public methods stand in for the model's modules, or follow them.
 
-    Around its MLP, a model may drop the batch's axis of length one.
+    Around its MLP, a model may drop the batch's axis of length one. In a split model, values come to the
+    batch's device only where they are edited, watched or attended to.
     """
 
     anatomy: Anatomy
@@ -150,7 +152,9 @@ class _Pass:
     def __post_init__(self) -> None:
         last, features, watched = len(self.anatomy.layers) - 1, self.anatomy.features, self.hooks.watchers
         late = any(point > (last, Kind.HEADS) or point == (last, Kind.FEATURES) for point in watched)
-        self._needed = None if late else self.reads.unique()
+        # A repeated row would get its gradient twice. Finding repeats makes the host wait for the device.
+        needed = self.reads.unique() if self.reads.is_cpu or torch.is_grad_enabled() else self.reads
+        self._needed = None if late else needed
         """The rows that the last layer must finish. None is all."""
         self._nodes = self.view.nodes
         """Those that the running module works on."""
@@ -161,7 +165,10 @@ class _Pass:
         self._residual = self._source = torch.empty(0)
 
     def _hook(self, point: HookPoint, values: Tensor) -> Tensor:
-        nodes, features = self._nodes, self._features
+        nodes, features, own = self._nodes, self._features, values.device
+        if not features and not self.hooks.touch(point):
+            return values
+        values = values.to(self.reads.device)
         if features and point == features.site:
             source, positions = (
                 values if point == features.source else self._source,
@@ -175,7 +182,7 @@ class _Pass:
             self._source = values
         if point in self.hooks.watchers:
             self.hooks.watchers[point](values)
-        return values
+        return values.to(own)
 
     def block(self, layer: int, forward: Forward, residual: Tensor, *args: Any, **kwargs: Any) -> Any:
         if layer > self.last_layer:
@@ -197,18 +204,19 @@ class _Pass:
             self._layer = layer
             return forward(*args, **kwargs)
         # The heads' real outputs come from the cache or from the edit, inside the projection.
-        anatomy, residual = self.anatomy, self._residual
-        blank = residual.new_zeros(1, len(residual), anatomy.n_heads * anatomy.head_width)
+        anatomy, inputs = self.anatomy, args[0] if args else kwargs["hidden_states"]
+        blank = inputs.new_zeros(1, len(self._residual), anatomy.n_heads * anatomy.head_width)
         return anatomy.layers[layer].projection(blank), None
 
     def recurrence(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         """It runs on whole sequences. Its inputs at the other nodes are cached as if they were keys."""
-        inputs = (args[0] if args else kwargs.pop("hidden_states"))[0]
+        given = args[0] if args else kwargs.pop("hidden_states")
+        inputs = given[0].to(self.reads.device)
         inputs = self._for_all_nodes(HookPoint(layer, Kind.K), inputs.detach() if self.direct else inputs)
         # Masks and positions describe the flat row, and sequences that are padded on the right need neither.
         rest, others = tree_map_only(Tensor, lambda _: None, (args[1:], kwargs))
         output = forward(self.view.keys(inputs), *rest, **others)
-        return with_first(output, self.view.at_nodes(first(output))[None])
+        return with_first(output, self.view.at_nodes(first(output))[None].to(given.device))
 
     def query(self, point: HookPoint, output: Tensor) -> Tensor:
         query = self.anatomy.layers[point.layer].query
@@ -265,7 +273,7 @@ class _Pass:
         if layer < len(self.anatomy.layers) - 1 or needed is None:
             return forward(inputs)
         self._nodes = needed if nodes is None else nodes[needed]
-        output = forward(inputs.index_select(-2, needed))
+        output = forward(inputs.index_select(-2, needed := needed.to(inputs.device)))
         self._nodes, rows = nodes, first(output)
         whole = rows.new_zeros(*rows.shape[:-2], inputs.shape[-2], rows.shape[-1])
         return with_first(output, whole.index_copy_(-2, needed, rows))
@@ -278,22 +286,21 @@ class _Pass:
         wanted = self.hooks.touch(middle) or (self._features and self._features.source == middle)
         if point.kind is Kind.ATTN_OUT and wanted:
             # No module yields the middle of the stream, so attention's output makes up the difference.
-            old = self._residual + values
+            old = (residual := self._residual.to(values.device)) + values
             new = self._hook(middle, old)
             # A mask's gate at zero changes no value, but its gradient must get through.
             unchanged = values + (new - old) if new.requires_grad else values
-            values = unchanged.where(new == old, new - self._residual)
+            values = unchanged.where(new == old, new - residual)
         # Falcon adds to this output in place, which must not reach what a hook has kept.
         values = values.clone() if self.hooks.touch(point) else values
         return with_first(output, values.reshape(first(output).shape))
 
 
-def default_budget(device: torch.device) -> int:
+def default_budget(devices: list[torch.device]) -> int:
     """Bytes for one batch's activations."""
-    if device.type != "cuda":
+    if devices[0].type == "cpu":
         return _CPU_BUDGET
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    third = (torch.cuda.mem_get_info(device)[0] + cached) // 3
+    third = max(min(map(free_memory, devices)) // 3, 1)
     # Rounded down to three binary digits, so that a resumed run cuts the same batches.
     spare = max(third.bit_length() - 3, 0)
     return third >> spare << spare
@@ -305,13 +312,15 @@ def running(model: Model, memory: int | None = None, *, tokens: float = math.inf
 
     `tokens` is about how many the passes will compute in all. A few are not worth much preparation.
     """
-    runner = Runner(model, memory or model.budget or default_budget(model.device))
+    runner = Runner(model, memory or model.budget or default_budget(all_devices(model.hf_model)))
     with ExitStack() as stack:
         # Tensors made in a caller's inference mode could not take part in the gradient screen.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(without_hub_kernels(model.hf_model))
         stack.enter_context(temporary.frozen(model.hf_model))
         stack.enter_context(refetching(model.hf_model))
+        stack.enter_context(returning(model.hf_model))
         stack.enter_context(flat_attention(model.hf_model))
         stack.enter_context(fast_kernels(model.hf_model, tokens))
         for index, layer in enumerate(model.anatomy.layers):

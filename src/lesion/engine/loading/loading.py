@@ -1,67 +1,92 @@
 """Get a model from the hub, a folder or the user's own code."""
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from lesion.engine.devices import input_device, returning
 from lesion.engine.forward.batching import is_exhausted
-from lesion.engine.loading import checkpoint, hub, placement
+from lesion.engine.forward.kernels import without_hub_kernels
+from lesion.engine.loading import hub, placement
+from lesion.engine.loading.checkpoint import Checkpoint
+from lesion.engine.loading.scratch import Scratch
 from lesion.engine.measure import attribution
 from lesion.engine.model.anatomy import UnknownAnatomyError
 from lesion.engine.model.discovery import find_anatomy
-from lesion.engine.model.model import Model, input_device, structure_of
+from lesion.engine.model.model import Model, structure_of
 from lesion.engine.model.weights import check_weights
 from lesion.engine.reference.selfcheck import self_check, users_hooks
-from lesion.errors import LesionError, first_line, quote
-from lesion.units import OWN_KINDS
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+from lesion.errors import LesionError, first_line, printable, quote
+from lesion.units import OWN_KINDS, join
 
 
 def load(
     name: str | os.PathLike[str],
     *,
     revision: str | None = None,
-    device: str | torch.device = "cpu",
-    dtype: str | torch.dtype = "float32",
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
     trust_remote_code: bool = False,
     device_map: Literal["auto"] | None = None,
     max_memory: int | str | None = None,
+    progress: bool = True,
 ) -> Model:
     """Load a causal language model and its tokenizer by hub name or from a folder.
 
     `revision` is a branch, tag or commit on the hub, and `NAME@REVISION` says the same. An adapter, such as a
-    LoRA, is merged into its base model.
+    LoRA, is merged into its base model. Code in the checkpoint runs only with `trust_remote_code`.
 
-    `device` is a torch device, or `auto` for CUDA if there is any. `dtype` is float32, bfloat16 or float16,
-    whatever the checkpoint stores. Code in the checkpoint runs only with `trust_remote_code`.
+    `device` is a torch device. `auto` takes the machine's GPU, such as CUDA or a Mac's MPS, and else the CPU.
+    `dtype` is float32, bfloat16 or float16. `auto` takes float32 if the weights then fit in 60% of the free
+    memory, and else bfloat16. A quantised checkpoint keeps its own. With `progress`, both are said on stderr.
 
-    `max_memory`, in bytes or as `40GB`, is what the weights and a batch may take on the device together.
-    With `device_map="auto"`, weights that do not fit wait on the CPU or on disk until they are used.
+    With `device_map="auto"`, the weights fill each GPU in turn, and the rest wait on the CPU or on disk until
+    they are used. `max_memory`, in bytes or as `40GB`, is what weights and a batch may take on each device.
     """
     target, limit = placement.check_device(device), placement.read_size(max_memory)
     if device_map not in (None, "auto"):
         raise LesionError(f"There is no device map {quote(device_map)}. Use auto, or leave it out.")
-    precision = _DTYPES.get(str(dtype).removeprefix("torch."))
-    if precision is None:
-        raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
+    precision, devices = placement.check_dtype(dtype), placement.offered(target, spread=bool(device_map))
     source, trusted = hub.find(os.fspath(name), revision), trust_remote_code is True
-    read = partial(checkpoint.read, source, precision, trusted)
+    files = Checkpoint(source, trusted)
+    precision = (
+        precision or files.quantised_dtype or placement.precision_that_fits(files.n_parameters(), devices)
+    )
+    if progress:
+        said = f"Loading {source.name} on {join(devices)} in {str(precision).removeprefix('torch.')}..."
+        print(printable(said), file=sys.stderr, flush=True)
     if device_map:
-        hf_model, tokenizer = placement.offloaded(read, target, limit)
+        hf_model, tokenizer = _spread(files, precision, devices, limit)
     else:
-        hf_model, tokenizer = read()
-        hf_model.to(target)
+        hf_model, tokenizer = files.read(precision, device_map=None if target.type == "cpu" else {"": target})
     if _drops_soft_cap(hf_model):
         hf_model.set_attn_implementation("eager")
-    budget = placement.batch_budget(hf_model, target, limit)
+    budget = placement.batch_budget(hf_model, limit)
     model = _inspect(hf_model, tokenizer, source.name)
     return replace(model, budget=budget, wrapped=False, revision=source.commit(), remote_code=trusted)
+
+
+def _spread(
+    files: Checkpoint, dtype: torch.dtype, devices: list[torch.device], limit: int | None
+) -> tuple[Any, Any]:
+    room, scratch = placement.room(devices, limit), Scratch()
+    try:
+        # Only weights that cannot be read from the checkpoint as they are get written to the folder.
+        hf_model, tokenizer = files.read(
+            dtype, max_memory=room, device_map="sequential", offload_folder=scratch.path
+        )
+    except Exception:
+        scratch.remove()
+        raise
+    scratch.keep_for(hf_model)
+    if input_device(hf_model).type != devices[0].type:  # With nothing on it, accelerate computes on the CPU.
+        raise LesionError(f"No part of the model fits on {devices[0]}. Raise --max-memory, or use the CPU.")
+    return hf_model, tokenizer
 
 
 def wrap(hf_model: Any, tokenizer: Any) -> Model:
@@ -102,7 +127,8 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
         )
     check_weights(hf_model, name)
     try:
-        anatomy = find_anatomy(hf_model, input_device(hf_model))
+        with without_hub_kernels(hf_model), returning(hf_model):
+            anatomy = find_anatomy(hf_model, input_device(hf_model))
         model = Model(hf_model, tokenizer, name, anatomy, structure_of(hf_model))
         self_check(model)
     except Exception as error:  # An unknown architecture can fail in any way.

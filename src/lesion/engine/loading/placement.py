@@ -1,49 +1,48 @@
-"""Where a model's weights go, and what that leaves for its batches."""
+"""Where a model's weights go, in which precision, and what that leaves for its batches."""
 
 import os
 import re
-import shutil
-import tempfile
-import time
-import weakref
-from collections.abc import Callable
-from contextlib import suppress
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
-import psutil  # type: ignore[import-untyped]
 import torch
-from filelock import FileLock
 
+from lesion.engine.devices import all_devices, free_memory
 from lesion.engine.forward.runner import default_budget
-from lesion.engine.model.model import input_device
 from lesion.errors import LesionError, first_line, quote
 
-# With offloading, the weights that stay take this share of the limit.
+# Weights should take no more than this share of a device's memory.
 _WEIGHTS_SHARE = 0.6
 # Batches get this share of what the weights leave. The rest is for results, and for the allocator's gaps.
 _BATCH_SHARE = 0.5
-_PREFIX, _LOCK = "lesion-weights-", "lesion.lock"
-# Longer than it takes to lock a new scratch folder.
-_GRACE_SECONDS = 10
+_DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def check_device(device: str | torch.device) -> torch.device:
-    """`auto` is CUDA if there is any. Under torchrun, plain `cuda` is the process's own GPU."""
+    """Under torchrun, plain `cuda` is the process's own GPU."""
     try:
-        target = torch.device(
-            ("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device
-        )
+        target = torch.device(best_device() if device == "auto" else device)
         if target == torch.device("cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
             target = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
             torch.cuda.set_device(target)
         torch.zeros(1, device=target).item()
+        free_memory(target)
     except Exception as error:  # Each backend fails in its own way.
         raise LesionError(
             f"The device {quote(str(device))} cannot be used: {first_line(error).rstrip('.')}. Try cpu."
         ) from error
     return target
+
+
+def check_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
+    """None for `auto`."""
+    if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
+        raise LesionError(f"The dtype {quote(dtype)} is not supported. Use one of: {', '.join(_DTYPES)}.")
+    return _DTYPES[name]
 
 
 def read_size(value: object) -> int | None:
@@ -60,44 +59,39 @@ def read_size(value: object) -> int | None:
     return size
 
 
-def offloaded(
-    read: Callable[..., tuple[Any, Any]], device: torch.device, limit: int | None
-) -> tuple[Any, Any]:
-    """Call `read` for a model and its tokenizer, with the options that make transformers offload weights."""
-    room, scratch = _room(device, limit), Scratch()
-    try:
-        # Only weights that cannot be read from the checkpoint as they are get written to the folder.
-        hf_model, tokenizer = read(max_memory=room, device_map="sequential", offload_folder=scratch.path)
-    except Exception:
-        scratch.remove()
-        raise
-    scratch.keep_for(hf_model)
-    if input_device(hf_model).type != device.type:  # With nothing on it, accelerate computes on the CPU.
-        raise LesionError(f"No part of the model fits on {device}. Raise --max-memory, or use the CPU.")
-    return hf_model, tokenizer
+def offered(device: torch.device, *, spread: bool) -> list[torch.device]:
+    """The devices that may compute. To `spread` over a kind of GPU, with no number, is to be offered all."""
+    if not spread or device.index is not None or device.type in ("cpu", "mps"):
+        return [device]
+    return [torch.device(device.type, n) for n in range(torch.get_device_module(device).device_count())]
 
 
-def _room(device: torch.device, limit: int | None) -> dict[int | str, int]:
-    """Bytes of weights for the device and for the CPU, as transformers takes them. The rest stay on disk.
-
-    No second GPU is offered, since a batch's tensors must be on one device.
-    """
-    if device.type not in ("cpu", "cuda"):
-        raise LesionError(f"--device-map auto runs on cpu or cuda, not on {quote(str(device))}.")
-    # The processes of one machine share its memory.
-    room: dict[int | str, int] = {"cpu": _free_on_host() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))}
-    if device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        room = {index: limit or torch.cuda.mem_get_info(device)[0]} | room
-    elif limit:
-        room["cpu"] = limit
-    return {place: int(_WEIGHTS_SHARE * size) for place, size in room.items()}
+def precision_that_fits(n_parameters: int, devices: list[torch.device]) -> torch.dtype:
+    """float16 is never chosen, since many models overflow it."""
+    return torch.float32 if 4 * n_parameters <= _WEIGHTS_SHARE * sum(map(_free, devices)) else torch.bfloat16
 
 
-def batch_budget(network: Any, device: torch.device, limit: int | None) -> int | None:
+def _free(device: torch.device) -> int:
+    """The processes of one machine share its memory."""
+    return free_memory(device) // (1 if device.type == "cuda" else int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def room(devices: list[torch.device], limit: int | None) -> dict[int | str, int]:
+    """Bytes of weights for each device and for the CPU, as transformers takes them. The rest stay on disk."""
+    sizes: dict[int | str, int] = {}
+    for device in devices:
+        named = device.type in ("cpu", "mps")
+        sizes[device.type if named else torch.empty(0, device=device).device.index] = limit or _free(device)
+    if not sizes.keys() & {"cpu", "mps"}:  # A Mac's GPU has no memory apart from the host's.
+        sizes["cpu"] = _free(torch.device("cpu"))
+    return {place: int(_WEIGHTS_SHARE * size) for place, size in sizes.items()}
+
+
+def batch_budget(network: Any, limit: int | None) -> int | None:
     if limit is None:
         return None
-    held = sum(weight.nbytes for weight in network.parameters() if weight.device.type == device.type)
+    devices = all_devices(network)
+    held = max(sum(own.nbytes for own in network.parameters() if own.device == device) for device in devices)
     if held >= limit:
         raise LesionError(
             f"The weights take {held / 1e6:,.4g} MB, which leaves nothing of the memory limit of "
@@ -105,46 +99,4 @@ def batch_budget(network: Any, device: torch.device, limit: int | None) -> int |
         )
     budget = max(int(_BATCH_SHARE * (limit - held)), 1)
     # Larger batches are no faster on a CPU, and would round differently.
-    return min(budget, default_budget(device)) if device.type == "cpu" else budget
-
-
-def _free_on_host() -> int:
-    """A scheduler or a container limits memory by a control group, which the machine's figures ignore."""
-    limits = [int(psutil.virtual_memory().available)]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers in ("", "memory"):
-                group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-                for folder in (group, *group.parents):
-                    with suppress(OSError, ValueError):
-                        limits.append(int(Path("/sys/fs/cgroup", controllers, folder, file).read_text()))
-    return min(limits)
-
-
-class Scratch:
-    """A temporary folder for weights, locked while in use. The next run removes what a killed one leaves."""
-
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        self._lock = FileLock(self.path / _LOCK, timeout=0, thread_local=False)
-        with suppress(NotImplementedError):  # Some clusters mount their disks without locks.
-            self._lock.acquire()
-            _remove_abandoned(self.path)
-
-    def remove(self) -> None:
-        self._lock.release()
-        shutil.rmtree(self.path, ignore_errors=True)
-
-    def keep_for(self, owner: object) -> None:
-        weakref.finalize(owner, self.remove)
-
-
-def _remove_abandoned(mine: Path) -> None:
-    for folder in mine.parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # That includes a lock that is held.
-            found = folder.lstat()
-            old = time.time() - found.st_mtime > _GRACE_SECONDS
-            if old and found.st_uid == mine.stat().st_uid and not folder.is_symlink():
-                with FileLock(folder / _LOCK, timeout=0):
-                    shutil.rmtree(folder)
+    return min(budget, default_budget(devices)) if devices[0].type == "cpu" else budget

@@ -1,13 +1,17 @@
 """Generate text under edits."""
 
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.tokens.examples import Example, Tokens
+from lesion.engine.devices import send
 from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import Edits, From, Resample
@@ -35,25 +39,36 @@ class Decoding:
     rules: Callable[[Tokens], Rules] | None = None
     """For a prompt, what the model's own settings make of the logits. That includes the temperature."""
 
-    def choose(self, logits: Tensor, row: int, step: int) -> int:
-        scores = logits.double().numpy()
+    def choose(self, scores: Tensor, rows: Sequence[int], step: int) -> list[int]:
+        """A token from each row of [rows, vocabulary] scores."""
         if self.temperature:
             # The Gumbel-max trick, with noise tied to the row so that batching changes no draw.
-            # These are numpy's own Gumbel draws, whose logarithms it would take one at a time.
-            uniform = 1 - stream(self.seed, f"token {step}", row).random(len(scores))
-            scores = scores / (1 if self.rules else self.temperature) - np.log(-np.log(uniform))
-        if np.isnan(scores[best := int(scores.argmax())]):  # argmax prefers NaN to any number.
+            uniform = np.empty(scores.shape, np.float32)
+
+            def draw(into: NDArray[np.float32], row: int) -> None:
+                into[:] = stream(self.seed, f"token {step}", row).random(len(into))
+
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(draw, uniform, rows))
+            noise = send(uniform, scores.device).neg_().log1p_().neg_().log_()
+            scores = scores / (1 if self.rules else self.temperature) - noise
+        best, tokens = scores.max(-1)
+        if -1 in (chosen := tokens.where(~best.isnan(), -1).tolist()):
             raise LesionError("The logits are not numbers. Use float32, and check any function of your own.")
-        return best
+        return chosen
 
     def run(self, examples: Sequence[Example], step: Step) -> list[Tokens]:
         tokens: list[Tokens] = [()] * len(examples)
         going = list(range(len(examples)))
         rules = [self.rules(example.context) if self.rules else Rules() for example in examples]
         while going:
-            for i, logits in zip(going, step(going, tokens).cpu(), strict=True):
-                scores = rules[i].scores(examples[i].context + tokens[i], logits)
-                tokens[i] += (self.choose(scores, examples[i].row, len(tokens[i])),)
+            scores = step(going, tokens)
+            if any(rules[i].processors for i in going):
+                each = zip(going, scores.cpu(), strict=True)
+                scores = torch.stack([rules[i].scores(examples[i].context + tokens[i], x) for i, x in each])
+            chosen = self.choose(scores, [examples[i].row for i in going], len(tokens[going[0]]))
+            for i, token in zip(going, chosen, strict=True):
+                tokens[i] += (token,)
             going = [
                 i
                 for i in going

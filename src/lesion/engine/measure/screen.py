@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lesion.data.tokens.examples import Example, Metric
+from lesion.engine.devices import in_float64
 from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.edits import Replacement, Resample, Zero, ablate, value_points
@@ -98,7 +99,7 @@ def _route_effects(
     softmax would miss the routes that hold most of a query's weight.
     """
     batch, attention = mask.batch, mask.activations[point]
-    members = torch.stack([batch.inside(place) for place in keys], dim=1).double()
+    members = torch.stack([batch.inside(place) for place in keys], dim=1).float()
     effects = members.new_zeros(members.shape)
     others = []
     if not isinstance(replacement, Zero):
@@ -106,21 +107,24 @@ def _route_effects(
 
     def weighed(part: Attention, rows: Tensor, normaliser: Tensor) -> tuple[Tensor, Tensor]:
         """[S, heads, Q, T] each key's weight, and its weight times its value's worth to the metric."""
-        weights = (part.scores().double() - normaliser).clamp(max=300).exp()
+        weights = (in_float64(part.scores()) - normaliser).clamp(max=300).exp()
         worth = part.view.queries(slope[rows]).transpose(1, 2).float() @ part.spread(part.value).float().mT
-        return weights, weights * worth
+        return weights, weights * in_float64(worth)
 
     asking = torch.stack([batch.inside(place) for place in queries]).any(0)
     for rows, part in attention.parts(asking.nonzero()[:, 0]):
-        normaliser = part.normaliser(part.scores().double())
-        groups, (weights, gains) = part.view.keys(members)[:, None], weighed(part, rows, normaliser)
+        normaliser = part.normaliser(in_float64(part.scores()))
+        groups, (weights, gains) = (
+            in_float64(part.view.keys(members))[:, None],
+            weighed(part, rows, normaliser),
+        )
         # The rest is summed by itself. As the whole less the route, it would round to nothing.
         mass, gain = weights @ (1 - groups), gains @ (1 - groups)
         if attention.rule.sinks is not None:
-            mass = mass + (attention.rule.sinks[:, None, None] - normaliser).exp()
+            mass = mass + (in_float64(attention.rule.sinks)[:, None, None] - normaliser).exp()
         if others:
             new_weights, new_gains = weighed(replace(part, key=others[0], value=others[1]), rows, normaliser)
             mass, gain = mass + new_weights @ groups, gain + new_gains @ groups
         change = (gain / mass).where(mass > 0, 0) - gains.sum(-1, keepdim=True)
-        effects[rows] = part.view.flat(change.sum(1))
-    return mask.places.total(effects.float())
+        effects[rows] = part.view.flat(change.sum(1).float().to(effects.device))
+    return mask.places.total(effects)

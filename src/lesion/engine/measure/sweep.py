@@ -59,8 +59,8 @@ class Rounds:
                 passes.rewind()
             bases = {base: passes.baseline(base) for base in dict.fromkeys(i.base for i in interventions)}
             copies = batches.copies(indices)
-            for step in steps:
-                yield (_run(passes, bases, [interventions[i] for i in by_step[step]], copies).cpu().numpy(),)
+            stacks = ([interventions[i] for i in by_step[step]] for step in steps)
+            yield from loop.fetched(_run(passes, bases, stack, copies) for stack in stacks)
             self._passes = passes if kept else None
 
         found = np.zeros((4, len(order), len(batches.examples)))

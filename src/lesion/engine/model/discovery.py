@@ -20,7 +20,7 @@ from lesion.engine.packing.prefix_tree import Batch, View, pack, unshared
 
 def _kept(values: Tensor) -> Tensor:
     """A copy, since some models work in place, with the batch's axis, which some drop around their MLPs."""
-    return (values[None] if values.ndim == 2 else values).clone()
+    return (values[None] if values.ndim == 2 else values).to("cpu", copy=True)
 
 
 @dataclass
@@ -60,6 +60,8 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if module in seen.heads:
             raise UnknownAnatomyError("it runs one attention several times")
+        if rule.sees(batch.positions[:, None], batch.positions).triu(1).any():
+            raise UnknownAnatomyError("its attention is not causal")
         seen.keys[module], seen.heads[module] = key, Attention(View(batch), query, key, value, rule).outputs()
         return seen.heads[module]
 
@@ -82,7 +84,7 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     if len(shapes) > 1:
         raise UnknownAnatomyError("its layers differ in the number or the width of their heads")
     n_heads, head_width, n_kv_heads, key_width = shapes.pop()
-    unembedded = seen.inputs.get(model.get_output_embeddings(), logits)
+    unembedded = seen.inputs.get(model.get_output_embeddings(), logits.cpu())
     norms = seen.readers(seen.output(layers[-1].block), model.modules())
     return Anatomy(
         layers=layers,
@@ -166,16 +168,16 @@ def _is_gated(model: Any, batch: Batch, layers: Sequence[Layer], seen: _Seen) ->
     changed = [
         own
         for own in attending
-        if not seen.inputs[own.projection][0].equal(seen.heads[own.attention].flatten(1))
+        if not seen.inputs[own.projection][0].equal(seen.heads[own.attention].flatten(1).cpu())
     ]
     if not changed:
         return False
     layer, again = changed[0], _Seen()
     heads = seen.heads[layer.attention]
-    signs = torch.randn(heads.shape, generator=torch.Generator().manual_seed(0)).sign().to(heads)
+    signs = torch.randn(heads.shape, generator=torch.Generator().manual_seed(0)).sign().to(heads.dtype)
 
     def attend(module: nn.Module, *_: Any) -> Tensor:
-        return heads * signs if module is layer.attention else seen.heads[module]
+        return heads * signs.to(heads) if module is layer.attention else seen.heads[module]
 
     _watch(model, batch, layer.projection, again, attend)
     if not again.inputs[layer.projection].allclose(seen.inputs[layer.projection] * signs.flatten(1), 0.02, 0):

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from lesion.engine.devices import all_devices, input_device
 from lesion.engine.model.anatomy import IN_ATTENTION, Anatomy
 from lesion.engine.model.weights import hashes
 from lesion.errors import LesionError
-from lesion.units import NOUNS, WHOLE, HookPoint, Kind, Target
+from lesion.units import NOUNS, WHOLE, HookPoint, Kind, Target, join
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,14 +148,8 @@ class Model:
         return [hashes(self.hf_model), code, self.device.type, features and (features.identity or features)]
 
     def __repr__(self) -> str:
-        return f"<lesion.Model {self.name}: {self.n_layers} layers × {self.n_heads} heads on {self.device}>"
-
-
-def input_device(hf_model: Any) -> torch.device:
-    embeddings = hf_model.get_input_embeddings()
-    # Offloaded weights have no device until accelerate's hook fetches them.
-    running_on = getattr(getattr(embeddings, "_hf_hook", None), "execution_device", None)
-    return torch.device(embeddings.weight.device if running_on is None else running_on)
+        shape, places = f"{self.n_layers} layers × {self.n_heads} heads", join(all_devices(self.hf_model))
+        return f"<lesion.Model {self.name}: {shape} on {places} in {str(self.dtype).removeprefix('torch.')}>"
 
 
 def structure_of(hf_model: Any) -> tuple[object, ...]:

@@ -5,14 +5,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from lesion.engine import temporary
+from lesion.engine.devices import placing_hooks
 from lesion.engine.jobs import job
 from lesion.engine.jobs.digests import digest, raw
 from lesion.errors import LesionError, quote
+
+_WORDS, _SCRAMBLER = 2**23, 0x5851F42D4C957F2D
+_hashed = WeakKeyDictionary[Any, tuple[object, str]]()
 
 
 def hashes(network: Any) -> tuple[str, str]:
@@ -22,13 +27,31 @@ def hashes(network: Any) -> tuple[str, str]:
     """
     known, writes = job.current().hashes, [parameter._version for parameter in network.parameters()]
     if network not in known or known[network][0] != writes:
+        buffers = [buffer for buffer in network.buffers() if not buffer.is_meta]
+        rest = digest([network.config.to_json_string(), buffers])
+        known[network] = writes, (_hash_of_weights(network), rest)
+    return known[network][1]
+
+
+def _hash_of_weights(network: Any) -> str:
+    """Copying and hashing takes a second a gigabyte, so an accelerator first checks if anything changed."""
+    on_device = not any(weight.is_cpu or weight.is_meta for weight in network.parameters())
+    checksums = [_checksum(weight) for weight in network.parameters()] if on_device else None
+    if checksums is None or network not in _hashed or _hashed[network][0] != checksums:
         hashed = hashlib.sha256()
         for _, values in named_weights(network):
             hashed.update(raw(values))
-        buffers = [buffer for buffer in network.buffers() if not buffer.is_meta]
-        rest = digest([network.config.to_json_string(), buffers])
-        known[network] = writes, (hashed.hexdigest(), rest)
-    return known[network][1]
+        _hashed[network] = checksums, hashed.hexdigest()
+    return _hashed[network][1]
+
+
+def _checksum(weight: Tensor) -> list[int]:
+    """Sums of its bits, each word times a factor of its own, so that even a permutation changes them."""
+    bits = weight.detach().contiguous().flatten().view(torch.uint8)
+    parts = (bits if len(bits) % 4 else bits.view(torch.int32)).split(_WORDS)
+    factors = torch.arange(1, 2 * len(parts[0]), 2, device=bits.device) * _SCRAMBLER
+    factors ^= factors >> 29 << 1
+    return torch.stack([(part * factors[: len(part)]).sum() for part in parts]).tolist()
 
 
 @torch.no_grad()
@@ -73,9 +96,7 @@ def fetch(module: nn.Module, name: str) -> Tensor:
 
 def store(module: nn.Module) -> Any:
     """The mapping that holds a module's own parameters if they are offloaded, or else None."""
-    outer = getattr(module, "_hf_hook", None)
-    hooks = getattr(outer, "hooks", [outer])
-    return next((hook.weights_map for hook in hooks if getattr(hook, "offload", False)), None)
+    return next((hook.weights_map for hook in placing_hooks(module) if hook.offload), None)
 
 
 @contextmanager

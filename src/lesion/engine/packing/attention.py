@@ -14,6 +14,8 @@ from lesion.engine.packing.prefix_tree import View
 _SCORES = 2**23
 # Past this many tokens, a mask too is made for only some queries at a time.
 _LONG = 1024
+# Up to this many, a mask costs an accelerator less than the host's wait to learn that none is needed.
+_SHORT = 256
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,9 @@ class Attention:
     def parts(self, rows: Tensor | None = None) -> Iterator[tuple[Tensor, "Attention"]]:
         """Split rising rows of the view into small groups, each with its routes worked into its keys."""
         batch = self.view.batch
+        if rows is None and not self.routes and len(self.query) <= self._rows_at_once:
+            yield torch.arange(len(self.query), device=self.query.device), self
+            return
         nodes = self.view.rows(torch.arange(len(batch.tokens), device=batch.tokens.device))
         rows = torch.arange(len(nodes), device=nodes.device) if rows is None else rows
         groups = [(rows, replace(self, routes=()))]
@@ -138,7 +143,7 @@ class Attention:
         """[S, heads, Q, 1] the log of the softmax's denominator. Give scores in float64: see `weights`."""
         total = scores.logsumexp(-1, keepdim=True)
         if self.rule.sinks is not None:
-            total = total.logaddexp(self.rule.sinks.to(total)[:, None, None])
+            total = total.logaddexp(self.rule.sinks.to(total.device).to(total)[:, None, None])
         return total.where(total.isfinite(), 0)
 
     def weights(self) -> Tensor:
@@ -148,9 +153,9 @@ class Attention:
         if self.rule.sinks is not None:
             sinks = self.rule.sinks.to(scores)[:, None, None].expand(*scores.shape[:-1], 1)
             scores = torch.cat([scores, sinks], dim=-1)
-        blind = scores.amax(-1, keepdim=True).isneginf()
-        if not blind.any():
+        if self.allowed is None:  # Every query then sees at least itself.
             return scores.softmax(-1)[..., :n_keys]
+        blind = scores.amax(-1, keepdim=True).isneginf()
         return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)[..., :n_keys]
 
     def _seen(self) -> Tensor:
@@ -158,10 +163,7 @@ class Attention:
         view = self.view
         keys = torch.arange(view.key_grid.shape[1], device=view.key_grid.device)
         queries = keys[None] if view.nodes is None else view.queries(view.rows(view.batch.positions))
-        seen = self.rule.sees(queries[:, None, :, None], keys)
-        if (seen & (keys > queries[:, None, :, None])).any():
-            raise ValueError("its attention is not causal")
-        return seen
+        return self.rule.sees(queries[:, None, :, None], keys)
 
     def _mask(self) -> Tensor:
         if self.rule.sees not in (masks := self.view.masks):
@@ -171,6 +173,8 @@ class Attention:
     def _is_causal(self) -> bool:
         """Whether the plain causal mask will do."""
         view, sees = self.view, self.rule.sees
+        if not self.query.is_cpu and view.key_grid.shape[1] <= _SHORT:
+            return False
         if sees not in view.causal:
             keys = torch.arange(view.key_grid.shape[1], device=view.key_grid.device)
             view.causal[sees] = view.nodes is None and all(

@@ -32,13 +32,14 @@ class Rule:
     def of(cls, query: Tensor, sees: Visibility, kwargs: dict[str, Any]) -> "Rule":
         """From what a model passes to its attention function."""
         scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-        return cls(sees, scale, kwargs.get("softcap"), kwargs.get("s_aux"))
+        sinks = kwargs.get("s_aux")
+        return cls(sees, scale, kwargs.get("softcap"), None if sinks is None else sinks.to(query.device))
 
 
 Handler = Callable[[nn.Module, Tensor, Tensor, Tensor, Rule], Tensor]
 """(module, [A, heads, width] queries, [A, KV heads, width] keys and values, rule) → [A, heads, width]."""
 
-_handler: ContextVar[Handler] = ContextVar("handler")
+_handler: ContextVar[tuple[Handler, torch.device]] = ContextVar("handler")
 
 
 def _build_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Visibility:
@@ -48,9 +49,10 @@ def _build_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Visibility
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Visibility, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    rule = Rule.of(query, attention_mask, kwargs)
-    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    return _handler.get()(module, query, key, value, rule)[None].contiguous(), None
+    (handler, device), own = _handler.get(), query.device
+    query, key, value = (x[0].transpose(0, 1).to(device) for x in (query, key, value))
+    heads = handler(module, query, key, value, Rule.of(query, attention_mask, kwargs))
+    return heads[None].contiguous().to(own), None
 
 
 def _attend_as_method(
@@ -58,10 +60,14 @@ def _attend_as_method(
 ) -> tuple[Tensor, None]:
     """GPT-Neo and its kin predate the interface. They attend in a method, and keep windows in a buffer."""
     table = getattr(module, "bias", None)
-    sees = (lambda queries, keys: table[0, 0, queries, keys]) if isinstance(table, Tensor) else attention_mask
+    sees = partial(_looked_up, table) if isinstance(table, Tensor) else attention_mask
     scaling = 1 / float(getattr(module, "scale_attn", 1))
     heads, _ = _attend(module, query.to(value.dtype), key.to(value.dtype), value, sees, scaling=scaling)
     return heads.transpose(1, 2), None
+
+
+def _looked_up(table: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    return table[0, 0, queries.to(table.device), keys.to(table.device)].to(keys.device)
 
 
 AttentionInterface.register(_NAME, _attend)
@@ -93,9 +99,9 @@ def flat_attention(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def handling(handler: Handler) -> Iterator[None]:
-    """Send what flat attention is given to this."""
-    before = _handler.set(handler)
+def handling(handler: Handler, device: torch.device) -> Iterator[None]:
+    """Send what flat attention is given to this, on this device."""
+    before = _handler.set((handler, device))
     try:
         yield
     finally:
@@ -104,7 +110,7 @@ def handling(handler: Handler) -> Iterator[None]:
 
 def call_flat(model: nn.Module, tokens: Tensor, positions: Tensor, reads: Tensor, handler: Handler) -> Tensor:
     """Run the model's own `forward` on a row of [A] tokens. Gives float32 logits at the rows `reads`."""
-    with handling(handler):
+    with handling(handler, tokens.device):
         output = model(
             input_ids=tokens[None],
             position_ids=positions[None],

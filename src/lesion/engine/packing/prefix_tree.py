@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lesion.data.tokens.examples import Example, Tokens
+from lesion.engine.devices import send
 from lesion.units import Place
 
 Tags = Callable[[Example], Sequence[Hashable]]
@@ -44,7 +45,7 @@ class Batch:
         """[N] from a number for each of an example's `length` positions."""
         width = self.grid.shape[1]
         rows = [list(values(example)) for example in self.examples]
-        table = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=self.tokens.device)
+        table = send([row + [0] * (width - len(row)) for row in rows], self.tokens.device)
         return table[self.owners, self.positions]
 
     def inside(self, place: Place) -> Tensor:
@@ -53,7 +54,7 @@ class Batch:
             table = torch.zeros(len(self.examples), self.grid.shape[1], dtype=torch.bool)
             for row, example in zip(table, self.examples, strict=True):
                 row[example.positions(place)] = True
-            self._places[place] = table.to(self.tokens.device)[self.owners, self.positions]
+            self._places[place] = send(table, self.tokens.device)[self.owners, self.positions]
         return self._places[place]
 
     def downstream(self, marked: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ class View:
 
     def rows(self, values: Tensor) -> Tensor:
         """[N, ...] → [A, ...]."""
-        return values if self.nodes is None else values[self.nodes]
+        return values if self.nodes is None else values[self.nodes.to(values.device)]
 
     def queries(self, rows: Tensor) -> Tensor:
         """[A, ...] → [S, Q, ...]. Spare cells repeat the first row."""
@@ -148,17 +149,17 @@ def pack(examples: Sequence[Example], device: torch.device, tags: Tags = lambda 
         energy_reads += range(len(reads), len(reads) + len(before))
         energy_reads += [owner] * (len(example.energy_positions) - len(before))
         reads += before
-    tokens, positions, sequences, owners = torch.tensor(nodes, device=device).T.contiguous()
+    tokens, positions, sequences, owners = send(nodes, device).T.contiguous()
     return Batch(
         examples=examples,
         tokens=tokens,
         positions=positions,
         sequences=sequences,
         owners=owners,
-        grid=torch.tensor([path + [0] * (longest - len(path)) for path in paths], device=device),
-        reads=torch.tensor(reads, device=device),
+        grid=send([path + [0] * (longest - len(path)) for path in paths], device),
+        reads=send(reads, device),
         read_index={key: place for place, key in enumerate(keys)},
-        energy_reads=torch.tensor(energy_reads, device=device),
+        energy_reads=send(energy_reads, device),
     )
 
 

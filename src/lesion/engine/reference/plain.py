@@ -105,7 +105,7 @@ class PlainPass:
         if point.kind is Kind.ATTN_OUT:
             before = self.values[HookPoint(point.layer, Kind.RESID_PRE)]
             middle = HookPoint(point.layer, Kind.RESID_MID)
-            new = self._edit(middle, before + values)
+            new = self._edit(middle, (before := before.to(values.device)) + values)
             if any(edit.target.point == middle for edit in self._edits) or self._has_features(middle):
                 values = new - before
         return with_first(output, values.reshape(first(output).shape).clone())
@@ -126,7 +126,7 @@ class PlainPass:
                     where = self._example.positions(edit.target.keys), self._parts(edit)
                     hidden[where] = isinstance(edit.replacement, Zero)
                     for point, values in zip(edit.points, pair, strict=True):
-                        values[where] = self._replacement(edit, point, values)[where]
+                        values[where] = self._replacement(edit, point, values)[where].to(values)
                 heads[position], weights[position] = (
                     x[position] for x in attend(query, pair[0], pair[1], hidden)
                 )
@@ -137,7 +137,7 @@ class PlainPass:
         return self._features is not None and self._features.site == point
 
     def _edit(self, point: HookPoint, values: Tensor) -> Tensor:
-        values = values.clone()
+        own, values = values.device, values.to(self._model.device, copy=True)
         if (features := self._features) and self._has_features(point):
             before = features.encode(values if features.source == point else self.values[features.source])
             before[0] = 0
@@ -158,7 +158,7 @@ class PlainPass:
                     kept = self._example.positions(place), slice(None) if part is None else part
                     values[kept] = old[kept]
         self.values[point] = values
-        return values
+        return values.to(own)
 
     def _parts(self, edit: UnitEdit) -> int | slice:
         index, group = edit.target.index, self._model.n_heads // self._model.anatomy.n_kv_heads

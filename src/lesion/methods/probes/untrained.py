@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lesion.engine.loading.loading import wrap
-from lesion.engine.loading.placement import Scratch
+from lesion.engine.loading.scratch import Scratch
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, first_line
 

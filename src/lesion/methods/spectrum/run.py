@@ -39,7 +39,9 @@ def fit_spectrum(model: Model, options: SpectrumOptions) -> Result:
     the observables. `lesion.Koopman` gives a layer's matrices, modes and interventions from the result.
     `keep_text=False` leaves those matrices out, since they give away the text's words.
     """
-    options.load_models(partial(load, device=model.device, dtype=model.dtype))
+    options.load_models(
+        partial(load, device=model.device, dtype=model.dtype, progress=options.progress.shown)
+    )
     other = None if options.compare is None else refreshed(options.compare)
     models = [model, other] if other else [model]
     layers = _layers(model, other, options)

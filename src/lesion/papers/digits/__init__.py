@@ -13,6 +13,10 @@ SHIPPED = Path(__file__).with_name("model")
 
 def claims(options: ReproduceOptions) -> list[Claim]:
     stand_in = "" if options.full else options.model or "lesion's small model"
+    if options.epochs:
+        stand_in = (
+            f"one model of the paper's size, trained for {options.epochs:,} of its {training.EPOCHS:,} epochs"
+        )
     return measured_on(stand_in, reported.claims(_label(options)))
 
 
@@ -21,13 +25,14 @@ def checks(options: ReproduceOptions) -> list[Claim]:
 
 
 def measure(run: Reproduction) -> None:
-    recipe = training.FULL if run.full else training.SMALL
+    epochs = run.options.epochs or training.EPOCHS * run.full
+    recipe = training.papers_recipe(epochs) if epochs else training.SMALL
     for seed in range(run.seed, run.seed + (3 if run.full else 1)):
         name = run.options.model or str(SHIPPED)
-        if run.full or run.options.train:
+        if epochs or run.options.train:
             name = str(training.train(recipe, seed, Path("runs"), run.device, run.progress))
         analyses.measure(run.log.under(_label(run.options), seed=seed), run.load(name), run.progress.shown)
 
 
 def _label(options: ReproduceOptions) -> str:
-    return reported.PAPERS_MODEL if options.full else options.model or "Small model"
+    return reported.PAPERS_MODEL if options.full or options.epochs else options.model or "Small model"

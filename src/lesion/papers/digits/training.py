@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from lesion.engine.devices import send
 from lesion.errors import LesionError, first_line
 from lesion.papers.digits import task
 from lesion.papers.digits.muon import Muon
@@ -36,7 +37,8 @@ class DigitsRecipe:
     """The paper's way: AdamW on a cosine schedule, whole epochs, dropout and the end mark.
 
     Ours learns more in a short time: Muon, a linear decay over the second half, examples drawn by their last
-    loss, and matrix products in bfloat16 on a CPU that has them. Both see all six orders of the fields.
+    loss, and matrix products in bfloat16 on a CPU that has them. Both see all six orders of the fields. On
+    CUDA, both compile the model and multiply in bfloat16.
     """
 
     def rate(self, step: int) -> float:
@@ -48,8 +50,13 @@ class DigitsRecipe:
 
 
 SMALL = DigitsRecipe(layers=5, width=96, heads=6, batch=256, steps=45_000, papers=False)
-# A thousand epochs over every example in every order.
-FULL = DigitsRecipe(layers=10, width=384, heads=12, batch=2048, steps=336_000, papers=True)
+EPOCHS = 1000
+
+
+def papers_recipe(epochs: int = EPOCHS) -> DigitsRecipe:
+    """An epoch has every example in every order."""
+    steps = math.ceil(len(task.splits()["train"]) * len(task.ORDERS) / 2048)
+    return DigitsRecipe(layers=10, width=384, heads=12, batch=2048, steps=epochs * steps, papers=True)
 
 
 def network(recipe: DigitsRecipe) -> Any:
@@ -77,6 +84,8 @@ class DigitsTrainer:
         self._recipe, self._seed, self.step = recipe, seed, 0
         torch.manual_seed(seed)
         self.model = network(recipe).to(device)
+        self._on_cuda = self.model.device.type == "cuda"
+        self._compiled = torch.compile(self.model) if self._on_cuda else self.model
         self._data = {name: torch.tensor(task.sequences(rows)) for name, rows in task.splits().items()}
         self._losses = torch.ones(len(self._data["train"]))
         self._optimisers = self._make_optimisers()
@@ -86,7 +95,7 @@ class DigitsTrainer:
     def _make_optimisers(self) -> list[torch.optim.Optimizer]:
         every = dict(self.model.named_parameters())
         if self._recipe.papers:
-            return [torch.optim.AdamW(every.values(), 5e-4, (0.9, 0.95), weight_decay=0.01)]
+            return [torch.optim.AdamW(every.values(), 5e-4, (0.9, 0.95), weight_decay=0.01, fused=True)]
         inner = [every.pop(name) for name, p in list(every.items()) if ".h." in name and p.ndim == 2]
         rest = torch.optim.AdamW(every.values(), 3e-3, (0.9, 0.95), weight_decay=0.01, fused=True)
         return [Muon(inner, lr=0.01, weight_decay=0.03), rest]
@@ -97,15 +106,19 @@ class DigitsTrainer:
         torch.manual_seed(rng.integers(2**62))
         rows, orders = self._draw(rng)
         tokens = self._data["train"][rows].gather(1, torch.tensor(task.ORDERS[orders]))
-        logits, answers = self._predict(tokens if self._recipe.papers else tokens[:, :-1])
-        losses = torch.nn.functional.cross_entropy(logits.mT, answers, reduction="none")
+        # An epoch's last batch is smaller, and would be compiled anew.
+        model = self._compiled if len(rows) == self._recipe.batch else self.model
+        with torch.autocast("cuda", torch.bfloat16, enabled=self._on_cuda):
+            logits, answers = self._predict(model, tokens if self._recipe.papers else tokens[:, :-1])
+        losses = torch.nn.functional.cross_entropy(logits.float().mT, answers, reduction="none")
         losses.mean().backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1, foreach=True)
         for optimiser, peak in zip(self._optimisers, self._peaks, strict=True):
             optimiser.param_groups[0]["lr"] = peak * self._recipe.rate(self.step)
             optimiser.step()
             optimiser.zero_grad()
-        self._losses[rows] = losses.detach().sum(1).cpu()
+        if not self._recipe.papers:
+            self._losses[rows] = losses.detach().sum(1).cpu()
         self.step += 1
 
     def _draw(self, rng: np.random.Generator) -> tuple[Tensor, task.Ints]:
@@ -122,17 +135,17 @@ class DigitsTrainer:
         drawn = torch.searchsorted(ends, torch.tensor(rng.random(batch)) * ends[-1])
         return drawn, rng.integers(n_orders, size=batch)
 
-    def _predict(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def _predict(self, model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """[examples, answer tokens, vocabulary] logits, and the tokens that they should give."""
-        tokens = tokens.to(self.model.device)
-        logits = self.model(tokens[:, :-1], use_cache=False).logits
+        tokens = send(tokens, self.model.device)
+        logits = model(tokens[:, :-1], use_cache=False).logits
         return logits[:, task.PROMPT - 1 :], tokens[:, task.PROMPT :]
 
     @torch.no_grad()
     def validate(self) -> float:
         """The share of exact answers. The latest weights with the highest share are kept as `best`."""
         self.model.eval()
-        logits, answers = self._predict(self._data["validation"][:, :-1])
+        logits, answers = self._predict(self.model, self._data["validation"][:, :-1])
         self.model.train()
         score = float((logits.argmax(-1) == answers).all(1).float().mean())
         if score >= self._best_score:
