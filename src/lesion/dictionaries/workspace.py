@@ -52,7 +52,7 @@ def workspace(identity: str) -> Iterator[Path]:
             except LesionError:  # The same settings would fail in the same way.
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
-            if not job.current().journal:  # A command can still be cut short before its result is saved.
+            if not job.current().journal:  # Otherwise the job removes it, once its result is safe.
                 shutil.rmtree(folder, ignore_errors=True)
     except Timeout:
         raise LesionError(

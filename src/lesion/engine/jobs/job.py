@@ -1,4 +1,4 @@
-"""What a command's loops share: its journal and its processes. A call from Python has neither."""
+"""What the loops of a command, or of a call from Python, share: its journal and its processes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,6 +34,10 @@ class Job:
 
 
 _job: ContextVar[Job | None] = ContextVar("job", default=None)
+
+
+def is_running() -> bool:
+    return _job.get() is not None
 
 
 def current() -> Job:

@@ -23,7 +23,7 @@ _hashed = WeakKeyDictionary[Any, tuple[object, str]]()
 def hashes(network: Any) -> tuple[str, str]:
     """SHA-256 of the parameters, whether or not they are offloaded, and of the configuration and buffers.
 
-    A command computes them once. From Python, the weights can change between calls unnoticed.
+    A job computes them once. Between jobs, the weights can change unnoticed.
     """
     known, writes = job.current().hashes, [parameter._version for parameter in network.parameters()]
     if network not in known or known[network][0] != writes:
