@@ -38,16 +38,16 @@ SIZES = {
         kv_lora_rank q_lora_rank expert_ffn_hidden_size""",
     8: """head_dim global_head_dim v_head_dim d_head dim_head kv_channels
         hidden_size_per_layer_input laurel_rank linear_key_head_dim linear_value_head_dim
-        mamba_d_state mamba_chunk_size""",
+        mamba_d_state mamba_chunk_size linear_head_dim""",
     6: """sliding_window window_size attention_chunk_size attention_window_size""",
     24: """floor_scale""",
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers
         num_attention_heads n_head n_heads num_heads decoder_attention_heads
         encoder_attention_heads attention_heads num_key_value_heads num_experts
         num_local_experts n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim
-        rotary_dim linear_num_key_heads linear_num_value_heads""",
-    2: """num_experts_per_tok moe_k moe_topk top_k_experts num_kv_shared_layers""",
-    1: """n_group topk_group first_k_dense_replace""",
+        rotary_dim linear_num_key_heads linear_num_value_heads linear_num_heads zero_expert_num""",
+    2: """num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts num_kv_shared_layers""",
+    1: """n_group num_expert_group topk_group first_k_dense_replace""",
     0: """pad_token_id bos_token_id eos_token_id""",
     VOCABULARY: """vocab_size vocab_size_per_layer_input""",
 }
@@ -60,6 +60,10 @@ OWN = {
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
     "dots1": {"n_shared_experts": 1},
+    "zaya": {"num_experts_per_tok": 1},
+    "longcat_flash": {"head_dim": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 12},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
 }
 

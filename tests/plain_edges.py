@@ -60,7 +60,9 @@ class PlainEdges:
         heads = attend(query, key, value, torch.zeros(query.shape[:2], dtype=torch.bool))[0]
         alone = torch.stack([layer.projection((heads * own[:, None]).flatten(1)) for own in torch.eye(n)])
         outputs = alone - layer.projection(0 * heads.flatten(1)) * (n - 1) / n
-        if (norm := layer.writers[0]) is not layer.attention and list(norm.parameters()):  # Gemma's RMSNorm.
+        if (norm := layer.writers[0]) not in (layer.attention, layer.heads_out) and list(
+            norm.parameters()
+        ):  # Gemma's RMSNorm.
             outputs = outputs * (outputs.sum(0).square().mean(-1, keepdim=True) + norm.eps).rsqrt()
             outputs = outputs * (1 + norm.weight)
         self.written += outputs

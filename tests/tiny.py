@@ -35,7 +35,20 @@ FAMILIES = {
     "olmo3": _GROUPED | {"sliding_window": 4},
     "phi3": _GROUPED,
     "opt": {"ffn_dim": 48},
+    "bloom": {},
+    "mpt": {"attn_config": {"clip_qkv": 2.0}},
 }
+_SHARING = _GROUPED | {
+    **{"head_dim": 16, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    **{"num_kv_shared_layers": 2, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+}
+UNEVEN = {
+    "gemma4_text": _SHARING
+    | {"global_head_dim": 24, "attention_k_eq_v": True, "num_global_key_value_heads": 4}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "gemma3n_text": _SHARING | {"laurel_rank": 8, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
+}
+"""These have no edges and no direct attribution, so only the tests of edits take them."""
 
 
 @torch.no_grad()
@@ -43,7 +56,7 @@ def network(family, **changes):
     torch.manual_seed(0)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
     special = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
-    config = AutoConfig.for_model(family, **(sizes | special | FAMILIES.get(family, {}) | changes))
+    config = AutoConfig.for_model(family, **(sizes | special | (FAMILIES | UNEVEN).get(family, {}) | changes))
     attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
     model = AutoModelForCausalLM.from_config(config, **attention).eval()
     # Gains that start at one and biases that start at zero would hide mistakes.
@@ -51,12 +64,15 @@ def network(family, **changes):
         parameter += torch.randn_like(parameter) * (
             0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
         )
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     return model
 
 
 def number(family):
     """Lets the families take turns at cases that need not run on each of them."""
-    return list(FAMILIES).index(family)
+    return [*FAMILIES, *UNEVEN].index(family)
 
 
 def wrap(network, tokenizer=None):

@@ -34,6 +34,8 @@ class Kind(IntEnum):
     HEADS = auto()
     ATTN_OUT = auto()
     RESID_MID = auto()
+    EXPERTS = auto()
+    """Their routing weights."""
     NEURONS = auto()
     MLP_OUT = auto()
     RESID_POST = auto()
@@ -79,6 +81,7 @@ UNIT_KINDS = (
     ),
     UnitKind(Kind.MLP_OUT, "mlps", "MLP", "L{layer}MLP", (r"l#\.?mlp", "m(?:lp)?#")),
     UnitKind(Kind.NEURONS, "neurons", "neuron", "L{layer}N{index}", (r"l#\.?n#",), True, Kind.MLP_OUT),
+    UnitKind(Kind.EXPERTS, "experts", "expert", "L{layer}E{index}", (r"l#\.?e#",), True, Kind.MLP_OUT),
     UnitKind(Kind.FEATURES, "features", "feature", "F{index}", ("f#",), True),
 )
 UNITS = {row.plural: row.kind for row in UNIT_KINDS}
@@ -102,7 +105,7 @@ class Target:
     layer: int
     kind: Kind
     index: int | None = None
-    """A query head, a neuron or a feature. None is all of them."""
+    """A query head, a neuron, an expert or a feature. None is all of them."""
     at: Place = None
     """For a route, its queries."""
     keys: Place = None
@@ -289,7 +292,7 @@ def parse_units(values: object, *, places: bool = False) -> list[Target]:
         if unit is None or unit.kind not in NOUNS or (unit.index is None) != (unit.kind in WHOLE):
             raise LesionError(
                 f"{quote(item)} is not a head, an MLP or a neuron. Write one as in L9H6, L3MLP or L3N120, "
-                "or a dictionary's feature as in F1234."
+                "an expert as in L3E7, or a dictionary's feature as in F1234."
             )
         units.append(unit)
     return list(dict.fromkeys(units))

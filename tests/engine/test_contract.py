@@ -39,7 +39,7 @@ ROUTES = ["1.route@-1:part", "L2H1.route@all:0", "0.route@part", "3.route@-1+con
 RAW_QUERIES = ["L2H1.q_raw", "1.q_raw@-1"]
 PLACES = ["", "@-1", "@part", "@0+continuation"]
 
-every_family = pytest.mark.parametrize("family", tiny.FAMILIES)
+every_family = pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.UNEVEN])
 
 
 def targets(model, names):
@@ -94,11 +94,16 @@ def test_paths_and_frozen_parts(family):
 
     def edit_sets(mean):
         senders = ("L0H1", Resample()), ("L0H2@-1", Zero()), ("L0MLP@part+-1", mean)
-        sender, replacement = senders[tiny.number(family) % 3]
+        sender, replacement = senders[tiny.number(family) % (2 if family in tiny.UNEVEN else 3)]
         path = ablate(targets(model, [sender]), replacement) | frozen
         yield path
         yield path | ablate(targets(model, ["L0N1", "L1MLP", "L3MLP"]), CLEAN)
-        for receivers in (["L2H1.q", "L3H0.q@-1"], ["L1H2.k"], ["L2KV1.v"]):
+        # Where values are shared, layer 2 has layer 0's, which no sender can reach.
+        for receivers in (
+            ["L2H1.q", "L3H0.q@-1"],
+            ["L1H2.k"],
+            [f"L{3 if family in tiny.UNEVEN else 2}KV1.v"],
+        ):
             yield ablate(targets(model, receivers), From(path))
         yield ablate(targets(model, ["L0H1"]), Zero()) | ablate(targets(model, ["2.route@-1"]), CLEAN)
 
@@ -129,12 +134,12 @@ def test_capture(family):
     wanted = targets(model, [*UNITS, "1.resid_pre@part", "1.route", "L1H3.route@-1:part", "L2H1.k", "L2H0.k"])
     with running(model) as runner:
         found = capture.capture(runner, examples, wanted, edits)
-    group = model.n_heads // model.anatomy.n_kv_heads
     for row, example in enumerate(examples):
         values = plain.PlainPass(tiny.on_cpu(model), example, edits).values
         for target in wanted:
             expected = values[target.point][example.positions(target.at)]
             if target.index is not None:
+                group = model.n_heads // model.anatomy.kv_heads(target.layer)
                 expected = expected[:, target.index * (group if target.grouped else 1)]
             if target.kind is Kind.ROUTE:
                 expected = expected[..., example.positions(target.keys)]
@@ -163,7 +168,7 @@ def test_generation(family):
             assert len(tokens) == 4 or tokens[-1] < 8
 
 
-@every_family
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_attribution_sums_to_the_logit_before_the_cap(family):
     model = tiny.model(family)
     examples = [replace(e, answers=((5, 3),), wrong_answers=((5, 4),)) for e in tiny.examples(3)]

@@ -110,9 +110,9 @@ def test_a_long_windowed_prompt_is_attended_in_pieces(monkeypatch):
     model, example = tiny.model("gemma3_text"), Example(0, tuple(range(40)), ((3,),))
     monkeypatch.setattr(attention, "_LONG", 8)
     monkeypatch.setattr(attention, "_SCORES", 4 * 40 * 7)
-    seen, whole = [], attention.Attention._seen
+    seen, whole = [], attention.Attention._mask
     monkeypatch.setattr(
-        attention.Attention, "_seen", lambda self: seen.append(len(self.query)) or whole(self)
+        attention.Attention, "_mask", lambda self: seen.append(len(self.query)) or whole(self)
     )
     with running(model) as runner:
         found = sweep.measure(runner, [example], [Intervention(INTACT)])

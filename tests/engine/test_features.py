@@ -126,7 +126,11 @@ def test_direct_attribution_is_the_share_of_what_the_site_writes(site):
 def test_a_transcoder_reads_the_mlps_own_input(family):
     model, windows, seen = tiny.model(family), [(3, 4, 5, 6), (7, 8, 9, 10)], []
     layer = model.anatomy.layers[2]
-    entry = layer.block.fc1 if family == "opt" else layer.mlp
+    entry = (
+        layer.block.get_submodule(name)
+        if (name := {"opt": "fc1", "bloom": "mlp", "mpt": "ffn"}.get(family))
+        else layer.mlp
+    )
     with (
         entry.register_forward_pre_hook(lambda _, args: seen.append(args[0].view(2, 4, -1))),
         torch.no_grad(),
@@ -138,7 +142,7 @@ def test_a_transcoder_reads_the_mlps_own_input(family):
             bare, _ = read_site(runner, parse_site("2.mlp_normalized"), windows)
             gain, bias = (
                 layer.mlp_norm.weight + family.startswith("gemma"),
-                getattr(layer.mlp_norm, "bias", 0),
+                0 if getattr(layer.mlp_norm, "bias", None) is None else layer.mlp_norm.bias,
             )
             torch.testing.assert_close((bare.to(gain) * gain + bias).cpu(), inputs, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(inputs, seen[0][:, 1:].flatten(0, 1).cpu(), atol=1e-4, rtol=1e-4)

@@ -216,3 +216,31 @@ def test_other_methods_report_a_floor_too():
         needles.find(needles.network().to(torch.bfloat16), trials=8),
     ):
         assert sum("In bfloat16, rounding alone moves" in warning for warning in result.warnings) == 1
+
+
+@pytest.mark.parametrize(("room", "dtype"), [(1.8, "float32"), (1.6, "bfloat16")])
+def test_the_precision_is_float32_where_it_fits_and_is_said_first(
+    room, dtype, cli, planted_folder, monkeypatch
+):
+    size = sum(own.nbytes for own in lesion.load(planted_folder).hf_model.parameters())
+    monkeypatch.setattr(placement, "free_memory", lambda device: int(room * size))
+    status, out, said = cli("inspect", planted_folder)
+    assert (status, said.splitlines()[0]) == (0, f"Loading {planted_folder} on cpu in {dtype}...")
+    assert f"passed in {dtype}" in out
+    assert lesion.load(planted_folder, dtype="float32").dtype == torch.float32
+
+
+def test_no_effect_below_the_rounding_of_half_precision_is_clear():
+    network = tiny.network("llama")
+    network.model.layers[0].self_attn.o_proj.weight.data *= 1e-3
+    exact, half = (
+        lesion.sweep(
+            lesion.wrap(network.to(dtype), word_tokenizer()), key_prompts(48), ablation="zero", progress=False
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    faint = [own.tables["scores"].query("layer == 0") for own in (exact, half)]
+    assert faint[0]["effect"].abs().max() < half.summary["noise_floor"]
+    assert faint[0]["clear"].any()
+    assert not faint[1]["clear"].any()
+    assert half.tables["scores"]["clear"].any()

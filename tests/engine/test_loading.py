@@ -63,10 +63,33 @@ def test_the_screen_works_where_the_caller_turned_gradients_off(mode):
         assert search(tiny.model("gpt2")).tables["scores"].equals(expected)
 
 
-@pytest.mark.parametrize("family", ["bloom", "bert", "mamba"])
+@pytest.mark.parametrize("family", ["xglm", "bert", "mamba"])
 def test_an_architecture_that_cannot_be_run_exactly_is_refused_by_name(family):
     with pytest.raises(lesion.LesionError, match=f"architecture {family}"):
         lesion.wrap(tiny.network(family), word_tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("roberta", {"is_decoder": True, "intermediate_size": 8}, "do not follow the positions"),
+        (
+            "falcon_h1",
+            {
+                "num_key_value_heads": 2,
+                "intermediate_size": 8,
+                "mamba_d_ssm": 32,
+                "mamba_n_heads": 4,
+                "mamba_d_state": 4,
+                "mamba_chunk_size": 4,
+            },
+            "in a second way",
+        ),
+    ],
+)
+def test_what_half_precision_would_hide_from_the_self_check_is_refused_all_the_same(family, changes, cause):
+    with pytest.raises(lesion.LesionError, match=cause):
+        lesion.wrap(tiny.network(family, **changes).bfloat16(), word_tokenizer())
 
 
 def test_the_self_check_catches_tokens_that_mix_outside_attention():

@@ -74,31 +74,6 @@ def test_quantised_weights_give_the_numbers_of_their_rounded_values():
     torch.testing.assert_close(logits(network), logits(rounded), atol=1e-4, rtol=0)
 
 
-def test_a_rotary_table_that_depends_on_the_batch_limits_the_prompts():
-    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 8}
-    rope = {"rope_type": "longrope", "rope_theta": 100.0} | factors
-    network = tiny.network(
-        "phi3", rope_parameters=rope, original_max_position_embeddings=8, max_position_embeddings=32
-    )
-    model = lesion.wrap(network, word_tokenizer())
-    found = lesion.run(model, ["w1 " * 7 + "?", "w2 k1"])
-    for ids, row in zip(found.token_ids, found.logits, strict=True):
-        torch.testing.assert_close(row, network(torch.tensor([ids])).logits[0, -1], atol=1e-4, rtol=0)
-    with pytest.raises(lesion.LesionError, match="context of 8"):
-        lesion.run(model, ["w1 " * 8 + "?"])
-
-
-def test_llama_4_is_exact_until_its_attentions_temperature_changes():
-    sizes = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 16, "intermediate_size_mlp": 16}
-    network = tiny.network("llama4_text", floor_scale=9, attn_scale=5.0, attention_chunk_size=4, **sizes)
-    model = tiny.wrap(network)
-    found = lesion.run(model, ["w1 " * 7 + "?", "w2 k1 w3 w4 w5 w6"])
-    for ids, row in zip(found.token_ids, found.logits, strict=True):
-        torch.testing.assert_close(row, network(torch.tensor([ids])).logits[0, -1], atol=1e-4, rtol=0)
-    with pytest.raises(lesion.LesionError, match="context of 8"):
-        lesion.run(model, ["w1 " * 8 + "?"])
-
-
 def test_gemma_2_keeps_its_soft_cap_or_is_refused(tmp_path):
     network = tiny.network("gemma2")
     network.save_pretrained(tmp_path)
@@ -159,10 +134,18 @@ def test_a_pretrained_model_equals_its_own_forward_pass_with_a_head_cut_out(name
         assert text == model.tokenizer.decode(made, skip_special_tokens=True)
 
 
-def test_a_model_that_ignores_its_positions_is_refused_also_in_half_precision():
-    network = tiny.network("plbart", decoder_layers=2, decoder_attention_heads=4, decoder_ffn_dim=48)
-    with pytest.raises(lesion.LesionError, match="ignore the positions"):
-        lesion.wrap(network.to(torch.bfloat16), word_tokenizer())
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("plbart", {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}),
+        ("bert", {"is_decoder": True, "intermediate_size": 48}),
+    ],
+)
+def test_the_decoders_of_bart_and_bert_give_their_own_logits(family, changes):
+    network = tiny.network(family, **changes)
+    found = lesion.run(tiny.wrap(network), key_prompts(4))
+    expected = [network(torch.tensor([ids])).logits[0, -1].detach() for ids in found.token_ids]
+    torch.testing.assert_close(found.logits, torch.stack(expected), atol=1e-4, rtol=0)
 
 
 @pytest.mark.skipif(

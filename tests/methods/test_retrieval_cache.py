@@ -90,7 +90,25 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, *OTHERS])
+REFUSED = {
+    "bloom": "ALiBi",
+    "mpt": "ALiBi",
+    "gemma4_text": "differ in the width",
+    "gemma3n_text": "share their",
+}
+
+
+@pytest.mark.parametrize("family", REFUSED)
+def test_a_model_whose_cache_cannot_be_split_is_refused(found, family):
+    model = tiny.model(family)
+    with (
+        pytest.raises(lesion.LesionError, match=REFUSED[family]),
+        lesion.retrieval_cache(model, ranking(found, model)),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("family", [name for name in (*tiny.FAMILIES, *OTHERS) if name not in REFUSED])
 @torch.no_grad()
 def test_a_padded_batch_generates_the_logits_of_masked_passes(found, family):
     model = OTHERS[family]() if family in OTHERS else tiny.model(family)

@@ -21,6 +21,7 @@ def inspect(name: str, flags: LoadFlags) -> None:
         "Heads": f"{facts['n_heads']} a layer ({facts['n_kv_heads']} KV), of width {facts['head_width']}",
         "Attention": f"in {len(facts['attention_layers'])} of the {facts['n_layers']} layers",
         "Neurons": f"{facts['n_neurons']:,} a layer" if facts["n_neurons"] else "none to edit",
+        **({"Experts": f"{facts['n_experts']:,} a layer"} if facts["n_experts"] else {}),
         "Vocabulary": f"{facts['vocabulary']:,} tokens",
         "Context": context,
         "Self-check": f"passed in {facts['dtype']} on {facts['device']}",

@@ -71,9 +71,7 @@ def can_be_centred(model: Model, site: Site) -> bool:
 
 def follows_norm(model: Model, point: HookPoint) -> bool:
     """Whether a norm stands between the attention or MLP module and this write, as in Gemma."""
-    layer = model.anatomy.layers[point.layer]
-    branch = {Kind.ATTN_OUT: layer.attention, Kind.MLP_OUT: layer.mlp}.get(point.kind)
-    return branch is not None and layer.outputs[point.kind] is not branch
+    return model.anatomy.layers[point.layer].norm_after(point.kind) is not None
 
 
 @torch.no_grad()
@@ -133,9 +131,8 @@ def direct_logits(model: Model, point: HookPoint, directions: NDArray[np.float32
     steps: list[nn.Module | None] = []
     if point.kind in (Kind.HEADS, Kind.NEURONS):
         heads = point.kind is Kind.HEADS
-        write = HookPoint(point.layer, Kind.ATTN_OUT if heads else Kind.MLP_OUT)
         steps.append(layer.projection if heads else layer.down)
-        steps.append(layer.outputs[write.kind] if layer.writers and follows_norm(model, write) else None)
+        steps.append(layer.norm_after(Kind.ATTN_OUT if heads else Kind.MLP_OUT))
     values = torch.from_numpy(directions).to(model.device, model.dtype)[None]
     for step in (*steps, model.anatomy.final_norm, model.hf_model.get_output_embeddings()):
         if step is not None:

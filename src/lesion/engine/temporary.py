@@ -1,10 +1,12 @@
 """Changes to a user's model that are undone on the way out."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import cast
 
 from torch import nn
+
+_REPACKS = "support_avx512bf16_for_cpu"
 
 
 @contextmanager
@@ -41,8 +43,10 @@ def frozen(model: nn.Module) -> Iterator[None]:
         for parameters, name in trainable:
             cast(nn.Parameter, parameters[name]).requires_grad_(on)
 
-    try:
+    with ExitStack() as stack:
+        # On some CPUs, bitsandbytes would repack its weights for good, in a form that has no gradient.
+        for module in (own for own in modules if vars(own).get(_REPACKS)):
+            stack.enter_context(attribute(module, _REPACKS, False))
+        stack.callback(switch, True)
         switch(False)
         yield
-    finally:
-        switch(True)

@@ -38,7 +38,7 @@ class Calls:
     """Holds what the model passes to each attention for a flat row of A tokens, such as rotary tables."""
 
     def __init__(self, model: Model, tokens: Tensor, positions: Tensor) -> None:
-        self._model = model
+        self._model, self._positions = model, positions
         self._arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         self.embeddings = torch.empty(0)
         """[A, width] the first block's input."""
@@ -61,7 +61,7 @@ class Calls:
     def rotated(self, layer: int, outputs: Mapping[nn.Module, Tensor]) -> Rotated:
         """What the attention makes of these [A, columns] outputs of its projections."""
         (args, kwargs), attention = self._arguments[layer], self._model.anatomy.layers[layer].attention
-        with ExitStack() as stack, handling(_reach, self.embeddings.device):
+        with ExitStack() as stack, handling(_reach, self._positions):
             for module, output in outputs.items():
                 stack.enter_context(temporary.attribute(module, "forward", partial(given, output[None])))
             _, query, key, value, rule = _arguments(partial(attention, *args, **kwargs))[0]

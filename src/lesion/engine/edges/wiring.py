@@ -9,10 +9,11 @@ from transformers.pytorch_utils import Conv1D
 from lesion.data.circuits.edges import EdgeGraph
 from lesion.engine.edges.calls import Calls
 from lesion.engine.forward.runner import Runner
-from lesion.engine.model.anatomy import Layer, UnknownAnatomyError
+from lesion.engine.model.anatomy import NOT_ADDITIVE, Layer, UnknownAnatomyError
 from lesion.engine.model.model import Model
 from lesion.engine.model.weights import fetch
 from lesion.engine.packing.attention import per_query_head
+from lesion.units import Kind
 
 
 def _random(model: Model, *shape: int) -> Tensor:
@@ -127,11 +128,13 @@ def _obstacle(model: Model) -> str | None:
     anatomy = model.anatomy
     if len(model.attention_layers) < model.n_layers:
         return "some of its layers are recurrent"
+    if anatomy.uneven:
+        return anatomy.uneven
     if anatomy.gated:
         return "a gate scales its heads' outputs"
     for layer in anatomy.layers:
-        if layer.writers is None:
-            return "its blocks do not simply add their attention and MLP to the residual stream"
+        if not layer.additive:
+            return NOT_ADDITIVE
         if layer.attention_norm is None or layer.mlp_norm is None:
             return "its attention and MLP do not read the stream through a norm"
         for module in (*_projections(layer), layer.projection):
@@ -144,7 +147,6 @@ def _wire(model: Model, index: int, calls: Calls) -> LayerWiring:
     """Token n has its nth block changed, and the last token none. Each change must reach just one head."""
     layer, anatomy = model.anatomy.layers[index], model.anatomy
     assert layer.attention_norm
-    assert layer.writers
     shapes = {
         m: m.get_parameter("weight").shape[:: -1 if isinstance(m, Conv1D) else 1] for m in _projections(layer)
     }
@@ -164,7 +166,7 @@ def _wire(model: Model, index: int, calls: Calls) -> LayerWiring:
     readers = [row.nonzero()[:, 0].tolist() for row in moved.cpu()]
     group = anatomy.n_heads // anatomy.n_kv_heads
     turns = torch.tensor([[own[turn % len(own)] for own in readers] for turn in range(group)])
-    after = None if layer.writers[0] is layer.attention else layer.writers[0]
+    after = layer.norm_after(Kind.ATTN_OUT)
     has_weights = after is not None and bool(list(after.parameters()))
     return LayerWiring(
         LinearisedNorm.of(layer.attention_norm, model),

@@ -87,20 +87,24 @@ class Batches:
 
     def _fill(self, order: list[int]) -> list[list[int]]:
         """Put examples into a batch until it is full, and then start the next."""
-        anatomy, costs = self.runner.model.anatomy, self._costs()
+        model, anatomy, costs = self.runner.model, self.runner.model.anatomy, self._costs()
         most_tokens = most_at_once = math.inf
-        if self.runner.model.device.type == "cpu":
+        if model.device.type == "cpu":
             weights = len(anatomy.layers) * anatomy.layer_weights
             most_tokens, most_at_once = _CPU_TOKENS, max(_CPU_WORK / weights, _FEWEST_TOKENS)
         batches: list[list[int]] = []
         size = _Size()
         for index in order:
-            size = size.plus(self.examples[index])
+            example, longest = self.examples[index], size.longest
+            size, given = size.plus(example), len(example.context) + len(example.after)
+            donor = len(example.donor or example.context) - len(example.context)
+            model.check_rope(example.row, given, example.length, given + donor, example.length + donor)
             # Tokens that follow a prompt are generated one by one, which is fast only for many prompts.
             too_many = size.tokens > most_tokens or size.tokens - size.later > most_at_once
+            too_many |= model.crosses_rope(longest, example.length)
             if not batches or too_many or size.bytes(*costs) > self.runner.memory:
                 batches.append([])
-                size = _Size().plus(self.examples[index])
+                size = _Size().plus(example)
             batches[-1].append(index)
         return batches
 

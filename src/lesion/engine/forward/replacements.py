@@ -70,7 +70,7 @@ class Replacer:
     def __init__(self, runner: Runner, batch: Batch, donated: Collection[HookPoint] = ()) -> None:
         """The donors are run now, for the points `donated`, since a pass cannot start inside another."""
         self._batch, self._n_heads = batch, runner.model.n_heads
-        self._group = self._n_heads // runner.model.anatomy.n_kv_heads
+        self._kv_heads = runner.model.anatomy.kv_heads
         self._slots: dict[Mean, Tensor] = {}
         self.recorded: dict[Resample | From, dict[HookPoint, Tensor]] = {}
         """[N, ...] values of other runs. The caller adds those of each `From` before it is used."""
@@ -153,7 +153,7 @@ class Replacer:
     def _splits_group(self, target: Target) -> bool:
         """Whether it edits the keys or values of one query head, and not those of the rest of its group."""
         single = target.kind in (Kind.K, Kind.V) and target.index is not None and not target.grouped
-        return single and self._group > 1
+        return single and self._kv_heads(target.layer) < self._n_heads
 
     def _route(self, edit: UnitEdit) -> Route:
         target, instead = edit.target, None
@@ -166,7 +166,10 @@ class Replacer:
     def _apply(self, edit: UnitEdit, parts: Tensor | None, values: Tensor, nodes: Tensor | None) -> Tensor:
         target, sources = edit.target, parts
         if parts is not None and self._splits_group(target):
-            values, sources = per_query_head(values, self._n_heads), parts // self._group
+            values, sources = (
+                per_query_head(values, self._n_heads),
+                parts * self._kv_heads(target.layer) // self._n_heads,
+            )
         inside = self._batch.inside(target.at)
         inside = inside if nodes is None else inside[nodes]
         old = values if parts is None else values[:, parts]

@@ -15,13 +15,15 @@ from torch.utils._pytree import tree_map_only
 
 from lesion.engine import temporary
 from lesion.engine.devices import all_devices, free_memory, returning
+from lesion.engine.forward.experts import mixture
 from lesion.engine.forward.kernels import fast_kernels, without_hub_kernels
-from lesion.engine.model.anatomy import Anatomy, first, with_first
+from lesion.engine.model.anatomy import SHARED, Anatomy, as_rows, first, from_rows, with_first
 from lesion.engine.model.model import Model
 from lesion.engine.model.weights import refetching
 from lesion.engine.packing.attention import Attention, Route, per_query_head
 from lesion.engine.packing.interface import Rule, call_flat, flat_attention
 from lesion.engine.packing.prefix_tree import Batch, View
+from lesion.errors import LesionError, quote
 from lesion.units import HookPoint, Kind
 
 Forward = Callable[..., Any]
@@ -66,11 +68,13 @@ class ActivationCache:
     """[N, heads, head width], before the edits to them."""
     keys_values: dict[HookPoint, Tensor] | None = None
     """[N, KV heads or heads, width], after their edits. Only passes over part of a batch need them."""
+    shared: dict[object, list[Tensor]] = field(default_factory=dict)
+    """[N, KV heads, width] the keys and values that layers have left for later ones, in a model that does."""
 
     def fork(self) -> "ActivationCache":
         """A cache that whole passes can update without changing this one."""
         stored = None if self.keys_values is None else dict(self.keys_values)
-        return ActivationCache(dict(self.residuals), dict(self.heads), stored)
+        return ActivationCache(dict(self.residuals), dict(self.heads), stored, dict(self.shared))
 
 
 class _FinishedError(Exception):
@@ -105,6 +109,11 @@ class Runner:
         which rise and include the reads. With `keep`, the pass updates the cache: all of it, or with
         `nodes` its keys and values alone. With `direct`, gradients skip every attention and MLP.
         """
+        if torch.is_grad_enabled() and not self.model.anatomy.differentiable:
+            raise LesionError(
+                f"The layers of {quote(self.model.name, 200)} pass no gradient, which this needs. Use other "
+                "quantised weights, such as bitsandbytes', or pass --exact where there is that choice."
+            )
         view, reads = View(batch, nodes), batch.reads if reads is None else reads
         reads = reads if nodes is None else torch.searchsorted(nodes, reads)
         keep, cache = keep and cache is not None, cache or ActivationCache()
@@ -112,17 +121,19 @@ class Runner:
         self._pass = _Pass(self.model.anatomy, view, hooks, cache, start, reads, keep, direct, last_layer)
         try:
             tokens, positions = view.rows(batch.tokens), view.rows(batch.positions)
-            return call_flat(self.model.hf_model, tokens, positions, reads, self._pass.attend)
+            return call_flat(
+                self.model.hf_model, tokens, positions, reads, self._pass.attend, batch.grid.shape[1]
+            )
         finally:
             self._pass = None
 
-    def watch(self, batch: Batch, hooks: Hooks, **options: Any) -> None:
-        """A pass that only reads activations. It ends after the last watcher's layer, and keeps nothing."""
+    def watch(self, batch: Batch, hooks: Hooks, *, keep: bool = False, **options: Any) -> None:
+        """A pass that only reads activations. It ends after the last watcher's layer."""
         last_layer = max(point.layer for point in hooks.watchers)
         nodes = options.get("nodes")
         with suppress(_FinishedError):
             reads = batch.reads[:1] if nodes is None else nodes[:1]
-            self.forward(batch, hooks, reads=reads, keep=False, last_layer=last_layer, **options)
+            self.forward(batch, hooks, reads=reads, keep=keep, last_layer=last_layer, **options)
 
     def _instead(self, method: Forward, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         return method(self._pass, layer, forward, *args, **kwargs) if self._pass else forward(*args, **kwargs)
@@ -159,8 +170,8 @@ class _Pass:
         self._nodes = self.view.nodes
         """Those that the running module works on."""
         self._features = features if features and self.hooks.touch(features.point) else None
-        self._layer = 0
-        """That of the running attention."""
+        self._layer: int | None = None
+        """That of the running attention, or None if its heads are not wanted."""
         # The running block's input, and what a transcoder's features are computed from.
         self._residual = self._source = torch.empty(0)
 
@@ -189,24 +200,35 @@ class _Pass:
             raise _FinishedError
         if layer < self.start.layer:
             return (residual, None) if self.anatomy.layers[layer].returns_tuple else residual
-        rows = residual[0]
+        rows, shared, whole = as_rows(residual), kwargs.get(SHARED), self.keep and self.view.nodes is None
         if layer == self.start.layer:
             rows = self.view.rows(self.cache.residuals[layer])
-        elif self.keep and self.view.nodes is None:
+            for name, pair in self.cache.shared.items():
+                kwargs[SHARED][name] = tuple(self.view.rows(own).transpose(0, 1)[None] for own in pair)
+        elif whole:
             self.cache.residuals[layer] = rows
         self._residual = self._hook(HookPoint(layer, Kind.RESID_PRE), rows)
-        return forward(self._residual[None], *args, **kwargs)
+        output = forward(from_rows(self._residual, residual), *args, **kwargs)
+        if whole and shared:
+            self.cache.shared |= {
+                name: [own[0].transpose(0, 1) for own in pair] for name, pair in shared.items()
+            }
+        return output
 
     def attention(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         watched = any(point.layer == layer and point.kind < Kind.HEADS for point in self.hooks.watchers)
         unused = layer in self.hooks.pinned and not self.keep and not watched
-        if self.start < (layer, Kind.HEADS) and not unused:
-            self._layer = layer
+        # Otherwise the heads' real outputs come from the cache or from the edit, inside the projection.
+        self._layer = layer if self.start < (layer, Kind.HEADS) and not unused else None
+        if self._layer is not None or not self.anatomy.layers[layer].skippable:
             return forward(*args, **kwargs)
-        # The heads' real outputs come from the cache or from the edit, inside the projection.
-        anatomy, inputs = self.anatomy, args[0] if args else kwargs["hidden_states"]
-        blank = inputs.new_zeros(1, len(self._residual), anatomy.n_heads * anatomy.head_width)
-        return anatomy.layers[layer].projection(blank), None
+        inputs, shape = (
+            args[0] if args else kwargs["hidden_states"],
+            self.anatomy.shape(HookPoint(layer, Kind.HEADS)),
+        )
+        return self.anatomy.layers[layer].projection(
+            inputs.new_zeros(1, len(self._residual), math.prod(shape))
+        ), None
 
     def recurrence(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         """It runs on whole sequences. Its inputs at the other nodes are cached as if they were keys."""
@@ -225,7 +247,8 @@ class _Pass:
         )
 
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        layer = self._layer
+        if (layer := self._layer) is None:
+            return value.new_zeros(*query.shape[:2], value.shape[2])
         query = self._hook(HookPoint(layer, Kind.Q), query)
         key = self._for_all_nodes(HookPoint(layer, Kind.K), key)
         value = self._for_all_nodes(HookPoint(layer, Kind.V), value)
@@ -267,6 +290,11 @@ class _Pass:
             self._hook(HookPoint(layer, Kind.NEURONS), inputs.flatten(0, -2)).reshape(inputs.shape)
         )
 
+    def experts(self, layer: int, forward: Forward, *routed: Tensor) -> Any:
+        if not self.hooks.touch(point := HookPoint(layer, Kind.EXPERTS)):
+            return forward(*routed)
+        return mixture(forward, self.anatomy.layers[layer].n_experts, partial(self._hook, point), *routed)
+
     def _where_needed(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
         """After the last attention no token affects another, so only those that are read need work."""
         needed, nodes = self._needed, self.view.nodes
@@ -281,7 +309,7 @@ class _Pass:
     def output(self, point: HookPoint, output: Any) -> Any:
         if point.layer < self.start.layer:
             return output
-        values = self._hook(point, first(output).flatten(0, -2))
+        values = self._hook(point, as_rows(first(output)))
         middle = HookPoint(point.layer, Kind.RESID_MID)
         wanted = self.hooks.touch(middle) or (self._features and self._features.source == middle)
         if point.kind is Kind.ATTN_OUT and wanted:
@@ -293,7 +321,7 @@ class _Pass:
             values = unchanged.where(new == old, new - residual)
         # Falcon adds to this output in place, which must not reach what a hook has kept.
         values = values.clone() if self.hooks.touch(point) else values
-        return with_first(output, values.reshape(first(output).shape))
+        return with_first(output, from_rows(values, first(output)))
 
 
 def default_budget(devices: list[torch.device]) -> int:
@@ -328,6 +356,7 @@ def running(model: Model, memory: int | None = None, *, tokens: float = math.inf
                 (layer.block, _Pass.block),
                 (layer.attention, _Pass.recurrence if layer.recurrent else _Pass.attention),
                 (layer.heads_out, _Pass.projection),
+                (layer.experts, _Pass.experts),
                 (layer.down, _Pass.neurons),
                 (layer.mlp, _Pass.mlp),  # It may be that same module, and must then act first.
             ):

@@ -64,6 +64,7 @@ def forward(
     )
     layer = start.layer
     stored = ActivationCache({layer: repeated(cache.residuals[layer])})
+    stored.shared = {name: [*map(repeated, pair)] for name, pair in cache.shared.items()}
     if layer in cache.heads:
         stored.heads[layer] = repeated(cache.heads[layer])
     if nodes is not None and cache.keys_values is not None:

@@ -125,6 +125,11 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
             f"{quote(name, 200)} caps its attention scores, but its SDPA attention ignores the cap. "
             'Call set_attn_implementation("eager") on it first.'
         )
+    if any(type(m).__name__ == "Linear8bitLt" and m.state.threshold for m in hf_model.modules()):
+        raise LesionError(
+            f"{quote(name, 200)} has 8-bit layers that pick their outliers from all tokens of a batch, so one "
+            "prompt would change another's result. Use 4 bits, or quantise it with llm_int8_threshold=0."
+        )
     check_weights(hf_model, name)
     try:
         with without_hub_kernels(hf_model), returning(hf_model):
@@ -188,6 +193,7 @@ def survey(model: Model) -> dict[str, Any]:
         "n_kv_heads": anatomy.n_kv_heads,
         "head_width": anatomy.head_width,
         "n_neurons": max(layer.n_neurons for layer in anatomy.layers),
+        "n_experts": max(layer.n_experts for layer in anatomy.layers),
         "vocabulary": anatomy.vocabulary,
         "max_tokens": model.max_tokens,
         "supported": [name for name, obstacle in obstacles.items() if obstacle is None],

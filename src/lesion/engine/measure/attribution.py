@@ -16,7 +16,7 @@ from lesion.engine.forward.passes import Passes
 from lesion.engine.forward.readout import Readout, slope_of
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.capture import batches_under
-from lesion.engine.model.anatomy import Layer
+from lesion.engine.model.anatomy import NOT_ADDITIVE, Layer
 from lesion.engine.model.model import Model
 from lesion.progress import SILENT, Progress
 from lesion.units import SITES, HookPoint, Kind, Target
@@ -28,7 +28,7 @@ def obstacle(model: Model) -> str | None:
     """Why the model's logits cannot be split into parts, if they cannot."""
     if model.anatomy.final_norm is None:
         return "its last block does not lead through one norm to the unembedding"
-    return next(filter(None, map(model.anatomy.obstacle, model.points(Kind.MLP_OUT))), None)
+    return None if all(layer.additive for layer in model.anatomy.layers) else NOT_ADDITIVE
 
 
 def rounding(model: Model) -> float:
@@ -151,16 +151,13 @@ def readout_direction(model: Model, final: Tensor, choice: Tensor) -> tuple[Tens
 
 def pull_back(layer: Layer, kind: Kind, flat: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
     """A direction of the stream as a slope on [1, B, columns] heads or neurons, and a constant."""
-    assert layer.writers is not None
-    branch, projection, writer = (
-        (layer.attention, layer.projection, layer.writers[0])
-        if kind is Kind.HEADS
-        else (layer.mlp, layer.down, layer.writers[1])
+    projection, write = (
+        (layer.projection, Kind.ATTN_OUT) if kind is Kind.HEADS else (layer.down, Kind.MLP_OUT)
     )
     assert projection is not None
     shift = torch.zeros((), device=flat.device)
-    if writer is not branch:
-        direction, shift = _through_norm(writer, projection(flat), direction)
+    if norm := layer.norm_after(write):
+        direction, shift = _through_norm(norm, projection(flat), direction)
     slope, bias = through_linear(projection, flat, direction)
     return slope, bias + shift
 

@@ -115,7 +115,7 @@ def _part(model: Model, target: Target, values: Tensor) -> Tensor:
     if target.kind not in (Kind.K, Kind.V):
         return values[:, target.index]
     # Keys and values have one row for each KV head, unless an edit gave each query head its own.
-    counted = model.anatomy.n_kv_heads if target.grouped else model.n_heads
+    counted = model.anatomy.kv_heads(target.layer) if target.grouped else model.n_heads
     return values[:, target.index * values.shape[1] // counted]
 
 

@@ -97,7 +97,10 @@ def generate(
     examples = decoding.with_room(examples)
     needs, made = Needs([edits]), dict[int, Tokens]()
     needs.keys_values = True
-    batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers))
+    # A text that outgrows its rotary table is run anew at each token, by itself.
+    crossing = [runner.model.crosses_rope(len(example.context), example.length) for example in examples]
+    groups = [index + 1 if crosses else 0 for index, crosses in enumerate(crossing)]
+    batches = Batches(runner, examples, kept=needs.points(runner.model.n_layers), groups=groups)
 
     def work(indices: list[int]) -> Arrays:
         some = batches.of(indices)
@@ -106,7 +109,7 @@ def generate(
             return Passes(runner, [replace(some[i], after=tokens[i]) for i in going], needs).logits(edits)
 
         step: Step = rerun
-        if not _follows_other_runs(edits):
+        if not _follows_other_runs(edits) and not crossing[indices[0]]:
             cache = KVCache(runner, some, needs)
             step = cache.steps(edits, (~cache.batch.inside((CONTINUATION,))).nonzero()[:, 0])
         return tuple(map(np.array, decoding.run(some, step)))
@@ -130,6 +133,8 @@ class KVCache:
     """A batch with a node for every token to come. Each step fills some in, and computes only those."""
 
     def __init__(self, runner: Runner, examples: Sequence[Example], needs: Needs) -> None:
+        for example in examples:
+            runner.model.check_rope(example.row, len(example.context), example.length)
         self._runner, self.cache = runner, ActivationCache(keys_values={})
         self.batch = pack(examples, runner.model.device, lambda e: [*needs.tags(e), *[e.row] * len(e.after)])
         self.replacer = Replacer(runner, self.batch, needs.donated)

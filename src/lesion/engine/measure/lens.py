@@ -16,6 +16,7 @@ from lesion.engine.forward import loop
 from lesion.engine.forward.batching import Batches
 from lesion.engine.forward.runner import Hooks, Runner
 from lesion.engine.jobs.records import Arrays
+from lesion.engine.model.anatomy import Layer, from_rows
 from lesion.engine.model.model import Model
 from lesion.engine.packing.interface import call_flat
 from lesion.engine.packing.prefix_tree import pack
@@ -33,11 +34,14 @@ def given(output: Any, *_: Any, **__: Any) -> Any:
 
 def unembed(model: Model, stream: Tensor) -> Tensor:
     """[R, width] in place of the last block's output → [R, vocabulary], with any norm, scale and cap."""
-    output, reads = stream[None].to(model.dtype), torch.arange(len(stream), device=stream.device)
+    rows, reads = stream.to(model.dtype), torch.arange(len(stream), device=stream.device)
+
+    def skipped(layer: Layer, inputs: Tensor, *_: Any, **__: Any) -> Any:
+        return (from_rows(rows, inputs), None) if layer.returns_tuple else from_rows(rows, inputs)
+
     with ExitStack() as stack:
         for layer in model.anatomy.layers:
-            skipped = partial(given, (output, None) if layer.returns_tuple else output)
-            stack.enter_context(temporary.attribute(layer.block, "forward", skipped))
+            stack.enter_context(temporary.attribute(layer.block, "forward", partial(skipped, layer)))
         return call_flat(model.hf_model, 0 * reads, 0 * reads, reads, given)
 
 

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lesion.units import HookPoint, Kind
 
 IN_ATTENTION = (Kind.Q_RAW, Kind.Q, Kind.K, Kind.V, Kind.ROUTE, Kind.HEADS)
 """The activations that a recurrent layer lacks."""
+NOT_ADDITIVE = "its blocks do not simply add their attention and MLP to the residual stream"
+SHARED = "shared_kv_states"
+"""The argument of a block in which earlier layers leave [1, KV heads, A, width] keys and values for later."""
 
 
 class UnknownAnatomyError(Exception):
@@ -68,6 +72,15 @@ class Query:
         return output.index_copy(2, columns.flatten(), edit(output[0][:, columns]).flatten(1)[None])
 
 
+class Heads(NamedTuple):
+    """The sizes of one layer's attention."""
+
+    n_heads: int
+    width: int
+    n_kv_heads: int
+    key_width: int
+
+
 @dataclass(frozen=True)
 class Layer:
     block: nn.Module
@@ -75,13 +88,22 @@ class Layer:
     """In a hybrid model, it may be a recurrence or a convolution in attention's place."""
     heads_out: nn.Module | None
     """See `projection`. None in a recurrent layer, which has no heads."""
+    heads: Heads | None
+    """None in a recurrent layer too."""
+    skippable: bool
+    """Whether the attention module does no more than give its projection's output."""
     mlp: nn.Module
-    """Where a block holds the MLP's two projections itself, as in OPT, this is the last of them."""
+    """Where no module is the MLP and nothing else, as in OPT and BLOOM, this is its last projection."""
     down: nn.Module | None
     """The MLP's last projection. Its input is the neurons."""
     n_neurons: int
+    experts: nn.Module | None
+    """What takes the chosen experts and their routing weights."""
+    n_experts: int
     writers: tuple[nn.Module, nn.Module] | None
     """The two modules whose outputs join the residual stream: attention and MLP, or the norms after them."""
+    additive: bool
+    """Whether the block's output is its input plus those two, with nothing else."""
     parallel: bool
     """Whether the MLP reads the stream before attention has written to it."""
     returns_tuple: bool
@@ -90,7 +112,7 @@ class Layer:
     attention_norm: nn.Module | None
     """The same for the attention, if it is a norm."""
     before_mlp: tuple[nn.Module, ...]
-    """Where the block holds the MLP's projections itself, the first of them and its activation."""
+    """Where `mlp` is only the last projection, the first and its activation."""
     query: Query | None = None
 
     @property
@@ -102,6 +124,11 @@ class Layer:
         """The attention's output projection. Its input is the heads' outputs side by side, after any gate."""
         assert self.heads_out is not None
         return self.heads_out
+
+    def norm_after(self, kind: Kind) -> nn.Module | None:
+        """What stands between the attention or the MLP and its write, as in Gemma."""
+        writer = self.outputs.get(kind)
+        return None if writer in (self.block, self.attention, self.heads_out, self.mlp) else writer
 
     @property
     def outputs(self) -> dict[Kind, nn.Module]:
@@ -119,13 +146,18 @@ class Anatomy:
     n_kv_heads: int
     head_width: int
     key_width: int
+    """These three are the largest of any layer. See `uneven`."""
     width: int
-    """Of the residual stream."""
+    """Of the residual stream. Gemma 3n has four streams, which count as one, side by side."""
     inner_width: int
     """Of the widest activation in a block."""
     vocabulary: int
     gated: bool
     """Whether a gate or a norm scales each coordinate of the heads' outputs on the way to the projection."""
+    shares_keys: bool
+    """Whether later layers attend to the keys and values of earlier ones."""
+    differentiable: bool
+    """Some kernels for quantised weights are not."""
     features: Features | None = None
     """Those of a dictionary, where a method has attached one."""
 
@@ -134,16 +166,29 @@ class Anatomy:
         """About how many multiply-adds one token takes in one layer."""
         return self.width * (4 * self.width + 3 * self.inner_width)
 
+    @property
+    def uneven(self) -> str | None:
+        """Why the layers' heads cannot be treated as one table with their own keys and values, if so."""
+        if len({layer.heads for layer in self.layers} - {None}) > 1:
+            return "its layers differ in the width or the grouping of their heads"
+        return "some of its layers share their keys and values" if self.shares_keys else None
+
+    def kv_heads(self, layer: int) -> int:
+        return self.shape(HookPoint(layer, Kind.K))[0]
+
     def shape(self, point: HookPoint) -> tuple[int, ...]:
         """Of one token's values."""
+        layer = self.layers[point.layer]
+        heads = layer.heads or Heads(self.n_heads, self.head_width, self.n_kv_heads, self.key_width)
         return {
-            Kind.Q_RAW: (self.n_heads, self.key_width),
-            Kind.Q: (self.n_heads, self.key_width),
-            Kind.K: (self.n_kv_heads, self.key_width),
-            Kind.V: (self.n_kv_heads, self.head_width),
-            Kind.ROUTE: (self.n_heads,),
-            Kind.HEADS: (self.n_heads, self.head_width),
-            Kind.NEURONS: (self.layers[point.layer].n_neurons,),
+            Kind.Q_RAW: (heads.n_heads, heads.key_width),
+            Kind.Q: (heads.n_heads, heads.key_width),
+            Kind.K: (heads.n_kv_heads, heads.key_width),
+            Kind.V: (heads.n_kv_heads, heads.width),
+            Kind.ROUTE: (heads.n_heads,),
+            Kind.HEADS: (heads.n_heads, heads.width),
+            Kind.EXPERTS: (layer.n_experts,),
+            Kind.NEURONS: (layer.n_neurons,),
             Kind.FEATURES: (len(self.features.directions) if self.features else 0,),
         }.get(point.kind, (self.width,))
 
@@ -156,13 +201,27 @@ class Anatomy:
             return f"its layer {point.layer} is recurrent, and has no attention heads"
         if point.kind is Kind.NEURONS and layer.down is None:
             return "its MLPs have no single row of neurons (a mixture of experts has none)"
+        if point.kind is Kind.EXPERTS and layer.experts is None:
+            return f"its layer {point.layer} has no router that weighs the outputs of experts"
         if point.kind is Kind.Q_RAW and layer.query is None:
             return "its queries are not a slice of one projection's output"
         if point.kind in (Kind.ATTN_OUT, Kind.RESID_MID, Kind.MLP_OUT) and layer.writers is None:
-            return "its blocks do not simply add their attention and MLP to the residual stream"
+            return NOT_ADDITIVE
         if point.kind is Kind.RESID_MID and layer.parallel:
             return "its attention and MLP run in parallel"
         return None
+
+
+def as_rows(values: Tensor) -> Tensor:
+    """[A, width] from what a module takes or gives: [A, width], [1, A, width] or [streams, 1, A, width]."""
+    return values[:, 0].transpose(0, 1).flatten(1) if values.ndim == 4 else values.flatten(0, -2)
+
+
+def from_rows(rows: Tensor, like: Tensor) -> Tensor:
+    """Undoes `as_rows`."""
+    if like.ndim == 4:
+        return torch.unflatten(rows, 1, (len(like), -1)).transpose(0, 1)[:, None].contiguous()
+    return rows.reshape(like.shape)
 
 
 def first(output: Any) -> Any:

@@ -1,10 +1,9 @@
 """Find a model's parts by watching tiny passes, not by their names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -12,55 +11,23 @@ from torch import Tensor, nn
 
 from lesion.data.tokens.examples import Example
 from lesion.engine import temporary
-from lesion.engine.model.anatomy import Anatomy, Layer, Query, UnknownAnatomyError, first, with_first
+from lesion.engine.model.anatomy import Anatomy, Layer, Query, UnknownAnatomyError, as_rows, from_rows
+from lesion.engine.model.blocks import find_layer, weighty
+from lesion.engine.model.watching import Seen, has_matrix
 from lesion.engine.packing.attention import Attention
 from lesion.engine.packing.interface import Handler, Rule, call_flat, flat_attention
 from lesion.engine.packing.prefix_tree import Batch, View, pack, unshared
 
 
-def _kept(values: Tensor) -> Tensor:
-    """A copy, since some models work in place, with the batch's axis, which some drop around their MLPs."""
-    return (values[None] if values.ndim == 2 else values).to("cpu", copy=True)
-
-
-@dataclass
-class _Seen:
-    """What went into and came out of each module, in the order that they finished."""
-
-    inputs: dict[nn.Module, Tensor] = field(default_factory=dict)
-    outputs: dict[nn.Module, Any] = field(default_factory=dict)
-    batched: set[nn.Module] = field(default_factory=set)
-    """Those whose input had the batch's axis."""
-    heads: dict[nn.Module, Tensor] = field(default_factory=dict)
-    keys: dict[nn.Module, Tensor] = field(default_factory=dict)
-
-    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if isinstance(given := args[0] if args else kwargs.get("hidden_states"), Tensor):
-            self.inputs[module] = _kept(given)
-            self.batched |= {module} if given.ndim == 3 else set()
-
-    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if isinstance(first(output), Tensor):
-            self.outputs[module] = with_first(output, _kept(first(output)))
-
-    def output(self, module: nn.Module) -> Tensor:
-        hidden: Tensor = first(self.outputs[module])
-        return hidden
-
-    def readers(self, value: Tensor, among: Iterable[nn.Module]) -> list[nn.Module]:
-        """Those modules that were called on this value."""
-        chosen = set(among)
-        return [m for m in self.outputs if m in chosen and m in self.inputs and self.inputs[m].equal(value)]
-
-
 def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     """Raises `UnknownAnatomyError` unless each block holds an attention or a recurrence, and an MLP."""
-    seen, batch = _Seen(), pack([Example(0, (1, 2, 3))], device)
+    seen, batch = Seen(), pack([Example(0, (1, 2, 3))], device)
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if module in seen.heads:
             raise UnknownAnatomyError("it runs one attention several times")
-        if rule.sees(batch.positions[:, None], batch.positions).triu(1).any():
+        positions = torch.arange(4, device=device)  # One more than the row has, as when a pass is resumed.
+        if rule.sees(positions[:, None], positions).triu(1).any():
             raise UnknownAnatomyError("its attention is not causal")
         seen.keys[module], seen.heads[module] = key, Attention(View(batch), query, key, value, rule).outputs()
         return seen.heads[module]
@@ -76,14 +43,15 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     if not seen.heads:
         raise UnknownAnatomyError("it does not use transformers' attention interface")
 
-    layers = tuple(_find_layer(block, seen) for block in _find_blocks(model, seen))
+    layers = tuple(find_layer(block, seen) for block in _find_blocks(model, seen))
     _check_positions(model, layers[0].block, device)
+    _check_tokens_apart(model, batch, layers, seen)
     queries = _find_queries(model, batch, list(seen.heads))
     layers = tuple(replace(layer, query=queries.get(layer.attention)) for layer in layers)
-    shapes = {(*seen.heads[m].shape[1:], *seen.keys[m].shape[1:]) for m in seen.heads}
-    if len(shapes) > 1:
-        raise UnknownAnatomyError("its layers differ in the number or the width of their heads")
-    n_heads, head_width, n_kv_heads, key_width = shapes.pop()
+    sizes = [layer.heads for layer in layers if layer.heads]
+    if len({heads.n_heads for heads in sizes}) > 1:
+        raise UnknownAnatomyError("its layers differ in the number of their heads")
+    n_heads, head_width, n_kv_heads, key_width = map(max, zip(*sizes, strict=True))
     unembedded = seen.inputs.get(model.get_output_embeddings(), logits.cpu())
     norms = seen.readers(seen.output(layers[-1].block), model.modules())
     return Anatomy(
@@ -93,27 +61,65 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
         n_kv_heads=n_kv_heads,
         head_width=head_width,
         key_width=key_width,
-        width=seen.inputs[layers[0].block].shape[-1],
+        width=as_rows(seen.inputs[layers[0].block]).shape[-1],
         inner_width=max(seen.inputs[m].shape[-1] for m in layers[-1].block.modules() if m in seen.inputs),
         vocabulary=logits.shape[-1],
         gated=_is_gated(model, batch, layers, seen),
+        shares_keys=seen.shares_keys,
+        differentiable=_has_gradient(
+            model, next(own for own in layers if own.heads).projection, seen, device
+        ),
     )
 
 
 def _check_positions(model: Any, block: nn.Module, device: torch.device) -> None:
     """The self-check would see this too, but not through the rounding of half precision."""
-    batch, seen = pack([Example(0, (1,)), Example(1, (1,))], device, unshared), _Seen()
+    batch, seen = pack([Example(0, (2,)), Example(1, (2,))], device, unshared), Seen()
     _watch(model, batch, block, seen, _no_attention)
-    one, other = seen.inputs[block][0].float()
-    if (one - other).norm() > 0.01 * one.norm():
-        raise UnknownAnatomyError("its position embeddings ignore the positions that it is given")
+    given = as_rows(seen.inputs[block]).float()
+    with (
+        block.register_forward_pre_hook(seen.before, prepend=True, with_kwargs=True),
+        temporary.frozen(model),
+        torch.no_grad(),
+    ):
+        model(input_ids=batch.tokens[None, :1], use_cache=False)
+    if (given - as_rows(seen.inputs[block])).norm() > 0.01 * given.norm():
+        raise UnknownAnatomyError("its position embeddings do not follow the positions that it is given")
+
+
+def _check_tokens_apart(model: Any, batch: Batch, layers: Sequence[Layer], seen: Seen) -> None:
+    """A block with more than an attention and an MLP may have a second way to mix tokens, such as Mamba."""
+    block = next((own.block for own in layers if own.heads and len(weighty(own.block, seen)) > 2), None)
+    if block is None:
+        return
+    inputs, outputs = as_rows(seen.inputs[block]), list[Tensor]()
+
+    def give(rows: Tensor, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return from_rows(rows.to(args[0]), args[0]), *args[1:]
+
+    for rows in (inputs, torch.cat([-inputs[:1], inputs[1:]])):
+        with (
+            block.register_forward_pre_hook(partial(give, rows)),
+            block.register_forward_hook((again := Seen()).after),
+        ):
+            _watch(model, batch, block, again, _no_attention)
+        outputs.append((as_rows(again.output(block)) - rows)[1:].float())
+    if (outputs[0] - outputs[1]).norm() > 0.02 * outputs[0].norm():
+        raise UnknownAnatomyError("its blocks mix tokens in a second way, beside attention")
+
+
+def _has_gradient(model: Any, module: nn.Module, seen: Seen, device: torch.device) -> bool:
+    with temporary.frozen(model), torch.inference_mode(False), torch.enable_grad(), suppress(RuntimeError):
+        inputs = seen.inputs[module].to(device, copy=True).requires_grad_()
+        return torch.autograd.grad(module(inputs).sum(), inputs)[0] is not None
+    return False
 
 
 def _no_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
     return value.new_zeros(*query.shape[:2], value.shape[2])
 
 
-def _find_blocks(model: nn.Module, seen: _Seen) -> nn.ModuleList:
+def _find_blocks(model: nn.Module, seen: Seen) -> nn.ModuleList:
     for module in model.modules():
         if isinstance(module, nn.ModuleList):
             found = [[m for m in block.modules() if m in seen.heads] for block in module]
@@ -123,46 +129,7 @@ def _find_blocks(model: nn.Module, seen: _Seen) -> nn.ModuleList:
     raise UnknownAnatomyError("it is not one stack of blocks with at most one attention each")
 
 
-def _find_layer(block: nn.Module, seen: _Seen) -> Layer:
-    attention, projection = _find_attention(block, seen)
-    entry, mlp, down = _find_mlp(block, attention, seen)
-    writers = _find_writers(block, attention, mlp, seen)
-    middle = seen.inputs[block] + seen.output(writers[0]) if writers else seen.inputs[block]
-    parallel = not seen.readers(middle, block.children())
-    norms = seen.readers(seen.inputs[block], (m for m in block.children() if not _has_matrix(m)))
-    fed = seen.inputs.get(attention, torch.empty(0))
-    return Layer(
-        block=block,
-        attention=attention,
-        heads_out=projection,
-        mlp=mlp,
-        down=down,
-        n_neurons=seen.inputs[down].shape[-1] if down else 0,
-        writers=writers,
-        parallel=parallel,
-        returns_tuple=isinstance(seen.outputs[block], tuple),
-        mlp_norm=_find_mlp_norm(block, entry, seen.inputs[block] if parallel else middle, seen),
-        attention_norm=next((m for m in norms if seen.output(m).equal(fed)), None),
-        before_mlp=() if entry is mlp else (entry, *seen.readers(seen.output(entry), block.children())),
-    )
-
-
-def _find_attention(block: nn.Module, seen: _Seen) -> tuple[nn.Module, nn.Module | None]:
-    """With its output projection. Without attention, the first module with weights mixes the tokens."""
-    if (attention := next((m for m in block.modules() if m in seen.heads), None)) is None:
-        called = [m for m in seen.outputs if m in block.children() and _has_matrix(m)]
-        if len(called) != 2 or called[0] not in seen.inputs:
-            raise UnknownAnatomyError("its blocks without attention are not a recurrence and an MLP")
-        return called[0], None
-    shape = seen.heads[attention].flatten(1)[None].shape
-    linear = (m for m in seen.outputs if m in attention.children() and _has_matrix(m) and m in seen.inputs)
-    last = [*linear][-1:]
-    if not last or seen.inputs[last[0]].shape != shape:
-        raise UnknownAnatomyError("its heads do not feed an output projection")
-    return attention, last[0]
-
-
-def _is_gated(model: Any, batch: Batch, layers: Sequence[Layer], seen: _Seen) -> bool:
+def _is_gated(model: Any, batch: Batch, layers: Sequence[Layer], seen: Seen) -> bool:
     """Gates and norms only scale each coordinate, so flipping some signs before them flips the same after."""
     attending = [layer for layer in layers if not layer.recurrent]
     changed = [
@@ -172,7 +139,7 @@ def _is_gated(model: Any, batch: Batch, layers: Sequence[Layer], seen: _Seen) ->
     ]
     if not changed:
         return False
-    layer, again = changed[0], _Seen()
+    layer, again = changed[0], Seen()
     heads = seen.heads[layer.attention]
     signs = torch.randn(heads.shape, generator=torch.Generator().manual_seed(0)).sign().to(heads.dtype)
 
@@ -185,53 +152,11 @@ def _is_gated(model: Any, batch: Batch, layers: Sequence[Layer], seen: _Seen) ->
     return True
 
 
-def _watch(model: Any, batch: Batch, module: nn.Module, seen: _Seen, attend: Handler) -> None:
+def _watch(model: Any, batch: Batch, module: nn.Module, seen: Seen, attend: Handler) -> None:
     """Record one module's input in one pass."""
     hook = module.register_forward_pre_hook(seen.before, prepend=True, with_kwargs=True)
     with hook, temporary.frozen(model), flat_attention(model), torch.no_grad():
         call_flat(model, batch.tokens, batch.positions, batch.reads, attend)
-
-
-def _find_mlp(
-    block: nn.Module, attention: nn.Module, seen: _Seen
-) -> tuple[nn.Module, nn.Module, nn.Module | None]:
-    """The modules that take the MLP's input, that give its output, and that take its neurons."""
-    called = [
-        m for m in seen.outputs if m in block.children() and _has_matrix(m) and attention not in m.modules()
-    ]
-    if len(called) == 2 and all(hasattr(m, "in_features") and m in seen.inputs for m in called):
-        return called[0], called[1], called[1]
-    if len(called) != 1:
-        raise UnknownAnatomyError("its blocks do not hold exactly one MLP module")
-    (mlp,) = called
-    # Experts are called on a flat batch, and a projection is not.
-    downs = [m for m in mlp.children() if _has_matrix(m) and m in seen.batched and m in seen.outputs]
-    return mlp, mlp, next((m for m in downs if seen.output(m).equal(seen.output(mlp))), None)
-
-
-def _find_mlp_norm(block: nn.Module, mlp: nn.Module, stream: Tensor, seen: _Seen) -> nn.Module | None:
-    if mlp not in seen.inputs:
-        return None
-    if seen.inputs[mlp].equal(stream):
-        return nn.Identity()
-    norms = seen.readers(stream, (m for m in block.children() if not _has_matrix(m)))
-    # Untrained norms are all alike. The MLP's is the last to be called.
-    return next((m for m in reversed(norms) if seen.output(m).equal(seen.inputs[mlp])), None)
-
-
-def _find_writers(
-    block: nn.Module, attention: nn.Module, mlp: nn.Module, seen: _Seen
-) -> tuple[nn.Module, nn.Module] | None:
-    """Names mislead here: `post_attention_layernorm` is a writer in Gemma and the MLP's input in Llama."""
-    before, after = seen.inputs[block], seen.output(block)
-    norms = [m for m in block.children() if not _has_matrix(m)]
-    for pair in product(
-        *([branch, *seen.readers(seen.output(branch), norms)] for branch in (attention, mlp))
-    ):
-        a, b = map(seen.output, pair)
-        if a.shape == b.shape == after.shape and (after.equal(before + a + b) or after.equal(a + b + before)):
-            return pair[0], pair[1]
-    return None
 
 
 def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> dict[nn.Module, Query]:
@@ -258,14 +183,10 @@ def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> 
     with ExitStack() as stack, temporary.frozen(model), flat_attention(model):
         for attention in attentions:
             for module in attention.children():
-                if _has_matrix(module):
+                if has_matrix(module):
                     stack.enter_context(module.register_forward_hook(partial(cut, attention)))
         # A model whose queries have no gradient can still do everything else.
         with torch.inference_mode(False), torch.enable_grad(), suppress(RuntimeError, ValueError):
             tokens, positions, reads = (x.clone() for x in (batch.tokens, batch.positions, batch.reads))
             call_flat(model, tokens, positions, reads, attend)
     return found
-
-
-def _has_matrix(module: nn.Module) -> bool:
-    return any(parameter.ndim > 1 for parameter in module.parameters())

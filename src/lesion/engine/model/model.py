@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from lesion.engine.devices import all_devices, input_device
 from lesion.engine.model.anatomy import IN_ATTENTION, Anatomy
 from lesion.engine.model.weights import hashes
-from lesion.errors import LesionError
+from lesion.engine.packing.interface import short_rope
+from lesion.errors import LesionError, quote
 from lesion.units import NOUNS, WHOLE, HookPoint, Kind, Target, join
 
 
@@ -66,15 +68,25 @@ class Model:
 
     @property
     def max_tokens(self) -> int | None:
-        """The longest sequence that can be run exactly."""
+        """The model's context."""
         config = self.hf_model.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length the rotary table depends on the longest prompt in the batch.
-            return int(rope.get("original_max_position_embeddings", config.max_position_embeddings))
-        if getattr(config, "attn_temperature_tuning", False):
-            return int(config.floor_scale) - 1
-        return getattr(config, "max_position_embeddings", None)
+        return getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
+
+    def crosses_rope(self, *lengths: int) -> bool:
+        """Whether sequences of these lengths get different rotary tables, and so can share no values."""
+        return self._short_rope is not None and min(lengths) <= self._short_rope < max(lengths)
+
+    def check_rope(self, row: int, *lengths: int) -> None:
+        if self.crosses_rope(*lengths):
+            raise LesionError(
+                f"{quote(self.name, 200)} rotates every token differently once a text passes "
+                f"{self._short_rope:,} tokens. Prompt {row + 1} is on one side of that, and its answer or "
+                "counterfactual on the other. Make it a little shorter or longer."
+            )
+
+    @cached_property
+    def _short_rope(self) -> int | None:
+        return short_rope(self.hf_model)
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -87,6 +99,8 @@ class Model:
         if kind is Kind.FEATURES:
             return [self.anatomy.features.point] if self.anatomy.features else []
         layers = self.attention_layers if kind in IN_ATTENTION else range(self.n_layers)
+        if kind is Kind.EXPERTS:  # A mixture's first layers are often dense.
+            layers = [layer for layer in layers if self.anatomy.layers[layer].experts] or layers
         return [HookPoint(layer, kind) for layer in layers]
 
     def placed(self, unit: Target) -> Target:
@@ -118,7 +132,9 @@ class Model:
                 f"{self.name} (architecture {self.hf_model.config.model_type}) has no {target.kind.word}, "
                 f"because {obstacle}. `lesion inspect` lists what it has."
             )
-        count, noun = (self.anatomy.n_kv_heads, "KV head") if target.grouped else (self.n_heads, "head")
+        count, noun = (
+            (self.anatomy.kv_heads(target.layer), "KV head") if target.grouped else (self.n_heads, "head")
+        )
         if target.kind in NOUNS:
             count, noun = self.n_units(target.point), NOUNS[target.kind]
         if target.index is not None and not 0 <= target.index < count:

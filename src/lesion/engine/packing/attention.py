@@ -54,7 +54,7 @@ class Attention:
 
     def outputs(self) -> Tensor:
         """[A, heads, width]."""
-        if self.routes or self.allowed is not None or self.rule.softcap or self.rule.sinks is not None:
+        if self.routes or self.allowed is not None or not self.rule.is_plain:
             heads = self.value.new_zeros(*self.query.shape[:2], self.value.shape[2])
             for rows, part in self.parts():
                 values = part.spread(part.value)
@@ -134,7 +134,10 @@ class Attention:
         scores = query @ self.spread(self.key).to(dtype).transpose(2, 3) * self.rule.scale
         if cap := self.rule.softcap:
             scores = (scores / cap).tanh() * cap
-        seen = self._seen()
+        if (slopes := self.rule.slopes) is not None:
+            queries, keys = self._positions()
+            scores = scores - slopes[:, None, None] * (queries - keys)
+        seen = self._mask()
         if self.allowed is not None:
             seen = seen & self.view.keys(self.allowed).transpose(1, 2)[:, :, None]
         return scores.masked_fill(~seen, -torch.inf)
@@ -158,16 +161,17 @@ class Attention:
         blind = scores.amax(-1, keepdim=True).isneginf()
         return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)[..., :n_keys]
 
-    def _seen(self) -> Tensor:
-        """[S or 1, 1, Q, T]."""
+    def _positions(self) -> tuple[Tensor, Tensor]:
+        """Those of the [S or 1, 1, Q, 1] queries and of the [T] keys."""
         view = self.view
         keys = torch.arange(view.key_grid.shape[1], device=view.key_grid.device)
         queries = keys[None] if view.nodes is None else view.queries(view.rows(view.batch.positions))
-        return self.rule.sees(queries[:, None, :, None], keys)
+        return queries[:, None, :, None], keys
 
     def _mask(self) -> Tensor:
+        """[S or 1, 1, Q, T]."""
         if self.rule.sees not in (masks := self.view.masks):
-            masks[self.rule.sees] = self._seen()
+            masks[self.rule.sees] = self.rule.sees(*self._positions())
         return masks[self.rule.sees]
 
     def _is_causal(self) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache, DynamicLayer
 
+from lesion.engine.packing import alibi
 from lesion.engine.packing.interface import Rule, switched
 from lesion.errors import LesionError
 
@@ -228,6 +229,8 @@ def split_cache(
 ) -> Iterator[SplitCache]:
     """`whole` says, for each layer with attention, which KV groups keep every token."""
     config = network.config.get_text_config()
+    if any(map(alibi.forward_of, network.modules())):
+        raise LesionError("A retrieval cache cannot be used on a model with ALiBi, such as BLOOM or MPT.")
     layers = DynamicCache(config=network.config).layers
     for index, groups in whole.items():
         # A function, so that a deep copy of the cache still asks the model's own config.

@@ -29,7 +29,7 @@ from lesion.engine.forward.edits import (
 )
 from lesion.engine.forward.readout import Swept
 from lesion.engine.forward.replacements import as_donor
-from lesion.engine.model.anatomy import Query, first, with_first
+from lesion.engine.model.anatomy import Query, as_rows, first, from_rows, with_first
 from lesion.engine.model.model import Model
 from lesion.engine.reference import plain_attention
 from lesion.units import HookPoint, Kind
@@ -88,27 +88,44 @@ class PlainPass:
             for kind, module in inputs.items():
                 if module is not None:
                     yield module.register_forward_pre_hook(partial(self._before, HookPoint(index, kind)))
+            if layer.experts:
+                yield layer.experts.register_forward_hook(
+                    partial(self._experts, HookPoint(index, Kind.EXPERTS))
+                )
             if query := layer.query:
                 yield query.module.register_forward_hook(partial(self._query, index, query))
             for kind, module in layer.outputs.items():
                 yield module.register_forward_hook(partial(self._after, HookPoint(index, kind)))
 
     def _before(self, point: HookPoint, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        values = args[0].reshape(-1, *self._model.anatomy.shape(point))
-        return (self._edit(point, values).reshape(args[0].shape), *args[1:])
+        values = as_rows(args[0]).reshape(-1, *self._model.anatomy.shape(point))
+        return (from_rows(self._edit(point, values), args[0]), *args[1:])
+
+    def _experts(self, point: HookPoint, module: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        """Under an edit, each expert is run by itself."""
+        inputs, chosen, weights = args
+        before = weights.new_zeros(len(inputs), *self._model.anatomy.shape(point)).scatter(1, chosen, weights)
+        if (after := self._edit(point, before)).equal(before):
+            return output
+        total = torch.zeros_like(output)
+        for expert in after.any(0).nonzero()[:, 0].tolist():
+            total += module.forward(
+                inputs, torch.full_like(chosen[:, :1], expert), after[:, expert, None].clone()
+            )
+        return total
 
     def _query(self, layer: int, query: Query, module: Any, args: Any, output: Tensor) -> Tensor:
         return query.edited(output, partial(self._edit, HookPoint(layer, Kind.Q_RAW)))
 
     def _after(self, point: HookPoint, module: Any, args: Any, output: Any) -> Any:
-        values = self._edit(point, first(output).flatten(0, -2))
+        values = self._edit(point, as_rows(first(output)))
         if point.kind is Kind.ATTN_OUT:
             before = self.values[HookPoint(point.layer, Kind.RESID_PRE)]
             middle = HookPoint(point.layer, Kind.RESID_MID)
             new = self._edit(middle, (before := before.to(values.device)) + values)
             if any(edit.target.point == middle for edit in self._edits) or self._has_features(middle):
                 values = new - before
-        return with_first(output, values.reshape(first(output).shape).clone())
+        return with_first(output, from_rows(values, first(output)).clone())
 
     def _attend(
         self, layer: int, attend: plain_attention.Attend, query: Tensor, key: Tensor, value: Tensor
@@ -161,7 +178,10 @@ class PlainPass:
         return values.to(own)
 
     def _parts(self, edit: UnitEdit) -> int | slice:
-        index, group = edit.target.index, self._model.n_heads // self._model.anatomy.n_kv_heads
+        index, group = (
+            edit.target.index,
+            self._model.n_heads // self._model.anatomy.kv_heads(edit.target.layer),
+        )
         if index is None:
             return slice(None)
         return slice(index * group, (index + 1) * group) if edit.target.grouped else index

@@ -45,8 +45,21 @@ def _through(
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    if "slopes" in kwargs:
+        size, lowest = key.shape[2], torch.finfo(query.dtype).min
+        mask = query.new_full((1, 1, size, size), lowest).triu(1)
+        return _through(partial(_with_alibi, **kwargs), module, query, key, value, mask), None
     eager = sys.modules[type(module).__module__].eager_attention_forward
     return _through(partial(eager, module, **kwargs), module, query, key, value, attention_mask), None
+
+
+def _with_alibi(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, slopes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """BLOOM and MPT have no function for this step alone."""
+    bias = slopes[:, None, None] * torch.arange(key.shape[2], device=key.device)
+    weights = (query @ key.mT * scaling + bias + mask).softmax(-1).to(value.dtype)
+    return (weights @ value).transpose(1, 2), weights
 
 
 def _attend_as_method(

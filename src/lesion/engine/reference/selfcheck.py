@@ -40,7 +40,7 @@ def self_check(model: Model) -> None:
     start = (model.n_layers - 1) // 2
     first = min(model.attention_layers, key=lambda layer: abs(layer - start))
     edits = ablate([Target(first, Kind.HEADS, 0), model.heads[-1]], Zero())
-    late = [Target(start, kind, at=(-2,)) for kind in (*SITES, Kind.NEURONS)]
+    late = [Target(start, kind, at=(-2,)) for kind in (*SITES, Kind.EXPERTS, Kind.NEURONS)]
     edits |= ablate([target for target in late if not model.anatomy.obstacle(target.point)], Affine(0.8))
 
     expected = torch.stack([plain.logits(model, example, edits)[-1] for example in examples])

@@ -63,6 +63,7 @@ class Stream:
         self._indices = Batches(runner, _prompts(examples)).cut()
         self._batches = [_pack(runner, [examples[i] for i in part], places, tags) for part in self._indices]
         self._residuals: dict[int, Tensor] = {}
+        self._shared: list[dict[object, list[Tensor]]] = [{} for _ in self._batches]
 
     def advance(self) -> None:
         """Run the next block of the model."""
@@ -71,8 +72,9 @@ class Stream:
         for number, (batch, _) in enumerate(self._batches):
             hooks = Hooks()
             cache = ActivationCache({layer: self._residuals[number].to(device)} if layer else {})
+            cache.shared = self._shared[number]
             values = hooks.record([point])
-            self._runner.watch(batch, hooks, cache=cache, start=start)
+            self._runner.watch(batch, hooks, cache=cache, start=start, keep=True)
             self._residuals[number] = values[point].cpu()
         self._layer += 1
 

@@ -28,7 +28,8 @@ def obstacle(model: Model) -> str | None:
         return "its weights were offloaded by hand. Load it whole, or with a device map"
     if any(type(module) not in (nn.Linear, Conv1D) for module in _projections(model)):
         return "its output projections are not plain linear layers. Load it without quantisation"
-    return None
+    widths = {layer.heads.width for layer in model.anatomy.layers if layer.heads}
+    return model.anatomy.uneven if len(widths) > 1 else None
 
 
 def has_biases(model: Model) -> bool:

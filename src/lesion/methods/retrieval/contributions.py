@@ -47,7 +47,8 @@ def contributions(
     final = seen[HookPoint(model.n_layers - 1, Kind.RESID_POST)]
     choice = functional.one_hot(tokens, model.anatomy.vocabulary)[None].float()
     if bare:
-        direction, _ = through_linear(model.hf_model.get_output_embeddings(), final, choice)
+        unembedding = model.hf_model.get_output_embeddings()  # It reads one stream, where there are several.
+        direction, _ = through_linear(unembedding, final[..., : unembedding.in_features], choice)
     else:
         _, direction, _ = readout_direction(model, final, choice)
     writes = torch.zeros_like(reads)
@@ -59,7 +60,7 @@ def contributions(
             slope, _ = pull_back(layer, Kind.HEADS, flat, direction)
         slope = slope * gates[index].flatten(1) if gates else slope
         # Each head reads the values of its group.
-        grouped = slope[0].view(len(owners), values[index].shape[1], -1, model.anatomy.head_width)
+        grouped = slope[0].view(len(owners), values[index].shape[1], -1, values[index].shape[2])
         for owner in range(len(examples)):
             rows, read = owners == owner, values[index][batch.grid[owner]].float()
             writes[rows, index] = torch.einsum("skgw,tkw->skgt", grouped[rows], read).flatten(1, 2)

@@ -51,6 +51,10 @@ def retrieval_cache(
         raise LesionError(f"window cannot be {quote(window)}. Give a whole number of tokens.")
     if by not in _RANKINGS:
         raise LesionError(f"by cannot be {quote(by)}. Use one of: {', '.join(_RANKINGS)}.")
+    if obstacle := model.anatomy.uneven:
+        raise LesionError(
+            f"The cache of {quote(model.name, 200)} cannot be cut by group, because {obstacle}."
+        )
     scores, names = _importance(result.tables["scores"].set_index("unit"), by), list(map(str, model.heads))
     if set(scores.index) != set(names):
         raise LesionError(

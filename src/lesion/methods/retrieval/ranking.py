@@ -47,8 +47,9 @@ class Rankings:
 
     def by_group(self, values: Floats) -> Floats:
         """[heads, ...] → [KV groups, ...] sums, layer by layer."""
-        size = self.model.n_heads // self.model.anatomy.n_kv_heads
-        return np.add.reduceat(values, range(0, len(values), size))
+        counts = [*map(self.model.anatomy.kv_heads, self.model.attention_layers)]
+        sizes = np.repeat(self.model.n_heads // np.array(counts), counts)
+        return np.add.reduceat(values, sizes.cumsum() - sizes)
 
     def tables(self, questions: QuestionSet) -> dict[str, pd.DataFrame]:
         model, scores = self.model, self.scores
@@ -66,7 +67,7 @@ class Rankings:
         if self._literal:
             others["token_matching_literal"] = self._literal.token_matching.mean(1)
         layers = model.attention_layers
-        groups = [f"L{layer}KV{index}" for layer in layers for index in range(model.anatomy.n_kv_heads)]
+        groups = [f"L{layer}KV{index}" for layer in layers for index in range(model.anatomy.kv_heads(layer))]
         by_layer = scores.locos.reshape(len(layers), model.n_heads, -1).sum(1)
         return {
             "scores": ranked(list(map(str, self.heads)), scores.locos, **others),

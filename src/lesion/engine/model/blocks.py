@@ -1,0 +1,132 @@
+"""Tell the parts of one block apart, from what a pass showed of them."""
+
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from lesion.engine.model.anatomy import Heads, Layer, UnknownAnatomyError
+from lesion.engine.model.watching import Seen, has_matrix
+
+
+def find_layer(block: nn.Module, seen: Seen) -> Layer:
+    attention, projection = _find_attention(block, seen)
+    *before_mlp, mlp = _find_mlp(block, attention, seen)
+    down = mlp if before_mlp else _last_projection(mlp, seen)
+    writers, additive = _find_writers(block, attention, projection, mlp, seen)
+    middle = seen.inputs[block] + seen.output(writers[0]) if writers else seen.inputs[block]
+    parallel = not seen.readers(middle, block.children())
+    norms = seen.readers(seen.inputs[block], _norms(block))
+    fed, entry = seen.inputs.get(attention, torch.empty(0)), [*before_mlp, mlp][0]
+    experts = next((m for m in block.modules() if _weighs_experts(m, seen)), None)
+    return Layer(
+        block=block,
+        attention=attention,
+        heads_out=projection,
+        heads=Heads(*seen.heads[attention].shape[1:], *seen.keys[attention].shape[1:])
+        if projection
+        else None,
+        skippable=bool(projection) and not seen.shares_keys and _ends_in(attention, projection, seen),
+        mlp=mlp,
+        down=down,
+        n_neurons=seen.inputs[down].shape[-1] if down else 0,
+        experts=experts,
+        n_experts=0 if experts is None else vars(experts)["num_experts"],
+        writers=writers,
+        additive=additive,
+        parallel=parallel,
+        returns_tuple=isinstance(seen.outputs[block], tuple),
+        mlp_norm=_find_mlp_norm(block, entry, seen.inputs[block] if parallel else middle, seen),
+        attention_norm=next((m for m in norms if seen.output(m).equal(fed)), None),
+        before_mlp=tuple(before_mlp),
+    )
+
+
+def weighty(parent: nn.Module, seen: Seen) -> list[nn.Module]:
+    """The children that hold a matrix, in the order that they ran."""
+    return [m for m in seen.outputs if m in parent.children() and has_matrix(m) and m in seen.inputs]
+
+
+def _norms(block: nn.Module) -> list[nn.Module]:
+    return [m for m in block.children() if not has_matrix(m)]
+
+
+def _ends_in(module: nn.Module, last: nn.Module | None, seen: Seen) -> bool:
+    return last is not None and seen.output(module).equal(seen.output(last))
+
+
+def _find_attention(block: nn.Module, seen: Seen) -> tuple[nn.Module, nn.Module | None]:
+    """With its output projection. Without attention, the first module with weights mixes the tokens."""
+    if (attention := next((m for m in block.modules() if m in seen.heads), None)) is None:
+        if len(called := weighty(block, seen)) < 2:
+            raise UnknownAnatomyError("its blocks without attention are not a recurrence and an MLP")
+        return called[0], None
+    heads = seen.heads[attention].flatten(1)[None].cpu()
+    last = weighty(attention, seen)[-1:]
+    # BERT's attention ends with its heads, and their projection stands beside it.
+    if seen.output(attention).equal(heads) and not seen.readers(heads, last):
+        last = seen.readers(heads, (m for m in block.modules() if isinstance(m, nn.Linear)))[:1]
+    if not last or seen.inputs[last[0]].shape != heads.shape:
+        raise UnknownAnatomyError("its heads do not feed an output projection")
+    return attention, last[0]
+
+
+def _find_mlp(block: nn.Module, attention: nn.Module, seen: Seen) -> list[nn.Module]:
+    """The MLP, or else the modules that lead to its last projection, and then that."""
+    if not (called := [m for m in weighty(block, seen) if attention not in m.modules()]):
+        raise UnknownAnatomyError("its blocks hold no MLP")
+    # Beside it, there may be experts, or a small network for embeddings of the layer's own.
+    whole = [m for m in called if _last_projection(m, seen)]
+    if whole or not (len(called) == 2 or seen.others[called[-1]]):
+        return [*whole, called[-1]][:1]
+    # The block holds the projections itself, or the MLP's module also adds the residual stream.
+    parts = [
+        m for m in seen.outputs if hasattr(m, "in_features") and any(m in own.modules() for own in called)
+    ]
+    if len(parts) != 2:
+        return called[-1:]
+    return [parts[0], *seen.readers(seen.output(parts[0]), block.modules())[:1], parts[1]]
+
+
+def _last_projection(mlp: nn.Module, seen: Seen) -> nn.Module | None:
+    """Experts are called on a flat batch, and a projection is not."""
+    return next((m for m in weighty(mlp, seen) if m in seen.batched and _ends_in(mlp, m, seen)), None)
+
+
+def _weighs_experts(module: nn.Module, seen: Seen) -> bool:
+    """Whether it was called on tokens, the numbers of their experts, and a weight for each."""
+    match seen.others.get(module):
+        case [chosen, weights] if "num_experts" in vars(module) and chosen.dtype == torch.long:
+            return bool(chosen.ndim == 2 and chosen.shape == weights.shape)
+    return False
+
+
+def _find_mlp_norm(block: nn.Module, mlp: nn.Module, stream: Tensor, seen: Seen) -> nn.Module | None:
+    if seen.inputs[mlp].equal(stream):
+        return nn.Identity()
+    # Untrained norms are all alike. The MLP's is the last to be called.
+    norms = reversed(seen.readers(stream, _norms(block)))
+    return next((m for m in norms if seen.output(m).equal(seen.inputs[mlp])), None)
+
+
+def _find_writers(
+    block: nn.Module, attention: nn.Module, projection: nn.Module | None, mlp: nn.Module, seen: Seen
+) -> tuple[tuple[nn.Module, nn.Module] | None, bool]:
+    """The two modules whose outputs are added to the stream, and whether the block does nothing else to it.
+
+    Names mislead here: `post_attention_layernorm` is a writer in Gemma and the MLP's input in Llama.
+    """
+    before, after, norms = seen.inputs[block], seen.output(block), _norms(block)
+    firsts, seconds = ([own, *seen.readers(seen.output(own), norms)] for own in (attention, mlp))
+    later = [m for m in norms if m in seen.outputs and list(m.parameters())]
+    scalars = [buffer.cpu() for buffer in block.buffers(recurse=False) if buffer.numel() == 1]
+    for pair in product([*firsts, *filter(None, [projection])], [*seconds, *later]):
+        a, b = map(seen.output, pair)
+        if not a.shape == b.shape == after.shape:
+            continue
+        if after.equal(total := before + a + b) or after.equal(a + b + before):
+            return (pair[0], pair[1]), pair[1] in seconds
+        # Gemma 4 goes on to add a third part, and scales the sum.
+        if seen.readers(total, block.children()) or any(after.equal(total.clone().mul_(x)) for x in scalars):
+            return (pair[0], pair[1]), False
+    return None, False
