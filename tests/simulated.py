@@ -106,6 +106,8 @@ class Remote(torch.Tensor):
             raise NotImplementedError(f"MPS has no {operator}")
         if _waits(operator, args, kwargs):
             waits[str(operator)] += 1
+        if operator is aten.histc.default:  # Unlike the CPU, CUDA counts integers.
+            args = (args[0].float(), *args[1:])
         result = operator(*pytree.tree_map(_on_host, args), **pytree.tree_map(_on_host, kwargs))
         if _leaves_device(operator, args, kwargs):
             return result

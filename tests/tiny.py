@@ -96,6 +96,7 @@ def split(network):
             stays = isinstance(module, torch.nn.Embedding) or (
                 tied and module is network.get_output_embeddings()
             )
+            stays |= "per_layer" in name  # Gemma's own pass needs these beside its embeddings.
             places[name] = second if late and not stays else places[""]
     attach_align_device_hook_on_blocks(network, places, {x: False for x in places if x})
     return network

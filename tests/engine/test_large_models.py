@@ -232,15 +232,14 @@ def test_the_precision_is_float32_where_it_fits_and_is_said_first(
 
 def test_no_effect_below_the_rounding_of_half_precision_is_clear():
     network = tiny.network("llama")
-    network.model.layers[0].self_attn.o_proj.weight.data *= 1e-3
+    network.model.layers[0].self_attn.o_proj.weight.data *= 1e-4
+    prompts = [row["prompt"] for row in key_prompts(48)]
     exact, half = (
-        lesion.sweep(
-            lesion.wrap(network.to(dtype), word_tokenizer()), key_prompts(48), ablation="zero", progress=False
-        )
+        lesion.sweep(lesion.wrap(network.to(dtype), word_tokenizer()), prompts, progress=False)
         for dtype in (torch.float32, torch.bfloat16)
     )
-    faint = [own.tables["scores"].query("layer == 0") for own in (exact, half)]
-    assert faint[0]["effect"].abs().max() < half.summary["noise_floor"]
-    assert faint[0]["clear"].any()
-    assert not faint[1]["clear"].any()
+    true, rounded = (own.tables["scores"].query("layer == 0") for own in (exact, half))
+    # Rounding alone gives a KL above zero, and many prompts make that significant.
+    assert (rounded["low"] > 10 * true["high"].max()).all()
+    assert not rounded["clear"].any()
     assert half.tables["scores"]["clear"].any()

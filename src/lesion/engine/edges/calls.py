@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from lesion.engine import temporary
-from lesion.engine.measure.lens import given
 from lesion.engine.model.model import Model
 from lesion.engine.packing.interface import Rule, call_flat, handling
 
@@ -62,7 +61,7 @@ class Calls:
         """What the attention makes of these [A, columns] outputs of its projections."""
         (args, kwargs), attention = self._arguments[layer], self._model.anatomy.layers[layer].attention
         with ExitStack() as stack, handling(_reach, self._positions):
-            for module, output in outputs.items():
-                stack.enter_context(temporary.attribute(module, "forward", partial(given, output[None])))
+            for module, output in outputs.items():  # Each goes where its input is, as in a split model.
+                stack.enter_context(temporary.attribute(module, "forward", output[None].to))
             _, query, key, value, rule = _arguments(partial(attention, *args, **kwargs))[0]
         return query, key, value, rule

@@ -127,8 +127,8 @@ def _inspect(hf_model: Any, tokenizer: Any, name: str) -> Model:
         )
     if any(type(m).__name__ == "Linear8bitLt" and m.state.threshold for m in hf_model.modules()):
         raise LesionError(
-            f"{quote(name, 200)} has 8-bit layers that pick their outliers from all tokens of a batch, so one "
-            "prompt would change another's result. Use 4 bits, or quantise it with llm_int8_threshold=0."
+            f"{quote(name, 200)} has 8-bit layers that pick their outliers from all tokens of a batch, so "
+            "one prompt would change another's result. Use 4 bits, or quantise with llm_int8_threshold=0."
         )
     check_weights(hf_model, name)
     try:

@@ -27,11 +27,6 @@ _ROWS = 256
 """Of logits, at one time."""
 
 
-def given(output: Any, *_: Any, **__: Any) -> Any:
-    """Stands in for a module's `forward`."""
-    return output
-
-
 def unembed(model: Model, stream: Tensor) -> Tensor:
     """[R, width] in place of the last block's output → [R, vocabulary], with any norm, scale and cap."""
     rows, reads = stream.to(model.dtype), torch.arange(len(stream), device=stream.device)
@@ -42,7 +37,7 @@ def unembed(model: Model, stream: Tensor) -> Tensor:
     with ExitStack() as stack:
         for layer in model.anatomy.layers:
             stack.enter_context(temporary.attribute(layer.block, "forward", partial(skipped, layer)))
-        return call_flat(model.hf_model, 0 * reads, 0 * reads, reads, given)
+        return call_flat(model.hf_model, 0 * reads, 0 * reads, reads, lambda *_: rows)
 
 
 class LensReading(NamedTuple):
