@@ -13,11 +13,17 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 test: install
 	$(PYTEST) $(TESTS)
 
+# The methods' tests use GPT-2, so two more bring in rotary positions.
+SPLIT := --split tests/engine/test_devices.py 'tests/engine/test_contract.py::test_paths_and_frozen_parts[llama]' \
+	'tests/engine/test_edges.py::test_all_edges_give_the_clean_run_and_none_the_counterfactuals[llama]'
+
 test-device: install
 	$(PYTEST) --device simulated tests/engine/test_devices.py
+	$(PYTEST) --device simulated $(SPLIT)
 
 test-gpu: install
 	$(PYTEST) --device cuda tests/engine tests/interventions
+	$(PYTEST) --device cuda $(SPLIT)
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 # These are the tests that meet transformers or the hub client. The others would only repeat `make test`.

@@ -1,6 +1,6 @@
 """Experts as units. Layer 0 is dense, and the others choose two experts of four."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -95,3 +95,12 @@ def test_a_layer_without_experts_says_so():
         lesion.run(mixture(), ["w1"], edits=Edit.zero("L1E4"))
     with pytest.raises(LesionError, match="has no experts"):
         lesion.sweep(tiny.model("llama"), key_prompts(2), units="experts", progress=False)
+
+
+def test_an_audit_of_experts_says_what_it_leaves_intact_and_takes_no_mlps():
+    prompts = [{name: row[name] for name in ("prompt", "counterfactual")} for row in key_prompts(8)]
+    audit = partial(lesion.audit, mixture(), prompts, text=released.TEXT, progress=False)
+    result = audit(circuit="L1E0,L3E1", skip="robust,minimal,specific,complete")
+    assert "all of each MLP but its routing weights" in str(result.summary)
+    with pytest.raises(LesionError, match="experts or MLPs"):
+        audit(circuit="L1E0,L2MLP")

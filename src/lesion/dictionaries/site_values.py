@@ -15,6 +15,7 @@ from torch.nn import functional
 from lesion.data.tokens.examples import Tokens
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.activity import later_values, window_batches
+from lesion.engine.measure.lens import unembed
 from lesion.engine.model.model import Model
 from lesion.errors import LesionError, quote
 from lesion.progress import SILENT, Progress
@@ -134,7 +135,11 @@ def direct_logits(model: Model, point: HookPoint, directions: NDArray[np.float32
         steps.append(layer.projection if heads else layer.down)
         steps.append(layer.norm_after(Kind.ATTN_OUT if heads else Kind.MLP_OUT))
     values = torch.from_numpy(directions).to(model.device, model.dtype)[None]
-    for step in (*steps, model.anatomy.final_norm, model.hf_model.get_output_embeddings()):
-        if step is not None:
-            values = step(values) - step(torch.zeros_like(values[:, :1]))
+    for step in filter(None, steps):
+        values = step(values) - step(torch.zeros_like(values[:, :1]))
+    if (norm := model.anatomy.final_norm) is None:  # Gemma 3n merges its streams first, and writes to each.
+        values = values[0].repeat(1, model.anatomy.width // values.shape[-1])
+        return (unembed(model, values) - unembed(model, 0 * values[:1])).cpu().numpy()
+    for step in (norm, model.hf_model.get_output_embeddings()):
+        values = step(values) - step(torch.zeros_like(values[:, :1]))
     return values[0].float().cpu().numpy()

@@ -40,7 +40,7 @@ layer,unit,type,position,in_circuit,role
 - `unit` (also `node`, `component`, `edge`, `name`, `index`): A name such as `L9H9`, `a9.h9` or `m3`; or a
   number, with `layer` and `type`.
 - `layer` (also `block`): A whole number.
-- `head`, `neuron`, `feature` (also with `_idx` or `_id`): The unit's number in its layer, or in the
+- `head`, `neuron`, `expert`, `feature` (also with `_idx` or `_id`): The unit's number in its layer, or in the
   dictionary.
 - `type` (also `kind`, `module`): `head` (or `attn`), `mlp`, `neuron` or `feature`. An MLP's number is empty,
   0 or −1.

@@ -153,6 +153,9 @@ def fast_kernels(model: nn.Module, tokens: float = math.inf) -> Iterator[None]:
             if module in gelu_after:
                 forwards[gelu_after[module]] = lambda values: values
     with ExitStack() as stack:
+        # cuDNN's attention makes a new plan for each new shape, and batches seldom repeat one.
+        stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
         for module, forward in forwards.items():
             stack.enter_context(temporary.attribute(module, "forward", forward))
         yield

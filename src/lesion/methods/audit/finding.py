@@ -99,6 +99,9 @@ def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dat
     intact += ["every head"] * (HOLDERS.get(Kind.HEADS, Kind.HEADS) not in branches)
     intact += ["every recurrent layer"] * (len(model.attention_layers) < model.n_layers)
     intact += ["every MLP"] * (Kind.MLP_OUT not in branches)
+    intact += ["all of each MLP but its routing weights"] * (
+        Kind.EXPERTS in kinds and Kind.NEURONS not in kinds
+    )
     intact += ["the dictionary's error"] * (Kind.FEATURES in kinds)
     spans = ", and so is each member outside its span" * any(unit.at for unit in circuit)
     return (

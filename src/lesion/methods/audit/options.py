@@ -209,6 +209,10 @@ class AuditOptions(DictionaryOptions, TextOptions, PromptOptions):
                     f"{NOUNS[outer]}s are made of {NOUNS[inner]}s, so propose from one or the other.",
                 )
         refuse_if(
+            {Kind.EXPERTS, Kind.MLP_OUT} <= set(self.kinds),
+            "An MLP cannot be ablated around some of its experts. Give experts or MLPs, and not both.",
+        )
+        refuse_if(
             Kind.FEATURES in self.kinds and self.dictionary is None,
             "Features belong to a dictionary. Give it with --dictionary.",
         )

@@ -55,6 +55,7 @@ All that is said of heads holds for them, with these differences.
 - At most 32 neurons are named, and `n_passing` counts all that pass, by estimate or exactly. Only the first
   2,048 get intervals and a place in the arrays.
 - The neurons of a primary MLP, and the MLP of a primary neuron, are not candidates.
+- Experts are treated as neurons are.
 
 ## The knock-out
 

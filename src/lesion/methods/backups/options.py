@@ -44,7 +44,7 @@ def _synergy(values: object) -> list[Target]:
 
 @dataclass(kw_only=True)
 class BackupOptions(DictionaryOptions, TextOptions, PromptOptions):
-    """Self-repair: find what takes over from ablated units. They may be heads, MLPs, neurons or features."""
+    """Self-repair: find what takes over from ablated units. They may be heads, MLPs or smaller units."""
 
     command, function = "backups", "find_backups"
 

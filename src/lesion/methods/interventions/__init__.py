@@ -33,6 +33,8 @@ For one prompt, `capture` gives these shapes:
   query head.
 - `L3H1`, `L3H1.q`, `L3KV1.k` and the like: [tokens, head width].
 - `3.neurons`, `L3N120`: [tokens, neurons], and [tokens].
+- `3.experts`, `L3E7`: Routing weights, which are 0 where an expert was not chosen: [tokens, experts], and
+  [tokens].
 - `3.route`, `L3H1.route`: Attention weights: [queries, heads, keys], and [queries, keys]. Only the rows asked
   for are computed.
 - `*.resid_pre`, `blocks.*.hook_resid_pre` and the like: Every layer, as the second axis: [tokens, layers,

@@ -19,7 +19,7 @@ _MOST_UNITS = 64
 
 def _units(value: object) -> list[Target]:
     if not 0 < len(units := parse_units(value)) <= _MOST_UNITS or any(x.kind not in SCALARS for x in units):
-        raise BadValueError(f"Give up to {_MOST_UNITS} neurons or features, as in L3N120 or F77.")
+        raise BadValueError(f"Give up to {_MOST_UNITS} neurons or features, as in L3N120 or F77, or experts.")
     return units
 
 
@@ -44,7 +44,7 @@ class LookOptions(DictionaryOptions, TextOptions, PromptOptions):
         None, "Text in which to find the passages that most excite --units or --direction.", IN_MEMORY
     )
     units: Option[list[Target] | None] = listed(
-        None, "Neurons or features, as in L3N120,F77.", "UNITS", _units, spell=spell_all
+        None, "Neurons, experts or features, as in L3N120,F77.", "UNITS", _units, spell=spell_all
     )
     direction: Option[Any] = path(
         None, "A result of `lesion direction`, or a tensor's file with --site.", "It may also be a tensor."

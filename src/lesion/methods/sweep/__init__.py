@@ -5,7 +5,7 @@
 `--at` and `--keys` take a list of [positions or spans](../inputs.md#names-of-units), and each is tried by
 itself: `-1,subject` is two edits, and `-1+subject` is one. Two words are special.
 
-- `all` edits every token at once. It is the default for heads, MLPs, neurons and features.
+- `all` edits every token at once. It is the default for heads, MLPs, neurons, experts and features.
 - `each` tries every position in turn. It is the default for the residual and for routes. If the prompts
   differ in length it means their spans and the last token, or without spans the positions from the end that
   all of them have.
@@ -74,9 +74,9 @@ to the residual stream is refused.
 
 ## The screen
 
-Over 256 neurons, features or routes, gradients estimate them all. The top 24, any that reach the top 20, and
-8 random others are then measured exactly. If a random one is a leader, or the estimates are off by over half,
-twice as many of both are measured, and so on until a round finds no leader.
+Over 256 neurons, experts, features or routes, gradients estimate them all. The top 24, any that reach the top
+20, and 8 random others are then measured exactly. If a random one is a leader, or the estimates are off by
+over half, twice as many of both are measured, and so on until a round finds no leader.
 
 For a route, the softmax is redone exactly and only what follows is linearised. That fails at the first token,
 which holds most of the attention. So routes to it are always measured exactly, and so are cuts from the

@@ -132,9 +132,7 @@ class SweepOptions(DictionaryOptions, PromptOptions):
     )
     freeze_mlps: Option[bool] = switch(False, "Keep that path out of the MLPs too.")
     attribution: Option[bool] = switch(False, "Edit nothing, and split the metric into what each part wrote.")
-    exact: Option[bool] = switch(
-        False, "Measure every neuron, feature or route, instead of screening and verifying the leaders."
-    )
+    exact: Option[bool] = switch(False, "Measure every unit, instead of screening and verifying the leaders.")
 
     @property
     def kind(self) -> Kind | None:
@@ -157,7 +155,7 @@ class SweepOptions(DictionaryOptions, PromptOptions):
         )
         refuse_if(
             self.window > 1 and self.kind in SCALARS,
-            "A neuron or a feature is in one layer, so leave out --window.",
+            "A neuron, expert or feature is in one layer, so leave out --window.",
         )
 
     def check(self) -> None:
