@@ -82,6 +82,10 @@ class Remote(torch.Tensor):
     def __format__(self, spec):
         return format(self.cpu(), spec)
 
+    def data_ptr(self):
+        """accelerate tells tied weights by it."""
+        return self.held.data_ptr()
+
     def tolist(self):
         return self.cpu().tolist()
 

@@ -147,6 +147,22 @@ def test_weights_fill_every_device_before_any_is_offloaded(planted_folder):
 
 
 @whole
+@pytest.mark.usefixtures("_finds_the_device")
+def test_a_spread_model_with_tied_embeddings_gives_the_cpus_logits(tmp_path):
+    for part in (tiny.network("bloom"), word_tokenizer()):
+        part.save_pretrained(tmp_path)
+    spread, whole = (
+        lesion.load(tmp_path, device_map="auto", max_memory="130KB"),
+        lesion.load(tmp_path, device="cpu"),
+    )
+    assert len({weight.device for weight in spread.hf_model.parameters()}) > 1
+    found, expected = (
+        lesion.run(own, key_prompts(2), edits=Edit.zero("L1H2")).logits for own in (spread, whole)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@whole
 @not_on_mps
 @pytest.mark.parametrize("answers", [0, 2])
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])

@@ -104,3 +104,13 @@ def test_an_audit_of_experts_says_what_it_leaves_intact_and_takes_no_mlps():
     assert "all of each MLP but its routing weights" in str(result.summary)
     with pytest.raises(LesionError, match="experts or MLPs"):
         audit(circuit="L1E0,L2MLP")
+
+
+def test_a_users_gradient_passes_through_an_edited_expert():
+    def metric(size):
+        return lesion.run(
+            mixture(), key_prompts(3), edits=Edit.apply("L1E2", lambda x: x + size)
+        ).metric.sum()
+
+    metric(size := torch.tensor(0.5, requires_grad=True)).backward()
+    assert float(size.grad) == pytest.approx(float(metric(0.51) - metric(0.49)) / 0.02, rel=0.02)

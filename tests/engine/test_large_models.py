@@ -7,6 +7,7 @@ import tempfile
 import warnings
 import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 import torch
 
 import lesion
+from lesion.engine import devices
 from lesion.engine.forward.edits import Zero
 from lesion.engine.forward.mask import Mask, every
 from lesion.engine.forward.runner import running
@@ -25,7 +27,7 @@ from lesion.methods.probes import untrained as blanks
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.units import Kind
 from tests import needles, probes, released, tiny
-from tests.jobs import assert_same_result, journalled, passes
+from tests.jobs import assert_same_result, journalled, passes, together
 
 
 @pytest.fixture(scope="module", params=["llama", "gpt2"])
@@ -243,3 +245,29 @@ def test_no_effect_below_the_rounding_of_half_precision_is_clear():
     assert (rounded["low"] > 10 * true["high"].max()).all()
     assert not rounded["clear"].any()
     assert half.tables["scores"]["clear"].any()
+
+
+def test_processes_agree_on_the_precision_that_fits_them_all(monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda device: 1000 if device.index else 100)
+    works = [partial(placement.precision_that_fits, 100, [torch.device("cuda", n)]) for n in (1, 0)]
+    assert works[0]() == torch.float32
+    assert [future.result() for future in together(works)] == [torch.bfloat16] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "used"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon"),
+        ("4:memory:/job", "memory/job", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_the_free_memory_of_a_job_is_its_limit_less_what_it_holds(line, folder, limit, used, tmp_path):
+    group = f"sys/fs/cgroup/{folder}"
+    for name, text in {
+        "proc/self/cgroup": line,
+        f"{group}/{limit}": "1000",
+        f"{group}/memory.stat": f"file 50\n{used} 900",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert devices._free_on_host(tmp_path) == 100

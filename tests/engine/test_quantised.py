@@ -9,6 +9,7 @@ import lesion
 from lesion.engine.forward.edits import Zero
 from lesion.engine.forward.mask import every
 from lesion.engine.forward.runner import running
+from lesion.engine.loading.loading import survey
 from lesion.engine.measure import gradients
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.units import Kind
@@ -49,6 +50,7 @@ def test_four_bits_give_the_effects_and_gradients_of_their_rounded_weights(tmp_p
             slopes = gradients.estimate_slopes(runner, tiny.examples(3), every(model, Kind.NEURONS, Zero()))
         return slopes, lesion.sweep(model, key_prompts(4), progress=False).arrays["effects"]
 
+    assert survey(model)["n_parameters"] == rounded.num_parameters()
     assert (rounded.model.layers[0].mlp.up_proj.weight != network().model.layers[0].mlp.up_proj.weight).any()
     for found, expected in zip(
         measured(model), measured(lesion.wrap(rounded, word_tokenizer())), strict=True

@@ -1,6 +1,7 @@
 """A call from Python that was cut short goes on when it is made again."""
 
 import os
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -83,3 +84,16 @@ def test_work_that_was_given_up_is_removed_after_a_week(cache):
     os.utime(old, (0, 0))
     sweeping(fresh(tiny.model("gpt2")))()
     assert not old.exists()
+
+
+def test_a_metric_that_is_a_dataclass_meets_no_stale_work(monkeypatch):
+    @dataclass
+    class Metric:
+        token: int
+
+        def __call__(self, logits, rows):
+            return logits[:, self.token]
+
+    interrupt(work := partial(sweeping(fresh(budget=2**30)), metric=Metric(3)))
+    monkeypatch.setattr(Metric, "__call__", lambda self, logits, rows: logits.softmax(-1)[:, self.token])
+    assert_same_result(work(), work())

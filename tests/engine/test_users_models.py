@@ -157,3 +157,18 @@ def test_a_model_that_adds_to_its_mlps_output_in_place_leaves_captured_values_al
     network.transformer.h[1].mlp.register_forward_hook(lambda *call: seen.append(call[2][0].clone()))
     network(torch.tensor([word_tokenizer().encode("w1 k2 ?")]))
     torch.testing.assert_close(found, seen[0], atol=1e-4, rtol=0)
+
+
+def test_embeddings_for_each_layer_are_warned_of_and_not_taken_for_positions():
+    def warned(family, units):
+        result = lesion.sweep(
+            tiny.model(family), key_prompts(2), units=units, at=-1, layers=1, progress=False
+        )
+        return any("does not replace all" in warning for warning in result.warnings)
+
+    assert [
+        warned(*case)
+        for case in (("gemma4_text", "residual"), ("gemma4_text", "mlps"), ("llama", "residual"))
+    ] == [True, False, False]
+    with pytest.raises(lesion.LesionError, match="no position embeddings"):
+        lesion.capture(tiny.model("gemma4_text"), "w1", units="hook_pos_embed")

@@ -35,18 +35,23 @@ def free_memory(device: torch.device) -> int:
     return int(backend.mem_get_info(device)[0] + cached)
 
 
-def _free_on_host() -> int:
+def _free_on_host(root: Path = Path("/")) -> int:
     """A scheduler or a container limits memory by a control group, which the machine's figures ignore."""
-    limits = [int(psutil.virtual_memory().available)]
+    free = [int(psutil.virtual_memory().available)]
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if controllers in ("", "memory"):
-                group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-                for folder in (group, *group.parents):
+                # Only these count as used, since the kernel drops cached files when it needs the room.
+                limit, used = (
+                    ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+                )
+                for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
                     with suppress(OSError, ValueError):
-                        limits.append(int(Path("/sys/fs/cgroup", controllers, folder, file).read_text()))
-    return min(limits)
+                        folder = root / "sys/fs/cgroup" / controllers / group
+                        sizes = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                        free.append(int((folder / limit).read_text()) - int(sizes.get(used, 0)))
+    return max(min(free), 0)
 
 
 def placing_hooks(module: nn.Module) -> list[Any]:

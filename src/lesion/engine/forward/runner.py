@@ -293,7 +293,12 @@ class _Pass:
     def experts(self, layer: int, forward: Forward, *routed: Tensor) -> Any:
         if not self.hooks.touch(point := HookPoint(layer, Kind.EXPERTS)):
             return forward(*routed)
-        return mixture(forward, self.anatomy.layers[layer].n_experts, partial(self._hook, point), *routed)
+        parts = self.anatomy.layers[layer]
+        assert parts.experts
+        # A user's backward pass calls it again, after `running` has ended.
+        return mixture(
+            temporary.frozen(parts.experts)(forward), parts.n_experts, partial(self._hook, point), *routed
+        )
 
     def _where_needed(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
         """After the last attention no token affects another, so only those that are read need work."""

@@ -81,12 +81,16 @@ def resumable(identity: str, *, keep_text: bool) -> Iterator[None]:
     with ExitStack() as stack:
         journal = CallJournal(Path(constants.HF_ASSETS_CACHE, "lesion", "calls", identity[:24]), stack)
         stack.enter_context(job.doing(current := job.Job(journal, keep_text=keep_text)))
+
+        def drop() -> None:
+            journal.drop()
+            for folder in current.workspaces:
+                shutil.rmtree(folder, ignore_errors=True)
+
         try:
             yield
         except LesionError as error:
-            if not isinstance(error, CutShortError):  # The same call would fail in the same way.
-                journal.drop()
+            if not isinstance(error, CutShortError) and not isinstance(error.__cause__, OSError):
+                drop()  # The same call would fail in the same way.
             raise
-        journal.drop()
-        for folder in current.workspaces:
-            shutil.rmtree(folder, ignore_errors=True)
+        drop()

@@ -39,6 +39,9 @@ def digest(value: object, *, outline: bool = False) -> str:
         return known[id(content)][1]
 
     def parts(content: object) -> Iterable[bytes | memoryview]:
+        # A user's function may be a dataclass, whose fields say nothing of its code.
+        if callable(content) and not type(content).__module__.startswith("lesion.") and not outline:
+            raise OpaqueError(type(content).__name__)
         if isinstance(content, torch.Tensor | np.ndarray):
             return [
                 f"{content.dtype}{tuple(content.shape)}".encode(),

@@ -187,7 +187,7 @@ def survey(model: Model) -> dict[str, Any]:
         None if getattr(model.tokenizer, "chat_template", None) else "its tokenizer has no chat template"
     )
     return model.describe() | {
-        "n_parameters": sum(parameter.numel() for parameter in model.hf_model.parameters()),
+        "n_parameters": model.hf_model.num_parameters(),
         "attention_layers": model.attention_layers,
         "width": anatomy.width,
         "n_kv_heads": anatomy.n_kv_heads,

@@ -9,6 +9,7 @@ import torch
 
 from lesion.engine.devices import all_devices, free_memory
 from lesion.engine.forward.runner import default_budget
+from lesion.engine.jobs import job
 from lesion.errors import LesionError, first_line, quote
 
 # Weights should take no more than this share of a device's memory.
@@ -68,7 +69,10 @@ def offered(device: torch.device, *, spread: bool) -> list[torch.device]:
 
 def precision_that_fits(n_parameters: int, devices: list[torch.device]) -> torch.dtype:
     """float16 is never chosen, since many models overflow it."""
-    return torch.float32 if 4 * n_parameters <= _WEIGHTS_SHARE * sum(map(_free, devices)) else torch.bfloat16
+    fits = 4 * n_parameters <= _WEIGHTS_SHARE * sum(map(_free, devices))
+    if processes := job.current().processes:  # All must agree, and none may load before the rest have looked.
+        fits = all(processes.numbers("precision", int(fits)))
+    return torch.float32 if fits else torch.bfloat16
 
 
 def _free(device: torch.device) -> int:
@@ -95,7 +99,7 @@ def batch_budget(network: Any, limit: int | None) -> int | None:
     if held >= limit:
         raise LesionError(
             f"The weights take {held / 1e6:,.4g} MB, which leaves nothing of the memory limit of "
-            f"{limit / 1e6:,.4g} MB. Raise --max-memory, or add --device-map auto to offload some."
+            f"{limit / 1e6:,.4g} MB. Raise --max-memory, use --dtype bfloat16, or add --device-map auto."
         )
     budget = max(int(_BATCH_SHARE * (limit - held)), 1)
     # Larger batches are no faster on a CPU, and would round differently.

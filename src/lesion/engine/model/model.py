@@ -72,6 +72,11 @@ class Model:
         config = self.hf_model.config.get_text_config()
         return getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
 
+    @property
+    def has_layer_embeddings(self) -> bool:
+        """Whether each layer looks the token up again, as in Gemma 3n and the smaller Gemma 4s."""
+        return bool(getattr(self.hf_model.config.get_text_config(), "hidden_size_per_layer_input", 0))
+
     def crosses_rope(self, *lengths: int) -> bool:
         """Whether sequences of these lengths get different rotary tables, and so can share no values."""
         return self._short_rope is not None and min(lengths) <= self._short_rope < max(lengths)

@@ -68,9 +68,8 @@ def _token_embeddings(model: Model, target: Target, values: Tensor, tokens: Tens
 
 def _position_embeddings(model: Model, target: Target, values: Tensor, tokens: Tensor) -> Tensor:
     embedded = _token_embeddings(model, target, values, tokens)
-    if sum(isinstance(module, nn.Embedding) for module in model.hf_model.modules()) != 2 or (
-        embedded.shape != values.shape
-    ):
+    tables = sum(isinstance(module, nn.Embedding) for module in model.hf_model.modules())
+    if tables != 2 or model.has_layer_embeddings or embedded.shape != values.shape:
         raise LesionError(f"{model.name} adds no position embeddings to its token embeddings. Capture embed.")
     return values - embedded
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import loop
@@ -72,10 +73,12 @@ class Stream:
         for number, (batch, _) in enumerate(self._batches):
             hooks = Hooks()
             cache = ActivationCache({layer: self._residuals[number].to(device)} if layer else {})
-            cache.shared = self._shared[number]
+            cache.shared = tree_map_only(Tensor, lambda own: own.to(device), self._shared[number])
             values = hooks.record([point])
             self._runner.watch(batch, hooks, cache=cache, start=start, keep=True)
-            self._residuals[number] = values[point].cpu()
+            self._residuals[number], self._shared[number] = tree_map_only(
+                Tensor, Tensor.cpu, (values[point], cache.shared)
+            )
         self._layer += 1
 
     def read(self, place: int) -> Values:

@@ -14,6 +14,10 @@ from lesion.units import NOUNS, UNITS, join
 
 _NOUNS = {plural: NOUNS[kind] for plural, kind in UNITS.items()}
 _NOUNS |= {"features": "firing feature", "residual": "residual site", "routes": "route"}
+BYPASSED = (
+    "This model's layers also read embeddings of their own, or the keys and values of earlier layers. So an "
+    "edit of the residual stream does not replace all that the model knows of a token."
+)
 
 
 def describe(summary: dict[str, Any], scores: pd.DataFrame, options: SweepOptions, dataset: Dataset) -> str:

@@ -54,6 +54,9 @@ def sweep(model: Model, options: SweepOptions) -> Result:
     if options.edits:
         part |= PartialResult({"edits": str(given)}, inputs={"edits": baseline.digest})
     part |= PartialResult(warnings=list(finding.cautions(part.summary, scores, about_model["dtype"])))
+    of_stream = options.noise or options.kind in (Kind.RESID_PRE, Kind.RESID_MID, Kind.RESID_POST)
+    if of_stream and (model.has_layer_embeddings or model.anatomy.shares_keys):
+        part |= PartialResult(warnings=[finding.BYPASSED])
     return part.finish(options, about_model, finding.describe(part.summary, scores, options, dataset))
 
 
