@@ -16,11 +16,11 @@ from tests import tiny
 PLACES = [(0,), (-1,)]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.UNEVEN])
 def test_offsets_for_each_example_layer_by_layer_and_in_a_sweep(family):
     model, examples = tiny.model(family), tiny.examples(3, seed=1, answers=0)
     examples.append(replace(examples[0], row=3))
-    offsets = np.random.default_rng(0).normal(size=(2, 4, 32)).astype(np.float32)
+    offsets = np.random.default_rng(0).normal(size=(2, 4, model.anatomy.width)).astype(np.float32)
     slots = range(4)
     edits = frozenset(
         UnitEdit(Target(layer, Kind.RESID_POST, at=PLACES[layer]), PerRow.of(1, offsets[layer], slots))

@@ -19,7 +19,7 @@ def look(model, *prompts, **options):
     return lesion.look(model, *prompts, **options, progress=False)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.UNEVEN])
 @torch.no_grad()
 def test_the_lens_at_the_last_layer_is_the_models_prediction(family):
     model = tiny.model(family)
