@@ -4,6 +4,7 @@
 
 A model that lesion accepts is then held against its own forward pass, on prompts that are longer than its
 windows and chunks, with each kind of edit. It exits with 1 if one is accepted and wrong.
+Building `gemma3n` needs timm.
 """
 
 import sys
@@ -35,12 +36,12 @@ SIZES = {
     48: """intermediate_size ffn_dim ffn_hidden_size d_ff dff n_inner decoder_ffn_dim
         encoder_ffn_dim dim_ff intermediate_size_mlp dense_intermediate_size""",
     16: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
-        kv_lora_rank q_lora_rank expert_ffn_hidden_size""",
+        kv_lora_rank q_lora_rank expert_ffn_hidden_size hc_lowrank index_head_dim indexer_head_dim""",
     8: """head_dim global_head_dim v_head_dim d_head dim_head kv_channels
         hidden_size_per_layer_input laurel_rank linear_key_head_dim linear_value_head_dim
         mamba_d_state mamba_chunk_size linear_head_dim""",
     6: """sliding_window window_size attention_chunk_size attention_window_size""",
-    24: """floor_scale""",
+    24: """floor_scale index_topk indexer_budget""",
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers
         num_attention_heads n_head n_heads num_heads decoder_attention_heads
         encoder_attention_heads attention_heads num_key_value_heads num_experts
@@ -53,6 +54,10 @@ SIZES = {
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+# As in the released model, the layers with a window have half the heads.
+_LATENT = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16}
+_LATENT |= {"head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 8}
 OWN = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
@@ -64,6 +69,22 @@ OWN = {
     "longcat_flash": {"head_dim": 4},
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 12},
     "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 2, "index_block_size": 2},
+    "glm_moe_dsa": {"indexer_types": ["full", "shared"] * 2},
+    "hy_v4": {"indexer_types": ["full", "shared"] * 2},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 1, 1]}}},
+    "dots3_note_text": {f"swa_{name}": size for name, size in _LATENT.items()},
+    "dots3_note_vision_encoder": {"per_layer_config": {}, "adapter_in_dim": 32, "adapter_out_dim": 32},
+    "dots3_note_audio_encoder": {"adapter_input_size": 32, "adapter_out_dim": 32},
+    "gemma3n_vision": {"architecture": "test_efficientnet"},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_compress_ratio": 4}
+    | {"ple_layer_ids": [1], "ngram_vocab_size_base": 100, "split_ngram_parts": 1},
+    "reformer": {"axial_pos_embds_dim": (16, 16)},
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "xmod": {"default_language": "en_XX"},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
 }
 
@@ -75,10 +96,10 @@ def tiny(kind: type[PreTrainedConfig]) -> Any:
         values.pop("head_dim", None)
     if len(layers := list(dict.fromkeys(vars(default).get("layer_types") or ()))) > 1:
         values["layer_types"] = (layers * 4)[:4]
-    values |= OWN.get(kind.model_type, {})
     for name in kind.sub_configs:
         if isinstance(part := getattr(default, name, None), PreTrainedConfig):
             values[name] = tiny(type(part))
+    values |= OWN.get(kind.model_type, {})
     return kind(**values | ({"is_decoder": True} if hasattr(default, "is_decoder") else {}))
 
 

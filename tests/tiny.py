@@ -49,6 +49,48 @@ UNEVEN = {
     "gemma3n_text": _SHARING | {"laurel_rank": 8, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
 }
 """These have no edges and no direct attribution, so only the tests of edits take them."""
+_EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+_LATENT = {
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 4,
+    "v_head_dim": 8,
+}
+_INDEXED = _LATENT | _EXPERTS | {"num_key_value_heads": 4, "intermediate_size": 48, "n_routed_experts": 4}
+_INDEXED |= {
+    "index_topk": 16,
+    "index_head_dim": 8,
+    "index_n_heads": 2,
+    "indexer_types": ["full", "shared"] * 2,
+}
+ODD = {
+    "xglm": {"ffn_dim": 48},
+    "gpt_neox_japanese": {},
+    "roberta": {
+        "is_decoder": True,
+        "intermediate_size": 48,
+        "max_position_embeddings": 34,
+        "pad_token_id": 7,
+    },
+    "recurrent_gemma": _GROUPED | {"lru_width": 32, "attention_window_size": 4},
+    "falcon_h1": _GROUPED
+    | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4},
+    "nemotron_h": _GROUPED
+    | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"], "head_dim": 8}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 1, "ssm_state_size": 4, "chunk_size": 4},
+    "glm_moe_dsa": _INDEXED,
+    "hy_v4": _INDEXED,
+    "minimax_m3_vl_text": _GROUPED
+    | {"layer_types": ["full_attention", "indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 4}
+    | {"head_dim": 8, "rotary_dim": 4, "dense_intermediate_size": 48, "index_n_heads": 2}
+    | {"index_head_dim": 8, "index_block_size": 4, "index_topk_blocks": 4},
+    "qwen4_text": _GROUPED
+    | {"layer_types": ["linear_attention", "indexed_attention"] * 2, "head_dim": 16, "hc_lowrank": 8}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2}
+    | {"linear_num_value_heads": 4, "indexer_budget": 16, "indexer_head_dim": 16, "indexer_n_heads": 2},
+}
+"""Each is built in some way of its own. `test_odd_families` takes them."""
 
 
 @torch.no_grad()
@@ -56,7 +98,9 @@ def network(family, **changes):
     torch.manual_seed(0)
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
     special = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
-    config = AutoConfig.for_model(family, **(sizes | special | (FAMILIES | UNEVEN).get(family, {}) | changes))
+    config = AutoConfig.for_model(
+        family, **(sizes | special | (FAMILIES | UNEVEN | ODD).get(family, {}) | changes)
+    )
     attention = {"attn_implementation": "eager"} if family == "gemma2" else {}
     model = AutoModelForCausalLM.from_config(config, **attention).eval()
     # Gains that start at one and biases that start at zero would hide mistakes.

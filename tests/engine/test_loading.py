@@ -63,33 +63,49 @@ def test_the_screen_works_where_the_caller_turned_gradients_off(mode):
         assert search(tiny.model("gpt2")).tables["scores"].equals(expected)
 
 
-@pytest.mark.parametrize("family", ["xglm", "bert", "mamba"])
+@pytest.mark.parametrize("family", ["openai-gpt", "bert", "mamba"])
 def test_an_architecture_that_cannot_be_run_exactly_is_refused_by_name(family):
     with pytest.raises(lesion.LesionError, match=f"architecture {family}"):
         lesion.wrap(tiny.network(family), word_tokenizer())
 
 
+def shifted_positions():
+    """It adds one to the positions that it is given, and not to those that it makes."""
+    network = tiny.network("gpt2")
+
+    def shift(module, args, kwargs):
+        given = kwargs.get("position_ids")
+        return args, kwargs | {"position_ids": None if given is None else given + 1}
+
+    network.transformer.register_forward_pre_hook(shift, with_kwargs=True)
+    return network
+
+
+def convolving_mlp():
+    network = tiny.network("llama")
+    network.model.layers[1].mlp.along_the_text = torch.nn.Conv1d(32, 32, 2)
+    return network
+
+
+def recurrence_without_convolution():
+    """A block of Nemotron-H that holds only this would pass for an MLP."""
+    network = tiny.network("nemotron_h")
+    mlp = network.model.layers[1].mixer
+    mlp.forward = lambda values: type(mlp).forward(mlp, values).cumsum(1)
+    return network
+
+
 @pytest.mark.parametrize(
-    ("family", "changes", "cause"),
+    ("make", "cause"),
     [
-        ("roberta", {"is_decoder": True, "intermediate_size": 8}, "do not follow the positions"),
-        (
-            "falcon_h1",
-            {
-                "num_key_value_heads": 2,
-                "intermediate_size": 8,
-                "mamba_d_ssm": 32,
-                "mamba_n_heads": 4,
-                "mamba_d_state": 4,
-                "mamba_chunk_size": 4,
-            },
-            "in a second way",
-        ),
+        (shifted_positions, "do not follow the positions"),
+        (convolving_mlp, "in a second way"),
+        (recurrence_without_convolution, "in a second way"),
     ],
 )
-def test_what_half_precision_would_hide_from_the_self_check_is_refused_all_the_same(family, changes, cause):
+def test_what_half_precision_would_hide_from_the_self_check_is_refused_all_the_same(make, cause):
     with pytest.raises(lesion.LesionError, match=cause):
-        lesion.wrap(tiny.network(family, **changes).bfloat16(), word_tokenizer())
+        lesion.wrap(make().bfloat16(), word_tokenizer())
 
 
 def test_the_self_check_catches_tokens_that_mix_outside_attention():

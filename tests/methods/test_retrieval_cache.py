@@ -91,8 +91,9 @@ OTHERS = {
 
 
 REFUSED = {
-    "bloom": "ALiBi",
-    "mpt": "ALiBi",
+    "bloom": "cannot take over",
+    "mpt": "cannot take over",
+    "falcon_h1": "cannot take over",
     "gemma4_text": "differ in the width",
     "gemma3n_text": "share their",
 }

@@ -60,6 +60,7 @@ class Calls:
     def rotated(self, layer: int, outputs: Mapping[nn.Module, Tensor]) -> Rotated:
         """What the attention makes of these [A, columns] outputs of its projections."""
         (args, kwargs), attention = self._arguments[layer], self._model.anatomy.layers[layer].attention
+        assert attention
         with ExitStack() as stack, handling(_reach, self._positions):
             for module, output in outputs.items():  # Each goes where its input is, as in a split model.
                 stack.enter_context(temporary.attribute(module, "forward", output[None].to))

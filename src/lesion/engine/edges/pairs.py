@@ -183,6 +183,7 @@ class Pairs:
     def mlp(self, layer: int, stream: Tensor) -> Tensor:
         """[A, width] → [A, width]. In the last layer, it is zero at the tokens that are not read."""
         parts, last = self.model.anatomy.layers[layer], layer == self.model.n_layers - 1
+        assert parts.mlp
         assert parts.mlp_norm
         assert parts.writers
         rows = self.reads.unique() if last else slice(None)

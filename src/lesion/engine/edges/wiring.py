@@ -120,14 +120,17 @@ def _affine(module: nn.Module, model: Model) -> tuple[Tensor, Tensor]:
 
 def _projections(layer: Layer) -> list[nn.Module]:
     """The attention's modules that hold a matrix, less the output projection."""
+    assert layer.attention
     children = (child for child in layer.attention.children() if child is not layer.heads_out)
     return [child for child in children if any(parameter.ndim > 1 for parameter in child.parameters())]
 
 
 def _obstacle(model: Model) -> str | None:
     anatomy = model.anatomy
-    if len(model.attention_layers) < model.n_layers:
+    if anatomy.hybrid:
         return "some of its layers are recurrent"
+    if model.dense_tokens:
+        return "an indexer chooses what its attention sees"
     if anatomy.uneven:
         return anatomy.uneven
     if anatomy.gated:
@@ -139,7 +142,7 @@ def _obstacle(model: Model) -> str | None:
             return "its attention and MLP do not read the stream through a norm"
         for module in (*_projections(layer), layer.projection):
             if not isinstance(module, nn.Linear | Conv1D) or module.weight.dtype != model.dtype:
-                return "its attention has an adapter or is quantised. Load it merged, in full weights"
+                return "its attention is not plain linear layers. Load it merged, and not quantised"
     return None
 
 

@@ -22,6 +22,7 @@ from lesion.engine.model.model import Model
 from lesion.engine.model.weights import refetching
 from lesion.engine.packing.attention import Attention, Route, per_query_head
 from lesion.engine.packing.interface import Rule, call_flat, flat_attention
+from lesion.engine.packing.positions import position_ids
 from lesion.engine.packing.prefix_tree import Batch, View
 from lesion.errors import LesionError, quote
 from lesion.units import HookPoint, Kind
@@ -114,13 +115,18 @@ class Runner:
                 f"The layers of {quote(self.model.name, 200)} pass no gradient, which this needs. Use other "
                 "quantised weights, such as bitsandbytes', or pass --exact where there is that choice."
             )
+        if (limit := self.model.dense_tokens) and batch.grid.shape[1] > limit:
+            raise LesionError(
+                f"The attention of {quote(self.model.name, 200)} turns sparse past {limit:,} tokens, "
+                "which lesion cannot follow. Shorten the prompts or the replies."
+            )
         view, reads = View(batch, nodes), batch.reads if reads is None else reads
         reads = reads if nodes is None else torch.searchsorted(nodes, reads)
         keep, cache = keep and cache is not None, cache or ActivationCache()
         hooks = hooks or Hooks()
         self._pass = _Pass(self.model.anatomy, view, hooks, cache, start, reads, keep, direct, last_layer)
         try:
-            tokens, positions = view.rows(batch.tokens), view.rows(batch.positions)
+            tokens, positions = view.rows(batch.tokens), view.rows(position_ids(self.model.hf_model, batch))
             return call_flat(
                 self.model.hf_model, tokens, positions, reads, self._pass.attend, batch.grid.shape[1]
             )
@@ -231,13 +237,18 @@ class _Pass:
         ), None
 
     def recurrence(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        """It runs on whole sequences. Its inputs at the other nodes are cached as if they were keys."""
+        """It runs on whole sequences. Its inputs at the other nodes are cached beside the keys, as routes."""
         given = args[0] if args else kwargs.pop("hidden_states")
         inputs = given[0].to(self.reads.device)
-        inputs = self._for_all_nodes(HookPoint(layer, Kind.K), inputs.detach() if self.direct else inputs)
-        # Masks and positions describe the flat row, and sequences that are padded on the right need neither.
+        inputs = self._for_all_nodes(HookPoint(layer, Kind.ROUTE), inputs.detach() if self.direct else inputs)
+        # Masks and positions describe the flat row. Sequences that are padded on the right need no mask.
         rest, others = tree_map_only(Tensor, lambda _: None, (args[1:], kwargs))
-        output = forward(self.view.keys(inputs), *rest, **others)
+        inputs = self.view.keys(inputs)
+        if "position_ids" in others:
+            others["position_ids"] = torch.arange(inputs.shape[1], device=given.device).expand(
+                len(inputs), -1
+            )
+        output = forward(inputs, *rest, **others)
         return with_first(output, self.view.at_nodes(first(output))[None].to(given.device))
 
     def query(self, point: HookPoint, output: Tensor) -> Tensor:
@@ -250,8 +261,10 @@ class _Pass:
         if (layer := self._layer) is None:
             return value.new_zeros(*query.shape[:2], value.shape[2])
         query = self._hook(HookPoint(layer, Kind.Q), query)
-        key = self._for_all_nodes(HookPoint(layer, Kind.K), key)
-        value = self._for_all_nodes(HookPoint(layer, Kind.V), value)
+        key, value = (
+            self._for_all_nodes(point, self._hook(point, values))
+            for point, values in ((HookPoint(layer, Kind.K), key), (HookPoint(layer, Kind.V), value))
+        )
         attention = Attention(self.view, query, key, value, rule, self.hooks.routes.get(layer, ()))
         if watcher := self.hooks.watchers.get(HookPoint(layer, Kind.ROUTE)):
             watcher(attention)
@@ -259,7 +272,7 @@ class _Pass:
 
     def _for_all_nodes(self, point: HookPoint, values: Tensor) -> Tensor:
         """[A, ...] new keys or values → [N, ...], with the cache's for the other nodes."""
-        values, stored, nodes = self._hook(point, values), self.cache.keys_values, self.view.nodes
+        stored, nodes = self.cache.keys_values, self.view.nodes
         if stored is None:
             return values
         if nodes is None:
@@ -272,7 +285,7 @@ class _Pass:
             stored[point] = values.new_zeros(len(self.view.batch.tokens), *values.shape[1:])
         return stored[point].index_copy_(0, nodes, values)
 
-    def projection(self, layer: int, forward: Forward, inputs: Tensor) -> Any:
+    def projection(self, layer: int, forward: Forward, inputs: Tensor, *_: None) -> Any:
         heads = inputs[0].unflatten(1, (self.anatomy.n_heads, -1))
         if self.start >= (layer, Kind.HEADS):
             heads = self.view.rows(self.cache.heads[layer])
@@ -359,7 +372,8 @@ def running(model: Model, memory: int | None = None, *, tokens: float = math.inf
         for index, layer in enumerate(model.anatomy.layers):
             for module, method in (
                 (layer.block, _Pass.block),
-                (layer.attention, _Pass.recurrence if layer.recurrent else _Pass.attention),
+                (layer.attention, _Pass.attention),
+                (layer.recurrence, _Pass.recurrence),
                 (layer.heads_out, _Pass.projection),
                 (layer.experts, _Pass.experts),
                 (layer.down, _Pass.neurons),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lesion.units import HookPoint, Kind
 
 IN_ATTENTION = (Kind.Q_RAW, Kind.Q, Kind.K, Kind.V, Kind.ROUTE, Kind.HEADS)
-"""The activations that a recurrent layer lacks."""
+"""The activations that a layer without attention lacks."""
 NOT_ADDITIVE = "its blocks do not simply add their attention and MLP to the residual stream"
 SHARED = "shared_kv_states"
 """The argument of a block in which earlier layers leave [1, KV heads, A, width] keys and values for later."""
@@ -84,16 +84,19 @@ class Heads(NamedTuple):
 @dataclass(frozen=True)
 class Layer:
     block: nn.Module
-    attention: nn.Module
-    """In a hybrid model, it may be a recurrence or a convolution in attention's place."""
+    attention: nn.Module | None
+    recurrence: nn.Module | None
+    """In a hybrid model, what mixes the tokens in attention's place, or beside it as in Falcon-H1."""
     heads_out: nn.Module | None
-    """See `projection`. None in a recurrent layer, which has no heads."""
+    """See `projection`. It is None without attention, and so are the `heads`."""
     heads: Heads | None
-    """None in a recurrent layer too."""
     skippable: bool
     """Whether the attention module does no more than give its projection's output."""
-    mlp: nn.Module
-    """Where no module is the MLP and nothing else, as in OPT and BLOOM, this is its last projection."""
+    mlp: nn.Module | None
+    """Where no module is the MLP and nothing else, as in OPT and BLOOM, this is its last projection.
+
+    A block of Nemotron-H holds just one of an attention, a recurrence and an MLP.
+    """
     down: nn.Module | None
     """The MLP's last projection. Its input is the neurons."""
     n_neurons: int
@@ -116,10 +119,6 @@ class Layer:
     query: Query | None = None
 
     @property
-    def recurrent(self) -> bool:
-        return self.heads_out is None
-
-    @property
     def projection(self) -> nn.Module:
         """The attention's output projection. Its input is the heads' outputs side by side, after any gate."""
         assert self.heads_out is not None
@@ -128,7 +127,11 @@ class Layer:
     def norm_after(self, kind: Kind) -> nn.Module | None:
         """What stands between the attention or the MLP and its write, as in Gemma."""
         writer = self.outputs.get(kind)
-        return None if writer in (self.block, self.attention, self.heads_out, self.mlp) else writer
+        return (
+            None
+            if writer in (self.block, self.attention, self.recurrence, self.heads_out, self.mlp)
+            else writer
+        )
 
     @property
     def outputs(self) -> dict[Kind, nn.Module]:
@@ -148,7 +151,7 @@ class Anatomy:
     key_width: int
     """These three are the largest of any layer. See `uneven`."""
     width: int
-    """Of the residual stream. Gemma 3n has four streams, which count as one, side by side."""
+    """Of the residual stream. Where there are several, as in Gemma 3n, they count as one, side by side."""
     inner_width: int
     """Of the widest activation in a block."""
     vocabulary: int
@@ -165,6 +168,11 @@ class Anatomy:
     def layer_weights(self) -> int:
         """About how many multiply-adds one token takes in one layer."""
         return self.width * (4 * self.width + 3 * self.inner_width)
+
+    @property
+    def hybrid(self) -> bool:
+        """Whether tokens reach each other through a recurrence too."""
+        return any(layer.recurrence is not None for layer in self.layers)
 
     @property
     def uneven(self) -> str | None:
@@ -197,8 +205,11 @@ class Anatomy:
         layer = self.layers[point.layer]
         if point.kind is Kind.FEATURES and not (self.features and self.features.point == point):
             return "no dictionary was given for that layer"
-        if point.kind in IN_ATTENTION and layer.recurrent:
-            return f"its layer {point.layer} is recurrent, and has no attention heads"
+        if point.kind in IN_ATTENTION and layer.attention is None:
+            what = "only an MLP" if layer.recurrence is None else "recurrent"
+            return f"its layer {point.layer} is {what}, and has no attention heads"
+        if point.kind is Kind.NEURONS and layer.mlp is None:
+            return f"its layer {point.layer} has no MLP"
         if point.kind is Kind.NEURONS and layer.down is None:
             return "its MLPs have no single row of neurons (a mixture of experts has none)"
         if point.kind is Kind.EXPERTS and layer.experts is None:
@@ -213,13 +224,18 @@ class Anatomy:
 
 
 def as_rows(values: Tensor) -> Tensor:
-    """[A, width] from what a module takes or gives: [A, width], [1, A, width] or [streams, 1, A, width]."""
-    return values[:, 0].transpose(0, 1).flatten(1) if values.ndim == 4 else values.flatten(0, -2)
+    """[A, width] from what a module takes or gives: [A, width] or [1, A, width].
+
+    Several residual streams come as [streams, 1, A, width] or [1, A, streams, width], and go side by side.
+    """
+    if values.ndim < 4:
+        return values.flatten(0, -2)
+    return (values[:, 0].transpose(0, 1) if len(values) > 1 else values[0]).flatten(1)
 
 
 def from_rows(rows: Tensor, like: Tensor) -> Tensor:
     """Undoes `as_rows`."""
-    if like.ndim == 4:
+    if like.ndim == 4 and len(like) > 1:
         return torch.unflatten(rows, 1, (len(like), -1)).transpose(0, 1)[:, None].contiguous()
     return rows.reshape(like.shape)
 

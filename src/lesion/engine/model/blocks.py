@@ -10,23 +10,28 @@ from lesion.engine.model.watching import Seen, has_matrix
 
 
 def find_layer(block: nn.Module, seen: Seen) -> Layer:
-    attention, projection = _find_attention(block, seen)
-    *before_mlp, mlp = _find_mlp(block, attention, seen)
-    down = mlp if before_mlp else _last_projection(mlp, seen)
-    writers, additive = _find_writers(block, attention, projection, mlp, seen)
-    middle = seen.inputs[block] + seen.output(writers[0]) if writers else seen.inputs[block]
+    attention = next((m for m in block.modules() if m in seen.heads), None)
+    projection = _find_projection(block, attention, seen) if attention else None
+    others = [m for m in weighty(block, seen) if not any(own is attention for own in m.modules())]
+    recurrence = _find_recurrence(others, attention, seen)
+    mlp_parts = _find_mlp(block, [m for m in others if m is not recurrence], seen)
+    before_mlp, mlp = mlp_parts[:-1], mlp_parts[-1] if mlp_parts else None
+    down = mlp if before_mlp or not mlp else _last_projection(mlp, seen)
+    mixer, stream = attention or recurrence, seen.inputs[block]
+    writers, additive = _find_writers(block, mixer, projection, mlp, seen) if mixer and mlp else (None, False)
+    middle = stream + seen.output(writers[0]) if writers else stream
     parallel = not seen.readers(middle, block.children())
-    norms = seen.readers(seen.inputs[block], _norms(block))
-    fed, entry = seen.inputs.get(attention, torch.empty(0)), [*before_mlp, mlp][0]
+    fed = seen.inputs.get(mixer or block, torch.empty(0))
     experts = next((m for m in block.modules() if _weighs_experts(m, seen)), None)
     return Layer(
         block=block,
         attention=attention,
+        recurrence=recurrence,
         heads_out=projection,
-        heads=Heads(*seen.heads[attention].shape[1:], *seen.keys[attention].shape[1:])
-        if projection
-        else None,
-        skippable=bool(projection) and not seen.shares_keys and _ends_in(attention, projection, seen),
+        heads=Heads(*seen.heads[attention].shape[1:], *seen.keys[attention].shape[1:]) if attention else None,
+        skippable=attention is not None
+        and not seen.shares_keys
+        and _only_projects(attention, projection, seen),
         mlp=mlp,
         down=down,
         n_neurons=seen.inputs[down].shape[-1] if down else 0,
@@ -36,8 +41,10 @@ def find_layer(block: nn.Module, seen: Seen) -> Layer:
         additive=additive,
         parallel=parallel,
         returns_tuple=isinstance(seen.outputs[block], tuple),
-        mlp_norm=_find_mlp_norm(block, entry, seen.inputs[block] if parallel else middle, seen),
-        attention_norm=next((m for m in norms if seen.output(m).equal(fed)), None),
+        mlp_norm=_find_mlp_norm(block, mlp_parts[0], stream if parallel else middle, seen) if mlp else None,
+        attention_norm=next(
+            (m for m in seen.readers(stream, _norms(block)) if seen.output(m).equal(fed)), None
+        ),
         before_mlp=tuple(before_mlp),
     )
 
@@ -55,12 +62,22 @@ def _ends_in(module: nn.Module, last: nn.Module | None, seen: Seen) -> bool:
     return last is not None and seen.output(module).equal(seen.output(last))
 
 
-def _find_attention(block: nn.Module, seen: Seen) -> tuple[nn.Module, nn.Module | None]:
-    """With its output projection. Without attention, the first module with weights mixes the tokens."""
-    if (attention := next((m for m in block.modules() if m in seen.heads), None)) is None:
-        if len(called := weighty(block, seen)) < 2:
-            raise UnknownAnatomyError("its blocks without attention are not a recurrence and an MLP")
-        return called[0], None
+def _only_projects(attention: nn.Module, projection: nn.Module | None, seen: Seen) -> bool:
+    """Whether it gives its projection's output and its weights, and nothing that the block would miss."""
+    return _ends_in(attention, projection, seen) and len(seen.outputs[attention]) == 2
+
+
+def _find_recurrence(modules: list[nn.Module], attention: nn.Module | None, seen: Seen) -> nn.Module | None:
+    """Nearly all start with a short convolution along the text, and no MLP has one."""
+    convolving = [m for m in modules if any(isinstance(own, nn.Conv1d) for own in m.modules())]
+    if attention is None:
+        return next(iter(convolving), modules[0] if len(modules) > 1 else None)
+    # One that comes after the attention could be fed its output, by an argument that is not followed.
+    order = list(seen.outputs)
+    return next((m for m in convolving if order.index(m) < order.index(attention)), None)
+
+
+def _find_projection(block: nn.Module, attention: nn.Module, seen: Seen) -> nn.Module:
     heads = seen.heads[attention].flatten(1)[None].cpu()
     last = weighty(attention, seen)[-1:]
     # BERT's attention ends with its heads, and their projection stands beside it.
@@ -68,13 +85,13 @@ def _find_attention(block: nn.Module, seen: Seen) -> tuple[nn.Module, nn.Module 
         last = seen.readers(heads, (m for m in block.modules() if isinstance(m, nn.Linear)))[:1]
     if not last or seen.inputs[last[0]].shape != heads.shape:
         raise UnknownAnatomyError("its heads do not feed an output projection")
-    return attention, last[0]
+    return last[0]
 
 
-def _find_mlp(block: nn.Module, attention: nn.Module, seen: Seen) -> list[nn.Module]:
-    """The MLP, or else the modules that lead to its last projection, and then that."""
-    if not (called := [m for m in weighty(block, seen) if attention not in m.modules()]):
-        raise UnknownAnatomyError("its blocks hold no MLP")
+def _find_mlp(block: nn.Module, called: list[nn.Module], seen: Seen) -> list[nn.Module]:
+    """Among `called`, any MLP, or else the modules that lead to its last projection, and then that."""
+    if not called:
+        return []
     # Beside it, there may be experts, or a small network for embeddings of the layer's own.
     whole = [m for m in called if _last_projection(m, seen)]
     if whole or not (len(called) == 2 or seen.others[called[-1]]):
@@ -89,15 +106,16 @@ def _find_mlp(block: nn.Module, attention: nn.Module, seen: Seen) -> list[nn.Mod
 
 
 def _last_projection(mlp: nn.Module, seen: Seen) -> nn.Module | None:
-    """Experts are called on a flat batch, and a projection is not."""
-    return next((m for m in weighty(mlp, seen) if m in seen.batched and _ends_in(mlp, m, seen)), None)
+    """Experts are called on a flat batch or with their routing, and a projection is not."""
+    plain = (m for m in weighty(mlp, seen) if m in seen.batched and not seen.others[m])
+    return next((m for m in plain if _ends_in(mlp, m, seen)), None)
 
 
 def _weighs_experts(module: nn.Module, seen: Seen) -> bool:
-    """Whether it was called on tokens, the numbers of their experts, and a weight for each."""
+    """Whether it was called on flat tokens, the numbers of their experts, and a weight for each."""
     match seen.others.get(module):
         case [chosen, weights] if "num_experts" in vars(module) and chosen.dtype == torch.long:
-            return bool(chosen.ndim == 2 and chosen.shape == weights.shape)
+            return bool(module not in seen.batched and chosen.ndim == 2 and chosen.shape == weights.shape)
     return False
 
 

@@ -16,11 +16,12 @@ from lesion.engine.model.blocks import find_layer, weighty
 from lesion.engine.model.watching import Seen, has_matrix
 from lesion.engine.packing.attention import Attention
 from lesion.engine.packing.interface import Handler, Rule, call_flat, flat_attention
+from lesion.engine.packing.positions import position_ids
 from lesion.engine.packing.prefix_tree import Batch, View, pack, unshared
 
 
 def find_anatomy(model: Any, device: torch.device) -> Anatomy:
-    """Raises `UnknownAnatomyError` unless each block holds an attention or a recurrence, and an MLP."""
+    """Raises `UnknownAnatomyError` unless the model is one stack of attentions, recurrences and MLPs."""
     seen, batch = Seen(), pack([Example(0, (1, 2, 3))], device)
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
@@ -47,7 +48,9 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     _check_positions(model, layers[0].block, device)
     _check_tokens_apart(model, batch, layers, seen)
     queries = _find_queries(model, batch, list(seen.heads))
-    layers = tuple(replace(layer, query=queries.get(layer.attention)) for layer in layers)
+    layers = tuple(
+        replace(layer, query=queries.get(layer.attention) if layer.attention else None) for layer in layers
+    )
     sizes = [layer.heads for layer in layers if layer.heads]
     if len({heads.n_heads for heads in sizes}) > 1:
         raise UnknownAnatomyError("its layers differ in the number of their heads")
@@ -75,7 +78,7 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
 def _check_positions(model: Any, block: nn.Module, device: torch.device) -> None:
     """The self-check would see this too, but not through the rounding of half precision."""
     batch, seen = pack([Example(0, (2,)), Example(1, (2,))], device, unshared), Seen()
-    _watch(model, batch, block, seen, _no_attention)
+    _watch(model, replace(batch, positions=position_ids(model, batch)), block, seen, _no_attention)
     given = as_rows(seen.inputs[block]).float()
     with (
         block.register_forward_pre_hook(seen.before, prepend=True, with_kwargs=True),
@@ -88,10 +91,18 @@ def _check_positions(model: Any, block: nn.Module, device: torch.device) -> None
 
 
 def _check_tokens_apart(model: Any, batch: Batch, layers: Sequence[Layer], seen: Seen) -> None:
-    """A block with more than an attention and an MLP may have a second way to mix tokens, such as Mamba."""
-    block = next((own.block for own in layers if own.heads and len(weighty(own.block, seen)) > 2), None)
-    if block is None:
-        return
+    """Only attentions and recurrences may mix tokens. Half precision could hide that from the self-check."""
+    known = {module for own in layers if own.recurrence for module in own.recurrence.modules()}
+    stray = any(isinstance(m, nn.Conv1d) and m not in known for own in layers for m in own.block.modules())
+    rest = [own for own in layers if not own.recurrence]
+    crowded = [own.block for own in rest if len(weighty(own.block, seen)) > 2]
+    only_mlps = [own.block for own in rest if not own.attention]
+    if stray or any(_mixes_tokens(model, batch, block, seen) for block in crowded[:1] + only_mlps[:1]):
+        raise UnknownAnatomyError("its blocks mix tokens in a second way, beside attention")
+
+
+def _mixes_tokens(model: Any, batch: Batch, block: nn.Module, seen: Seen) -> bool:
+    """Whether, with attention off, the first token changes what the block writes at the others."""
     inputs, outputs = as_rows(seen.inputs[block]), list[Tensor]()
 
     def give(rows: Tensor, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -104,8 +115,7 @@ def _check_tokens_apart(model: Any, batch: Batch, layers: Sequence[Layer], seen:
         ):
             _watch(model, batch, block, again, _no_attention)
         outputs.append((as_rows(again.output(block)) - rows)[1:].float())
-    if (outputs[0] - outputs[1]).norm() > 0.02 * outputs[0].norm():
-        raise UnknownAnatomyError("its blocks mix tokens in a second way, beside attention")
+    return bool((outputs[0] - outputs[1]).norm() > 0.02 * outputs[0].norm())
 
 
 def _has_gradient(model: Any, module: nn.Module, seen: Seen, device: torch.device) -> bool:
@@ -131,16 +141,15 @@ def _find_blocks(model: nn.Module, seen: Seen) -> nn.ModuleList:
 
 def _is_gated(model: Any, batch: Batch, layers: Sequence[Layer], seen: Seen) -> bool:
     """Gates and norms only scale each coordinate, so flipping some signs before them flips the same after."""
-    attending = [layer for layer in layers if not layer.recurrent]
     changed = [
-        own
-        for own in attending
-        if not seen.inputs[own.projection][0].equal(seen.heads[own.attention].flatten(1).cpu())
+        (own, seen.heads[own.attention])
+        for own in layers
+        if own.attention
+        and not seen.inputs[own.projection][0].equal(seen.heads[own.attention].flatten(1).cpu())
     ]
     if not changed:
         return False
-    layer, again = changed[0], Seen()
-    heads = seen.heads[layer.attention]
+    (layer, heads), again = changed[0], Seen()
     signs = torch.randn(heads.shape, generator=torch.Generator().manual_seed(0)).sign().to(heads.dtype)
 
     def attend(module: nn.Module, *_: Any) -> Tensor:
@@ -165,7 +174,8 @@ def _find_queries(model: Any, batch: Batch, attentions: Sequence[nn.Module]) -> 
     found = {}
 
     def cut(attention: nn.Module, module: nn.Module, args: Any, output: Any) -> Any:
-        if attention not in leaves or not isinstance(output, Tensor) or output.ndim != 3:
+        projected = isinstance(output, Tensor) and output.ndim == 3 and output.is_floating_point()
+        if attention not in leaves or not projected:
             return output
         leaves[attention][module] = output.detach().requires_grad_()
         return leaves[attention][module].clone()

@@ -11,7 +11,7 @@ import torch
 from lesion.engine.devices import all_devices, input_device
 from lesion.engine.model.anatomy import IN_ATTENTION, Anatomy
 from lesion.engine.model.weights import hashes
-from lesion.engine.packing.interface import short_rope
+from lesion.engine.packing import positions, sparse
 from lesion.errors import LesionError, quote
 from lesion.units import NOUNS, WHOLE, HookPoint, Kind, Target, join
 
@@ -45,8 +45,8 @@ class Model:
 
     @property
     def attention_layers(self) -> list[int]:
-        """All but a hybrid model's recurrent layers."""
-        return [index for index, layer in enumerate(self.anatomy.layers) if not layer.recurrent]
+        """In a hybrid model, only some layers have attention."""
+        return [index for index, layer in enumerate(self.anatomy.layers) if layer.attention]
 
     @property
     def n_heads(self) -> int:
@@ -68,9 +68,13 @@ class Model:
 
     @property
     def max_tokens(self) -> int | None:
-        """The model's context."""
-        config = self.hf_model.config.get_text_config()
-        return getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
+        """The model's context, or as much of it as lesion can run."""
+        return min(filter(None, (positions.context(self.hf_model), self.dense_tokens)), default=None)
+
+    @cached_property
+    def dense_tokens(self) -> int | None:
+        """In a model with sparse attention, the longest text of which it sees all."""
+        return sparse.budget(self.hf_model)
 
     @property
     def has_layer_embeddings(self) -> bool:
@@ -91,7 +95,7 @@ class Model:
 
     @cached_property
     def _short_rope(self) -> int | None:
-        return short_rope(self.hf_model)
+        return positions.short_rope(self.hf_model)
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -106,6 +110,8 @@ class Model:
         layers = self.attention_layers if kind in IN_ATTENTION else range(self.n_layers)
         if kind is Kind.EXPERTS:  # A mixture's first layers are often dense.
             layers = [layer for layer in layers if self.anatomy.layers[layer].experts] or layers
+        if kind is Kind.NEURONS:
+            layers = [layer for layer in layers if self.anatomy.layers[layer].mlp] or layers
         return [HookPoint(layer, kind) for layer in layers]
 
     def placed(self, unit: Target) -> Target:

@@ -14,7 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lesion.engine import temporary
-from lesion.engine.packing import alibi
+from lesion.engine.packing import older, sparse
+from lesion.engine.packing.positions import short_rope
 
 _NAME = "lesion_flat"
 Visibility = Callable[[Tensor, Tensor], Tensor]
@@ -84,7 +85,8 @@ def _attend(
     if not getattr(module, "use_rope", True) and getattr(module.config, "attn_temperature_tuning", False):
         sharper = 1 + module.attn_scale * ((positions + 1) // module.floor_scale).log1p()
         query = (query * sharper[:, None, None]).to(query.dtype)
-    heads = handler(module, query, key, value, Rule.of(query, attention_mask, kwargs))
+    sees = torch.ge if sparse.is_indexed(module) else attention_mask
+    heads = handler(module, query, key, value, Rule.of(query, sees, kwargs))
     return heads[None].contiguous().to(own), None
 
 
@@ -94,7 +96,7 @@ def _attend_as_method(
     """GPT-Neo and its kin predate the interface. They attend in a method, and keep windows in a buffer."""
     table = getattr(module, "bias", None)
     sees = partial(_looked_up, table) if isinstance(table, Tensor) else attention_mask
-    scaling = 1 / float(getattr(module, "scale_attn", 1))
+    scaling = older.scaling(module)
     heads, _ = _attend(module, query.to(value.dtype), key.to(value.dtype), value, sees, scaling=scaling)
     return heads.transpose(1, 2), None
 
@@ -117,7 +119,7 @@ def switched(model: nn.Module, name: str, method: Callable[..., Any]) -> Iterato
                 stack.enter_context(temporary.attribute(config, "_attn_implementation_internal", name))
             if hasattr(type(module), "_attn"):
                 stack.enter_context(temporary.attribute(module, "_attn", partial(method, module)))
-            if port := alibi.forward_of(module):
+            if port := older.forward_of(module):
                 stack.enter_context(_forwarding(module, partial(port, ALL_ATTENTION_FUNCTIONS[name], module)))
         yield
 
@@ -127,13 +129,6 @@ def _forwarding(module: nn.Module, forward: Callable[..., Any]) -> AbstractConte
     return temporary.attribute(
         module, "_old_forward" if "_old_forward" in vars(module) else "forward", forward
     )
-
-
-def short_rope(model: Any) -> int | None:
-    """With LongRoPE, the longest sequence that gets the original rotary table."""
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    long = (x for x in (rope, *rope.values()) if isinstance(x, dict) and x.get("rope_type") == "longrope")
-    return next((int(own["original_max_position_embeddings"]) for own in long), None)
 
 
 def _rotary(
@@ -162,6 +157,12 @@ def flat_attention(model: nn.Module) -> Iterator[None]:
         # Gemma 4 would look for images among the tokens of the row, by positions that may lie past its end.
         if getattr(text, "use_bidirectional_attention", None) == "vision":
             stack.enter_context(temporary.attribute(text, "use_bidirectional_attention", None))
+        for module in filter(sparse.is_indexed, model.modules()):
+            # A layer that has no indexer gets one, since a resumed pass skips the layer that it borrows from.
+            instead, indexer = partial(sparse.no_choice, module), module._modules.get("indexer")
+            stack.enter_context(
+                _forwarding(indexer, instead) if indexer else temporary.attribute(module, "indexer", instead)
+            )
         for module in model.modules():
             if long_rope and hasattr(module, "rope_type"):
                 own = vars(module).get("_old_forward", module.forward)

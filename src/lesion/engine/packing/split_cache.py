@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from lesion.engine.packing import alibi
+from lesion.engine.packing import older, sparse
 from lesion.engine.packing.interface import Rule, switched
 from lesion.errors import LesionError
 
@@ -212,7 +213,7 @@ def _attend_as_method(
     """GPT-Neo and its kin attend in a method, and keep their windows in a buffer."""
     if isinstance(table := getattr(module, "bias", None), Tensor):
         mask = replace(mask, function=lambda _, __, queries, keys: table[0, 0, queries, keys])
-    scaling = 1 / float(getattr(module, "scale_attn", 1))
+    scaling = older.scaling(module)
     heads, _ = _attend(module, query.to(value.dtype), key.to(value.dtype), value, mask, scaling=scaling)
     return heads.transpose(1, 2), None
 
@@ -229,9 +230,10 @@ def split_cache(
 ) -> Iterator[SplitCache]:
     """`whole` says, for each layer with attention, which KV groups keep every token."""
     config = network.config.get_text_config()
-    if any(map(alibi.forward_of, network.modules())):
-        raise LesionError("A retrieval cache cannot be used on a model with ALiBi, such as BLOOM or MPT.")
     layers = DynamicCache(config=network.config).layers
+    own_way = any(older.forward_of(module) or sparse.is_indexed(module) for module in network.modules())
+    if own_way or any(isinstance(layers[index], LinearAttentionCacheLayerMixin) for index in whole):
+        raise LesionError(f"A retrieval cache cannot take over the attention of {config.model_type} models.")
     for index, groups in whole.items():
         # A function, so that a deep copy of the cache still asks the model's own config.
         layers[index] = SplitLayer(

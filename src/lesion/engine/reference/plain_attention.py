@@ -14,6 +14,7 @@ from transformers.masking_utils import eager_mask
 
 from lesion.engine import temporary
 from lesion.engine.model.model import Model
+from lesion.engine.packing import older
 from lesion.engine.packing.interface import switched
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -43,21 +44,29 @@ def _through(
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    if "slopes" in kwargs:
+    # MPT's mask is boolean, and MiniMax M3 makes one only for transformers' own attentions.
+    if attention_mask is None or "slopes" in kwargs:
         size, lowest = key.shape[2], torch.finfo(query.dtype).min
-        mask = query.new_full((1, 1, size, size), lowest).triu(1)
-        return _through(partial(_with_alibi, **kwargs), module, query, key, value, mask), None
-    eager = sys.modules[type(module).__module__].eager_attention_forward
+        attention_mask = query.new_full((1, 1, size, size), lowest).triu(1)
+    eager = (
+        _eager if older.forward_of(module) else sys.modules[type(module).__module__].eager_attention_forward
+    )
     return _through(partial(eager, module, **kwargs), module, query, key, value, attention_mask), None
 
 
-def _with_alibi(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, slopes: Tensor
+def _eager(
+    _: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scaling: float,
+    slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """BLOOM and MPT have no function for this step alone."""
-    bias = slopes[:, None, None] * torch.arange(key.shape[2], device=key.device)
+    """The older models have no function for this step alone."""
+    bias = 0 if slopes is None else slopes[:, None, None] * torch.arange(key.shape[2], device=key.device)
     weights = (query @ key.mT * scaling + bias + mask).softmax(-1).to(value.dtype)
     return (weights @ value).transpose(1, 2), weights
 

@@ -97,7 +97,7 @@ def left_intact(kinds: Sequence[Kind], circuit: Collection[Target], dataset: Dat
     intact = ["the norms" if others(kinds, circuit) == "edge" else "the embeddings and norms"]
     branches = {HOLDERS.get(kind, kind) for kind in kinds}
     intact += ["every head"] * (HOLDERS.get(Kind.HEADS, Kind.HEADS) not in branches)
-    intact += ["every recurrent layer"] * (len(model.attention_layers) < model.n_layers)
+    intact += ["every recurrent layer"] * model.anatomy.hybrid
     intact += ["every MLP"] * (Kind.MLP_OUT not in branches)
     intact += ["all of each MLP but its routing weights"] * (
         Kind.EXPERTS in kinds and Kind.NEURONS not in kinds

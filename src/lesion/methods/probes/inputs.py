@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lesion.data.tokens.examples import Example
 from lesion.engine.model.model import Model
-from lesion.errors import LesionError
+from lesion.errors import LesionError, quote
 from lesion.methods.common.dataset import Dataset
 from lesion.methods.probes import split
 from lesion.methods.probes.options import ProbeOptions
@@ -38,9 +38,11 @@ class ProbeData:
         self.layers = options.layers or list(range(model.n_layers))
         for layer in self.layers:
             model.check_target(Target(layer, Kind.RESID_POST))
-        # A recurrent layer would carry a token's content around every cut.
-        for layer in range(model.n_layers) if options.routes else ():
-            model.check_target(Target(layer, Kind.ROUTE))
+        if options.routes and model.anatomy.hybrid:
+            raise LesionError(
+                f"Part of {quote(model.name, 200)} is recurrent, and would carry a token's content around "
+                "every cut. Leave out --routes."
+            )
         self.distinct, self.warnings = split.Distinct(dataset.source.prompts, options.target), list[str]()
         prompts = self.distinct.prompts
         self.target = target = read_target(prompts, options.target, options.kind, self.warnings)

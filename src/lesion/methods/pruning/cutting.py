@@ -106,12 +106,12 @@ def plan(model: Model, removed: Collection[Target]) -> Cut:
     )
     kept = {module: mask for module, mask in kept.items() if not mask.all()}
     counts = {
-        model.anatomy.layers[layer].attention: HeadCounts(
+        attention: HeadCounts(
             int(slots[layer].sum()),
             int(slots[layer].view(model.anatomy.n_kv_heads, -1).any(1).sum()),
             model.anatomy.head_width,
         )
-        for layer in model.attention_layers
+        for layer, attention in _attentions(model).items()
         if not slots[layer].all()
     }
     whole = {module: torch.ones_like(mask) for module, mask in kept.items()}
@@ -125,6 +125,10 @@ def _filled(groups: Tensor) -> Tensor:
     used[0] |= not used.any()
     spare = (~groups).cumsum(1) <= size - groups.sum(1, keepdim=True)
     return (groups | spare) & used[:, None]
+
+
+def _attentions(model: Model) -> dict[int, nn.Module]:
+    return {index: layer.attention for index, layer in enumerate(model.anatomy.layers) if layer.attention}
 
 
 def _outputs(model: Model) -> dict[nn.Module, int]:
@@ -146,8 +150,8 @@ def _used(model: Model, heads: Tensor) -> Masks:
         return output + probes[module]
 
     with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
-        for layer in model.attention_layers:
-            for module in model.anatomy.layers[layer].attention.children():
+        for attention in _attentions(model).values():
+            for module in attention.children():
                 if type(module) in (nn.Linear, Conv1D):
                     stack.enter_context(module.register_forward_hook(probe))
         _logits(model)

@@ -51,6 +51,13 @@ def find_retrieval_heads(model: Model, options: RetrievalOptions) -> Result:
 def _check_model(model: Model, options: RetrievalOptions) -> list[int]:
     """Gives the numbers of heads to ablate. Random sets need as many others."""
     name, most = quote(model.name, 200), len(model.heads) // 2
+    if (
+        model.hf_model.get_output_embeddings().in_features
+        != model.hf_model.config.get_text_config().hidden_size
+    ):
+        raise LesionError(
+            f"The heads of {name} cannot be scored: its unembedding reads a projection of the stream."
+        )
     if options.score == "direct" and (obstacle := attribution.obstacle(model)):
         raise LesionError(f"{name} has no exact direct path, because {obstacle}. Use --score bare.")
     if obstacle := next(filter(None, map(model.anatomy.obstacle, model.points(options.ablated))), None):

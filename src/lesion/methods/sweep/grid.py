@@ -41,7 +41,7 @@ def _layers(model: Model, options: SweepOptions, kind: Kind, dataset: Dataset) -
         if first <= min(layers):
             raise LesionError(f"No path leads to layer {first}: a sender must be in an earlier layer.")
         layers = [layer for layer in layers if layer < last]
-    if options.freeze_mlps or (options.to is not None and len(model.attention_layers) < model.n_layers):
+    if options.freeze_mlps or (options.to is not None and model.anatomy.hybrid):
         model.check_target(Target(0, Kind.MLP_OUT))
     return layers
 

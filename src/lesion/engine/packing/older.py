@@ -1,6 +1,6 @@
-"""Attention for BLOOM and MPT, which predate transformers' interface. Their projections remain their own.
+"""Attention for models that predate transformers' interface. Their projections remain their own.
 
-ALiBi (Press et al. 2021) lowers a score by the head's slope times the distance from query to key.
+In BLOOM and MPT, ALiBi (Press et al. 2021) lowers a score by the head's slope times the distance to the key.
 """
 
 import sys
@@ -35,9 +35,23 @@ def _mpt(
     return module.out_proj(heads.flatten(2)), None
 
 
+def _xglm(
+    attend: Attend, module: Any, hidden_states: Tensor, attention_mask: Any, **_: Any
+) -> tuple[Tensor, None]:
+    projected = (own(hidden_states) for own in (module.q_proj, module.k_proj, module.v_proj))
+    parts = (own.unflatten(2, (-1, module.head_dim)).transpose(1, 2) for own in projected)
+    heads, _weights = attend(module, *parts, attention_mask, scaling=module.scaling)
+    return module.out_proj(heads.flatten(2)), None
+
+
+def scaling(module: Any) -> float:
+    """Of the scores, in a module that attends in a method of its own."""
+    return 1 / float(getattr(module, "scale_attn", getattr(module, "norm_factor", 1)))
+
+
 def forward_of(module: object) -> Attend | None:
     """What stands in for this module's `forward`, if it is one of those."""
-    forwards: dict[str, Any] = {"BloomAttention": _bloom, "MptAttention": _mpt}
+    forwards: dict[str, Any] = {"BloomAttention": _bloom, "MptAttention": _mpt, "XGLMAttention": _xglm}
     return (
         forwards.get(type(module).__name__) if type(module).__module__.startswith("transformers.") else None
     )
