@@ -91,8 +91,14 @@ def test_one_group_needs_the_whole_cache(found, tmp_path):
     assert list(scores) == [f"{layer}-{head}" for layer in range(6) for head in range(6)]
     assert min(scores.values()) == [0]
     assert max(scores, key=scores.get) == "2-0"
+    parts = found.tables["scores"].set_index("unit").filter(regex="attention|matching").clip(lower=0)
+    shares = (parts / parts.sum()).iloc[:, [0, -1]].sum(axis=1)
+    by_name = {f"L{key.replace('-', 'H')}": score for key, [score] in scores.items()}
+    assert by_name == pytest.approx(shares.to_dict())
+    assert table.loc[("both", 2), "accuracy"] == 1
     mask = np.array(json.loads((folder / "kv_mask.json").read_text())["keep_whole"]["2"])
     assert (mask.shape, mask.sum(), mask[2, 0]) == ((6, 6), 2, True)
+    assert {f"L{layer}H{head}" for layer, head in np.argwhere(mask)} == set(shares.nlargest(2).index)
 
 
 def test_amplifying_a_head_rescues_the_trials_where_it_writes_too_little():

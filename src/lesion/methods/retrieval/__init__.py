@@ -109,18 +109,20 @@ heads, as DeepSeek's do.
 ## KV-cache compression
 
 With `--cache`, the top 0, 5, 10, 25 and 50% of KV groups keep the whole haystack. Once it is read, the others
-keep its first 4 and last 8 tokens. The table `cache` has accuracy against the share `kept`, beside groups
-chosen by attention or at random, and a `uniform` recent window of the same size. `summary["cache"]` is the
-least share tried that keeps nine tenths of the accuracy, as all larger ones do. A layer with a sliding window
-counts only the tokens that it stores. Eviction is simulated by masking, so the run saves no memory. The real
-cache gives the same logits if it has the same groups, reads the haystack with `window=8`, and `cache.window`
-is then raised so that nothing more goes.
+keep its first 4 and last 8 tokens. The table `cache` has accuracy against the share `kept`, for groups
+chosen by `locos`, by `attention`, at `random`, or by `both` attention and copying as in `retrieval_cache`. A
+`uniform` recent window of the same size stands beside them.
 
-The files in `export/` rank by LOCOS alone, as the paper does. A cache that is cut by them
-[can lose answers of several tokens](../accuracy.md#retrieval).
+`summary["cache"]` is the least share tried that keeps nine tenths of the accuracy, as all larger ones do. A
+layer with a sliding window counts only the tokens that it stores. Eviction is simulated by masking, so the
+run saves no memory. The real cache gives the same logits if it has the same groups, reads the haystack with
+`window=8`, and `cache.window` is then raised so that nothing more goes.
 
-- `head_scores.json`: Always written. `"layer-head"` → `[score]` for every head in order, with negative scores
-  as 0, as HeadKV expects.
+The files in `export/` rank by `both`. The paper ranks by LOCOS, but a cache that is cut by that
+[loses answers of several tokens](../accuracy.md#retrieval).
+
+- `head_scores.json`: Always written. `"layer-head"` → `[score]` for every head in order, as HeadKV expects.
+  A score is the head's share of the attention score plus its share of the token-matching score.
 - `kv_mask.json`: `first_tokens`, `recent_tokens`, and under `keep_whole` a [layers with attention, KV heads]
   mask for each number of groups.
 

@@ -45,7 +45,8 @@ def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progres
     model = runner.model
     total = len(model.attention_layers) * model.anatomy.n_kv_heads
     counts = sorted({round(part * total) for part in _SHARES})
-    orders = {name: rankings.order(rankings.by_group(rankings.means[name])) for name in (OURS, "attention")}
+    by_head = {name: rankings.means[name] for name in (OURS, "attention")} | {"both": rankings.need}
+    orders = {name: rankings.order(rankings.by_group(values)) for name, values in by_head.items()}
     orders["random"] = stream(rankings.seed, "random groups").permutation(total).tolist()
     # For each ranking and budget: the groups that evict, and the budget whose span they lose.
     evicting = {(name, n): (order[n:], 0) for name, order in orders.items() for n in counts}
@@ -61,7 +62,7 @@ def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progres
     )
     needed = {name: least_needed(table, name) for name in (*orders, "uniform")}
     keep_whole = {
-        str(n): np.isin(np.arange(total), orders[OURS][:n]).reshape(-1, model.anatomy.n_kv_heads).tolist()
+        str(n): np.isin(np.arange(total), orders["both"][:n]).reshape(-1, model.anatomy.n_kv_heads).tolist()
         for n in counts[1:]
     }
     masks = {"first_tokens": FIRST, "recent_tokens": RECENT, "keep_whole": keep_whole}
@@ -112,7 +113,7 @@ def _evicting(model: Model, groups: list[int], span: str) -> Edits:
 
 def export(rankings: Rankings, masks: dict[str, Any] | None = None) -> PartialResult:
     """Files for KV-cache tools. HeadKV needs every head, layer by layer, and no negative score."""
-    means = rankings.means[OURS].clip(0).tolist()
+    means = rankings.need.tolist()
     scores = {f"{head.layer}-{head.index}": [mean] for head, mean in zip(rankings.heads, means, strict=True)}
     files = {"head_scores.json": scores} | ({"kv_mask.json": masks} if masks else {})
     return PartialResult(subfolders={"export": partial(_write, files)})

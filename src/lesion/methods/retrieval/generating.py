@@ -11,6 +11,7 @@ from lesion.engine.model.model import Model
 from lesion.engine.packing.split_cache import SplitCache, split_cache
 from lesion.errors import LesionError, quote
 from lesion.methods.retrieval.cache import FIRST
+from lesion.methods.retrieval.ranking import need_for_context
 from lesion.results.result import Result, load_result
 
 _RANKINGS = ("both", "attention", "locos")
@@ -20,8 +21,7 @@ def _importance(scores: pd.DataFrame, by: str) -> "pd.Series[float]":
     if by != "both":
         return scores["score" if by == "locos" else by]
     copying = scores["token_matching_literal" if "token_matching_literal" in scores else "token_matching"]
-    parts = pd.concat([scores["attention"], copying], axis=1).clip(lower=0)
-    return (parts / parts.sum()).sum(axis=1)  # A score that is zero for every head drops out.
+    return pd.Series(need_for_context(scores["attention"].to_numpy(), copying.to_numpy()), scores.index)
 
 
 def retrieval_cache(

@@ -18,6 +18,16 @@ _RANDOM_SETS = 3
 _SHOWN_HEADS = 3
 
 
+def need_for_context(attention: Floats, copying: Floats) -> Floats:
+    """[heads] each one's share of the attention to needles, plus its share of the copying from them.
+
+    A cache must keep both kinds of head. Without those that copy, an answer of several tokens is lost.
+    """
+    parts = np.stack([attention, copying]).clip(0)
+    totals = parts.sum(1, keepdims=True)
+    return np.asarray((parts / np.where(totals > 0, totals, 1)).sum(0))
+
+
 class Rankings:
     def __init__(self, model: Model, scores: Scores, literal: Scores | None, seed: int) -> None:
         """Token matching comes from the `literal` needles where there are any, as it is blind otherwise."""
@@ -26,6 +36,7 @@ class Rankings:
         self._literal = literal if literal and literal.trials else None
         matching = (self._literal or scores).token_matching
         self.means = {OURS: scores.locos.mean(1), "attention": scores.attention.mean(1)}
+        self.need = need_for_context(self.means["attention"], matching.mean(1))
         if matching.any():
             self.means["token_matching"] = matching.mean(1)
 

@@ -17,6 +17,7 @@ _LOOKS = {
     "locos": (ACCENT, "o-"),
     "attention": (INK, "s-"),
     "token_matching": (GREEN, "^-"),
+    "both": (VIOLET, "D-"),
     "bottom": (MUTED, "v-"),
     "uniform": (MUTED, "v-"),
     "random": (CONTROL, "x--"),
