@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,6 +100,7 @@ def test_the_protocol_measures_every_claim_that_fits_the_models_depth(cli, monke
     whole = analyses.prompts
     monkeypatch.setattr(analyses, "prompts", lambda split: whole(split).head(60))
     assert cli("reproduce", "digits", "--out", "r")[0] == 0
+    assert not any(str(digits.SHIPPED).encode() in file.read_bytes() for file in Path("r").glob("*.*"))
     claims = lesion.load_result("r").tables["claims"].set_index("quantity")
     assert (claims["status"] == "not run").equals(claims.index.to_series().str.endswith("of 10"))
     assert claims.loc["Small model patch d donor", "measured"] == 1

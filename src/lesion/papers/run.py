@@ -26,9 +26,10 @@ class Reproduction:
         self.loaded: list[dict[str, Any]] = []
         """What the result records about each model."""
 
-    def load(self, name: str) -> Model:
+    def load(self, name: str, called: str | None = None) -> Model:
+        """`called` is its name in the result, if that is another."""
         model = self._load(name)
-        self.loaded.append(model.describe())
+        self.loaded.append(model.describe() | {"name": called or model.name})
         return model
 
     def available(self, names: Iterable[str]) -> Iterator[tuple[str, Model]]:

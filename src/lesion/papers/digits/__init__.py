@@ -31,7 +31,9 @@ def measure(run: Reproduction) -> None:
         name = run.options.model or str(SHIPPED)
         if epochs or run.options.train:
             name = str(training.train(recipe, seed, Path("runs"), run.device, run.progress))
-        analyses.measure(run.log.under(_label(run.options), seed=seed), run.load(name), run.progress.shown)
+        # The folder where lesion is installed is no part of a result that others may see.
+        model = run.load(name, "lesion's small digit model" if name == str(SHIPPED) else None)
+        analyses.measure(run.log.under(_label(run.options), seed=seed), model, run.progress.shown)
 
 
 def _label(options: ReproduceOptions) -> str:
