@@ -75,6 +75,12 @@ def assert_same_result(found, expected, tolerance=0):
     assert (found.warnings, found.provenance) == (expected.warnings, expected.provenance)
     assert (list(found.tables), set(found.arrays)) == (list(expected.tables), set(expected.arrays))
     for name, table in expected.tables.items():
-        pd.testing.assert_frame_equal(found.tables[name], table, rtol=tolerance, atol=tolerance)
+        own = found.tables[name]
+        if tolerance and {"rank", "label", "effect"} <= set(table):  # Rounding orders effects that are tied.
+            np.testing.assert_allclose(own["effect"].abs(), table["effect"].abs(), tolerance, tolerance)
+            own, table = (
+                x.drop(columns="rank").sort_values("label", ignore_index=True) for x in (own, table)
+            )
+        pd.testing.assert_frame_equal(own, table, rtol=tolerance, atol=tolerance)
     for name, values in expected.arrays.items():
         np.testing.assert_allclose(found.arrays[name], values, rtol=tolerance, atol=tolerance)

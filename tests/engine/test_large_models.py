@@ -142,7 +142,7 @@ def test_a_large_untrained_copy_waits_on_disk_and_starts_as_a_whole_one_does(fam
     blank = blanks.untrained(model, 0)
     assert all(own.is_meta for own in blank.hf_model.parameters())
     for name, values in weights.named_weights(blank.hf_model):
-        found, expected = (torch.std_mean(own.detach()) for own in (values, whole.pop(name)))
+        found, expected = (torch.std_mean(own.detach().cpu()) for own in (values, whole.pop(name)))
         np.testing.assert_allclose(found, expected, atol=0.3 * expected[0])
     assert not whole
     if family == "gpt2":

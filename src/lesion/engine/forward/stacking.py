@@ -18,7 +18,7 @@ from lesion.engine.packing.attention import per_query_head
 from lesion.engine.packing.prefix_tree import Batch
 from lesion.units import HookPoint, Kind
 
-# By bytes of a weight, the multiply-adds of about 2 ms at an H100's rated speed: a few launches of a layer.
+# By bytes of a weight, the multiply-adds of about 2 ms on an H100. Launching a layer there takes over 1 ms.
 # Larger stacks gain nothing, and they give up the layers and tokens that a lone pass would skip.
 _LAYER_WORK = {2: 6e11, 4: 5e10}
 _MOST_COPIES = 32
@@ -29,7 +29,7 @@ def stack_size(model: Model, examples: Sequence[Example]) -> int:
     if model.device.type == "cpu":
         return 1
     work = model.anatomy.layer_weights * max(sum(example.length for example in examples), 1)
-    return min(max(int(_LAYER_WORK.get(model.dtype.itemsize, 0) / work), 1), _MOST_COPIES)
+    return min(max(round(_LAYER_WORK.get(model.dtype.itemsize, 0) / work), 1), _MOST_COPIES)
 
 
 def can_stack(edits: Edits) -> bool:
