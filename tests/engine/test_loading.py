@@ -99,6 +99,7 @@ def recurrence_without_convolution():
     ("make", "cause"),
     [
         (shifted_positions, "do not follow the positions"),
+        (lambda: tiny.network("roberta", is_decoder=False), "not causal"),
         (convolving_mlp, "in a second way"),
         (recurrence_without_convolution, "in a second way"),
     ],

@@ -28,7 +28,7 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
         if module in seen.heads:
             raise UnknownAnatomyError("it runs one attention several times")
         positions = torch.arange(4, device=device)  # One more than the row has, as when a pass is resumed.
-        if rule.sees(positions[:, None], positions).triu(1).any():
+        if rule.sees(positions[:, None], positions).expand(4, 4).triu(1).any():
             raise UnknownAnatomyError("its attention is not causal")
         seen.keys[module], seen.heads[module] = key, Attention(View(batch), query, key, value, rule).outputs()
         return seen.heads[module]
