@@ -75,7 +75,8 @@ ODD = {
     },
     "recurrent_gemma": _GROUPED | {"lru_width": 32, "attention_window_size": 4},
     "falcon_h1": _GROUPED
-    | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4},
+    | {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 4}
+    | {"mlp_multipliers": [0.8, 0.5], "attention_out_multiplier": 0.7, "ssm_out_multiplier": 0.6},
     "nemotron_h": _GROUPED
     | {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"], "head_dim": 8}
     | {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 1, "ssm_state_size": 4, "chunk_size": 4},

@@ -89,7 +89,7 @@ def test_methods_take_experts():
 
 
 def test_a_layer_without_experts_says_so():
-    with pytest.raises(LesionError, match="layer 0 has no router"):
+    with pytest.raises(LesionError, match="layer 0 has no routing weights"):
         lesion.run(mixture(), ["w1"], edits=Edit.zero("L0E1"))
     with pytest.raises(LesionError, match="experts 0 to 3"):
         lesion.run(mixture(), ["w1"], edits=Edit.zero("L1E4"))

@@ -8,14 +8,16 @@ from lesion import Edit, LesionError
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import stacking
 from lesion.engine.forward.edits import CLEAN, INTACT, Affine, Intervention, Resample, UnitEdit, Zero, ablate
+from lesion.engine.forward.mask import every
 from lesion.engine.forward.runner import running
-from lesion.engine.measure import generation, sweep
+from lesion.engine.measure import generation, gradients, sweep
 from lesion.engine.packing.split_cache import split_cache
 from lesion.engine.reference import plain
-from lesion.papers.planted import key_prompts
+from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.units import Kind, Target
 from tests import needles, probes, tiny
 from tests.engine.test_sweep import assert_same
+from tests.jobs import passes
 
 SPARSE = ["glm_moe_dsa", "hy_v4", "minimax_m3_vl_text", "qwen4_text"]
 """Their indexers see all of 16 tokens."""
@@ -91,13 +93,54 @@ def test_only_some_of_nemotrons_layers_have_neurons():
             lesion.run(model, key_prompts(1), edits=Edit.zero(unit))
 
 
+@torch.no_grad()
+def test_falcon_has_neurons_though_it_scales_their_projection():
+    model = tiny.model("falcon_h1")
+    found, network = lesion.run(model, key_prompts(1), edits=Edit.zero("L1N5")), tiny.host_network(model)
+    network.model.layers[1].feed_forward.down_proj.weight[:, 5] = 0
+    expected = network(torch.tensor(found.token_ids)).logits[:, -1]
+    torch.testing.assert_close(found.logits, expected, atol=1e-4, rtol=0)
+
+
+def test_a_scan_that_pads_each_sequence_to_a_chunk_stays_within_the_budget():
+    model, sizes, budget = (
+        lesion.wrap(tiny.network("falcon_h1", mamba_chunk_size=128), word_tokenizer()),
+        [],
+        2**25,
+    )
+
+    def note(tensor):
+        sizes[-1][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with (
+        running(model, budget) as runner,
+        passes(lambda *_: sizes.append({})),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+    ):
+        gradients.estimate_slopes(runner, tiny.examples(12), every(model, Kind.HEADS, Zero()))
+    assert budget / 8 < max(sum(own.values()) for own in sizes) < budget
+
+
+def test_recurrent_gemma_keeps_no_graph_after_a_gradient():
+    model, vector = tiny.model("recurrent_gemma"), torch.zeros(32, requires_grad=True)
+    lesion.run(model, key_prompts(2), edits=Edit.add("0.resid_pre", vector)).metric.sum().backward()
+    assert vector.grad.any()
+    assert model.hf_model.model.layers[0].temporal_block.rg_lru.recurrent_states is None
+
+
+@pytest.mark.parametrize(("family", "changes"), [("opt", {"word_embed_proj_dim": 16}), ("roberta", {})])
+def test_heads_are_not_scored_against_an_unembedding_that_reads_other_coordinates(family, changes):
+    with pytest.raises(LesionError, match="reads a projection"):
+        lesion.find_retrieval_heads(tiny.wrap(tiny.network(family, **changes)), needles.NEEDLES, score="bare")
+
+
 def test_what_would_be_wrong_on_these_models_is_refused():
-    falcon, projected = tiny.model("falcon_h1"), tiny.wrap(tiny.network("opt", word_embed_proj_dim=16))
+    falcon = tiny.model("falcon_h1")
     for cause, call in {
         "is recurrent": lambda: lesion.probe(falcon, probes.prompts(40), target="key", routes=True),
         "do not simply add": lambda: lesion.sweep(falcon, key_prompts(2), to="logits"),
         "an indexer chooses": lambda: lesion.find_circuit(tiny.model("glm_moe_dsa"), key_prompts(8)),
-        "reads a projection": lambda: lesion.find_retrieval_heads(projected, needles.NEEDLES, score="bare"),
     }.items():
         with pytest.raises(LesionError, match=cause):
             call()

@@ -94,6 +94,7 @@ REFUSED = {
     "bloom": "cannot take over",
     "mpt": "cannot take over",
     "falcon_h1": "cannot take over",
+    "recurrent_gemma": "cannot take over",
     "gemma4_text": "differ in the width",
     "gemma3n_text": "share their",
 }

@@ -7,6 +7,8 @@ from typing import cast
 from torch import nn
 
 _REPACKS = "support_avx512bf16_for_cpu"
+STATES = ("recurrent_states", "conv1d_state")
+"""Where RecurrentGemma's modules keep what its last pass left."""
 
 
 @contextmanager
@@ -47,6 +49,8 @@ def frozen(model: nn.Module) -> Iterator[None]:
         # On some CPUs, bitsandbytes would repack its weights for good, in a form that has no gradient.
         for module in (own for own in modules if vars(own).get(_REPACKS)):
             stack.enter_context(attribute(module, _REPACKS, False))
+        for module, name in ((own, name) for own in modules for name in STATES if name in vars(own)):
+            stack.enter_context(attribute(module, name, None))
         stack.callback(switch, True)
         switch(False)
         yield

@@ -51,8 +51,8 @@ class _Size(NamedTuple):
             self.reads + len(example.energy_positions) + answered,
         )
 
-    def bytes(self, token: int, cell: int, read: int) -> int:
-        return token * self.tokens + cell * self.sequences * self.longest + read * self.reads
+    def bytes(self, token: int, sequence: int, cell: int, read: int) -> int:
+        return token * self.tokens + (sequence + cell * self.longest) * self.sequences + read * self.reads
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,8 @@ class Batches:
         size = reduce(_Size.plus, self.of(indices), _Size())
         return max(min(self.runner.memory // size.bytes(*self._costs()) - 1, self.stack), 1)
 
-    def _costs(self) -> tuple[int, int, int]:
-        """Generous bytes for each token, each cell of attention's grid, and each position that is read."""
+    def _costs(self) -> tuple[int, int, int, int]:
+        """Generous bytes for each token, sequence, cell of attention's grid, and position that is read."""
         anatomy, size = self.runner.model.anatomy, self.runner.model.dtype.itemsize
         heads, layers = anatomy.n_heads * anatomy.head_width, len(anatomy.layers)
         token, cell = 3 * anatomy.inner_width + 4 * anatomy.width + 2 * heads, 4 * heads
@@ -125,7 +125,14 @@ class Batches:
         if anatomy.features:
             token += (8 if self.gradients else 4) * len(anatomy.features.directions)
         token += sum(math.prod(anatomy.shape(point)) for point in self.kept)
-        return size * (self.values_per_token or token), size * cell, 4 * 6 * anatomy.vocabulary
+        held = sum(layer.recurrence is not None for layer in anatomy.layers) * 3 // 2 if self.gradients else 0
+        sequence, scanned = ((1 + held) * own for own in anatomy.recurrence_bytes)
+        return (
+            size * (self.values_per_token or token),
+            sequence,
+            size * cell + scanned,
+            4 * 6 * anatomy.vocabulary,
+        )
 
     def group(self, index: int) -> int:
         return 0 if self.groups is None else self.groups[index]

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lesion.engine import temporary
 from lesion.engine.devices import all_devices, free_memory, returning
@@ -19,6 +18,7 @@ from lesion.engine.forward.experts import mixture
 from lesion.engine.forward.kernels import fast_kernels, without_hub_kernels
 from lesion.engine.model.anatomy import SHARED, Anatomy, as_rows, first, from_rows, with_first
 from lesion.engine.model.model import Model
+from lesion.engine.model.recurrences import on_sequences
 from lesion.engine.model.weights import refetching
 from lesion.engine.packing.attention import Attention, Route, per_query_head
 from lesion.engine.packing.interface import Rule, call_flat, flat_attention
@@ -238,17 +238,10 @@ class _Pass:
 
     def recurrence(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         """It runs on whole sequences. Its inputs at the other nodes are cached beside the keys, as routes."""
-        given = args[0] if args else kwargs.pop("hidden_states")
+        given = args[0] if args else kwargs["hidden_states"]
         inputs = given[0].to(self.reads.device)
         inputs = self._for_all_nodes(HookPoint(layer, Kind.ROUTE), inputs.detach() if self.direct else inputs)
-        # Masks and positions describe the flat row. Sequences that are padded on the right need no mask.
-        rest, others = tree_map_only(Tensor, lambda _: None, (args[1:], kwargs))
-        inputs = self.view.keys(inputs)
-        if "position_ids" in others:
-            others["position_ids"] = torch.arange(inputs.shape[1], device=given.device).expand(
-                len(inputs), -1
-            )
-        output = forward(inputs, *rest, **others)
+        output = on_sequences(forward, self.view.keys(inputs), args, kwargs)
         return with_first(output, self.view.at_nodes(first(output))[None].to(given.device))
 
     def query(self, point: HookPoint, output: Tensor) -> Tensor:

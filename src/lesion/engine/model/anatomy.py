@@ -161,6 +161,10 @@ class Anatomy:
     """Whether later layers attend to the keys and values of earlier ones."""
     differentiable: bool
     """Some kernels for quantised weights are not."""
+    remixed: bool
+    """Whether a matrix stands between a lone residual stream and the unembedding, as in BERT."""
+    recurrence_bytes: tuple[int, int]
+    """What one recurrence takes for each sequence, and for each of its tokens."""
     features: Features | None = None
     """Those of a dictionary, where a method has attached one."""
 
@@ -213,7 +217,7 @@ class Anatomy:
         if point.kind is Kind.NEURONS and layer.down is None:
             return "its MLPs have no single row of neurons (a mixture of experts has none)"
         if point.kind is Kind.EXPERTS and layer.experts is None:
-            return f"its layer {point.layer} has no router that weighs the outputs of experts"
+            return f"its layer {point.layer} has no routing weights that lesion can edit"
         if point.kind is Kind.Q_RAW and layer.query is None:
             return "its queries are not a slice of one projection's output"
         if point.kind in (Kind.ATTN_OUT, Kind.RESID_MID, Kind.MLP_OUT) and layer.writers is None:

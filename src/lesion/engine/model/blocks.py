@@ -58,13 +58,10 @@ def _norms(block: nn.Module) -> list[nn.Module]:
     return [m for m in block.children() if not has_matrix(m)]
 
 
-def _ends_in(module: nn.Module, last: nn.Module | None, seen: Seen) -> bool:
-    return last is not None and seen.output(module).equal(seen.output(last))
-
-
 def _only_projects(attention: nn.Module, projection: nn.Module | None, seen: Seen) -> bool:
     """Whether it gives its projection's output and its weights, and nothing that the block would miss."""
-    return _ends_in(attention, projection, seen) and len(seen.outputs[attention]) == 2
+    same = projection is not None and seen.output(attention).equal(seen.output(projection))
+    return same and len(seen.outputs[attention]) == 2
 
 
 def _find_recurrence(modules: list[nn.Module], attention: nn.Module | None, seen: Seen) -> nn.Module | None:
@@ -108,7 +105,8 @@ def _find_mlp(block: nn.Module, called: list[nn.Module], seen: Seen) -> list[nn.
 def _last_projection(mlp: nn.Module, seen: Seen) -> nn.Module | None:
     """Experts are called on a flat batch or with their routing, and a projection is not."""
     plain = (m for m in weighty(mlp, seen) if m in seen.batched and not seen.others[m])
-    return next((m for m in plain if _ends_in(mlp, m, seen)), None)
+    scale = vars(mlp).get("down_multiplier", 1)  # Falcon-H1's.
+    return next((m for m in plain if seen.output(mlp).equal(seen.output(m) * scale)), None)
 
 
 def _weighs_experts(module: nn.Module, seen: Seen) -> bool:

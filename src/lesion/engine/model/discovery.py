@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lesion.data.tokens.examples import Example
 from lesion.engine import temporary
+from lesion.engine.model import recurrences
 from lesion.engine.model.anatomy import Anatomy, Layer, Query, UnknownAnatomyError, as_rows, from_rows
 from lesion.engine.model.blocks import find_layer, weighty
 from lesion.engine.model.watching import Seen, has_matrix
@@ -72,7 +73,29 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
         differentiable=_has_gradient(
             model, next(own for own in layers if own.heads).projection, seen, device
         ),
+        remixed=_is_remixed(model, layers, seen),
+        recurrence_bytes=_recurrence_bytes(model, batch, layers),
     )
+
+
+def _is_remixed(model: Any, layers: Sequence[Layer], seen: Seen) -> bool:
+    """Matrices that join several streams into one do not count."""
+    order, last = list(seen.outputs), layers[-1].block
+    later = set(order[order.index(last) + 1 :]) - {model.get_output_embeddings()}
+    written = seen.output(next(own for own in layers if own.heads).projection)
+    return written.shape == seen.output(last).shape and any(isinstance(m, nn.Linear) for m in later)
+
+
+def _recurrence_bytes(model: Any, batch: Batch, layers: Sequence[Layer]) -> tuple[int, int]:
+    found = [(0, 0)]
+
+    def measure(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        found.append(recurrences.memory(module.forward, args, kwargs))
+
+    if module := next((own.recurrence for own in layers if own.recurrence), None):
+        with module.register_forward_pre_hook(measure, with_kwargs=True):
+            _watch(model, batch, module, Seen(), _no_attention)
+    return found[-1]
 
 
 def _check_positions(model: Any, block: nn.Module, device: torch.device) -> None:

@@ -18,6 +18,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from lesion.engine.packing import older, sparse
 from lesion.engine.packing.interface import Rule, switched
+from lesion.engine.temporary import STATES
 from lesion.errors import LesionError
 
 _NAME = "lesion_split"
@@ -231,9 +232,12 @@ def split_cache(
     """`whole` says, for each layer with attention, which KV groups keep every token."""
     config = network.config.get_text_config()
     layers = DynamicCache(config=network.config).layers
-    own_way = any(older.forward_of(module) or sparse.is_indexed(module) for module in network.modules())
+    own_way = any(
+        older.forward_of(module) or sparse.is_indexed(module) or vars(module).keys() & STATES
+        for module in network.modules()
+    )
     if own_way or any(isinstance(layers[index], LinearAttentionCacheLayerMixin) for index in whole):
-        raise LesionError(f"A retrieval cache cannot take over the attention of {config.model_type} models.")
+        raise LesionError(f"A retrieval cache cannot take over from the cache of {config.model_type} models.")
     for index, groups in whole.items():
         # A function, so that a deep copy of the cache still asks the model's own config.
         layers[index] = SplitLayer(

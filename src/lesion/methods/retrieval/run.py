@@ -51,10 +51,7 @@ def find_retrieval_heads(model: Model, options: RetrievalOptions) -> Result:
 def _check_model(model: Model, options: RetrievalOptions) -> list[int]:
     """Gives the numbers of heads to ablate. Random sets need as many others."""
     name, most = quote(model.name, 200), len(model.heads) // 2
-    if (
-        model.hf_model.get_output_embeddings().in_features
-        != model.hf_model.config.get_text_config().hidden_size
-    ):
+    if model.anatomy.remixed:
         raise LesionError(
             f"The heads of {name} cannot be scored: its unembedding reads a projection of the stream."
         )
