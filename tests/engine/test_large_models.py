@@ -82,26 +82,30 @@ def test_the_screens_graph_holds_no_offloaded_weight_and_makes_no_parameter_grad
     assert all(parameter.grad is None for parameter in pair[0].hf_model.parameters())
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_what_the_screen_saves_for_backward_stays_within_the_budget(family):
-    model, sizes = tiny.model(family), []
-    known = {own.untyped_storage().data_ptr() for own in model.hf_model.parameters()}
+def saved_for_backward(model, examples, budget):
+    """The bytes that each pass of the screen keeps, besides the weights."""
+    known, sizes = {own.untyped_storage().data_ptr() for own in model.hf_model.parameters()}, []
 
     def note(tensor):
         if (storage := tensor.untyped_storage()).data_ptr() not in known:
             sizes[-1][storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
+    with (
+        running(model, budget) as runner,
+        passes(lambda *_: sizes.append({})),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+    ):
+        gradients.estimate_slopes(runner, examples, every(model, Kind.HEADS, Zero()))
+    return [sum(own.values()) for own in sizes]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_what_the_screen_saves_for_backward_stays_within_the_budget(family):
     for budget in (2**20, 2**21):
-        sizes.clear()
-        with (
-            running(model, budget) as runner,
-            passes(lambda *_: sizes.append({})),
-            torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
-        ):
-            gradients.estimate_slopes(runner, tiny.examples(24), every(model, Kind.HEADS, Zero()))
+        sizes = saved_for_backward(tiny.model(family), tiny.examples(24), budget)
         assert len(sizes) > 1
-        assert budget / 8 < max(sum(own.values()) for own in sizes) < budget
+        assert budget / 8 < max(sizes) < budget
 
 
 def test_a_memory_limit_makes_smaller_batches_and_the_same_result(cli, planted_folder):

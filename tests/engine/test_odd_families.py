@@ -8,16 +8,15 @@ from lesion import Edit, LesionError
 from lesion.data.tokens.examples import Example
 from lesion.engine.forward import stacking
 from lesion.engine.forward.edits import CLEAN, INTACT, Affine, Intervention, Resample, UnitEdit, Zero, ablate
-from lesion.engine.forward.mask import every
 from lesion.engine.forward.runner import running
-from lesion.engine.measure import generation, gradients, sweep
+from lesion.engine.measure import generation, sweep
 from lesion.engine.packing.split_cache import split_cache
 from lesion.engine.reference import plain
 from lesion.papers.planted import key_prompts, word_tokenizer
 from lesion.units import Kind, Target
 from tests import needles, probes, tiny
+from tests.engine.test_large_models import saved_for_backward
 from tests.engine.test_sweep import assert_same
-from tests.jobs import passes
 
 SPARSE = ["glm_moe_dsa", "hy_v4", "minimax_m3_vl_text", "qwen4_text"]
 """Their indexers see all of 16 tokens."""
@@ -103,23 +102,8 @@ def test_falcon_has_neurons_though_it_scales_their_projection():
 
 
 def test_a_scan_that_pads_each_sequence_to_a_chunk_stays_within_the_budget():
-    model, sizes, budget = (
-        lesion.wrap(tiny.network("falcon_h1", mamba_chunk_size=128), word_tokenizer()),
-        [],
-        2**25,
-    )
-
-    def note(tensor):
-        sizes[-1][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with (
-        running(model, budget) as runner,
-        passes(lambda *_: sizes.append({})),
-        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
-    ):
-        gradients.estimate_slopes(runner, tiny.examples(12), every(model, Kind.HEADS, Zero()))
-    assert budget / 8 < max(sum(own.values()) for own in sizes) < budget
+    model, budget = lesion.wrap(tiny.network("falcon_h1", mamba_chunk_size=128), word_tokenizer()), 2**25
+    assert budget / 8 < max(saved_for_backward(model, tiny.examples(12), budget)) < budget
 
 
 def test_recurrent_gemma_keeps_no_graph_after_a_gradient():

@@ -11,6 +11,7 @@ from lesion.engine.edges.calls import Calls
 from lesion.engine.forward.runner import Runner
 from lesion.engine.model.anatomy import NOT_ADDITIVE, Layer, UnknownAnatomyError
 from lesion.engine.model.model import Model
+from lesion.engine.model.watching import has_matrix
 from lesion.engine.model.weights import fetch
 from lesion.engine.packing.attention import per_query_head
 from lesion.units import Kind
@@ -121,8 +122,7 @@ def _affine(module: nn.Module, model: Model) -> tuple[Tensor, Tensor]:
 def _projections(layer: Layer) -> list[nn.Module]:
     """The attention's modules that hold a matrix, less the output projection."""
     assert layer.attention
-    children = (child for child in layer.attention.children() if child is not layer.heads_out)
-    return [child for child in children if any(parameter.ndim > 1 for parameter in child.parameters())]
+    return [m for m in layer.attention.children() if m is not layer.heads_out and has_matrix(m)]
 
 
 def _obstacle(model: Model) -> str | None:

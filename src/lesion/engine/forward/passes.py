@@ -181,11 +181,8 @@ class Passes:
         later = range(start.layer + 1, self._runner.model.n_layers)
         pinned = start.kind >= Kind.HEADS and edits >= {frozen_heads(layer) for layer in later}
         # With all later attention pinned, only a recurrence lets one token affect another.
-        changed = (
-            changed & wanted
-            if pinned and not self._runner.model.anatomy.hybrid
-            else batch.downstream(changed)
-        )
+        apart = pinned and not self._runner.model.anatomy.hybrid
+        changed = changed & wanted if apart else batch.downstream(changed)
         if not changed.any():
             return None, None
         return start, None if changed.all() else changed.nonzero()[:, 0]

@@ -228,13 +228,9 @@ class _Pass:
         self._layer = layer if self.start < (layer, Kind.HEADS) and not unused else None
         if self._layer is not None or not self.anatomy.layers[layer].skippable:
             return forward(*args, **kwargs)
-        inputs, shape = (
-            args[0] if args else kwargs["hidden_states"],
-            self.anatomy.shape(HookPoint(layer, Kind.HEADS)),
-        )
-        return self.anatomy.layers[layer].projection(
-            inputs.new_zeros(1, len(self._residual), math.prod(shape))
-        ), None
+        inputs = args[0] if args else kwargs["hidden_states"]
+        width = math.prod(self.anatomy.shape(HookPoint(layer, Kind.HEADS)))
+        return self.anatomy.layers[layer].projection(inputs.new_zeros(1, len(self._residual), width)), None
 
     def recurrence(self, layer: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         """It runs on whole sequences. Its inputs at the other nodes are cached beside the keys, as routes."""

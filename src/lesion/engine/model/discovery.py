@@ -58,6 +58,7 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
     n_heads, head_width, n_kv_heads, key_width = map(max, zip(*sizes, strict=True))
     unembedded = seen.inputs.get(model.get_output_embeddings(), logits.cpu())
     norms = seen.readers(seen.output(layers[-1].block), model.modules())
+    projection = next(layer.projection for layer in layers if layer.heads)
     return Anatomy(
         layers=layers,
         final_norm=next((m for m in norms if seen.output(m)[:, -1:].equal(unembedded)), None),
@@ -70,20 +71,18 @@ def find_anatomy(model: Any, device: torch.device) -> Anatomy:
         vocabulary=logits.shape[-1],
         gated=_is_gated(model, batch, layers, seen),
         shares_keys=seen.shares_keys,
-        differentiable=_has_gradient(
-            model, next(own for own in layers if own.heads).projection, seen, device
-        ),
-        remixed=_is_remixed(model, layers, seen),
+        differentiable=_has_gradient(model, projection, seen, device),
+        remixed=_is_remixed(model, layers[-1].block, projection, seen),
         recurrence_bytes=_recurrence_bytes(model, batch, layers),
     )
 
 
-def _is_remixed(model: Any, layers: Sequence[Layer], seen: Seen) -> bool:
+def _is_remixed(model: Any, last: nn.Module, projection: nn.Module, seen: Seen) -> bool:
     """Matrices that join several streams into one do not count."""
-    order, last = list(seen.outputs), layers[-1].block
+    order = list(seen.outputs)
     later = set(order[order.index(last) + 1 :]) - {model.get_output_embeddings()}
-    written = seen.output(next(own for own in layers if own.heads).projection)
-    return written.shape == seen.output(last).shape and any(isinstance(m, nn.Linear) for m in later)
+    one_stream = seen.output(projection).shape == seen.output(last).shape
+    return one_stream and any(isinstance(m, nn.Linear) for m in later)
 
 
 def _recurrence_bytes(model: Any, batch: Batch, layers: Sequence[Layer]) -> tuple[int, int]:

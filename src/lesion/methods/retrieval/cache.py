@@ -15,6 +15,7 @@ from lesion.engine.forward.edits import Edits, Zero, ablate
 from lesion.engine.forward.runner import Runner
 from lesion.engine.measure.capture import seen_keys
 from lesion.engine.model.model import Model
+from lesion.errors import LesionError, quote
 from lesion.methods.common.part import PartialResult
 from lesion.methods.retrieval.finding import FEWEST_PASSED
 from lesion.methods.retrieval.questions import QuestionSet
@@ -38,6 +39,13 @@ def with_question(example: Example) -> Example:
     """With a span for all that follows the haystack."""
     question = tuple(range(_haystack_end(example), len(example.context)))
     return replace(example, spans=(*example.spans, ("question", question)))
+
+
+def check_groups(model: Model) -> None:
+    if obstacle := model.anatomy.uneven:
+        raise LesionError(
+            f"The cache of {quote(model.name, 200)} cannot be cut by group, because {obstacle}."
+        )
 
 
 def compress(runner: Runner, questions: QuestionSet, rankings: Rankings, progress: Progress) -> PartialResult:

@@ -10,7 +10,7 @@ from lesion.engine.loading.loading import refreshed
 from lesion.engine.model.model import Model
 from lesion.engine.packing.split_cache import SplitCache, split_cache
 from lesion.errors import LesionError, quote
-from lesion.methods.retrieval.cache import FIRST
+from lesion.methods.retrieval.cache import FIRST, check_groups
 from lesion.methods.retrieval.ranking import need_for_context
 from lesion.results.result import Result, load_result
 
@@ -51,10 +51,7 @@ def retrieval_cache(
         raise LesionError(f"window cannot be {quote(window)}. Give a whole number of tokens.")
     if by not in _RANKINGS:
         raise LesionError(f"by cannot be {quote(by)}. Use one of: {', '.join(_RANKINGS)}.")
-    if obstacle := model.anatomy.uneven:
-        raise LesionError(
-            f"The cache of {quote(model.name, 200)} cannot be cut by group, because {obstacle}."
-        )
+    check_groups(model)
     scores, names = _importance(result.tables["scores"].set_index("unit"), by), list(map(str, model.heads))
     if set(scores.index) != set(names):
         raise LesionError(

@@ -61,8 +61,8 @@ def _check_model(model: Model, options: RetrievalOptions) -> list[int]:
         raise LesionError(
             f"The queries of {name} cannot be ablated, because {obstacle}. Use --ablation output."
         )
-    if options.cache and model.anatomy.uneven:
-        raise LesionError(f"The cache of {name} cannot be cut by group, because {model.anatomy.uneven}.")
+    if options.cache:
+        cache.check_groups(model)
     if not most:
         raise LesionError(f"{name} has only one head, so there is nothing to rank.")
     return sorted({min(k, most) for k in options.top})
