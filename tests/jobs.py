@@ -69,14 +69,14 @@ def stop_at(number):
     return before
 
 
-def assert_same_result(found, expected, tolerance=0):
-    """Tables hold the intervals."""
+def assert_same_result(found, expected, tolerance=0, *, same_order=True):
+    """Tables hold the intervals. Without `same_order`, effects that are tied may swap their ranks."""
     assert found.summary["finding"] == expected.summary["finding"]
     assert (found.warnings, found.provenance) == (expected.warnings, expected.provenance)
     assert (list(found.tables), set(found.arrays)) == (list(expected.tables), set(expected.arrays))
     for name, table in expected.tables.items():
         own = found.tables[name]
-        if tolerance and {"rank", "label", "effect"} <= set(table):  # Rounding orders effects that are tied.
+        if not same_order and {"rank", "label", "effect"} <= set(table):
             np.testing.assert_allclose(own["effect"].abs(), table["effect"].abs(), tolerance, tolerance)
             own, table = (
                 x.drop(columns="rank").sort_values("label", ignore_index=True) for x in (own, table)

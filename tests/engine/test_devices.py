@@ -54,7 +54,8 @@ def test_a_method_gives_the_cpus_result(name, monkeypatch):
     )
     assert found.provenance["model"]["device"] == f"{tiny.DEVICE}:0"
     found.provenance["model"]["device"] = "cpu"
-    assert_same_result(found, expected, tolerance=2e-3)
+    # A real GPU rounds in its own way, which decides the order of effects that are zero.
+    assert_same_result(found, expected, tolerance=2e-3, same_order=tiny.DEVICE == "simulated")
 
 
 def test_a_users_function_may_hold_tensors_that_are_on_the_cpu():
