@@ -42,8 +42,8 @@ layer,unit,type,position,in_circuit,role
 - `layer` (also `block`): A whole number.
 - `head`, `neuron`, `expert`, `feature` (also with `_idx` or `_id`): The unit's number in its layer, or in the
   dictionary.
-- `type` (also `kind`, `module`): `head` (or `attn`), `mlp`, `neuron` or `feature`. An MLP's number is empty,
-  0 or −1.
+- `type` (also `kind`, `module`): `head` (or `attn`), `mlp`, `neuron`, `expert` or `feature`. An MLP's number
+  is empty, 0 or −1.
 - `position` (also `pos`, `at`, `span`, `token`): What follows `@`. Empty is every token.
 - `in_circuit` (also `in_graph`, `included`, `keep`, `selected`; the reverse as `excluded` or `pruned`): True
   or False, yes or no, 1 or 0, in every row.
